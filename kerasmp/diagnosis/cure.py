@@ -1,0 +1,154 @@
+"""Searches for a small set of layers that must stay in float32. Every claim is checked by a run."""
+
+import collections
+import fnmatch
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from kerasmp import _keras
+from kerasmp.diagnosis.findings import Finding
+from kerasmp.diagnosis.runs import Case, Run, Runner
+from kerasmp.diagnosis.verdict import Fault, Judge
+from kerasmp.models import calls, paths
+from kerasmp.models.assignment import Assignment
+from kerasmp.models.flow import Flow
+
+_PRUNING_RUNS = 24
+
+
+class Cure:
+    def __init__(
+        self,
+        assignment: Assignment,
+        flow: Flow,
+        policy: str,
+        runner: Runner,
+        judge: Judge,
+        tick: Callable[[], None],
+    ) -> None:
+        self.keep: set[str] = set()
+        self.findings: list[Finding] = []
+        self.failed = False
+        self._assignment = assignment
+        self._layers = assignment.layers
+        self._flow = flow
+        self._policy = policy
+        self._runner = runner
+        self._judge = judge
+        self._tick = tick
+        self._certain: set[str] = set()  # They hold activations that float32 shows to be too large.
+        self._widening = 1
+        self._mended: dict[tuple[frozenset[str], bool], dict[str, str]] = {}
+
+    def run(self, case: Case, keep: set[str] | None = None, scale: float | None = None) -> Run:
+        """A run of the model as `convert` would leave it."""
+        self._tick()
+        keep = self.keep if keep is None else keep
+        self._assignment.set_mixed(self._policy, self._flow, keep)
+        key = frozenset(keep), case.training
+        if key not in self._mended:
+            with calls.harmless(self._assignment.model), self._assignment.mending():
+                calls.invoke(self._assignment.model, case.batch.x, case.training)
+            self._mended[key] = dict(self._assignment.reasons)
+        self._assignment.widen(self._mended[key])
+        return self._runner.run(case, scale=scale)
+
+    def treat(self, case: Case, true: Run, run: Run) -> Run:
+        """Widens `keep` until the forward pass is close, starting from `run`, which is not."""
+        while self._judge.distance(run, true) > 1 and self.widen(
+            self._judge.fault(run, true), true
+        ):
+            run = self.run(case)
+        return run
+
+    def widen(self, fault: Fault, true: Run) -> bool:
+        """Takes the mildest step that is left against a fault. False if there is none."""
+        self.note(fault.finding)
+        for attempt in self._attempts(fault, true):
+            if new := self._still_narrow(attempt):
+                self.keep |= new
+                return True
+        self.failed = True
+        return False
+
+    def note(self, finding: Finding) -> None:
+        if not any((f.kind, f.layer) == (finding.kind, finding.layer) for f in self.findings):
+            self.findings.append(finding)
+
+    def prune(self, cases: Sequence[tuple[Case, Run]]) -> None:
+        """Gives back to 16 bits what the cure does not need: by class, the heaviest first."""
+        by_class = collections.defaultdict(list)
+        for path in self._layers:
+            if path in self.keep - self._certain:
+                by_class[type(self._layers[path])].append(path)
+        if self.failed or not by_class or len(self.keep) == 1:
+            return
+
+        def distance(keep: set[str]) -> float:
+            return max(self._judge.distance(self.run(case, keep), true) for case, true in cases)
+
+        allowed = min(1.0, max(0.25, 1.5 * distance(self.keep)))
+        queue = collections.deque(sorted(by_class.values(), key=self._size, reverse=True))
+        for _ in range(_PRUNING_RUNS):
+            if not queue:
+                break
+            group = queue.popleft()
+            if distance(self.keep - set(group)) <= allowed:
+                self.keep -= set(group)
+            elif len(group) > 1:
+                queue.extend([group[len(group) // 2 :], group[: len(group) // 2]])
+
+    def entries(self) -> list[str]:
+        """`keep` for `convert`, with a pattern in place of three or more numbered layers."""
+        entries, covered = [], set()
+        for path in self._layers:
+            if path in self.keep - covered:
+                pattern = re.sub(r"\d+", "*", path)
+                matched = {p for p in self._layers if fnmatch.fnmatchcase(p, pattern)}
+                if not (len(matched) >= 3 and path in matched and matched <= self.keep):
+                    pattern, matched = path, {path}
+                entries.append(pattern)
+                covered |= matched
+        return entries
+
+    def _attempts(self, fault: Fault, true: Run) -> Iterable[Iterable[str]]:
+        # Float32 has shown where such values arise and travel: treat all of that kind at once.
+        def kind(event_path: str, op: str) -> tuple[type, str]:
+            return type(self._runner.operations.get(event_path)), op
+
+        events = true.watcher.events if fault.finding.op else []
+        kinds = {kind(e.path, e.op) for e in events if fault.path in e.touched}
+        alike = [e for e in events if kind(e.path, e.op) in kinds]
+        self._certain.update(p for e in alike if e.source != "constant" for p in e.touched)
+        yield {fault.path}.union(*(event.touched for event in alike))
+        yield fault.makers
+        # Nothing points anywhere: take the layers that ran last before it, twice as many each time.
+        order = [path for path, _ in true.watcher.calls]
+        place = order.index(fault.path) if fault.path in order else len(order)
+        nearest = [*reversed(order[:place]), *order[place:]]
+        if fault.finding.kind.startswith("gradient"):  # Gradients come from the other side.
+            nearest = [*order[place:], *reversed(order[:place])]
+        narrow = [path for path in dict.fromkeys(nearest) if self._still_narrow([path])]
+        self._widening *= 2
+        yield narrow[: self._widening]
+
+    def _still_narrow(self, found: Iterable[str]) -> set[str]:
+        """Those that are layers, and that 16 bits would make a difference to."""
+        layers = {p: self._layers[p] for p in found if p in self._layers and p not in self.keep}
+        return {
+            path
+            for path, layer in layers.items()
+            if path not in self._assignment.reasons
+            and (_keras.casts_inputs(layer) or not _keras.is_graph(layer))
+        }
+
+    def _size(self, group: list[str]) -> int:
+        weights = [w for path in group for w in _keras.own_weights(self._layers[path])]
+        return sum(math.prod(weight.shape) for weight in weights)
+
+
+def narrow_share(layers: paths.Layers, float32: Iterable[str]) -> tuple[int, int]:
+    """How many of the layers with weights compute in 16 bits, and how many there are."""
+    weighted = {path for path, layer in layers.items() if _keras.own_weights(layer)}
+    return len(weighted - set(float32)), len(weighted)

@@ -1,0 +1,166 @@
+"""A report, given as its `to_dict()`, for a terminal, a browser and a picture."""
+
+import json
+import math
+import textwrap
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from kerasmp import formats, plotting, tables
+
+Plain = dict[str, Any]
+
+_EXPONENTS = range(-40, 32)  # Shown in histograms; the ends take what lies beyond.
+_MOST_LABELS = 60
+
+
+def text(report: Plain) -> str:
+    lines = [_headline(report)]
+    for number, finding in enumerate(report["findings"], 1):
+        lines += ["", f"{number}. {_title(finding)}"]
+        lines += textwrap.wrap(
+            finding["message"], 96, initial_indent="   ", subsequent_indent="   "
+        )
+    if cure := _cure(report):
+        lines += ["", "Cure:", *(f"    {line}" for line in cure)]
+    if remarks := _remarks(report):
+        lines += ["", *(line for remark in remarks for line in textwrap.wrap(remark, 96))]
+    return "\n".join(map(tables.printable, lines))
+
+
+def fragment(report: Plain) -> str:
+    items = "".join(
+        f"<li><b>{escape(_title(finding))}</b><br>{escape(finding['message'])}</li>"
+        for finding in report["findings"]
+    )
+    cure = escape("\n".join(_cure(report)))
+    colour = "#2b9348" if report["ok"] else "#e5484d"
+    header = ["Layer", "Range", "Overflow", "Underflow", "Exponents"]
+    kinds = _kinds(report)
+    if "gradients" in kinds:
+        header += ["Gradient range", "Overflow", "Underflow", "Exponents"]
+    rows = [
+        [path, *(cell for kind in kinds for cell in _cells(layer[kind], _format(report)))]
+        for path, layer in report["layers"].items()
+    ]
+    blamed = {finding["layer"] for finding in report["findings"]}
+    table = tables.as_html(
+        header, rows, (2, 3, 6, 7), [path in blamed for path in report["layers"]]
+    )
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f'<h3 style="color:{colour}">{escape(_headline(report))}</h3><ol>{items}</ol>'
+        + (f"<p><b>Cure</b></p><pre>{cure}</pre>" if cure else "")
+        + "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
+        + f"<details{' open' * (len(rows) <= 30)}><summary>{len(rows)} layers, measured in float32. "
+        f"The shaded band is the range of {_format(report).name}.</summary>{table}</details></div>"
+    )
+
+
+def page(report: Plain, title: str) -> str:
+    """One file that needs nothing else."""
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f"<title>{escape(title)}</title><style>"
+        "body{font:15px/1.45 system-ui,sans-serif;margin:2em}li,p{max-width:60em;margin:.6em 0}"
+        "pre{background:#8881;padding:1em;overflow:auto}table{font-size:13px;white-space:nowrap}"
+        f"</style></head><body><h2>{escape(title)}</h2>{fragment(report)}</body></html>\n"
+    )
+
+
+def figure(report: Plain) -> Any:
+    layers, kinds, format = report["layers"], _kinds(report), _format(report)
+    height = 1.8 + 0.19 * min(len(layers), _MOST_LABELS)
+    figure = plotting.new_figure(3 + 4 * len(kinds), height, "`Report.plot`")
+    panels = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
+    for panel, kind in zip(panels, kinds, strict=True):
+        shares = np.array([_bars(layer[kind]) for layer in layers.values()] or [_bars(None)])
+        extent = _EXPONENTS.start, _EXPONENTS.stop, len(shares) - 0.5, -0.5
+        # The root keeps a thin tail visible, and the tail is what overflows.
+        shade = np.where(shares > 0, 0.2 + 0.8 * np.sqrt(shares), 0)
+        panel.imshow(shade, "Blues", aspect="auto", extent=extent, interpolation="nearest", vmax=1)
+        low, high = _band(format)
+        for start, stop in ((_EXPONENTS.start, low), (high, _EXPONENTS.stop)):
+            panel.axvspan(start, stop, color="tab:red", alpha=0.1, linewidth=0)
+        panel.set(title=f"{kind} in float32", xlabel="log2 of the magnitude")
+    names = list(map(tables.printable, layers))
+    blamed = {finding["layer"] for finding in report["findings"]}
+    stride = math.ceil(len(names) / _MOST_LABELS) or 1
+    marked = [i for i, name in enumerate(layers) if name in blamed]
+    others = [i for i in range(0, len(names), stride) if all(abs(i - m) >= stride for m in marked)]
+    labels = [names[i] if len(names[i]) <= 48 else f"…{names[i][-47:]}" for i in marked + others]
+    panels[0].set_yticks(marked + others, labels, fontsize=8, parse_math=False)
+    for label in panels[0].get_yticklabels()[: len(marked)]:
+        label.set(color="tab:red", fontweight="bold")
+    figure.suptitle(f"Red: outside the range of {format.name}", fontsize="medium")
+    return figure
+
+
+def _headline(report: Plain) -> str:
+    verdict = "is safe" if report["ok"] else "is NOT safe"
+    return f"{report['model']} {verdict} under {report['policy']} on this data."
+
+
+def _title(finding: Plain) -> str:
+    where = f" in {finding['layer']}" if finding["layer"] else ""
+    op = f" ({finding['op']})" if finding["op"] else ""
+    return f"{'' if finding['blocking'] else 'Remark: '}{finding['kind']}{where}{op}"
+
+
+def _cure(report: Plain) -> list[str]:
+    if not report["keep_float32"] or report["ok"]:
+        return []
+    entries = [f"    {json.dumps(entry, ensure_ascii=False)}," for entry in report["keep_float32"]]
+    return [f'kerasmp.convert(model, "{report["policy"]}", keep_float32=[', *entries, "])"]
+
+
+def _remarks(report: Plain) -> list[str]:
+    remarks = list(report["notes"])
+    if report["loss_scale"] is not None:
+        remarks.append(f"Recommended loss scale: 2**{math.log2(report['loss_scale']):.0f}.")
+    return remarks
+
+
+def _kinds(report: Plain) -> list[str]:
+    has_gradients = any(layer["gradients"] for layer in report["layers"].values())
+    return ["activations", "gradients"] if has_gradients else ["activations"]
+
+
+def _format(report: Plain) -> formats.Format:
+    return formats.FORMATS[report["policy"].removeprefix("mixed_")]
+
+
+def _band(format: formats.Format) -> tuple[float, float]:
+    low, high = math.log2(format.smallest), math.log2(format.largest)
+    return max(low, _EXPONENTS.start), min(high, _EXPONENTS.stop)
+
+
+def _bars(distribution: Plain | None) -> np.ndarray:
+    """The histogram over `_EXPONENTS`, with its highest bar at 1."""
+    bars = np.zeros(len(_EXPONENTS))
+    for exponent, count in distribution["histogram"].items() if distribution else ():
+        bars[np.clip(int(exponent) - _EXPONENTS.start, 0, len(bars) - 1)] += count
+    return bars / max(bars.max(), 1)
+
+
+def _cells(distribution: Plain | None, format: formats.Format) -> list[str]:
+    if distribution is None or distribution["min"] is None:
+        return [""] * 4
+    low, high = (2 * (end - _EXPONENTS.start) for end in _band(format))
+    bars = "".join(
+        f"M{2 * i + 1} 18v-{2 + 16 * bar:.0f}" for i, bar in enumerate(_bars(distribution)) if bar
+    )
+    svg = (
+        f'<svg width="{2 * len(_EXPONENTS)}" height="18"><rect x="{low:.0f}" width="{high - low:.0f}" '
+        f'height="18" fill="#2b934826"/><path d="{bars}" stroke="#3e63dd" stroke-width="2"/></svg>'
+    )
+    shares = [distribution["overflow"], distribution["underflow"]]
+    percents = [f"{100 * share:.3g}%" if share else "0" for share in shares]
+    return [
+        f"{distribution['min']:.3g} to {distribution['max']:.3g}",
+        *percents,
+        tables.Markup(svg),
+    ]

@@ -1,0 +1,120 @@
+"""What is kept of a tensor: its peak, a small sample, and a histogram of its exponents."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasmp.formats import Format
+
+
+def as_numpy(tensor: tf.Tensor) -> np.ndarray:
+    """Without a copy, where that works: it does not for a bfloat16 scalar."""
+    return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
+
+
+def peak(tensor: tf.Tensor) -> float:
+    """The largest magnitude; Inf or NaN if there is one.
+
+    Floats without their sign are ordered as their bits are, and NumPy is slow on 16-bit floats.
+    """
+    values = as_numpy(tensor)
+    if not values.size:
+        return 0.0
+    size = values.dtype.itemsize
+    bits = values.view(f"i{size}")
+    largest = max(int(bits.max()), int(values.view(f"u{size}").max()) - 2 ** (8 * size - 1))
+    return float(np.array(largest, f"i{size}").view(values.dtype))
+
+
+def sample(tensor: tf.Tensor, most: int) -> np.ndarray:
+    """Values from the same places of any tensor of this size."""
+    flat = as_numpy(tensor).reshape(-1)
+    return (flat if flat.size <= most else flat[_places(flat.size, most)]).astype(np.float64)
+
+
+@functools.lru_cache(maxsize=64)
+def _places(size: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(size, size=count)
+
+
+def relative_error(found: list[np.ndarray], true: list[np.ndarray], limit: float) -> float:
+    """The worst of several tensors. Masks and other values at or below `-limit` do not count."""
+    if [a.shape for a in found] != [b.shape for b in true]:
+        return math.inf
+    worst = 0.0
+    for a, b in zip(found, true, strict=True):
+        counted = np.isfinite(b) & ~((b <= -limit) & (a == -np.inf))
+        a, b = a[counted], b[counted]
+        if not np.isfinite(a).all():
+            return math.inf
+        worst = max(worst, float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-30)))
+    return worst
+
+
+@dataclasses.dataclass
+class Distribution:
+    """A layer's values in float32, held against the range of the policy's format.
+
+    Attributes:
+        min, max: The range of the finite values.
+        histogram: For each exponent e, the number of values with `2**e <= |value| < 2**(e + 1)`.
+        overflow: The share of all values that are too large for the format, or not finite.
+        underflow: The share of the values other than zero that the format rounds to zero.
+    """
+
+    min: float = math.inf
+    max: float = -math.inf
+    histogram: Counter[int] = dataclasses.field(default_factory=Counter)
+    count: int = 0
+    too_large: int = 0
+    too_small: int = 0
+
+    @property
+    def overflow(self) -> float:
+        return self.too_large / max(self.count, 1)
+
+    @property
+    def underflow(self) -> float:
+        return self.too_small / max(self.histogram.total(), 1)
+
+    @property
+    def peak(self) -> float:
+        return max(self.max, -self.min, 0.0)
+
+    def add(self, tensor: tf.Tensor, format: Format) -> None:
+        flat = as_numpy(tensor).reshape(-1)
+        # In pieces, so that the temporary arrays stay small beside the tensor.
+        for start in range(0, flat.size, 2**18):
+            piece = flat[start : start + 2**18].astype(np.float32, copy=False)
+            finite = piece[np.isfinite(piece)]
+            sizes = np.abs(finite[finite != 0])
+            self.count += piece.size
+            self.too_large += piece.size - finite.size + int((sizes > format.largest).sum())
+            self.too_small += int((sizes <= format.smallest / 2).sum())
+            self.min = min(self.min, float(finite.min(initial=np.inf)))
+            self.max = max(self.max, float(finite.max(initial=-np.inf)))
+            counts = np.bincount(sizes.view(np.int32) >> 23)
+            self.histogram.update({int(e) - 127: int(counts[e]) for e in np.flatnonzero(counts)})
+
+    def to_dict(self) -> dict[str, Any]:
+        has_range = self.min <= self.max
+        return {
+            "min": self.min if has_range else None,
+            "max": self.max if has_range else None,
+            "overflow": self.overflow,
+            "underflow": self.underflow,
+            "histogram": {str(e): n for e, n in sorted(self.histogram.items())},
+        }
+
+
+@dataclasses.dataclass
+class LayerStatistics:
+    """A layer's outputs, and the unscaled gradients of the loss with respect to them."""
+
+    activations: Distribution = dataclasses.field(default_factory=Distribution)
+    gradients: Distribution = dataclasses.field(default_factory=Distribution)

@@ -1,0 +1,1 @@
+"""Reads and changes the dtype policies of a built model."""

@@ -1,0 +1,146 @@
+"""How values flow through a model, op by op, with the layer that runs each op.
+
+One call under watch gives this for any model alike: Functional, subclassed or a mixture.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasmp import _keras, formats
+from kerasmp.models import calls, paths
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """A value that depends on the model's inputs, and the op that made it."""
+
+    op: str
+    stack: tuple[str, ...]  # The layers that were running, outermost first. Empty for an input.
+    inputs: list["Node"]  # Only those that are floats and depend on the model's inputs.
+    is_float: bool = True
+    uses_weights: bool = False
+
+    @property
+    def owner(self) -> str:
+        return self.stack[-1] if self.stack else paths.ROOT
+
+
+@dataclasses.dataclass
+class Flow:
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    outputs: list[Node] = dataclasses.field(default_factory=list)
+    # For each layer, the stack of each of its calls and the values that the call was given.
+    entries: dict[str, list[tuple[tuple[str, ...], list[Node]]]] = dataclasses.field(
+        default_factory=dict
+    )
+
+
+def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator[Node]:
+    """The nodes of `start`, and those reached from them by passing only `through` nodes."""
+    pending, seen = list(start), set()
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            if through(node):
+                pending += node.inputs
+
+
+class Probe:
+    """Calls a model without changing it: traced, where it has a graph, or else eagerly on `x`."""
+
+    def __init__(self, model: keras.Layer, x: Any) -> None:
+        self._model = model
+        self._x = x
+
+    def __call__(self, run: Callable[[Any], None]) -> None:
+        if any(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(self._x)):
+            tf.function(lambda x: self._run(run, x), autograph=False).get_concrete_function(self._x)
+        else:
+            self._run(run, self._x)
+
+    def _run(self, run: Callable[[Any], None], x: Any) -> None:
+        with calls.harmless(self._model):
+            run(x)
+
+
+def trace(model: keras.Layer, layers: paths.Layers, probe: Probe) -> Flow:
+    flow, stack = Flow(), list[str]()
+    known: dict[int, Node] = {}
+    weights: set[int] = set()
+
+    def nodes_of(tensors: Iterable[Any]) -> list[Node]:
+        found = (known.get(_keras.tensor_id(t)) for t in tensors if isinstance(t, tf.Tensor))
+        return [node for node in found if node is not None and node.is_float]
+
+    def on_op(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        ids = [_keras.tensor_id(tensor) for tensor in calls.tensors_in(list(inputs))]
+        weighted = any(i in weights for i in ids) or op in ("ReadVariableOp", "ResourceGather")
+        outputs = calls.tensors_in(list(outputs))
+        if not any(i in known for i in ids):
+            weights.update(map(_keras.tensor_id, outputs if weighted else ()))
+            return
+        for output in outputs:
+            # A TensorArray carries floats in a variant.
+            is_float = formats.is_float(output.dtype) or output.dtype == tf.variant
+            node = Node(op, tuple(stack), nodes_of(inputs), is_float, weighted)
+            known[_keras.tensor_id(output)] = node
+            flow.nodes.append(node)
+
+    def on_call(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        stack.append(path)
+        try:
+            given = calls.floats_in((args, kwargs))
+            flow.entries.setdefault(path, []).append((tuple(stack), nodes_of(given)))
+            outputs = call(*args, **kwargs)
+            # A layer that passes its input on, as Dropout does, still casts it: give it an op.
+            if not _keras.is_graph(layers[path]) and any(
+                out is tensor for out in calls.floats_in(outputs) for tensor in given
+            ):
+                outputs = calls.map_floats(tf.identity, outputs)
+            return outputs
+        finally:
+            stack.pop()
+
+    def run(x: Any) -> None:
+        for tensor in calls.tensors_in(x):
+            known[_keras.tensor_id(tensor)] = Node("Input", (), [], formats.is_float(tensor.dtype))
+        with calls.hooked(layers, on_call), _keras.watching_ops(on_op):
+            flow.outputs = nodes_of(calls.floats_in(calls.invoke(model, x, training=False)))
+
+    probe(run)
+    return flow
+
+
+def probe_for(model: keras.Layer, x: Any) -> Probe:
+    """A probe on the first rows of `x`; without `x`, on the model's inputs or its build shape."""
+    if x is not None:
+        return Probe(model, x)
+    inputs = _keras.symbolic_inputs(model)
+    if inputs is not None:
+        return Probe(model, keras.tree.map_structure(_spec, inputs))
+    shapes = _keras.build_shape(model)
+    if shapes is None:
+        raise needs_x(model, "it does not know the shape of its input")
+    zeros = keras.tree.map_shape_structure(lambda s: tf.zeros([n or 2 for n in s]), shapes)
+    return Probe(model, zeros)
+
+
+def needs_x(model: keras.Layer, reason: str) -> ValueError:
+    return ValueError(
+        f"`convert` must call {model.name!r} once to find its outputs, and {reason}. "
+        "Pass a batch of inputs: `convert(model, policy, x=batch)`."
+    )
+
+
+def _spec(tensor: keras.KerasTensor) -> tf.TypeSpec:
+    if tensor.sparse:
+        return tf.SparseTensorSpec(tensor.shape, tensor.dtype)
+    if getattr(tensor, "ragged", False):
+        return tf.RaggedTensorSpec(tensor.shape, tensor.dtype)
+    return tf.TensorSpec(tensor.shape, tensor.dtype)

@@ -1,0 +1,1 @@
+"""Loss scalers: their rules, their variables and the record of their steps."""

@@ -1,0 +1,236 @@
+"""The built-in scalers. Each is a pure rule, written in `keras.ops` for any backend."""
+
+import math
+import statistics
+from typing import Any, final
+
+import keras
+from keras import ops
+
+from kerasmp import errors
+from kerasmp.scalers.base import LossScaler, State, Stats
+
+# The floor keeps a run of bad steps from taking the scale to 0, from where 0/0 follows. It is
+# below 1 because some models' gradients overflow float16 unscaled.
+MIN_SCALE = 2.0**-14
+MAX_SCALE = 2.0**24
+
+
+def _bounds(initial: Any, low: Any, high: Any) -> tuple[float, float, float]:
+    initial = errors.positive("initial_scale", initial)
+    low, high = errors.positive("min_scale", low), errors.positive("max_scale", high)
+    if low > high:
+        raise errors.invalid("min_scale", low, f"at most `max_scale`, which is {high:g}")
+    if not low <= initial <= high:
+        expected = f"between `min_scale` ({low:g}) and `max_scale` ({high:g}); move it or the bound"
+        raise errors.invalid("initial_scale", initial, expected)
+    return initial, low, high
+
+
+@final
+@keras.saving.register_keras_serializable("kerasmp")
+class StaticScaler(LossScaler):
+    """A scale that never changes. Steps with non-finite gradients are still skipped."""
+
+    def __init__(self, scale: float) -> None:
+        self._scale = errors.positive("scale", scale)
+
+    def initial_state(self) -> State:
+        return {"scale": self._scale}
+
+    def next_state(self, state: State, stats: Stats) -> State:
+        return state
+
+    def get_config(self) -> dict[str, Any]:
+        return {"scale": self._scale}
+
+
+@final
+@keras.saving.register_keras_serializable("kerasmp")
+class DynamicScaler(LossScaler):
+    """Backs off after an overflow, grows after a run of finite steps, and recovers quickly.
+
+    Args:
+        initial_scale: The largest power of two in float16 by default: coming down costs a step
+            per halving, going up thousands.
+        growth_steps: Finite steps in a row before the scale grows.
+        growth_factor: What it grows by.
+        backoff_factor: What an overflow multiplies it by.
+        min_scale: Its floor.
+        max_scale: Its ceiling.
+        hysteresis: Overflows in a row before the first backoff.
+        recovery_steps: Replaces `growth_steps` while the scale is more than one backoff below the
+            highest that has worked. With None, the rule is stock Keras's.
+    """
+
+    def __init__(
+        self,
+        initial_scale: float = 2**15,
+        *,
+        growth_steps: int = 2000,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        min_scale: float = MIN_SCALE,
+        max_scale: float = MAX_SCALE,
+        hysteresis: int = 1,
+        recovery_steps: int | None = 8,
+    ) -> None:
+        self.initial_scale, self.min_scale, self.max_scale = _bounds(
+            initial_scale, min_scale, max_scale
+        )
+        self.growth_steps = errors.count("growth_steps", growth_steps)
+        self.growth_factor = errors.between("growth_factor", growth_factor, 1)
+        self.backoff_factor = errors.between("backoff_factor", backoff_factor, 0, 1)
+        self.hysteresis = errors.count("hysteresis", hysteresis)
+        self.recovery_steps = (
+            None if recovery_steps is None else errors.count("recovery_steps", recovery_steps)
+        )
+
+    def initial_state(self) -> State:
+        return {
+            "scale": self.initial_scale,
+            "finite_steps": 0,
+            "overflows": 0,
+            "target": 0.0,
+            "on_trial": False,  # The last step was a quick growth.
+            "failed_trials": 0,
+        }
+
+    def next_state(self, state: State, stats: Stats) -> State:
+        finite, scale = stats.finite, state["scale"]
+        finite_steps = ops.where(finite, state["finite_steps"] + 1, 0)
+        overflows = ops.where(finite, 0, state["overflows"] + 1)
+        target = ops.where(finite, ops.maximum(state["target"], scale), state["target"])
+
+        quick = (scale < target * self.backoff_factor) & (
+            finite_steps >= self.recovery_steps if self.recovery_steps else False
+        )
+        grow = quick | (finite_steps >= self.growth_steps)
+        backoff = ops.where(overflows >= self.hysteresis, self.backoff_factor, 1.0)
+        scale = scale * ops.where(grow, self.growth_factor, backoff)
+
+        # Two quick growths in a row that overflow at once mean that the gradients have grown.
+        failed = state["failed_trials"]
+        failed = ops.where(state["on_trial"], ops.where(finite, 0, failed + 1), failed)
+        return {
+            "scale": ops.clip(scale, self.min_scale, self.max_scale),
+            "finite_steps": ops.where(grow, 0, finite_steps),
+            "overflows": overflows,
+            "target": ops.where(failed >= 2, 0.0, target),
+            "on_trial": quick,
+            "failed_trials": ops.where(failed >= 2, 0, failed),
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "initial_scale": self.initial_scale,
+            "growth_steps": self.growth_steps,
+            "growth_factor": self.growth_factor,
+            "backoff_factor": self.backoff_factor,
+            "min_scale": self.min_scale,
+            "max_scale": self.max_scale,
+            "hysteresis": self.hysteresis,
+            "recovery_steps": self.recovery_steps,
+        }
+
+
+@final
+@keras.saving.register_keras_serializable("kerasmp")
+class LogMaxScaler(LossScaler):
+    """Predicts the largest gradient, and picks the scale that just keeps it within float16.
+
+    With x the log2 of the largest unscaled gradient, the scale is
+    `2**floor(16 - mean(x) - z * deviation(x))`, where z is the normal quantile of
+    `overflow_probability`. Activation gradients can overflow unseen, so an overflow also sets a
+    ceiling of half the scale, which doubles after each 1,000 finite steps.
+    """
+
+    def __init__(
+        self,
+        initial_scale: float = 2**15,
+        *,
+        overflow_probability: float = 1e-3,
+        min_scale: float = MIN_SCALE,
+        max_scale: float = MAX_SCALE,
+    ) -> None:
+        self.initial_scale, self.min_scale, self.max_scale = _bounds(
+            initial_scale, min_scale, max_scale
+        )
+        self.overflow_probability = errors.between(
+            "overflow_probability", overflow_probability, 0, 1
+        )
+
+    def initial_state(self) -> State:
+        return {
+            "scale": self.initial_scale,
+            "observations": 0,
+            "mean": 0.0,
+            "slow_mean": 0.0,
+            "variance": 0.0,
+            "ceiling": self.max_scale,
+            "finite_steps": 0,
+        }
+
+    def next_state(self, state: State, stats: Stats) -> State:
+        finite, max_abs = stats.finite, stats.max_abs
+        seen = finite & (max_abs > 0)
+        x = ops.log(ops.where(seen, max_abs, 1.0)) / math.log(2)
+        observations = state["observations"] + ops.cast(seen, state["observations"].dtype)
+
+        def weight(decay: float) -> Any:
+            """The newest observation's share in a bias-corrected moving average."""
+            n = ops.maximum(ops.cast(observations, "float32"), 1.0)
+            return ops.where(
+                seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0
+            )
+
+        fast, slow = ops.minimum(weight(0.99), 1.0), ops.minimum(weight(0.999), 1.0)
+        mean = state["mean"] + fast * (x - state["mean"])
+        # Equal to E[x²] - E[x]², without the cancellation.
+        surprise = x - state["slow_mean"]
+        variance = (1 - slow) * (state["variance"] + slow * surprise * surprise)
+
+        finite_steps = ops.where(finite, state["finite_steps"] + 1, 0)
+        relax = finite_steps >= 1000
+        ceiling = ops.where(relax, state["ceiling"] * 2, state["ceiling"])
+        ceiling = ops.where(finite, ceiling, state["scale"] / 2)
+        ceiling = ops.clip(ceiling, self.min_scale, self.max_scale)
+
+        z = -statistics.NormalDist().inv_cdf(self.overflow_probability)
+        wanted = ops.power(2.0, ops.floor(16 - mean - z * ops.sqrt(variance)))
+        wanted = ops.where(observations > 0, wanted, state["scale"])
+        return {
+            "scale": ops.clip(wanted, self.min_scale, ceiling),
+            "observations": observations,
+            "mean": mean,
+            "slow_mean": state["slow_mean"] + slow * surprise,
+            "variance": variance,
+            "ceiling": ceiling,
+            "finite_steps": ops.where(relax, 0, finite_steps),
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "initial_scale": self.initial_scale,
+            "overflow_probability": self.overflow_probability,
+            "min_scale": self.min_scale,
+            "max_scale": self.max_scale,
+        }
+
+
+def get(loss_scale: Any, compute_dtype: str) -> LossScaler:
+    """The scaler that a `loss_scale` argument stands for."""
+    if isinstance(loss_scale, LossScaler):
+        return loss_scale
+    if errors.is_number(loss_scale):
+        return StaticScaler(errors.positive("loss_scale", loss_scale))
+    names = ("auto", "dynamic", "logmax")
+    if not isinstance(loss_scale, str) or loss_scale not in names:
+        expected = '"auto", "dynamic", "logmax", a positive number or a LossScaler'
+        raise errors.invalid("loss_scale", loss_scale, expected, names)
+    if loss_scale == "logmax":
+        return LogMaxScaler()
+    # bfloat16 has float32's range. Under float32, single layers may still be float16.
+    if loss_scale == "auto" and compute_dtype == "bfloat16":
+        return StaticScaler(1.0)
+    return DynamicScaler()

@@ -1,0 +1,1 @@
+"""The training step. `algorithm.py` has it on one screen."""

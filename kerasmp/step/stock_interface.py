@@ -1,0 +1,101 @@
+"""What a wrapper shows of the objects behind it: the inner optimizer's options and methods, and
+the attributes of stock Keras's wrapper."""
+
+import abc
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasmp import errors, gradients
+from kerasmp.scalers.rules import DynamicScaler
+from kerasmp.step.ledger import Ledger
+
+
+class StockInterface(keras.optimizers.LossScaleOptimizer, abc.ABC):
+    """The public names of a wrapper are its own. Every other public name is the inner optimizer's.
+
+    The names cannot be listed: `beta_1`, or an option of a user's subclass, must not land on the
+    wrapper, where it would be ignored.
+    """
+
+    _ledger: Ledger
+
+    def __init__(self, inner: keras.optimizers.Optimizer, name: str | None, **kwargs: Any) -> None:
+        super().__init__(inner, name=name or "loss_scale_optimizer", **kwargs)
+        # `Optimizer.__init__` has given the wrapper options of its own, which would hide the real.
+        for option in [n for n in vars(self) if n not in _OWN and not n.startswith("_")]:
+            del vars(self)[option]
+        self._forwarding = True
+
+    @abc.abstractmethod
+    def _defer_scaling(self) -> None:
+        """Leaves the scaling to a wrapper that was put around this one."""
+
+    def __getattr__(self, name: str) -> Any:
+        if self._is_inner(name):
+            return getattr(self.inner_optimizer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loss_scale_factor" and self._is_inner(name):
+            # Setting None is how a stock wrapper turns off the scaling of the optimizer inside.
+            if value is not None:
+                raise errors.invalid(name, value, "None here; use `wrap(..., loss_scale=number)`")
+            self._defer_scaling()
+        elif self._is_inner(name) and hasattr(self.inner_optimizer, name):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        # Keras saves and loads each optimizer that `dir` shows; `saving.py` does so for this one.
+        return [name for name in super().__dir__() if name != "inner_optimizer"]
+
+    def _is_inner(self, name: str) -> bool:
+        own = name.startswith("_") or name in _OWN or hasattr(type(self), name)
+        return "_forwarding" in vars(self) and not own
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        self.inner_optimizer.update_step(gradient, variable, learning_rate)
+
+    @property
+    def dynamic_scale(self) -> keras.Variable:
+        """The scaler's own variable."""
+        return self._ledger.variables.state["scale"]
+
+    @property
+    def step_counter(self) -> keras.Variable:
+        """The finite steps toward the next growth; all steps, for a rule that has no such count."""
+        variables = self._ledger.variables
+        return variables.state.get("finite_steps", variables.counters["steps"])
+
+    @property
+    def initial_scale(self) -> float:
+        return float(self._ledger.scaler.initial_state()["scale"])
+
+    @initial_scale.setter
+    def initial_scale(self, value: float) -> None:
+        if "_forwarding" in vars(self):
+            raise AttributeError("`initial_scale` is fixed. Use `optimizer.dynamic_scale.assign`.")
+
+    @property
+    def dynamic_growth_steps(self) -> int | None:
+        return getattr(self._ledger.scaler, "growth_steps", None)
+
+    @dynamic_growth_steps.setter
+    def dynamic_growth_steps(self, value: int) -> None:
+        if "_forwarding" in vars(self):
+            if not isinstance(self._ledger.scaler, DynamicScaler):
+                raise AttributeError(f"{self._ledger.scaler!r} has no `dynamic_growth_steps`.")
+            self._ledger.scaler.growth_steps = errors.count("dynamic_growth_steps", value)
+
+    def check_finite(self, grads: Any) -> tf.Tensor:
+        values = [gradients.values_of(grad) for grad in grads if grad is not None]
+        return tf.reduce_all([gradients.all_finite(value) for value in values])
+
+
+_OWN = frozenset({"name", "built", "inner_optimizer"})

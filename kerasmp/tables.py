@@ -1,0 +1,47 @@
+"""Tables as text and as HTML. Whatever is in a cell stays text."""
+
+import html
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """A name can hold control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def as_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
+    """The columns numbered in `right` are aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+
+    def line(row: Sequence[str]) -> str:
+        padded = ((c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row))
+        return "  ".join(padded).rstrip()
+
+    return "\n".join(map(line, cells))
+
+
+class Markup(str):
+    """A cell that is already HTML."""
+
+
+def as_html(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    right: Sequence[int] = (),
+    marked: Sequence[bool] = (),
+) -> str:
+    def line(row: Sequence[str], tag: str, mark: bool) -> str:
+        cells = "".join(
+            f'<{tag} style="text-align:{"right" if i in right else "left"};padding:2px 8px">'
+            f"{cell if isinstance(cell, Markup) else html.escape(cell)}</{tag}>"
+            for i, cell in enumerate(row)
+        )
+        return f'<tr style="background:#e5484d33">{cells}</tr>' if mark else f"<tr>{cells}</tr>"
+
+    body = "".join(line(row, "td", bool(marked) and marked[i]) for i, row in enumerate(rows))
+    return (
+        '<table class="tex2jax_ignore mathjax_ignore" style="border-collapse:collapse">'
+        f"<thead>{line(header, 'th', False)}</thead><tbody>{body}</tbody></table>"
+    )

@@ -1,0 +1,1 @@
+"""Optimizers with less state than Adam."""
