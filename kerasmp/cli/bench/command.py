@@ -1,0 +1,110 @@
+"""Times kerasmp beside stock Keras, bare Adam and PyTorch on this machine.
+
+Contenders take turns within one run, on the GPU if there is one.
+"""
+
+import dataclasses
+import gc
+import json
+import os
+import platform
+import sys
+from typing import Any
+
+import keras
+import tensorflow as tf
+from absl import flags
+
+from kerasmp import errors, hardware, tables
+from kerasmp._version import __version__
+from kerasmp.cli.bench import steps, training
+from kerasmp.cli.bench.timing import Disagreement, Result
+from kerasmp.policy import Policy
+
+ARGUMENTS = ()
+
+_SUITES = {
+    "step": steps.large,
+    "many": steps.many,
+    "sparse": steps.sparse,
+    "logger": training.logger,
+    "train": training.whole_steps,
+    "growth": steps.growth,
+}
+
+
+def define(values: flags.FlagValues) -> None:
+    about = f"Any of {', '.join(_SUITES)}, with commas between; or all, which takes minutes."
+    flags.DEFINE_list("suite", "step", about, flag_values=values)
+    flags.DEFINE_integer("rounds", 41, "Timed steps for each contender.", flag_values=values)
+    about = "Small sizes, to see that it runs. The targets do not apply."
+    flags.DEFINE_bool("quick", False, about, flag_values=values)
+    flags.DEFINE_bool("json", False, "Prints the results as JSON.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> int:
+    chosen = [errors.one_of("suite", name, [*_SUITES, "all"]) for name in values.suite or [""]]
+    rounds = errors.count("rounds", values.rounds)
+    if rounds > 1000:  # At 2,000 steps the scale would grow, and the gradients are fixed.
+        raise errors.invalid("rounds", rounds, "at most 1000")
+    _share_gpus()
+    results = []
+    for name in _SUITES if "all" in chosen else dict.fromkeys(chosen):
+        try:
+            with Policy("float32").scope():
+                results += _SUITES[name](rounds, 32 if values.quick else 1)
+        except Disagreement as error:
+            print(f"kerasmp: error: {error}", file=sys.stderr)
+            return 1
+        gc.collect()
+    for ratio in (ratio for result in results for ratio in result.ratios if values.quick):
+        ratio.target = None
+    if values.json:
+        print(
+            json.dumps({"machine": _machine(), "results": list(map(dataclasses.asdict, results))})
+        )
+    else:
+        print("\n" + ", ".join(f"{key}: {value}" for key, value in _machine().items()))
+        print(*map(_table, results), sep="\n")
+    return 0
+
+
+def _share_gpus() -> None:
+    """By default TensorFlow takes all of a GPU's memory, and leaves PyTorch none."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
+def _machine() -> dict[str, Any]:
+    versions = {"kerasmp": __version__, "keras": keras.__version__, "tensorflow": tf.__version__}
+    if "torch" in sys.modules:
+        versions["torch"] = sys.modules["torch"].__version__
+    gpu = next((name for name, _ in hardware.gpus()), "none")
+    machine = {"cpu": hardware.cpu_name(), "cores": os.cpu_count(), "gpu": gpu}
+    return machine | {"python": platform.python_version()} | versions
+
+
+def _table(result: Result) -> str:
+    header = ["", "Median", "Spread", "First step", "Peak memory"]
+    rows = [
+        [
+            name,
+            f"{t.median * 1e3:.2f} ms",
+            f"{t.spread * 1e3:.2f} ms",
+            f"{t.first:.1f} s",
+            f"{t.peak_bytes / 2**20:.0f} MiB" if t.peak_bytes else "",
+        ]
+        for name, t in result.timings.items()
+    ]
+    width = 5 if any(row[-1] for row in rows) else 4
+    times = tables.as_text(header[:width], [row[:width] for row in rows], right=range(1, 5))
+    ratios = [
+        [r.what, f"{r.ratio:.3g}"]
+        + (
+            [f"{r.target:.2f}", "met" if r.ratio <= r.target else "MISSED"]
+            if r.target
+            else ["", ""]
+        )
+        for r in result.ratios
+    ]
+    compared = tables.as_text(["Time over time", "Ratio", "Target", ""], ratios, right=(1, 2))
+    return "\n".join(["", f"== {result.title}", "", times, "", compared, *result.notes])

@@ -1,0 +1,94 @@
+"""Times contenders in turns, so that whatever else the machine does hits them alike."""
+
+import dataclasses
+import random
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+@dataclasses.dataclass
+class Contender:
+    step: Callable[[], Any]
+    prepare: Callable[[], Any] = lambda: None  # Before each step, and not timed.
+    weights: Callable[[], np.ndarray] | None = None  # To check that all did the same work.
+
+
+@dataclasses.dataclass
+class Timing:
+    """In seconds. The spread is the distance between the quartiles."""
+
+    median: float
+    spread: float
+    first: float  # The first call, which traces and compiles.
+    peak_bytes: int | None = None
+
+
+@dataclasses.dataclass
+class Ratio:
+    what: str
+    ratio: float
+    target: float | None = None
+
+
+@dataclasses.dataclass
+class Result:
+    title: str
+    timings: dict[str, Timing]
+    ratios: list[Ratio] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def compare(self, ours: str, peer: str, target: float | None = None) -> None:
+        if peer in self.timings:
+            ratio = self.timings[ours].median / self.timings[peer].median
+            self.ratios.append(Ratio(f"{ours} / {peer}", ratio, target))
+
+    def compare_first(self, ours: str, peer: str, target: float | None = None) -> None:
+        ratio = self.timings[ours].first / self.timings[peer].first
+        self.ratios.append(Ratio(f"first step: {ours} / {peer}", ratio, target))
+
+
+class Disagreement(RuntimeError):
+    """The contenders did different work, so their times cannot be compared."""
+
+
+def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result:
+    print(title, file=sys.stderr)
+    first = {}
+    for name, contender in contenders.items():
+        print(f"  preparing {name}", file=sys.stderr, flush=True)
+        first[name] = _timed(contender)
+        _timed(contender)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)  # So that none always inherits the same neighbour's cache and threads.
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
+            times[name].append(_timed(contenders[name]))
+    quartiles = {name: np.percentile(each, [25, 50, 75]).tolist() for name, each in times.items()}
+    timings = {name: Timing(q[1], q[2] - q[0], first[name]) for name, q in quartiles.items()}
+    return Result(title, timings, notes=_check_weights(contenders))
+
+
+def _timed(contender: Contender) -> float:
+    contender.prepare()
+    start = time.perf_counter()
+    contender.step()
+    if tf.config.list_logical_devices("GPU"):
+        tf.test.experimental.sync_devices()
+    return time.perf_counter() - start
+
+
+def _check_weights(contenders: Mapping[str, Contender]) -> list[str]:
+    found = {name: c.weights().astype("float64") for name, c in contenders.items() if c.weights}
+    if len(found) < 2:
+        return []
+    (reference, expected), *others = found.items()
+    errors = {name: np.linalg.norm(w - expected) / np.linalg.norm(expected) for name, w in others}
+    for name, error in errors.items():
+        if not error < 1e-4:
+            raise Disagreement(f"The weights of {name} are {error:.2g} off those of {reference}.")
+    return [f"All reached the same weights, to {max(errors.values()):.1g}."]

@@ -1,0 +1,62 @@
+"""Saves a copy of a model under another policy.
+
+The copy is loaded again and checked before it takes its name.
+"""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+from absl import flags
+
+from kerasmp import _keras, errors, files
+from kerasmp.cli import inputs
+from kerasmp.models import paths
+from kerasmp.models.convert import convert, mixed_or_float32
+
+ARGUMENTS = ("IN.keras", "OUT.keras")
+
+
+def define(values: flags.FlagValues) -> None:
+    about = "Required. mixed_float16, mixed_bfloat16, float32 or auto."
+    flags.DEFINE_string("policy", None, about, flag_values=values)
+    about = "Layer names, paths, patterns or class names, with commas between."
+    flags.DEFINE_list("keep_float32", [], about, flag_values=values)
+
+
+def run(values: flags.FlagValues, source: str, target: str) -> int:
+    if not values.policy:
+        raise ValueError("`--policy` is required, such as `--policy mixed_float16`.")
+    policy = mixed_or_float32(values.policy)
+    if Path(target).suffix != ".keras":
+        raise errors.invalid("OUT.keras", target, 'a file name that ends in ".keras"')
+    with files.replacing(target) as draft:
+        model = inputs.load_model(source)
+        with inputs.blaming(f"Cannot convert {source}"):
+            convert(model, policy, keep_float32=[entry for entry in values.keep_float32 if entry])
+            model.save(draft)
+        loaded = inputs.load_model(str(draft))
+        _check(model, loaded, source)
+    dtypes = list(_dtypes(loaded).values())
+    narrow = dtypes.count(policy.compute_dtype)
+    print(f"Wrote {target}: {narrow} of {len(dtypes)} layers compute in {policy.compute_dtype}.")
+    return 0
+
+
+def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
+    ours, theirs = model.get_weights(), loaded.get_weights()
+    same = (np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in zip(ours, theirs))  # noqa: B905
+    if len(ours) != len(theirs) or not all(same):
+        raise ValueError(f"The weights of {source} change on saving, so nothing was written.")
+    found = _dtypes(loaded)
+    if forgotten := [path for path, dtype in _dtypes(model).items() if found.get(path) != dtype]:
+        raise ValueError(
+            f"Keras rebuilds parts of {source} from code, and would forget the policy of "
+            f"{errors.listed(forgotten)}, so nothing was written. "
+            "Call `kerasmp.convert` after `load_model` instead."
+        )
+
+
+def _dtypes(model: keras.Model) -> dict[str, str]:
+    layers = paths.of(model).items()
+    return {path: layer.compute_dtype for path, layer in layers if not _keras.is_graph(layer)}

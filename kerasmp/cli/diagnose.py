@@ -1,0 +1,46 @@
+"""Finds what breaks a saved model in mixed precision.
+
+The exit status is 0 if the model is safe on the data, 1 if it is not, and 2 on a usage error.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+from absl import flags
+
+from kerasmp import files
+from kerasmp.cli import inputs
+from kerasmp.diagnosis import render
+from kerasmp.diagnosis.diagnose import diagnose
+from kerasmp.models.convert import mixed_or_float32
+
+ARGUMENTS = ("MODEL.keras",)
+
+
+def define(values: flags.FlagValues) -> None:
+    about = (
+        "Required. A .npz with arrays x and y, or named after the model's inputs; or a .npy of x."
+    )
+    flags.DEFINE_string("data", None, about, flag_values=values)
+    flags.DEFINE_string("policy", "mixed_float16", "The policy to try.", flag_values=values)
+    flags.DEFINE_string("html", None, "Also writes the report to this file.", flag_values=values)
+    flags.DEFINE_bool("json", False, "Prints the report as JSON.", flag_values=values)
+
+
+def run(values: flags.FlagValues, model_path: str) -> int:
+    if not values.data:
+        raise ValueError("`--data` is required: a batch to run the model on, as .npz or .npy.")
+    policy = mixed_or_float32(values.policy)
+    if values.html:
+        inputs.require_other_file(values.html, model_path, values.data)
+    with files.replacing(values.html) if values.html else contextlib.nullcontext() as draft:
+        model = inputs.load_model(model_path)
+        x, y = inputs.load_data(values.data, model)
+        with inputs.blaming(f"Cannot run {model_path} on {values.data}"):
+            report = diagnose(model, x, y, policy=policy)
+        if draft:
+            title = f"Diagnosis of {Path(model_path).name}"
+            draft.write_text(render.page(report.to_dict(), title), "utf-8", "backslashreplace")
+    print(json.dumps(report.to_dict()) if values.json else report)
+    return 0 if report.ok else 1
