@@ -1,0 +1,233 @@
+import json
+import signal
+import zipfile
+
+import h5py
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import kerasmp
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    assert_same,
+    fit,
+    mlp,
+    python,
+    regression,
+    values,
+)
+from tests.programs import make_fixtures
+
+Adam, Stock = keras.optimizers.Adam, keras.optimizers.LossScaleOptimizer
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def dynamic():
+    return kerasmp.DynamicScaler(2**19, growth_steps=3)
+
+
+RECIPES = {
+    "mixed": ("mixed_float16", lambda: kerasmp.wrap(Adam(0.01), loss_scale=dynamic())),
+    "masters, mid-window": (
+        "float16",
+        lambda: kerasmp.wrap(Adam(0.01, gradient_accumulation_steps=3), loss_scale="logmax"),
+    ),
+    "compact": ("bfloat16", lambda: kerasmp.wrap("compact_adam", on_nonfinite="zero")),
+    "adafactor": ("mixed_float16", lambda: kerasmp.wrap("bs_adafactor", loss_scale=64)),
+}
+
+
+def save(model, kind, folder):
+    if kind == "checkpoint":
+        return tf.train.Checkpoint(model=model).write(str(folder / "ckpt"))
+    path = folder / ("m.keras" if kind == "keras" else "m.weights.h5")
+    (model.save if kind == "keras" else model.save_weights)(path)
+    return path
+
+
+def restore(make, kind, path):
+    if kind == "keras":
+        kerasmp.set_global_policy("float32")
+        return keras.saving.load_model(path)
+    model = make()
+    if kind == "built":
+        model.optimizer.build(model.trainable_variables)
+    if kind == "checkpoint":
+        tf.train.Checkpoint(model=model).read(path).expect_partial()
+    else:
+        model.load_weights(path)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["keras", "built", "unbuilt", "checkpoint"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_resumed_run_follows_the_uninterrupted_one_exactly(recipe, kind, tmp_path):
+    policy, optimizer = RECIPES[recipe]
+    kerasmp.set_global_policy(policy)
+    make = lambda: mlp(optimizer(), width=2048 if recipe == "compact" else 8)  # noqa: E731
+    model = make()
+    fit(model, *regression())
+    resumed = restore(make, kind, save(model, kind, tmp_path))
+    for each in (model, resumed):
+        fit(each, *regression(seed=1))
+    assert_same(resumed.weights, model.weights)
+    assert_same(resumed.optimizer.variables, model.optimizer.variables)
+    assert resumed.optimizer.get_config()["on_nonfinite"] == model.optimizer._on_nonfinite
+    assert int(resumed.optimizer.scaler.steps) == 16
+
+
+@pytest.mark.parametrize("name", ["compact_adam", "hybrid_adafactor"])
+def test_the_bare_optimizers_save_and_resume(name, tmp_path):
+    model = mlp(kerasmp.get_optimizer(name, beta_2=0.9), width=2048)
+    fit(model, *regression())
+    resumed = restore(None, "keras", save(model, "keras", tmp_path))
+    for each in (model, resumed):
+        fit(each, *regression())
+    assert_same(resumed.weights, model.weights)
+
+
+def test_loading_leaves_the_policys_scaler_alone_and_an_untrained_model_loads(tmp_path):
+    policy = kerasmp.set_global_policy("mixed_float16")
+    model = mlp(kerasmp.wrap("adam"))
+    loaded = keras.saving.load_model(save(model, "keras", tmp_path))
+    assert policy.scaler is model.optimizer.scaler is not loaded.optimizer.scaler
+
+
+def test_state_that_waits_for_the_build_can_be_saved_again_and_keeps_a_new_rate(tmp_path):
+    model = mlp(kerasmp.wrap(Adam(0.01)))
+    fit(model, *regression())
+    make = lambda: mlp(kerasmp.wrap(Adam(0.5)))  # noqa: E731
+    waiting = restore(make, "unbuilt", save(model, "weights", tmp_path))
+    again = restore(make, "unbuilt", save(waiting, "weights", tmp_path))
+    assert again.optimizer.learning_rate.numpy() == np.float32(0.01)
+    for each in (model, again):
+        each.optimizer.learning_rate = 0.02
+        fit(each, *regression())
+    assert_same(again.weights, model.weights)
+
+
+@pytest.mark.parametrize(
+    ("stock", "kind"),
+    [
+        (True, "built"),
+        (True, "unbuilt"),
+        (True, "checkpoint"),
+        (False, "built"),
+        (False, "unbuilt"),
+    ],
+)
+def test_a_stock_run_goes_on_as_it_would_have(stock, kind, tmp_path):
+    inner = lambda: Adam(0.01, gradient_accumulation_steps=3)  # noqa: E731
+    model = mlp(Stock(inner(), 64.0, 5) if stock else inner())
+    fit(model, *regression())
+    make = lambda: mlp(kerasmp.LossScaleOptimizer(inner(), dynamic_growth_steps=5))  # noqa: E731
+    moved = restore(make, kind, save(model, kind, tmp_path))
+    for each in (model, moved):
+        fit(each, *regression())
+    assert_close(moved.weights, model.weights, 1e-5)
+    if stock:
+        assert float(moved.optimizer.scaler.scale) == model.optimizer.dynamic_scale.numpy() == 512
+
+
+@pytest.mark.parametrize("kind", ["built", "unbuilt"])
+@pytest.mark.parametrize("saver", [kerasmp.wrap, Stock])
+@pytest.mark.parametrize("change", ["family", "frozen", "amsgrad"])
+def test_slots_that_do_not_fit_are_not_assigned(change, saver, kind, tmp_path):
+    model = mlp()
+    model.layers[0].trainable = change != "frozen"
+    model.compile(saver(keras.optimizers.Adamax() if change == "family" else Adam(0.1)), "mse")
+    fit(model, *regression())
+    path = save(model, "weights", tmp_path)
+
+    def make():
+        other = mlp()
+        other.layers[-1].trainable = change != "frozen"
+        other.compile(kerasmp.wrap(Adam(0.5, amsgrad=change == "amsgrad")), "mse")
+        return other
+
+    with pytest.warns(UserWarning, match="Loaded: the .*scale.*Not loaded: the inner optimizer"):
+        other = restore(make, kind, path)
+        other.optimizer.build(other.trainable_variables)
+    iterations, rate, *slots = values(other.optimizer.inner_optimizer.variables)
+    assert (iterations, rate, any(slot.any() for slot in slots)) == (0, 0.5, False)
+    assert_same(other.weights, model.weights)
+
+
+@pytest.mark.parametrize(("saved", "ours"), [("logmax", "dynamic"), (64, 128), ("dynamic", 128)])
+def test_another_scalers_state_is_left_out_and_the_slots_are_loaded(saved, ours, tmp_path):
+    model = mlp(kerasmp.wrap("adam", loss_scale=saved))
+    fit(model, *regression())
+    make = lambda: mlp(kerasmp.wrap("adam", loss_scale=ours))  # noqa: E731
+    with pytest.warns(UserWarning, match="Loaded: the inner.*Not loaded: the loss scale"):
+        other = restore(make, "built", save(model, "weights", tmp_path))
+    assert float(other.optimizer.scaler.scale) == other.optimizer.initial_scale
+    assert_same(
+        other.optimizer.inner_optimizer.variables, model.optimizer.inner_optimizer.variables
+    )
+
+
+def test_a_stock_scale_of_zero_is_brought_back_to_the_floor(tmp_path):
+    model = mlp(Stock(Adam()))
+    fit(model, *regression())
+    model.optimizer.dynamic_scale.assign(0.0)
+    moved = restore(lambda: mlp(kerasmp.wrap("adam")), "built", save(model, "weights", tmp_path))
+    assert float(moved.optimizer.scaler.scale) == 2**-14
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    model = mlp(kerasmp.wrap("adam"))
+    path = save(model, "weights", tmp_path)
+    with h5py.File(path, "r+") as file:
+        file["optimizer/vars/format_version"][...] = 2
+    with pytest.raises(ValueError, match="Upgrade kerasmp"):
+        model.load_weights(path)
+
+
+def test_set_weights_assigns_everything_or_nothing():
+    model, other = (mlp(kerasmp.wrap("adam")) for _ in range(2))
+    fit(model, *regression())
+    other.optimizer.build(other.trainable_variables)
+    state, before = values(model.optimizer.variables), values(other.optimizer.variables)
+    with pytest.raises(ValueError, match="must match"):
+        other.optimizer.set_weights([*state[:-1], np.zeros(9)])
+    assert_same(other.optimizer.variables, before)
+    other.optimizer.set_weights(state)
+    assert_same(other.optimizer.variables, state)
+
+
+def test_saved_layers_do_not_mention_kerasmp(tmp_path):
+    kerasmp.set_global_policy("mixed_float16")
+    with zipfile.ZipFile(save(mlp(kerasmp.wrap("adam")), "keras", tmp_path)) as archive:
+        config = json.loads(archive.read("config.json"))
+    assert "kerasmp" in json.dumps(config.pop("compile_config"))
+    assert "kerasmp" not in json.dumps(config)
+
+
+@pytest.mark.parametrize("kind", ["keras", "unbuilt", "checkpoint"])
+@pytest.mark.parametrize("name", make_fixtures.RECIPES)
+def test_files_of_released_formats_open_whole(name, kind):
+    suffix = {"keras": ".keras", "unbuilt": ".weights.h5", "checkpoint": ".ckpt"}[kind]
+    model = restore(
+        lambda: make_fixtures.build(name, stock=False), kind, f"{FIXTURES / name}{suffix}"
+    )
+    if name == "stock" and kind == "keras":
+        model.compile(kerasmp.wrap(model.optimizer), "mse")
+    model.optimizer.build(model.trainable_variables)
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
+    found = make_fixtures.fingerprint(model)
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.process
+def test_a_killed_process_resumes_through_backup_and_restore(tmp_path):
+    def run(folder, kill_at):
+        return python("-m", "tests.programs.backed_up", tmp_path / folder, kill_at)
+
+    assert run("whole", -1).returncode == 0
+    assert run("broken", 20).returncode == -signal.SIGKILL
+    assert run("broken", -1).stdout.split() == ["2", "3"]
+    whole, resumed = (np.load(tmp_path / f"{name}.npz") for name in ("whole", "broken"))
+    assert_same(resumed.values(), whole.values())
