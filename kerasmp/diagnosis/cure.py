@@ -14,7 +14,7 @@ from kerasmp.models import calls, paths
 from kerasmp.models.assignment import Assignment
 from kerasmp.models.flow import Flow
 
-_PRUNING_RUNS = 24
+_PRUNING_RUNS = 20
 
 
 class Cure:
@@ -89,6 +89,7 @@ class Cure:
             return max(self._judge.distance(self.run(case, keep), true) for case, true in cases)
 
         allowed = min(1.0, max(0.25, 1.5 * distance(self.keep)))
+        total = self._size(list(self._layers))
         queue = collections.deque(sorted(by_class.values(), key=self._size, reverse=True))
         for _ in range(_PRUNING_RUNS):
             if not queue:
@@ -96,21 +97,39 @@ class Cure:
             group = queue.popleft()
             if distance(self.keep - set(group)) <= allowed:
                 self.keep -= set(group)
-            elif len(group) > 1:
+            # Many runs are not worth spending on many layers that hold next to no weights.
+            elif len(group) > 1 and (len(group) <= 4 or self._size(group) > total / 100):
                 queue.extend([group[len(group) // 2 :], group[: len(group) // 2]])
+
+    def round_up(self) -> None:
+        """Completes a numbered series that is mostly kept and costs little, such as a stack's norms.
+
+        That shortens the list, and spares the rest of them an overflow on other data.
+        """
+        for path in list(self.keep):
+            series = self._series(path)[1]
+            layers = [self._layers[p] for p in series]
+            cheap = all(w.ndim <= 1 for layer in layers for w in layer.weights)
+            if cheap and 4 * len(series & self.keep) >= 3 * len(series):
+                self.keep |= series
 
     def entries(self) -> list[str]:
         """`keep` for `convert`, with a pattern in place of three or more numbered layers."""
         entries, covered = [], set()
         for path in self._layers:
             if path in self.keep - covered:
-                pattern = re.sub(r"\d+", "*", path)
-                matched = {p for p in self._layers if fnmatch.fnmatchcase(p, pattern)}
-                if not (len(matched) >= 3 and path in matched and matched <= self.keep):
-                    pattern, matched = path, {path}
+                pattern, series = self._series(path)
+                if len(series) < 3 or not series <= self.keep:
+                    pattern, series = path, {path}
                 entries.append(pattern)
-                covered |= matched
+                covered |= series
         return entries
+
+    def _series(self, path: str) -> tuple[str, set[str]]:
+        """The pattern that leaves a path's numbers open, and the layers that it matches."""
+        pattern = re.sub(r"(?<=[_/])\d+(?=[_/]|$)", "*", path)
+        matched = {p for p in self._layers if fnmatch.fnmatchcase(p, pattern)}
+        return (pattern, matched) if path in matched else (path, {path})
 
     def _attempts(self, fault: Fault, true: Run) -> Iterable[Iterable[str]]:
         # Float32 has shown where such values arise and travel: treat all of that kind at once.

@@ -56,6 +56,7 @@ class Examination:
         self._progress.stage = "making the cure smaller"
         if self._hard:
             self._cure.prune(self._hard)
+            self._cure.round_up()
         if healthy and self._policy.name != "float32":
             self._recommend_scale()
             if self._hard or self._runner.loss:

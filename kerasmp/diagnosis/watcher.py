@@ -103,6 +103,8 @@ class Watcher:
                 limit = min(self._limit, _largest(output))
                 unfit = any(not constant <= limit for constant in constants)
                 blamed = "constant" if unfit and op != "Cast" else source
+                if op == "Cast" and source == "activation" and _is_mask(output, limit):
+                    blamed = "constant"
                 events = inherited or [self._event(op, blamed, size, makers)]
                 if op == "Cast" and not inherited:
                     self._casts[_keras.tensor_id(output)] = events[0]
@@ -144,8 +146,7 @@ class Watcher:
     ) -> None:
         tensors, escaped = calls.floats_in(outputs), self.events_of(outputs)
         harmful = any(
-            event.source != "constant"
-            or not statistics.as_numpy(tensor).astype(np.float32).max() <= self._limit
+            event.source != "constant" or not _is_mask(tensor, _largest(tensor))
             for tensor in tensors
             for event in self._mark(tensor).events
         )
@@ -186,6 +187,11 @@ class Watcher:
 
 def _events(marks: Iterable[_Mark]) -> list[Event]:
     return list(dict.fromkeys(event for mark in marks for event in mark.events))
+
+
+def _is_mask(tensor: tf.Tensor, limit: float) -> bool:
+    """Out of range on the negative side only, as the -1e9 of an attention mask is."""
+    return bool(statistics.as_numpy(tensor).astype(np.float32).max() <= limit)
 
 
 def _largest(tensor: tf.Tensor) -> float:

@@ -69,7 +69,7 @@ class Assignment:
 
     def widen(self, reasons: plan.Reasons) -> bool:
         """Moves these layers to float32. False if they all were there already."""
-        narrow = [path for path in reasons if formats.is_16_bit(self.layers[path].compute_dtype)]
+        narrow = list(filter(self._is_narrow, reasons))
         for path in narrow:
             _set(self.layers[path], "float32")
             self.reasons[path] = reasons[path]
@@ -92,11 +92,14 @@ class Assignment:
                 raise
         return self.layers[path](*args, **kwargs)
 
+    def _is_narrow(self, path: str) -> bool:
+        return formats.is_16_bit(self.layers[path].compute_dtype)
+
     def _mend(self, path: str) -> bool:
         """Tries the layer itself, then the layers whose results it mixes, then all inside it."""
         inside = set(map(id, paths.of(self.layers[path]).values()))
         everything = [p for p, layer in self.layers.items() if id(layer) in inside]
-        attempts = [path], sorted(plan.feeders(self._flow, path)), everything
+        attempts = [path], plan.first_clash(self._flow, path, self._is_narrow), everything
         return any(self.widen(dict.fromkeys(attempt, "needs float32")) for attempt in attempts)
 
 

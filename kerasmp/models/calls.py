@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kerasmp import _keras, formats
@@ -40,7 +41,7 @@ def harmless(model: keras.Layer) -> Iterator[None]:
     mapping = [(variable, _keras.local(variable)) for variable in model.variables]
     tf.config.run_functions_eagerly(True)
     try:
-        with keras.StatelessScope(mapping, collect_losses=True):
+        with keras.StatelessScope(mapping, collect_losses=True), np.errstate(over="ignore"):
             yield
     finally:
         tf.config.run_functions_eagerly(was_eager)

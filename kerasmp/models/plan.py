@@ -1,6 +1,6 @@
 """Decides which layers stay in float32, and why."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import keras
 
@@ -60,15 +60,24 @@ def id_carriers(layers: paths.Layers, flow: Flow) -> list[str]:
     return [path for path, layer in layers.items() if path in found and _keras.casts_inputs(layer)]
 
 
-def feeders(flow: Flow, path: str) -> set[str]:
-    """The layers inside this one whose results its own ops read."""
-    found = set()
+def first_clash(flow: Flow, path: str, is_narrow: Callable[[str], bool]) -> set[str]:
+    """In a float32 layer: the children whose 16-bit results its own ops first mix with float32."""
+    # For each value of the layer's own, the children that make it 16-bit; none if it is float32.
+    causes: dict[Node, set[str]] = {}
+
+    def cause(node: Node) -> set[str]:
+        if path not in node.stack[:-1]:
+            return causes.get(node, set())
+        inside = node.stack[node.stack.index(path) + 1 :]
+        return set(filter(is_narrow, inside)) if is_narrow(node.owner) else set()
+
     for node in flow.nodes:
         if node.stack and node.owner == path:
-            for source in node.inputs:
-                if path in source.stack[:-1]:
-                    found.update(source.stack[source.stack.index(path) + 1 :])
-    return found
+            operands = [cause(source) for source in node.inputs]
+            causes[node] = set().union(*operands)
+            if causes[node] and (node.uses_weights or not all(operands)):
+                return causes[node]
+    return set()
 
 
 def _output_layers(layers: paths.Layers, flow: Flow) -> list[str]:

@@ -1,0 +1,48 @@
+"""Every Python example in the README and the docs, and every notebook, runs."""
+
+import re
+import runpy
+
+import nbclient
+import nbformat
+import pytest
+
+import kerasmp
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # AutoGraph reads the source of what it converts.
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(examples(page)), encoding="utf-8")
+    runpy.run_path(str(script))
+
+
+def test_links_lead_to_files_and_the_api_page_has_every_export():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+    api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in kerasmp.__all__ if f"`{name}" not in api] == []
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    assert notebook.cells[1].source == nbformat.read(NOTEBOOKS[0], 4).cells[1].source
+    for cell in notebook.cells:
+        cell.source = cell.source.replace('bench("--suite", "step")', 'bench("--quick")')
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
+    nbformat.write(notebook, tmp_path / path.name)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
