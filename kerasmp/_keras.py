@@ -14,7 +14,7 @@ from tensorflow.python.distribute import values as distributed
 from tensorflow.python.eager import record
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_util, control_flow_util_v2
 
 Optimizer = keras.optimizers.Optimizer
 
@@ -208,6 +208,13 @@ def without_merge_call(strategy: tf.distribute.Strategy) -> contextlib.AbstractC
 
 def inside_xla() -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+def conds_kept_whole(enable: bool) -> contextlib.AbstractContextManager[None]:
+    """A `tf.cond` traced inside stays one op, on one device, not a switch for each tensor it uses."""
+    if not enable:
+        return contextlib.nullcontext()
+    return patched(control_flow_util_v2, _DISABLE_LOWER_USING_SWITCH_MERGE=True)
 
 
 def determinism_enabled() -> bool:

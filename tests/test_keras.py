@@ -104,6 +104,15 @@ def test_xla_and_determinism(xla):
     assert _keras.determinism_enabled() is False
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_conds_kept_whole(whole):
+    branch = tf.function(lambda x: tf.cond(x > 0, lambda: x, lambda: -x))
+    with _keras.conds_kept_whole(whole):
+        graph = branch.get_concrete_function(tf.TensorSpec(())).graph
+    (cond,) = (op for op in graph.get_operations() if op.type.endswith("If"))
+    assert cond.node_def.attr["_lower_using_switch_merge"].b != whole
+
+
 def test_a_models_structure():
     model, _ = zoo.nested_and_shared()
     inner, block = (layer for layer in _keras.sublayers(model) if _keras.sublayers(layer))

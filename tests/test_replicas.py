@@ -46,6 +46,17 @@ def test_two_replicas_match_one_device_on_the_same_global_batch(strategy, name, 
     assert_as_on_one_device(name, replicated.train(strategy, name, tmp_path))
 
 
+def test_the_one_device_strategy_is_one_device(tmp_path):
+    strategy = tf.distribute.OneDeviceStrategy("CPU:1")
+    assert_as_on_one_device("adamw", replicated.train(strategy, "adamw", tmp_path))
+    with strategy.scope():
+        model = mlp(kerasmp.wrap("sgd"))
+    assert fit(model, *regression(), kerasmp.LossScaleLogger())["skipped_steps"] == [0]
+    with tf.distribute.experimental.CentralStorageStrategy(["CPU:0"]).scope():  # noqa: SIM117
+        with pytest.raises(ValueError, match="under CentralStorageStrategy"):
+            kerasmp.wrap("sgd")
+
+
 @pytest.mark.process
 def test_two_workers_match_one_device_and_only_the_chief_writes_logs(tmp_path):
     with socket.socket() as first, socket.socket() as second:

@@ -219,11 +219,11 @@ class Examination:
         judge.noise = self._judge.noise
         if judge.distance(self._new_cure("mixed_bfloat16", judge).run(case), true) > 1:
             return
-        advice = "mixed_bfloat16 has float32's range, and was close on the batch that failed first."
+        advice = "it has float32's range, and was close on the batch that failed first."
         if narrow and not cure.failed:
-            self._notes.append(f"No list is needed with bfloat16: {advice}")
+            self._notes.append(f"mixed_bfloat16 needs no list: {advice}")
         else:
-            message = f"Only bfloat16 helps, since nothing is left in float16: {advice}"
+            message = f"The cure leaves nothing in float16, so only mixed_bfloat16 helps: {advice}"
             cure.note(findings.Finding("needs_bfloat16", None, None, message))
 
 

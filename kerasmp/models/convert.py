@@ -89,13 +89,7 @@ def require_built(model: Any, x: Any) -> None:
 
 def _set_mixed(assignment: Assignment, policy: str, kept: set[str], x: Any) -> None:
     model = assignment.model
-    probe = flow.probe_for(model, x)
-    try:
-        found = flow.trace(model, assignment.layers, probe)
-    except Exception as error:
-        if x is not None:
-            raise
-        raise flow.needs_x(model, "it cannot be called on a blank input") from error
+    found, probe = flow.first_trace(model, assignment.layers, x)
     assignment.set_mixed(policy, found, kept)
 
     def call_and_mend(x: Any, training: bool) -> None:

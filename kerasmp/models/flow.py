@@ -117,18 +117,29 @@ def trace(model: keras.Layer, layers: paths.Layers, probe: Probe) -> Flow:
     return flow
 
 
-def probe_for(model: keras.Layer, x: Any) -> Probe:
-    """A probe on the first rows of `x`; without `x`, on the model's inputs or its build shape."""
+def first_trace(model: keras.Layer, layers: paths.Layers, x: Any) -> tuple[Flow, Probe]:
+    """The flow, and the probe that gave it: on `x`, or else on the first blank input that works."""
     if x is not None:
-        return Probe(model, x)
-    inputs = _keras.symbolic_inputs(model)
-    if inputs is not None:
-        return Probe(model, keras.tree.map_structure(_spec, inputs))
-    shapes = _keras.build_shape(model)
-    if shapes is None:
-        raise needs_x(model, "it does not know the shape of its input")
-    zeros = keras.tree.map_shape_structure(lambda s: tf.zeros([n or 2 for n in s]), shapes)
-    return Probe(model, zeros)
+        return trace(model, layers, Probe(model, x)), Probe(model, x)
+    failure = None
+    for blank in _blank_inputs(model):
+        try:
+            return trace(model, layers, Probe(model, blank)), Probe(model, blank)
+        except Exception as error:  # The user's layers can raise anything.
+            failure = error
+    reason = "it cannot be called on zeros" if failure else "it does not know its input's shape"
+    raise needs_x(model, reason) from failure
+
+
+def _blank_inputs(model: keras.Layer) -> Iterator[Any]:
+    def zeros(shape: Sequence[int | None], dtype: str = "float32") -> tf.Tensor:
+        return tf.zeros([size or 2 for size in shape], dtype)
+
+    if (inputs := _keras.symbolic_inputs(model)) is not None:
+        yield keras.tree.map_structure(_spec, inputs)
+        yield keras.tree.map_structure(lambda tensor: zeros(tensor.shape, tensor.dtype), inputs)
+    elif (shapes := _keras.build_shape(model)) is not None:
+        yield keras.tree.map_shape_structure(zeros, shapes)
 
 
 def needs_x(model: keras.Layer, reason: str) -> ValueError:

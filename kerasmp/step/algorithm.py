@@ -1,11 +1,13 @@
 """One step, in order. Each line calls the module that owns the job."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from kerasmp.graphs import Map, one_by_one
 from kerasmp.replicas import Replicas, Shards
 from kerasmp.step.accumulator import Window
 from kerasmp.step.ema import Averages
@@ -37,31 +39,33 @@ class Step:
         self._replicas = replicas
         ledger.build(self.masters)
 
-    def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
-        entry = self._ledger.open(scaled)
-        position = self._window.filled()
+    def run(self, indices: Sequence[int], grads: Shards, scaled: bool, map_rows: Map) -> None:
+        entry, position = self._ledger.open(scaled), self._window.filled()
         if self._window.size == 1:
-            grads = self._replicas.sum(grads)
-        raw = self._meter.measure(indices, grads, entry.divisor, summed=self._window.size == 1)
-        usable = self._meter.repair(raw, entry.scale)
-        if self._window.size == 1:
-            applied = self._apply_if_finite(usable)
+            raw = self._meter.measure(
+                indices, self._replicas.sum(grads), entry.divisor, summed=True
+            )
+            applied = self._apply_if_finite(self._meter.repair(raw, entry.scale), map_rows)
         else:
-            applied = self._window.add_if_finite(usable, when_full=self._close_window)
+            raw = self._meter.measure(indices, grads, entry.divisor, summed=False)
+            when_full = functools.partial(self._close_window, map_rows)
+            applied = self._window.add_if_finite(self._meter.repair(raw, entry.scale), when_full)
         self._ledger.close(entry, raw, applied=applied, position=position)
 
     def flush(self) -> None:
         if self._window.size > 1:
-            self._window.end_early(self._close_window)
+            self._window.end_early(functools.partial(self._close_window, one_by_one))
 
-    def _close_window(self, indices: Sequence[int], sums: Shards, count: tf.Tensor) -> tf.Tensor:
-        sums = self._replicas.sum(sums)
-        return self._apply_if_finite(self._meter.measure(indices, sums, count, summed=True))
+    def _close_window(
+        self, map_rows: Map, indices: Sequence[int], sums: Shards, count: tf.Tensor
+    ) -> tf.Tensor:
+        average = self._meter.measure(indices, self._replicas.sum(sums), count, summed=True)
+        return self._apply_if_finite(average, map_rows)
 
-    def _apply_if_finite(self, grads: Measurement) -> tf.Tensor:
+    def _apply_if_finite(self, grads: Measurement, map_rows: Map) -> tf.Tensor:
         def apply() -> None:
             with self.masters.editing(self._update_inner.reach(grads)), self.averages.following():
-                self._update_inner(grads)
+                self._update_inner(grads, map_rows)
             self._ledger.note_norm(grads.global_norm)
 
         # Clipping by a NaN norm would turn every gradient into NaN, so the check comes first.

@@ -8,14 +8,16 @@ import keras
 import tensorflow as tf
 
 from kerasmp import _keras, gradients, hardware
+from kerasmp.graphs import Map, graph_of, in_batches, one_by_one
 from kerasmp.replicas import OneDevice, Replicas
 from kerasmp.step.algorithm import Step
 from kerasmp.step.ema import parts_of
 from kerasmp.step.ledger import Ledger
 
-# XLA saves passes over memory, and costs compile time for each tensor. It pays on few large ones.
-_XLA_FROM_MEAN_SIZE = 2**16
-_XLA_UP_TO_TENSORS = 256
+# XLA saves passes over memory and the start of each op, and costs compile time for each tensor.
+_LARGE = 2**16  # Elements, on average.
+_MOST_LARGE_TENSORS = 256
+_MOST_SMALL_TENSORS = 64
 
 
 class Launcher:
@@ -32,42 +34,55 @@ class Launcher:
         self._ledger = ledger
         self._replicas = replicas
         self._jit_compile = jit_compile
-        self._for_eager_calls: dict[Hashable, Callable[..., None]] = {}
+        self._graphs: dict[Hashable, Callable[..., None]] = {}  # For eager callers.
 
     def __call__(self, indices: list[int], grads: list[gradients.Gradient], scaled: bool) -> None:
-        def run(grads: list[gradients.Gradient]) -> None:
-            self._replicas.together(lambda shards: self._step.run(indices, shards, scaled), grads)
+        def run(grads: list[gradients.Gradient], map_rows: Map = one_by_one) -> None:
+            self._replicas.together(lambda s: self._step.run(indices, s, scaled, map_rows), grads)
+
+        def trace(grads: list[gradients.Gradient]) -> None:
+            if self._compiles_whole(grads):
+                graph_of(run, xla=True)(grads)
+            else:
+                with _keras.conds_kept_whole(self._device().endswith("CPU:0")):
+                    run(grads, in_batches if self._may_compile() else one_by_one)
 
         if not isinstance(self._replicas, OneDevice) or _keras.inside_xla():
             run(grads)
         elif not tf.executing_eagerly():
-            # Traced anew with the caller, so it sees the optimizer's options as they are now.
-            (_function(run, xla=True) if self._wants_xla(grads) else run)(grads)
-        elif self._jit_compile is True or (self._jit_compile == "auto" and self._is_built_in()):
-            key = (*indices, scaled, *map(gradients.is_sparse, grads), self._settings())
-            if key not in self._for_eager_calls:
-                # A loop that changes an option at every step must not trace at every step.
-                if len(self._for_eager_calls) >= 8:
-                    return run(grads)
-                self._for_eager_calls[key] = _function(run, xla=self._wants_xla(grads))
-            self._for_eager_calls[key](grads)
+            trace(grads)  # Anew with each caller, so it sees the optimizer's options as they are.
         else:
-            run(grads)
+            key = (*indices, scaled, *map(gradients.is_sparse, grads), self._settings())
+            # A loop that changes an option at every step must not trace at every step.
+            if key not in self._graphs and len(self._graphs) < 8 and self._may_trace():
+                self._graphs[key] = graph_of(trace, xla=False)
+            self._graphs.get(key, run)(grads)
 
-    def _wants_xla(self, grads: Sequence[gradients.Gradient]) -> bool:
-        if self._jit_compile != "auto":
-            return bool(self._jit_compile)
-        storages = [_keras.local(target) for target in self._step.masters.targets]
-        devices = {v.device for v in storages} | {_keras.local(self._inner.variables[0]).device}
+    def _may_trace(self) -> bool:
+        return self._jit_compile is True or (self._jit_compile == "auto" and self._is_built_in())
+
+    def _may_compile(self) -> bool:
         return (
-            len(storages) <= _XLA_UP_TO_TENSORS
-            and sum(math.prod(v.shape) for v in storages) >= _XLA_FROM_MEAN_SIZE * len(storages)
-            and not any(map(gradients.is_sparse, grads))
-            and len(devices) == 1
-            and self._is_built_in()
+            self._jit_compile == "auto"
+            and bool(self._device())
             and not _keras.determinism_enabled()
             and hardware.xla_works()
         )
+
+    def _compiles_whole(self, grads: Sequence[gradients.Gradient]) -> bool:
+        if self._jit_compile is True:
+            return True
+        if any(map(gradients.is_sparse, grads)):  # XLA would copy the table.
+            return False
+        sizes = [math.prod(target.shape) for target in self._step.masters.targets]
+        most = _MOST_LARGE_TENSORS if sum(sizes) >= _LARGE * len(sizes) else _MOST_SMALL_TENSORS
+        return len(sizes) <= most and self._is_built_in() and self._may_compile()
+
+    def _device(self) -> str:
+        """The device of all the variables, or "" if they are on several."""
+        variables = [*self._step.masters.targets, _keras.micro_batches(self._inner)]
+        devices = {_keras.local(variable).device for variable in variables}
+        return devices.pop() if len(devices) == 1 else ""
 
     def _is_built_in(self) -> bool:
         """A user's own code may use ops that XLA lacks, or Python that must run at every step."""
@@ -94,7 +109,3 @@ def _public(holder: Any) -> dict[str, Any]:
         for name, value in getattr(holder, "__dict__", {}).items()
         if not name.startswith("_")
     }
-
-
-def _function(run: Callable[..., None], *, xla: bool) -> Callable[..., None]:
-    return tf.function(run, jit_compile=xla, autograph=False, reduce_retracing=True)

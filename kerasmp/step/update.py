@@ -4,6 +4,7 @@ import keras
 import tensorflow as tf
 
 from kerasmp import _keras, gradients
+from kerasmp.graphs import Map
 from kerasmp.replicas import Replicas
 from kerasmp.step import fused
 from kerasmp.step.ema import parts_of
@@ -31,7 +32,7 @@ class InnerUpdate:
             for index, grad in zip(grads.indices, grads.shards[0], strict=True)
         }
 
-    def __call__(self, grads: Measurement) -> None:
+    def __call__(self, grads: Measurement, map_rows: Map) -> None:
         inner = self._inner
         targets = [self._masters.targets[index] for index in grads.indices]
         we_clip = not _keras.has_own_clipping(inner)
@@ -40,7 +41,8 @@ class InnerUpdate:
 
         if fused.covers(inner, targets):
             self._replicas.each(
-                lambda shard: fused.update(inner, targets, shard, factors, limit), grads.shards
+                lambda shard: fused.update(inner, targets, shard, factors, limit, map_rows),
+                grads.shards,
             )
             _keras.micro_batches(inner).assign_add(1)
             return

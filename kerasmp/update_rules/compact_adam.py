@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, final
 
 import keras
 import tensorflow as tf
 
-from kerasmp import _keras, formats, hardware
+from kerasmp import _keras, formats, graphs, hardware
 from kerasmp.update_rules import adam
 
 # Smaller variables, such as biases and norms, are little of the memory and much of the risk.
@@ -41,7 +40,9 @@ class CompactAdam(keras.optimizers.Adam):
         step = tf.convert_to_tensor(self.iterations) + 1
         rate = tf.cast(learning_rate, tf.float32)
         size = adam.step_size(rate, tf.cast(step, tf.float32), self.beta_1, self.beta_2)
-        update = _compiled_update() if slots[0].dtype == "float16" else _update
+        # Op by op, packing would make some fifty passes over the variable.
+        compiles = slots[0].dtype == "float16" and hardware.xla_works()
+        update = functools.partial(graphs.compiled, _update) if compiles else _update
         change, values = update(
             tf.cast(tf.convert_to_tensor(gradient), tf.float32),
             [tf.convert_to_tensor(slot) for slot in slots],
@@ -77,17 +78,3 @@ def _update(
     other_noise = tf.bitwise.right_shift(noise, 16)
     roots = [formats.pack(tf.sqrt(square), other_noise, signed=False) for square in squares]
     return change, [formats.pack(m, noise, signed=True), *roots]
-
-
-@functools.cache
-def _compiled_update() -> Callable[..., Any]:
-    """Op by op, packing would make some fifty passes over each variable."""
-    if not hardware.xla_works():
-        return _update
-
-    # A function for each shape: one for all would be warned of as retracing by mistake.
-    @functools.lru_cache(maxsize=256)
-    def for_shape(_shape: tuple[int, ...]) -> Callable[..., Any]:
-        return tf.function(lambda *args: _update(*args), jit_compile=True, autograph=False)
-
-    return lambda grad, slots, *rest: for_shape(tuple(slots[0].shape))(grad, slots, *rest)

@@ -13,7 +13,12 @@ from kerasmp.models import paths
 pytestmark = [
     pytest.mark.download,
     # KerasHub's own code causes these.
-    pytest.mark.filterwarnings("ignore:.*was passed an input with a mask", "ignore:`shuffle=True`", "ignore:Skipping variable loading", "ignore:overflow encountered in cast"),
+    pytest.mark.filterwarnings(
+        "ignore:.*was passed an input with a mask",
+        "ignore:`shuffle=True`",
+        "ignore:Skipping variable loading",
+        "ignore:overflow encountered in cast",
+    ),
 ]
 
 PAIRS = [
@@ -138,6 +143,8 @@ def test_distilbert_is_healthy_converts_fine_tunes_and_reloads(tmp_path):
     assert model.evaluate(x, y, verbose=0, return_dict=True)["loss"] < 0.9 * before
 
     model.save(tmp_path / "m.keras")
-    loaded = kerasmp.convert(keras.saving.load_model(tmp_path / "m.keras", compile=False), "mixed_float16")
+    loaded = kerasmp.convert(
+        keras.saving.load_model(tmp_path / "m.keras", compile=False), "mixed_float16"
+    )
     assert list(paths.of(loaded)) == list(paths.of(model))
     np.testing.assert_array_equal(loaded(x), model(x))

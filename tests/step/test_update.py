@@ -56,14 +56,25 @@ def test_options_hold_however_the_step_is_run(make, jit_compile):
     compare(make, jit_compile=jit_compile)
 
 
-def test_large_tensors_are_compiled_and_still_follow_keras():
-    shapes = [(300, 300), (400, 200)]
-    wrapped = compare(
-        lambda: O.Adam(0.01, global_clipnorm=1.0),
-        make_gradients(3, shapes),
-        lambda: make_variables(shapes),
+@pytest.mark.parametrize(
+    ("shapes", "programs"),
+    # As a whole; or a batch for each of the two shapes that repeat.
+    [([(300, 300), (400, 200)], 1), ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2)],
+)
+@pytest.mark.parametrize("cls", [O.AdamW, lambda **options: O.SGD(momentum=0.5, **options)])
+def test_compiled_steps_follow_keras(cls, shapes, programs):
+    def make():
+        optimizer = cls(learning_rate=0.01, weight_decay=0.1, clipnorm=1.0)
+        optimizer.exclude_from_weight_decay(var_names=["^w0$"])
+        return optimizer
+
+    steps = make_gradients(2, shapes)
+    wrapped = compare(make, steps, lambda: make_variables(shapes))
+    graph = (
+        tf.function(lambda: wrapped.apply(steps[0])).get_concrete_function().graph.as_graph_def()
     )
-    assert [f._jit_compile for f in wrapped._launch._for_eager_calls.values()] == [True]
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    assert sum(node.attr["_XlaMustCompile"].b for node in nodes) == programs
 
 
 class Halved(O.Adam):

@@ -1,5 +1,6 @@
 """Optimizers that take the same steps on the same gradients, which stay on the device."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasmp.cli.bench.timing import Contender
+from kerasmp.graphs import graph_of
 from kerasmp.step.optimizer import wrap
 
 SCALE = 2.0**15
@@ -39,22 +41,24 @@ class Work:
 
     def _keras(self, optimizer: keras.optimizers.Optimizer, factor: float, xla: bool) -> Contender:
         weights = [keras.Variable("zeros", shape, "float32") for shape in self.shapes]
-        # Variables, since constants would be folded and arguments would hide the step.
-        held = [tf.Variable(grad * np.float32(factor)) for grad in self.grads]
+        # Captured, since passing hundreds of arguments would hide the step. TensorFlow feeds a
+        # captured tensor of this size at run time, so nothing is folded.
+        held = [tf.constant(grad * np.float32(factor)) for grad in self.grads]
         loss = tf.Variable(1.0)
         rows = None if self.rows is None else tf.Variable(self.rows)
         optimizer.build(weights)
 
         def step() -> tf.Tensor:
             scaled_loss = optimizer.scale_loss(loss.value())
-            grads = [grad.value() for grad in held]
+            grads = list(held)
             if rows is not None:
                 grads = [tf.IndexedSlices(grads[0], rows.value(), tf.constant(self.shapes[0]))]
             optimizer.apply(grads, weights)
             return scaled_loss
 
-        function = tf.function(step, jit_compile=xla, autograph=False)
-        return Contender(function, weights=lambda: _flat(weights[0].numpy(), weights[-1].numpy()))
+        return Contender(
+            _lean(step, xla), weights=lambda: _flat(weights[0].numpy(), weights[-1].numpy())
+        )
 
     def torch(self) -> Contender | None:
         """`GradScaler`, `clip_grad_norm_` and fused Adam, if PyTorch is here for this device."""
@@ -101,7 +105,16 @@ class Work:
             arrays[0].assign_add(arrays[1], read_value=False)
             arrays[2].assign_add(arrays[3], read_value=False)
 
-        return Contender(tf.function(step, jit_compile=xla, autograph=False))
+        return Contender(_lean(step, xla))
+
+
+def _lean(step: Callable[[], Any], xla: bool) -> Callable[[], Any]:
+    """Traces at the first call, and then skips `tf.function`'s search for the right trace.
+
+    That search takes microseconds for each variable, whichever optimizer is inside.
+    """
+    traced = functools.cache(graph_of(step, xla=xla).get_concrete_function)
+    return lambda: traced()()
 
 
 def _flat(*arrays: Any) -> np.ndarray:
