@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.optimizers import Optimizer
 from keras.src.models.functional import Functional
 from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.utils.naming import to_snake_case
@@ -15,8 +16,6 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import control_flow_util, control_flow_util_v2
-
-Optimizer = keras.optimizers.Optimizer
 
 
 @contextlib.contextmanager
@@ -118,7 +117,7 @@ def averages(optimizer: Optimizer) -> Any:
 
 
 def replace_averages(optimizer: Optimizer, stand_in: Any) -> None:
-    vars(optimizer)["_model_variables_moving_average"] = stand_in
+    optimizer.__dict__["_model_variables_moving_average"] = stand_in
 
 
 def adam_moments(optimizer: Optimizer, variable: Any) -> list[keras.Variable]:
@@ -211,7 +210,7 @@ def inside_xla() -> bool:
 
 
 def conds_kept_whole(enable: bool) -> contextlib.AbstractContextManager[None]:
-    """A `tf.cond` traced inside stays one op, on one device, not a switch for each tensor it uses."""
+    """A `tf.cond` traced inside stays one op on one device, not a switch for each tensor."""
     if not enable:
         return contextlib.nullcontext()
     return patched(control_flow_util_v2, _DISABLE_LOWER_USING_SWITCH_MERGE=True)

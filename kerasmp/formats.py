@@ -79,7 +79,7 @@ def unpack(packed: tf.Tensor, *, signed: bool) -> tf.Tensor:
 
 
 def rounding_noise(shape: tf.TensorShape, seed: tf.Tensor) -> tf.Tensor:
-    """Well-mixed int32 from each position and `seed`: the same on every replica, and on resuming."""
+    """A hash of each position and `seed`: the same on every replica, and on resuming."""
     x = tf.range(shape.num_elements()) * 0x2545F491 + tf.cast(seed, tf.int32) * 0x3C6EF35F
     x = (x ^ (_right(x, 16) & 0xFFFF)) * 0x45D9F3B
     x = (x ^ (_right(x, 16) & 0xFFFF)) * 0x45D9F3B

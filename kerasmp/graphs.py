@@ -14,7 +14,7 @@ Map = Callable[..., None]
 _SMALLEST_BATCH, _LARGEST_BATCH = 12, 48
 
 
-def graph_of(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+def graph_of(function: Callable[..., Any], *, xla: bool) -> Any:
     # TensorFlow counts traces by code object, and would warn of retracing at the fifth optimizer.
     own = functools.partial(function)
     return tf.function(own, jit_compile=xla, autograph=False, reduce_retracing=True)

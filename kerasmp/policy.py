@@ -55,7 +55,7 @@ class Policy:
 
     @property
     def scaler(self) -> LossScaler:
-        """The scaler of the newest optimizer under this policy, or the one waiting for the first."""
+        """The scaler of the newest optimizer under this policy, or the one for the first."""
         return self._scaler
 
     @contextlib.contextmanager

@@ -80,7 +80,7 @@ class Replicated:
     def together(self, fn: Callable[[Shards], T], values: Sequence[Any] = ()) -> T:
         if not self._inside_run():
             with self._strategy.scope():
-                return fn([list(values)])
+                return fn([list(values) for _ in self._strategy.extended.worker_devices])
 
         def merged(strategy: tf.distribute.Strategy, boxes: Any) -> T:
             return fn([box.values for box in strategy.experimental_local_results(boxes)])
@@ -99,6 +99,8 @@ class Replicated:
         return results
 
     def sum(self, shards: Shards) -> Shards:
+        if self.count == 1:
+            return shards
         # The copy pins each value to its replica's device, where the reduction looks for it.
         shards = self.each(lambda shard: [tf.identity(value) for value in shard], shards)
         pairs = [(_keras.per_replica(v), self._anchor) for v in zip(*shards, strict=True)]

@@ -76,7 +76,8 @@ def test_a_saved_model_opens_where_kerasmp_is_not_installed():
 import sys
 sys.modules["kerasmp"] = None
 import keras
-print(keras.saving.load_model("tests/fixtures/v1_dynamic.keras", compile=False).layers[0].compute_dtype)
+model = keras.saving.load_model("tests/fixtures/v1_dynamic.keras", compile=False)
+print(model.layers[0].compute_dtype)
 """
     assert python("-c", program).stdout == "float16\n"
 

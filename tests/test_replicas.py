@@ -158,9 +158,9 @@ def test_a_strategy_and_an_optimizer_from_outside_it_are_refused(strategy):
     outside, bare = kerasmp.wrap("sgd"), keras.optimizers.SGD()
     with strategy.scope():
         weight, inside = keras.Variable([1.0]), kerasmp.wrap("sgd")
-        with pytest.raises(ValueError, match="inside `with strategy.scope"):
+        with pytest.raises(ValueError, match=r"inside `with strategy\.scope"):
             kerasmp.wrap(bare)
-    with pytest.raises(ValueError, match="inside `with strategy.scope"):
+    with pytest.raises(ValueError, match=r"inside `with strategy\.scope"):
         strategy.run(lambda: outside.apply([tf.ones(1)], [weight]))
-    with pytest.raises(ValueError, match="inside that `strategy.run`"):
+    with pytest.raises(ValueError, match=r"inside that `strategy\.run`"):
         inside.apply([tf.ones(1)], [weight])

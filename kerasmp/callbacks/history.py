@@ -35,6 +35,9 @@ class History:
         self._cursor = 0 if journal is None else int(journal.written())
         self._executions = self._due_after = 0
 
+    def is_following(self) -> bool:
+        return self._journal is not None
+
     def fetch_if_due(self) -> None:
         """Call it after each execution. It waits for the device only a few times for each lap."""
         self._executions += 1
@@ -54,7 +57,7 @@ class History:
             if (lost := stop - start - journal.capacity) > 0:
                 warnings.warn(
                     f"{lost} steps are missing from the history: the device holds only the last "
-                    f"{journal.capacity}. In a custom loop, call `logger.on_train_batch_end(step)`.",
+                    f"{journal.capacity}. In a custom loop, call `on_train_batch_end(step)`.",
                     stacklevel=2,
                 )
             rows, scalars = journal.fetch(start + max(lost, 0), stop)

@@ -71,7 +71,7 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     @property
     def history(self) -> Columns:
-        """`step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and the recorded scalars, by step."""
+        """`step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and recorded scalars, by step."""
         return self._history.columns()
 
     def plot(self) -> Any:
@@ -107,10 +107,11 @@ class LossScaleLogger(keras.callbacks.Callback):
             self._execution.afterwards[self] = self._after_execution
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if logs is None:
-            self._after_execution({})
-        elif self._keys[0] not in logs:  # A custom loop, which has no `train_function`.
-            logs.update({k: float(v) for k, v in self._after_execution({}).items()})
+        logs = {} if logs is None else logs
+        if self._keys[0] not in logs:  # A custom loop, which has no `train_function`.
+            if not self._history.is_following():
+                self.on_train_begin()
+            logs.update({key: float(value) for key, value in self._after_execution({}).items()})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._history.fetch()

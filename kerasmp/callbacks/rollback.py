@@ -4,6 +4,7 @@ It works in the graph: the host sees neither the steps inside one execution nor 
 copy of a variable.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from kerasmp import _keras, formats, gradients
-from kerasmp.models import paths
+from kerasmp.models import calls, paths
 from kerasmp.scalers.journal import Journal
 
 
@@ -45,6 +46,9 @@ def _guarded(
         run = tf.function(functools.partial(train_step, data)).get_concrete_function()
     else:
         run = functools.partial(train_step, data)
+        if not model.built:
+            with contextlib.suppress(NotImplementedError), calls.harmless(model):
+                calls.invoke(model, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
     before = {id(v): _keras.local(v).read_value() for v in _watched(model)}
     logs = run()
 

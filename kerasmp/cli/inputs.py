@@ -46,6 +46,7 @@ def load_data(path: str, model: keras.Model) -> tuple[Any, Any]:
     inputs = _keras.symbolic_inputs(model)
     names = [tensor.name for tensor in keras.tree.flatten(inputs) if tensor is not None]
     names = list(inputs) if isinstance(inputs, dict) else names
+    x: Any
     if names and set(names) <= set(arrays):
         x = {name: arrays.pop(name) for name in names}
     elif "x" in arrays and len(names) <= 1:

@@ -59,7 +59,7 @@ def _overview() -> str:
             "Mixed-precision training for Keras 3 on TensorFlow.\n",
             "Usage: kerasmp COMMAND [flags]\n",
             *lines,
-            "\n`kerasmp COMMAND --help` lists a command's flags, and `kerasmp --version` the version.",
+            "\n`kerasmp COMMAND --help` lists its flags, and `kerasmp --version` the version.",
         ]
     )
 

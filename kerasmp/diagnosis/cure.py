@@ -102,7 +102,7 @@ class Cure:
                 queue.extend([group[len(group) // 2 :], group[: len(group) // 2]])
 
     def round_up(self) -> None:
-        """Completes a numbered series that is mostly kept and costs little, such as a stack's norms.
+        """Completes a numbered series that is mostly kept and costs little, such as norms.
 
         That shortens the list, and spares the rest of them an overflow on other data.
         """
@@ -115,7 +115,7 @@ class Cure:
 
     def entries(self) -> list[str]:
         """`keep` for `convert`, with a pattern in place of three or more numbered layers."""
-        entries, covered = [], set()
+        entries, covered = [], set[str]()
         for path in self._layers:
             if path in self.keep - covered:
                 pattern, series = self._series(path)

@@ -49,7 +49,7 @@ class Examination:
 
     def report(self, data: Batches) -> Report:
         self._prepare(next(iter(data)))
-        healthy = []
+        healthy: list[tuple[Case, Run]] = []
         for case in self._cases(data, "comparing with float32"):
             if true := self._forward(case):
                 healthy = [*healthy[:_KEPT_CASES], (case, true)]

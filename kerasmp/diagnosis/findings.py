@@ -99,12 +99,12 @@ def out_of_range(event: Event, true: Run, format: formats.Format, *, hidden: boo
         message = f"{subject} reaches {beyond}."
     else:
         kind = f"{event.source}_out_of_range"
-        subject = {
+        subjects = {
             "constant": f"A constant of {event.op}",
             "weight": "A weight",
             "input": "The input",
         }
-        message = f"{subject[event.source]} has a magnitude of {beyond}."
+        message = f"{subjects[event.source]} has a magnitude of {beyond}."
         if math.isnan(event.peak):
             message += " It becomes Inf, and the op then gives NaN, as 0 * Inf does."
     if hidden:

@@ -54,7 +54,7 @@ def fragment(report: Plain) -> str:
         f'<h3 style="color:{colour}">{escape(_headline(report))}</h3><ol>{items}</ol>'
         + (f"<p><b>Cure</b></p><pre>{cure}</pre>" if cure else "")
         + "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
-        + f"<details{' open' * (len(rows) <= 30)}><summary>{len(rows)} layers, measured in float32. "
+        + f"<details{' open' * (len(rows) <= 30)}><summary>{len(rows)} layers, in float32. "
         f"The shaded band is the range of {_format(report).name}.</summary>{table}</details></div>"
     )
 
@@ -154,8 +154,9 @@ def _cells(distribution: Plain | None, format: formats.Format) -> list[str]:
         f"M{2 * i + 1} 18v-{2 + 16 * bar:.0f}" for i, bar in enumerate(_bars(distribution)) if bar
     )
     svg = (
-        f'<svg width="{2 * len(_EXPONENTS)}" height="18"><rect x="{low:.0f}" width="{high - low:.0f}" '
-        f'height="18" fill="#2b934826"/><path d="{bars}" stroke="#3e63dd" stroke-width="2"/></svg>'
+        f'<svg width="{2 * len(_EXPONENTS)}" height="18">'
+        f'<rect x="{low:.0f}" width="{high - low:.0f}" height="18" fill="#2b934826"/>'
+        f'<path d="{bars}" stroke="#3e63dd" stroke-width="2"/></svg>'
     )
     shares = [distribution["overflow"], distribution["underflow"]]
     percents = [f"{100 * share:.3g}%" if share else "0" for share in shares]

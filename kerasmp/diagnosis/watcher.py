@@ -124,9 +124,9 @@ class Watcher:
         given = calls.floats_in((args, kwargs))
         for tensor in given:
             # Keras casts a layer's inputs just before its `call`.
-            if cast := self._casts.pop(_keras.tensor_id(tensor), None):
-                if isinstance(operation, keras.Layer) and tensor.dtype == operation.compute_dtype:
-                    cast.path, first = path, min(first, self.events.index(cast))
+            cast = self._casts.pop(_keras.tensor_id(tensor), None)
+            if cast and tensor.dtype.name == getattr(operation, "compute_dtype", None):
+                cast.path, first = path, min(first, self.events.index(cast))
         for event in self.events_of(given):
             event.touched.add(path)
         # Dropout draws other masks in other dtypes, and then no two runs could be compared.

@@ -75,7 +75,7 @@ def summary(model: keras.Layer) -> Summary:
     last = set(map(id, pitfalls.last_layers(model))) if narrow else set()
     reasons = {path: "output" for path, layer in layers.items() if id(layer) in last}
     reasons |= dict.fromkeys(plan.preprocessing(layers), "preprocessing")
-    lines, counted = [], set()
+    lines, counted = [], set[int]()
     for path, layer in layers.items():
         weights = [w for w in _keras.own_weights(layer) if id(w) not in counted]
         counted.update(map(id, weights))

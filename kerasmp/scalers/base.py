@@ -47,7 +47,7 @@ class LossScaler(abc.ABC):
 
     @abc.abstractmethod
     def next_state(self, state: State, stats: Stats) -> State:
-        """The state after a step: a pure function of tensors, so use `keras.ops.where`, not `if`."""
+        """The state after a step: a pure function of tensors. Use `keras.ops.where`, not `if`."""
 
     @abc.abstractmethod
     def get_config(self) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class ScalerVariables:
 
 
 def require_usable(scaler: LossScaler) -> None:
-    """Raises if the scaler is taken or its rule is malformed, before an optimizer changes anything."""
+    """Raises if the scaler is taken or its rule is malformed, before anything is changed."""
     if variables_of(scaler) is not None:
         raise ValueError(
             f"A scaler serves one optimizer, and this one is taken. Received: {scaler!r}. "

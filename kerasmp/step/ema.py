@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
+from keras.optimizers import Optimizer
 
 from kerasmp import _keras
 from kerasmp.replicas import Replicas
 from kerasmp.step.masters import Masters
 
-Optimizer = keras.optimizers.Optimizer
 Pairs = list[tuple[Any, keras.Variable]]
 
 
@@ -116,7 +116,7 @@ def require_ema(inner: Optimizer) -> None:
 
 
 class _Unswappable:
-    """Stands where `SwapEMAWeights` looks for the averages, which it would swap with the masters."""
+    """Stands in for the averages, which `SwapEMAWeights` would swap with the masters."""
 
     def __init__(self, averages: list[Any]) -> None:
         self.averages = averages

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers import SGD, Adam, AdamW, Optimizer
 
 from kerasmp import _keras, errors, formats, gradients
 from kerasmp.graphs import Map
-
-Optimizer = keras.optimizers.Optimizer
-Adam, AdamW, SGD = keras.optimizers.Adam, keras.optimizers.AdamW, keras.optimizers.SGD
 
 
 def covers(inner: Optimizer, targets: Sequence[Any]) -> bool:

@@ -61,7 +61,7 @@ def wrap(
     defaults = wrap.__kwdefaults__ or {}
     if given := [f"{k}={value!r}" for k, value in options.items() if value != defaults[k]]:
         raise ValueError(
-            f"`optimizer` is already wrapped, and keeps its settings. Received: {', '.join(given)}. "
+            f"`optimizer` is already wrapped. Received: {', '.join(given)}. "
             "To change them, wrap `optimizer.inner_optimizer`."
         )
     return optimizer
@@ -75,6 +75,8 @@ class LossScaleOptimizer(StockInterface):
     Options and methods that it does not have itself, such as `clipnorm` or `beta_1`, are read from
     and set on `inner_optimizer`.
     """
+
+    built: bool
 
     def __init__(
         self,
@@ -287,8 +289,14 @@ class LossScaleOptimizer(StockInterface):
             return
         inner, ledger, where = self.inner_optimizer, self._ledger, self._replicas
         with where.creating():
-            options = {"on_nonfinite": self._on_nonfinite, "ema_warmup": self._ema_warmup}
-            self._step = Step(inner, variables, ledger, where, **options)
+            self._step = Step(
+                inner,
+                variables,
+                ledger,
+                where,
+                on_nonfinite=self._on_nonfinite,
+                ema_warmup=self._ema_warmup,
+            )
             self._launch = Launcher(self._step, inner, ledger, where, self._jit_compile)
             self.built = True
             for index, master in self._step.masters.own.items():

@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.optimizers import Optimizer
 
 from kerasmp import _keras, formats
 from kerasmp.scalers.rules import DynamicScaler, StaticScaler
@@ -22,7 +23,6 @@ from kerasmp.update_rules.registry import OPTIMIZERS, class_named
 
 FORMAT_VERSION = 1
 
-Optimizer = keras.optimizers.Optimizer
 Arrays = dict[str, np.ndarray]
 
 
@@ -115,7 +115,7 @@ class Archivist:
         return ""
 
     def _load_before_build(self, saved: Saved) -> str:
-        """Loads the step count and the learning rate, which callbacks read before the first step."""
+        """Loads the step count and the learning rate, which callbacks read before any step."""
         early = {str(i): v for i, v in enumerate(self._inner.variables[:2])}
         trouble = self._other_family(saved) or _misfit(early, saved.inner)
         if not trouble:
@@ -228,8 +228,9 @@ def _values(variables: Mapping[Any, keras.Variable]) -> Arrays:
 
 def _warn(reason: str, *, loaded: str, dropped: str) -> None:
     warnings.warn(
-        f"The saved optimizer state does not fit. {reason} Loaded: {loaded}. Not loaded: {dropped}. "
-        "The model's weights are not affected. To resume a run, use the settings it was saved with.",
+        f"The saved optimizer state does not fit. {reason} Loaded: {loaded}. "
+        f"Not loaded: {dropped}. The model's weights are not affected. "
+        "To resume a run, use the settings that it was saved with.",
         stacklevel=3,
     )
 

@@ -25,7 +25,7 @@ class StockInterface(keras.optimizers.LossScaleOptimizer, abc.ABC):
         super().__init__(inner, name=name or "loss_scale_optimizer", **kwargs)
         # `Optimizer.__init__` has given the wrapper options of its own, which would hide the real.
         for option in [n for n in vars(self) if n not in _OWN and not n.startswith("_")]:
-            del vars(self)[option]
+            del self.__dict__[option]
         self._forwarding = True
 
     @abc.abstractmethod

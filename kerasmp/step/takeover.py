@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+from keras.optimizers import LossScaleOptimizer as Wrapper
 
 from kerasmp import _keras, errors
 from kerasmp.policy import Policy, next_scaler
@@ -10,8 +11,6 @@ from kerasmp.scalers import rules
 from kerasmp.scalers.base import LossScaler, ScalerVariables
 from kerasmp.step.masters import require_float32_slots
 from kerasmp.update_rules.registry import get_optimizer
-
-Wrapper = keras.optimizers.LossScaleOptimizer
 
 
 def unwrap(optimizer: Any) -> tuple[keras.optimizers.Optimizer, Wrapper | None]:

@@ -17,7 +17,7 @@ _PACKED_FROM_SIZE = 8192
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class CompactAdam(keras.optimizers.Adam):
-    """Adam, with its arguments, and both moments in 16 bits for variables of 8,192 elements or more.
+    """Adam, with its arguments, and both moments in 16 bits for variables from 8,192 elements up.
 
     The first moment has a 9-bit mantissa. The second is stored as its square root, which needs
     half the range, with a 10-bit one. Both are rounded stochastically, by noise that depends only

@@ -1,7 +1,7 @@
 """Adafactor where it saves memory, and Adam where it would not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import keras
@@ -71,7 +71,8 @@ class HybridAdafactor(keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         slots = self._slots[_keras.slot_index(self, variable)]
-        change, *values = (self._factored if len(variable.shape) >= 2 else self._adam)(
+        rule: Callable[..., Any] = self._factored if len(variable.shape) >= 2 else self._adam
+        change, *values = rule(
             tf.cast(tf.convert_to_tensor(gradient), tf.float32),
             *map(tf.convert_to_tensor, slots),
             tf.cast(learning_rate, tf.float32),

@@ -23,6 +23,14 @@ def test_a_run_with_bad_batches_equals_the_run_without_them(mode, spoiled):
     assert logs[0]["skipped_steps"] == [3, 6]
 
 
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_a_bad_first_batch_leaves_an_unbuilt_models_statistics_as_new(run_eagerly):
+    model = keras.Sequential([keras.layers.BatchNormalization()])
+    model.compile(kerasmp.wrap("sgd"), "mse", run_eagerly=run_eagerly)
+    fit(model, np.full((8, 1), np.inf), np.ones((8, 1)), kerasmp.NumericsGuard())
+    assert_same(model.non_trainable_weights, [[0], [1]])
+
+
 def test_the_batch_logs_stay_finite_so_terminate_on_nan_lets_the_run_go_on():
     x, y = regression()
     x[20, 0] = np.nan

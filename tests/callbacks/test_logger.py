@@ -101,7 +101,7 @@ def test_recorded_scalars_are_averaged_over_the_window(when, mode):
 
 @pytest.mark.parametrize("scalars", [{"loss": 1.0}, {"kl": [1.0, 2.0]}, {"kl": "high"}])
 def test_record_refuses_what_it_cannot_log(scalars):
-    with pytest.raises(ValueError, match="`record` (cannot|takes)"):
+    with pytest.raises(ValueError, match=r"`record` (cannot|takes)"):
         kerasmp.wrap("sgd").record(**scalars)
 
 

@@ -1,4 +1,4 @@
-"""Writes the missing files of `tests/fixtures`. Add a recipe for a new format; never rewrite one."""
+"""Writes the missing files of `tests/fixtures`. A new format gets a new recipe."""
 
 import json
 

@@ -77,7 +77,11 @@ def train(strategy, name, folder):
     optimizer.flush()
     checkpoint.read(path).assert_consumed()
     optimizer.flush()
+    if optimizer.use_ema:
+        with optimizer.ema_weights():
+            averages = values(weights)
     optimizer.finalize_variable_values(weights)
+    assert not optimizer.use_ema or all(map(np.array_equal, averages, values(weights)))
     for weight in weights:
         copies = values(strategy.experimental_local_results(weight.value))
         assert all(np.array_equal(copy, copies[0]) for copy in copies)

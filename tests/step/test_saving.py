@@ -1,4 +1,5 @@
 import json
+import pickle
 import signal
 import zipfile
 
@@ -196,6 +197,14 @@ def test_set_weights_assigns_everything_or_nothing():
     assert_same(other.optimizer.variables, before)
     other.optimizer.set_weights(state)
     assert_same(other.optimizer.variables, state)
+
+
+def test_a_wrapped_model_can_be_pickled_and_exported(tmp_path):
+    model, (x, y) = mlp(kerasmp.wrap("adam")), regression()
+    fit(model, x, y, kerasmp.LossScaleLogger(), kerasmp.NumericsGuard())
+    assert_same(pickle.loads(pickle.dumps(model)).optimizer.variables, model.optimizer.variables)
+    model.export(tmp_path, verbose=False)
+    assert_close([tf.saved_model.load(str(tmp_path)).serve(x)], [model(x)])
 
 
 def test_saved_layers_do_not_mention_kerasmp(tmp_path):

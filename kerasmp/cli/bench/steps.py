@@ -5,14 +5,14 @@ import dataclasses
 import keras
 
 from kerasmp.cli.bench.contenders import Work
-from kerasmp.cli.bench.timing import Result, race
+from kerasmp.cli.bench.timing import Contender, Result, race
 
 Adam, SGD = keras.optimizers.Adam, keras.optimizers.SGD
 
 
 def large(rounds: int, shrink: int) -> list[Result]:
     work = Work([(512, 512)] * max(64 // shrink, 1))
-    contenders = {}
+    contenders: dict[str, Contender] = {}
     for name, make in [("kerasmp", work.ours), ("stock", work.stock), ("bare Adam", work.bare)]:
         contenders |= {name: make(Adam), f"{name}, XLA": make(Adam, xla=True)}
     if torch := work.torch():
