@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.optimizers import Optimizer
 from keras.src.models.functional import Functional
@@ -16,6 +17,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import control_flow_util, control_flow_util_v2
+from tensorflow.python.types import core
 
 
 @contextlib.contextmanager
@@ -364,6 +366,23 @@ def loss_function(model: keras.Model, loss: Any) -> Callable[..., tf.Tensor]:
             return model._compute_loss(x, y, y_pred, sample_weight, training=training)
 
     return compute
+
+
+class Element(core.Tensor):
+    """One number of a tensor, for the logs. It stays on the device until Keras converts them.
+
+    The base class answers `tf.is_tensor` at once. For anything else, a float included, that check
+    walks a protocol and costs more than the rest of the logger.
+    """
+
+    def __init__(self, tensor: tf.Tensor, index: int) -> None:
+        self._tensor, self._index = tensor, index
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(float(self), dtype)
+
+    def __float__(self) -> float:
+        return self._tensor._numpy().item(self._index)
 
 
 def keep_in_epoch_logs(model: keras.Model, is_extra: Callable[[str], bool]) -> None:

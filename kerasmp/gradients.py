@@ -1,14 +1,19 @@
 """Pure arithmetic on lists of gradients. A sparse gradient stays sparse throughout."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from keras import ops
 
 from kerasmp import _keras, formats
 
 Gradient = Any  # tf.Tensor or tf.IndexedSlices
+
+_SMALL = 4096  # Elements.
+_FEWEST_IN_A_STACK = 32
 
 
 def is_sparse(grad: Gradient) -> bool:
@@ -67,24 +72,45 @@ def norms(grads: Sequence[Gradient], divisor: tf.Tensor) -> tf.Tensor:
     ...       divisor=tf.constant(2.0)).numpy().tolist() == [5.0, 2.0**99, float("inf")]
     True
     """
-    values = [summed_rows(grad) for grad in grads]
-    quick = _norms(values) / divisor
+    singles, stacks, order = _stack_small([summed_rows(grad) for grad in grads])
+    quick = _norms(singles, stacks) / divisor
 
     def careful() -> tf.Tensor:
         # Times 2**-80 the square of the largest float32 is 2**96, so billions of them still sum.
-        shrunk = _norms([value * 2.0**-80 for value in values])
+        shrunk = _norms(*tf.nest.map_structure(lambda x: x * 2.0**-80, (singles, stacks)))
         restored = shrunk / divisor * 2.0**80
         # The norm of finite elements may itself be too large to hold.
         held = tf.math.is_finite(shrunk) & (divisor >= 1)
         restored = tf.where(held, tf.minimum(restored, formats.FLOAT32.largest), restored)
         return tf.where(tf.math.is_finite(quick), quick, restored)
 
-    return tf.cond(all_finite(quick), lambda: quick, careful)
+    found = tf.cond(all_finite(quick), lambda: quick, careful)
+    return tf.gather(found, np.argsort(order)) if stacks else found
 
 
-def _norms(values: Sequence[tf.Tensor]) -> tf.Tensor:
-    halves = [tf.cast(tf.nn.l2_loss(value), tf.float32) for value in values]
-    return tf.sqrt(2 * tf.stack(halves))
+def _stack_small(values: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor], list[int]]:
+    """Stacks small tensors of one shape, since a copy of each costs less than an op for each.
+
+    Returns the other tensors, the stacks with a row for each, and the old positions of them all.
+    """
+    alike = collections.defaultdict(list)
+    for index, value in enumerate(values):
+        if 0 < (value.shape.num_elements() or 0) <= _SMALL:
+            alike[tuple(value.shape), value.dtype].append(index)
+    groups = [group for group in alike.values() if len(group) >= _FEWEST_IN_A_STACK]
+    stacked = [index for group in groups for index in group]
+    alone = sorted(set(range(len(values))) - set(stacked))
+    stacks = [
+        tf.reshape(tf.stack([values[i] for i in group]), (len(group), -1)) for group in groups
+    ]
+    return [values[index] for index in alone], stacks, alone + stacked
+
+
+def _norms(singles: Sequence[tf.Tensor], stacks: Sequence[tf.Tensor]) -> tf.Tensor:
+    halves = [tf.cast(tf.nn.l2_loss(value), tf.float32) for value in singles]
+    squares = [2 * tf.stack(halves)] if halves else []
+    squares += [tf.cast(tf.reduce_sum(tf.square(stack), 1), tf.float32) for stack in stacks]
+    return tf.sqrt(tf.concat(squares, 0))
 
 
 def all_finite(x: tf.Tensor) -> tf.Tensor:

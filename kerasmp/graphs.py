@@ -12,6 +12,9 @@ import tensorflow as tf
 Map = Callable[..., None]
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 12, 48
+_CACHEABLE = range(
+    2**16, 2**21 + 1
+)  # Elements: enough to pay for a branch, few enough for a cache.
 
 
 def graph_of(function: Callable[..., Any], *, xla: bool) -> Any:
@@ -30,6 +33,22 @@ def one_by_one(fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: 
         fn(*row, *shared)
 
 
+def in_branches(
+    always: tf.Tensor, fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: Any
+) -> None:
+    """`one_by_one` for XLA on a CPU. `always` is true, in a way that the compiler cannot see.
+
+    XLA makes a loop for each array that a row writes, and runs all first loops before the second
+    ones, so each reads from memory again. A branch of its own keeps a row's loops together.
+    """
+    for row in rows:
+        call = functools.partial(one_by_one, fn, [row], *shared)
+        if row[0].shape.num_elements() in _CACHEABLE:
+            tf.cond(always, call, lambda: None)
+        else:
+            call()
+
+
 def in_batches(fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: Any) -> None:
     """`one_by_one`, with rows of the same shapes run up to 48 at a time by one compiled program.
 
@@ -44,9 +63,19 @@ def in_batches(fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: 
         for start in range(0, len(group), size):
             batch = group[start : start + size]
             if len(batch) >= max(size, _SMALLEST_BATCH):
-                compiled(one_by_one, fn, batch, *shared)
+                compiled(_from_columns, fn, _columns(batch), *shared)
             else:
                 one_by_one(fn, batch, *shared)
+
+
+def _columns(rows: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    """Each argument of a program costs time, so what all rows share is passed once."""
+    return [c[:1] if all(cell is c[0] for cell in c) else c for c in zip(*rows, strict=True)]
+
+
+def _from_columns(fn: Callable[..., None], columns: list[Sequence[Any]], *shared: Any) -> None:
+    for index in range(max(map(len, columns))):
+        fn(*(column[index % len(column)] for column in columns), *shared)
 
 
 @functools.lru_cache(maxsize=256)

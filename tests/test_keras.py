@@ -161,6 +161,14 @@ def test_logits_hooks_and_watching():
     assert seen[-1] == "Square"
 
 
+def test_an_element_reaches_callbacks_as_a_float():
+    seen = {}
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.update(logs))
+    element = _keras.Element(tf.constant([1.0, 2.0**40 + 1], "float64"), 1)
+    keras.callbacks.CallbackList([callback]).on_epoch_end(0, {"x": element})
+    assert (seen, type(seen["x"])) == ({"x": 2.0**40 + 1}, float)
+
+
 def test_compiled_state():
     model = mlp("sgd", loss_weights=3.0)
     ones = tf.ones((1, 1))

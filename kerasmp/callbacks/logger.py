@@ -5,7 +5,6 @@ import warnings
 from typing import Any, final
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from kerasmp import _keras, errors, hardware
@@ -52,7 +51,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._log_dir = log_dir
         self._given = self._scaler = scaler
         self._prefix = prefix
-        self._keys = [prefix + name for name in _IN_LOGS]
+        self._keys = {prefix + name: Latest._fields.index(name) for name in _IN_LOGS}
         self._param_norm = errors.flag("param_norm", param_norm)
         self._live = errors.flag("live", live)
         self._history = History(self._write_scalars)
@@ -108,7 +107,7 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
-        if self._keys[0] not in logs:  # A custom loop, which has no `train_function`.
+        if self._prefix + "loss_scale" not in logs:  # A custom loop, which has no `train_function`.
             if not self._history.is_following():
                 self.on_train_begin()
             logs.update({key: float(value) for key, value in self._after_execution({}).items()})
@@ -160,7 +159,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         if self._plot is not None:
             self._plot.draw()
         latest = self._journal.latest()
-        ours: dict[str, Any] = {key: _Field(latest, i) for key, i in zip(self._keys, _PLACES)}  # noqa: B905
+        ours: dict[str, Any] = {key: _keras.Element(latest, i) for key, i in self._keys.items()}
         ours.update((self._prefix + k, v) for k, v in self._history.last_scalars.items())
         return {**ours, **logs} if logs else ours
 
@@ -180,18 +179,3 @@ class LossScaleLogger(keras.callbacks.Callback):
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(message, stacklevel=2)
-
-
-_PLACES = [Latest._fields.index(name) for name in _IN_LOGS]
-
-
-class _Field:
-    """One number of a tensor that stays on the device until Keras's callback thread asks for it."""
-
-    __slots__ = ("_index", "_tensor")
-
-    def __init__(self, tensor: tf.Tensor, index: int) -> None:
-        self._tensor, self._index = tensor, index
-
-    def __float__(self) -> float:
-        return float(np.asarray(self._tensor)[self._index])

@@ -41,7 +41,7 @@ class Journal:
         self._written = self._zeros((), tf.int64)
         self._rows = self._zeros((self.capacity, len(Row._fields)))
         self._latest = self._zeros((len(Latest._fields),))
-        self._latest_here = _keras.local(self._latest)
+        self._latest_handle = _keras.local(self._latest).handle
         self._norms = self._zeros((0,), tf.float32)
         self._scalars: dict[str, tf.Variable] = {}
 
@@ -77,7 +77,8 @@ class Journal:
 
     def latest(self) -> tf.Tensor:
         """The fields of `Latest`, as one tensor that is still on the device."""
-        return self._latest_here.value()
+        # Callbacks ask after every step, and `Variable.value` costs twice its one op.
+        return tf.raw_ops.ReadVariableOp(resource=self._latest_handle, dtype=tf.float64)
 
     def last_loss_was_bad(self) -> tf.Tensor:
         return _keras.local(self._latest)[Latest._fields.index("bad_loss")] > 0

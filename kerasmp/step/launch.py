@@ -1,5 +1,6 @@
 """Chooses how a step is run: op by op, as a graph, or compiled by XLA."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from kerasmp import _keras, gradients, hardware
-from kerasmp.graphs import Map, graph_of, in_batches, one_by_one
+from kerasmp.graphs import Map, in_branches, graph_of, in_batches, one_by_one
 from kerasmp.replicas import OneDevice, Replicas
 from kerasmp.step.algorithm import Step
 from kerasmp.step.ema import parts_of
@@ -40,15 +41,23 @@ class Launcher:
         def run(grads: list[gradients.Gradient], map_rows: Map = one_by_one) -> None:
             self._replicas.together(lambda s: self._step.run(indices, s, scaled, map_rows), grads)
 
+        def run_compiled(grads: list[gradients.Gradient]) -> None:
+            if self._is_on_cpu():  # A GPU waits for the host at each branch.
+                run(grads, functools.partial(in_branches, self._ledger.scaler.steps >= 0))
+            else:
+                run(grads)
+
         def trace(grads: list[gradients.Gradient]) -> None:
             if self._compiles_whole(grads):
-                graph_of(run, xla=True)(grads)
+                graph_of(run_compiled, xla=True)(grads)
             else:
-                with _keras.conds_kept_whole(self._device().endswith("CPU:0")):
+                with _keras.conds_kept_whole(self._is_on_cpu()):
                     run(grads, in_batches if self._may_compile() else one_by_one)
 
-        if not isinstance(self._replicas, OneDevice) or _keras.inside_xla():
+        if not isinstance(self._replicas, OneDevice):
             run(grads)
+        elif _keras.inside_xla():
+            run_compiled(grads)
         elif not tf.executing_eagerly():
             trace(grads)  # Anew with each caller, so it sees the optimizer's options as they are.
         else:
@@ -83,6 +92,9 @@ class Launcher:
         variables = [*self._step.masters.targets, _keras.micro_batches(self._inner)]
         devices = {_keras.local(variable).device for variable in variables}
         return devices.pop() if len(devices) == 1 else ""
+
+    def _is_on_cpu(self) -> bool:
+        return self._device().endswith("CPU:0")
 
     def _is_built_in(self) -> bool:
         """A user's own code may use ops that XLA lacks, or Python that must run at every step."""

@@ -61,10 +61,13 @@ def test_options_hold_however_the_step_is_run(make, jit_compile):
     # As a whole; or a batch for each of the two shapes that repeat.
     [([(300, 300), (400, 200)], 1), ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2)],
 )
-@pytest.mark.parametrize("cls", [O.AdamW, lambda **options: O.SGD(momentum=0.5, **options)])
-def test_compiled_steps_follow_keras(cls, shapes, programs):
+@pytest.mark.parametrize(
+    ("cls", "clipping"),
+    [(O.AdamW, "clipnorm"), (lambda **options: O.SGD(momentum=0.5, **options), "global_clipnorm")],
+)
+def test_compiled_steps_follow_keras(cls, clipping, shapes, programs):
     def make():
-        optimizer = cls(learning_rate=0.01, weight_decay=0.1, clipnorm=1.0)
+        optimizer = cls(learning_rate=0.01, weight_decay=0.1, **{clipping: 1.0})
         optimizer.exclude_from_weight_decay(var_names=["^w0$"])
         return optimizer
 

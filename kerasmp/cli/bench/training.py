@@ -42,7 +42,11 @@ def logger(rounds: int, shrink: int) -> list[Result]:
 def _small_fit(steps_per_execution: int) -> Callable[..., None]:
     rng = np.random.default_rng(0)
     batch = rng.standard_normal((32, 64), "float32"), rng.standard_normal((32, 10), "float32")
-    data = tf.data.Dataset.from_tensors(batch).repeat()
+    # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length. That
+    # would round every time up to 0.31, 0.63 or 1.27 seconds.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
     model = keras.Sequential([keras.Input((64,)), layers.Dense(128, "relu"), layers.Dense(10)])
     optimizer = wrap(Adam(global_clipnorm=1.0), loss_scale="dynamic")
     model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
