@@ -66,6 +66,7 @@ def scatter(op: Callable[..., Any], variable: Any, rows: tf.Tensor, values: tf.T
 def name_like(variable: keras.Variable, original: Any) -> None:
     variable._name = original.name
     variable._path = path_of(original)
+    local(variable)._handle_name = local(original).name
 
 
 def replace_storage(variable: keras.Variable, storage: tf.Variable) -> None:
@@ -143,7 +144,8 @@ def without_accumulation(optimizer: Optimizer) -> contextlib.AbstractContextMana
 
 
 def decays(optimizer: Optimizer, variable: Any) -> bool:
-    return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
+    """Before Keras 3.16, exclusions by name are matched against the TensorFlow variable's."""
+    return optimizer.weight_decay is not None and optimizer._use_weight_decay(tf_variable(variable))
 
 
 def inherit_decay_exclusion(optimizer: Optimizer, original: Any, heir: Any) -> None:

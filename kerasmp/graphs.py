@@ -40,6 +40,7 @@ def in_branches(
 
     XLA makes a loop for each array that a row writes, and runs all first loops before the second
     ones, so each reads from memory again. A branch of its own keeps a row's loops together.
+    A row's first tensor gives its size.
     """
     for row in rows:
         call = functools.partial(one_by_one, fn, [row], *shared)

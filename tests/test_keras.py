@@ -37,6 +37,7 @@ def test_variables():
     kernel, other = mlp().layers[0].kernel, keras.Variable([[1.0], [2.0]])
     _keras.name_like(other, kernel)
     assert (other.name, _keras.path_of(other)) == ("kernel", kernel.path)
+    assert other.value.name == kernel.value.name
     assert _keras.slot_name(tf.Variable(0.0, name="a/b"), "m") == "a_b_0_m"
     _keras.replace_storage(other, storage := tf.Variable([[3.0], [4.0]]))
     assert _keras.tf_variable(other) is storage

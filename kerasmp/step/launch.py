@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from kerasmp import _keras, gradients, hardware
-from kerasmp.graphs import Map, in_branches, graph_of, in_batches, one_by_one
+from kerasmp.graphs import Map, graph_of, in_batches, in_branches, one_by_one
 from kerasmp.replicas import OneDevice, Replicas
 from kerasmp.step.algorithm import Step
 from kerasmp.step.ema import parts_of

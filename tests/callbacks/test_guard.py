@@ -61,6 +61,13 @@ def test_the_digits_are_learnt_through_an_inf_in_one_batch_of_20():
     assert accuracies[0] > 0.95
 
 
+class Norm(keras.regularizers.Regularizer):
+    """It has no derivative at 0."""
+
+    def __call__(self, x):
+        return keras.ops.sqrt(keras.ops.sum(x**2))
+
+
 @pytest.mark.parametrize("cause", ["weights", "loss", "gradients"])
 def test_a_stuck_run_stops_and_names_the_cause(cause):
     x, y = regression(512)
@@ -70,7 +77,7 @@ def test_a_stuck_run_stops_and_names_the_cause(cause):
     elif cause == "loss":
         y[:] = np.nan
     else:
-        model.layers[0].bias.regularizer = lambda bias: keras.ops.sqrt(keras.ops.sum(bias**2))
+        model.layers[0].bias.regularizer = Norm()
     with pytest.raises(kerasmp.NonFiniteError) as caught:
         fit(model, x, y, kerasmp.NumericsGuard())
     names, words = {

@@ -115,7 +115,7 @@ class TwoOptimizers(keras.Model):
         for _ in range(2):
             feed(self.critic, [x[0]], [self.a])
         feed(self.artist, [2 * x[0]], [self.b])
-        return {}
+        return {"x": x[0]}
 
 
 def test_two_optimizers_get_a_logger_each():
@@ -182,7 +182,7 @@ def test_an_epoch_that_is_mostly_skipped_warns_once():
     x, y = regression()
     with pytest.warns(UserWarning, match="8 of the 8 steps") as caught:
         fit(mlp(kerasmp.wrap("sgd")), x, y * np.nan, kerasmp.LossScaleLogger(), epochs=3)
-    assert len(caught) == 1
+    assert sum("were skipped" in str(warning.message) for warning in caught) == 1
     guarded = kerasmp.LossScaleLogger(), kerasmp.NumericsGuard()
     assert fit(mlp(kerasmp.wrap("sgd")), x, y * np.nan, *guarded)["skipped_steps"] == [8]
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import kerasmp
-from tests.helpers import values
+from tests.helpers import HAS_MUON, values
 
 O = keras.optimizers  # noqa: E741
 RECIPES = {
@@ -17,7 +17,6 @@ RECIPES = {
     "nadam, ema": lambda: kerasmp.wrap(
         O.Nadam(0.05, clipnorm=0.1, use_ema=True, ema_overwrite_frequency=2), loss_scale="logmax"
     ),
-    "muon": lambda: kerasmp.wrap(O.Muon(0.05, exclude_embeddings=False), loss_scale=64),
     "window": lambda: kerasmp.wrap(
         O.Adam(
             O.schedules.CosineDecay(0.05, 9), gradient_accumulation_steps=3, global_clipnorm=0.2
@@ -32,6 +31,8 @@ RECIPES = {
     "adafactor": lambda: kerasmp.wrap("bs_adafactor"),
     "zero": lambda: kerasmp.wrap(O.SGD(0.3, clipvalue=5.0), on_nonfinite="zero"),
 }
+if HAS_MUON:
+    RECIPES["muon"] = lambda: kerasmp.wrap(O.Muon(0.05, exclude_embeddings=False), loss_scale=64)
 BAD_STEP = 2
 
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import kerasmp
 from tests.helpers import (
+    HAS_MUON,
     assert_close,
     assert_same,
     feed,
@@ -97,14 +98,16 @@ def test_write_back_saturates():
     assert_same([weight, optimizer.master(weight)], [[65504, -65504], [8e4, -8e4]])
 
 
-@pytest.mark.parametrize("cls", [keras.optimizers.AdamW, keras.optimizers.Muon])
-def test_decay_its_exclusions_and_constraints_act_on_the_master(cls):
+@pytest.mark.parametrize("pattern", ["w2", "w2$", "w2:0"])  # Keras versions match other names.
+@pytest.mark.parametrize("name", ["AdamW", "Lion", *["Muon"] * HAS_MUON])
+def test_decay_its_exclusions_and_constraints_act_on_the_master(name, pattern):
+    cls = getattr(keras.optimizers, name)
     ours = make_variables(dtype="float16")
     theirs = [keras.Variable(tf.cast(v, "float32"), name=v.name) for v in ours]
     optimizers = kerasmp.wrap(cls(1e-3, weight_decay=0.1)), cls(1e-3, weight_decay=0.1)
     for optimizer, weights in zip(optimizers, (ours, theirs), strict=True):
         weights[0].constraint = keras.constraints.MaxNorm(1.0)
-        optimizer.exclude_from_weight_decay([weights[1]], ["w2"])
+        optimizer.exclude_from_weight_decay([weights[1]], [pattern])
         for grads in make_gradients(3):
             feed(optimizer, grads, weights)
     assert_close(map(optimizers[0].master, ours), theirs)

@@ -204,7 +204,8 @@ def test_a_wrapped_model_can_be_pickled_and_exported(tmp_path):
     fit(model, x, y, kerasmp.LossScaleLogger(), kerasmp.NumericsGuard())
     assert_same(pickle.loads(pickle.dumps(model)).optimizer.variables, model.optimizer.variables)
     model.export(tmp_path, verbose=False)
-    assert_close([tf.saved_model.load(str(tmp_path)).serve(x)], [model(x)])
+    exported = tf.saved_model.load(str(tmp_path))
+    assert_close([exported.serve(x)], [model(x)])
 
 
 def test_saved_layers_do_not_mention_kerasmp(tmp_path):

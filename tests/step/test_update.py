@@ -8,6 +8,7 @@ import tensorflow as tf
 import kerasmp
 from kerasmp.step import fused
 from tests.helpers import (
+    HAS_MUON,
     assert_close,
     assert_same,
     feed,
@@ -17,8 +18,9 @@ from tests.helpers import (
 )
 
 O = keras.optimizers  # noqa: E741
-NAMES = "SGD RMSprop Adam AdamW Adadelta Adagrad Adamax Adafactor Nadam Ftrl Lion Lamb Muon"
+NAMES = "SGD RMSprop Adam AdamW Adadelta Adagrad Adamax Adafactor Nadam Ftrl Lion Lamb"
 BUILT_IN = [getattr(O, n) for n in [*NAMES.split(), "ScheduleFreeAdamW"] if hasattr(O, n)]
+BUILT_IN += [O.Muon] if HAS_MUON else []
 CLIPPING = [{}, {"clipnorm": 2.0}, {"global_clipnorm": 3.0}, {"clipvalue": 0.5}]
 
 
@@ -68,7 +70,7 @@ def test_options_hold_however_the_step_is_run(make, jit_compile):
 def test_compiled_steps_follow_keras(cls, clipping, shapes, programs):
     def make():
         optimizer = cls(learning_rate=0.01, weight_decay=0.1, **{clipping: 1.0})
-        optimizer.exclude_from_weight_decay(var_names=["^w0$"])
+        optimizer.exclude_from_weight_decay(var_names=[r"^w0\b"])
         return optimizer
 
     steps = make_gradients(2, shapes)
