@@ -3,8 +3,10 @@
 import re
 import sys
 import textwrap
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 from absl import flags
 
@@ -49,7 +51,14 @@ def _run(name: str, argv: list[str]) -> int:
     _, *arguments = values([name, *argv])
     if len(arguments) != len(command.ARGUMENTS):
         raise ValueError(f"Usage: {_usage(name)}. Received the arguments {arguments}.")
-    return command.run(values, *arguments)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        return command.run(values, *arguments)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Without the file and the line of code, which mean nothing to a command's user."""
+    print(f"kerasmp: warning: {_one_line(message)}", file=sys.stderr)
 
 
 def _overview() -> str:
@@ -83,7 +92,7 @@ def _usage(name: str) -> str:
     return " ".join(["kerasmp", name, *_COMMANDS[name].ARGUMENTS, "[flags]"])
 
 
-def _one_line(error: Exception) -> str:
+def _one_line(error: Exception | str) -> str:
     # Keras colours its messages, and appends the arguments of the call.
     text = re.sub(r"\x1b\[\d+m", "", str(error)).split("Arguments received by")[0]
     return tables.printable(" ".join(text.split()))

@@ -93,6 +93,14 @@ def test_data_is_read_however_numpy_saved_it(folder, capsys, write):
     assert found == pytest.approx(zoo.normal(8, 4).max() * 5e4)
 
 
+@pytest.mark.filterwarnings("default:.*are not used")
+def test_a_warning_is_one_line(folder, capsys):
+    np.savez("odd.npz", x=zoo.normal(8, 4), labels=zoo.normal(8, 1))
+    assert main(["diagnose", "good.keras", "--data=odd.npz"]) == 0
+    first = capsys.readouterr().err.splitlines()[0]
+    assert first == """kerasmp: warning: odd.npz has no "y", and ['labels'] are not used."""
+
+
 @pytest.mark.process
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Needs chromium on the PATH.")
 def test_the_html_report_stands_alone_and_names_stay_text_in_a_browser(folder):
