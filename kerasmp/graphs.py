@@ -10,8 +10,9 @@ import tensorflow as tf
 
 # Calls `fn(*row, *shared)` for each row, in any order.
 Map = Callable[..., None]
+Rows = Sequence[Sequence[Any]]
 
-_SMALLEST_BATCH, _LARGEST_BATCH = 12, 48
+_SMALLEST_BATCH, _LARGEST_BATCH = 12, 24
 _CACHEABLE = range(
     2**16, 2**21 + 1
 )  # Elements: enough to pay for a branch, few enough for a cache.
@@ -28,30 +29,21 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
     return _compiled(function, _signature(args))(*args)
 
 
-def one_by_one(fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: Any) -> None:
+def one_by_one(fn: Callable[..., None], rows: Rows, *shared: Any) -> None:
     for row in rows:
         fn(*row, *shared)
 
 
-def in_branches(
-    always: tf.Tensor, fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: Any
+def in_one_program(
+    always: tf.Tensor | None, fn: Callable[..., None], rows: Rows, *shared: Any
 ) -> None:
-    """`one_by_one` for XLA on a CPU. `always` is true, in a way that the compiler cannot see.
-
-    XLA makes a loop for each array that a row writes, and runs all first loops before the second
-    ones, so each reads from memory again. A branch of its own keeps a row's loops together.
-    A row's first tensor gives its size.
-    """
+    """`one_by_one` under XLA, with a branch for each row whose first tensor fits a cache."""
     for row in rows:
-        call = functools.partial(one_by_one, fn, [row], *shared)
-        if row[0].shape.num_elements() in _CACHEABLE:
-            tf.cond(always, call, lambda: None)
-        else:
-            call()
+        _in_branch(always if row[0].shape.num_elements() in _CACHEABLE else None, fn, *row, *shared)
 
 
-def in_batches(fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: Any) -> None:
-    """`one_by_one`, with rows of the same shapes run up to 48 at a time by one compiled program.
+def in_batches(always: tf.Tensor | None, fn: Callable[..., None], rows: Rows, *shared: Any) -> None:
+    """`one_by_one`, with rows of the same shapes run up to 24 at a time by one compiled program.
 
     On small tensors an op costs more to start than to run. One program for all of them would take
     too long to compile, but deep models repeat a few shapes, so a small program serves many times.
@@ -64,19 +56,33 @@ def in_batches(fn: Callable[..., None], rows: Sequence[Sequence[Any]], *shared: 
         for start in range(0, len(group), size):
             batch = group[start : start + size]
             if len(batch) >= max(size, _SMALLEST_BATCH):
-                compiled(_from_columns, fn, _columns(batch), *shared)
+                compiled(_run_batch, always, fn, _columns(batch), *shared)
             else:
                 one_by_one(fn, batch, *shared)
 
 
-def _columns(rows: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+def _in_branch(always: tf.Tensor | None, fn: Callable[..., None], *args: Any) -> None:
+    """Calls `fn`; in a branch of its own if given `always`, a True that XLA cannot foresee.
+
+    On a CPU, XLA makes a loop for each array that is written, and deals all loops out to its
+    threads, so each reads from memory again. Those of one branch run back to back, on one thread.
+    """
+    if always is None:
+        fn(*args)
+    else:
+        tf.cond(always, lambda: fn(*args), lambda: None)
+
+
+def _columns(rows: Rows) -> list[Sequence[Any]]:
     """Each argument of a program costs time, so what all rows share is passed once."""
     return [c[:1] if all(cell is c[0] for cell in c) else c for c in zip(*rows, strict=True)]
 
 
-def _from_columns(fn: Callable[..., None], columns: list[Sequence[Any]], *shared: Any) -> None:
+def _run_batch(
+    always: tf.Tensor | None, fn: Callable[..., None], columns: list[Sequence[Any]], *shared: Any
+) -> None:
     for index in range(max(map(len, columns))):
-        fn(*(column[index % len(column)] for column in columns), *shared)
+        _in_branch(always, fn, *(column[index % len(column)] for column in columns), *shared)
 
 
 @functools.lru_cache(maxsize=256)

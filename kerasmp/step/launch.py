@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from kerasmp import _keras, gradients, hardware
-from kerasmp.graphs import Map, graph_of, in_batches, in_branches, one_by_one
+from kerasmp.graphs import Map, graph_of, in_batches, in_one_program, one_by_one
 from kerasmp.replicas import OneDevice, Replicas
 from kerasmp.step.algorithm import Step
 from kerasmp.step.ema import parts_of
@@ -42,17 +42,14 @@ class Launcher:
             self._replicas.together(lambda s: self._step.run(indices, s, scaled, map_rows), grads)
 
         def run_compiled(grads: list[gradients.Gradient]) -> None:
-            if self._is_on_cpu():  # A GPU waits for the host at each branch.
-                run(grads, functools.partial(in_branches, self._ledger.scaler.steps >= 0))
-            else:
-                run(grads)
+            run(grads, self._map(in_one_program))
 
         def trace(grads: list[gradients.Gradient]) -> None:
             if self._compiles_whole(grads):
                 graph_of(run_compiled, xla=True)(grads)
             else:
                 with _keras.conds_kept_whole(self._is_on_cpu()):
-                    run(grads, in_batches if self._may_compile() else one_by_one)
+                    run(grads, self._map(in_batches) if self._may_compile() else one_by_one)
 
         if not isinstance(self._replicas, OneDevice):
             run(grads)
@@ -66,6 +63,10 @@ class Launcher:
             if key not in self._graphs and len(self._graphs) < 8 and self._may_trace():
                 self._graphs[key] = graph_of(trace, xla=False)
             self._graphs.get(key, run)(grads)
+
+    def _map(self, how: Callable[..., None]) -> Map:
+        # Branches are for CPUs: a GPU would wait for the host at each.
+        return functools.partial(how, self._ledger.scaler.steps >= 0 if self._is_on_cpu() else None)
 
     def _may_trace(self) -> bool:
         return self._jit_compile is True or (self._jit_compile == "auto" and self._is_built_in())
