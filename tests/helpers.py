@@ -13,8 +13,8 @@ from kerasmp.cli.digits import load as digits  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 SHAPES = [(6, 4), (4,), (3, 2, 2)]
-# In Keras 3.12.0, bare Muon raises on TensorFlow.
-HAS_MUON = keras.__version__ != "3.12.0"
+# In Keras 3.12, bare Muon raises on TensorFlow.
+HAS_MUON = not keras.__version__.startswith("3.12.")
 
 
 def make_variables(shapes=SHAPES, dtype="float32", seed=0):
