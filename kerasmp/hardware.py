@@ -7,6 +7,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
+# Before TensorFlow 2.22, XLA copies each variable that a branch updates, and a step is a branch.
+XLA_UPDATES_IN_PLACE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+
 
 def _cpuinfo(*fields: str) -> str:
     try:

@@ -42,7 +42,7 @@ class Launcher:
             self._replicas.together(lambda s: self._step.run(indices, s, scaled, map_rows), grads)
 
         def run_compiled(grads: list[gradients.Gradient]) -> None:
-            run(grads, self._map(in_one_program))
+            run(grads, self._map(in_one_program) if hardware.XLA_UPDATES_IN_PLACE else one_by_one)
 
         def trace(grads: list[gradients.Gradient]) -> None:
             if self._compiles_whole(grads):
@@ -82,7 +82,8 @@ class Launcher:
     def _compiles_whole(self, grads: Sequence[gradients.Gradient]) -> bool:
         if self._jit_compile is True:
             return True
-        if any(map(gradients.is_sparse, grads)):  # XLA would copy the table.
+        # Copies would cost more than XLA saves. A table is copied on any version.
+        if any(map(gradients.is_sparse, grads)) or not hardware.XLA_UPDATES_IN_PLACE:
             return False
         sizes = [math.prod(target.shape) for target in self._step.masters.targets]
         most = _MOST_LARGE_TENSORS if sum(sizes) >= _LARGE * len(sizes) else _MOST_SMALL_TENSORS

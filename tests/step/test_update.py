@@ -1,11 +1,14 @@
 """Rules 1 and 2: the weights follow bare `opt`, and a skipped step changes nothing."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import kerasmp
+from kerasmp import hardware
 from kerasmp.step import fused
 from tests.helpers import (
     HAS_MUON,
@@ -61,7 +64,10 @@ def test_options_hold_however_the_step_is_run(make, jit_compile):
 @pytest.mark.parametrize(
     ("shapes", "programs"),
     # As a whole; or a batch for each of the two shapes that repeat.
-    [([(300, 300), (400, 200)], 1), ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2)],
+    [
+        ([(300, 300), (400, 200)], int(hardware.XLA_UPDATES_IN_PLACE)),
+        ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2),
+    ],
 )
 @pytest.mark.parametrize(
     ("cls", "clipping"),
@@ -80,6 +86,15 @@ def test_compiled_steps_follow_keras(cls, clipping, shapes, programs):
     )
     nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     assert sum(node.attr["_XlaMustCompile"].b for node in nodes) == programs
+
+
+def test_xla_is_trusted_to_update_in_place_exactly_where_it_does():
+    weights, optimizer = make_variables([(300, 300)]), kerasmp.wrap("adam")
+    optimizer.build(weights)
+    step = tf.function(lambda grad: optimizer.apply([grad], scaled=False), jit_compile=True)
+    program = step.experimental_get_compiler_ir(tf.ones((300, 300)))(stage="optimized_hlo")
+    copies = re.findall(r"= f32\[300,300\]\S* copy\(", program)
+    assert (not copies) == hardware.XLA_UPDATES_IN_PLACE
 
 
 class Halved(O.Adam):
