@@ -8,11 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasmp import hardware
+
 # Calls `fn(*row, *shared)` for each row, in any order.
 Map = Callable[..., None]
 Rows = Sequence[Sequence[Any]]
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 12, 24
+_CHEAP_TO_COPY = 1024  # Elements.
 _CACHEABLE = range(
     2**16, 2**21 + 1
 )  # Elements: enough to pay for a branch, few enough for a cache.
@@ -55,10 +58,14 @@ def in_batches(always: tf.Tensor | None, fn: Callable[..., None], rows: Rows, *s
         size = len(group) // math.ceil(len(group) / _LARGEST_BATCH)
         for start in range(0, len(group), size):
             batch = group[start : start + size]
-            if len(batch) >= max(size, _SMALLEST_BATCH):
+            if len(batch) >= max(size, _SMALLEST_BATCH) and _pays(batch[0][0]):
                 compiled(_run_batch, always, fn, _columns(batch), *shared)
             else:
                 one_by_one(fn, batch, *shared)
+
+
+def _pays(tensor: tf.Tensor) -> bool:
+    return hardware.XLA_UPDATES_IN_PLACE or tensor.shape.num_elements() <= _CHEAP_TO_COPY
 
 
 def _in_branch(always: tf.Tensor | None, fn: Callable[..., None], *args: Any) -> None:

@@ -65,7 +65,7 @@ def test_options_hold_however_the_step_is_run(make, jit_compile):
     ("shapes", "programs"),
     # As a whole; or a batch for each of the two shapes that repeat.
     [
-        ([(300, 300), (400, 200)], int(hardware.XLA_UPDATES_IN_PLACE)),
+        ([(300, 300)] * 12 + [(400, 200)], int(hardware.XLA_UPDATES_IN_PLACE)),
         ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2),
     ],
 )
