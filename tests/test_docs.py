@@ -19,12 +19,14 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_a_pages_examples_run_in_order(page, strategy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # On CPUs, TensorFlow confuses the collectives of two such strategies in one process.
+    source = "\n".join(examples(page)).replace("tf.distribute.MirroredStrategy()", "shared")
     # AutoGraph reads the source of what it converts.
     script = tmp_path / "examples.py"
-    script.write_text("\n".join(examples(page)), encoding="utf-8")
-    runpy.run_path(str(script))
+    script.write_text(source, encoding="utf-8")
+    runpy.run_path(str(script), {"shared": strategy})
 
 
 def test_links_lead_to_files_and_the_api_page_has_every_export():
