@@ -106,11 +106,14 @@ class LossScaleLogger(keras.callbacks.Callback):
             self._execution.afterwards[self] = self._after_execution
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        logs = {} if logs is None else logs
-        if self._prefix + "loss_scale" not in logs:  # A custom loop, which has no `train_function`.
-            if not self._history.is_following():
-                self.on_train_begin()
-            logs.update({key: float(value) for key, value in self._after_execution({}).items()})
+        if logs and self._prefix + "loss_scale" in logs:
+            return
+        # A custom loop, which has no `train_function`.
+        if not self._history.is_following():
+            self.on_train_begin()
+        ours = self._after_execution({})
+        if logs is not None:  # Reading the values waits for the device.
+            logs.update({key: float(value) for key, value in ours.items()})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._history.fetch()

@@ -75,14 +75,9 @@ def out_of_range(event: Event, true: Run, format: formats.Format, *, hidden: boo
     reached = [e for e in true.watcher.events if event.path in e.touched]
     twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or reached
     size = max((e.peak for e in twins if math.isfinite(e.peak)), default=None)
-    beyond = (
-        f"{size:,.0f}, beyond"
-        if size and size < 1e8
-        else f"{size:.3g}, beyond"
-        if size
-        else "beyond"
-    )
-    beyond += f" {format.name}'s largest number, {format.largest:,.6g}"
+    beyond = f"beyond {format.name}'s largest number, {format.largest:,.6g}"
+    if size:
+        beyond = f"{size:,.0f}, {beyond}" if size < 1e8 else f"{size:.3g}, {beyond}"
     tiny = true.watcher.tiny_constants.get(event.path)
     if tiny and (size is None or event.op in _SINGULAR_AT_ZERO):
         kind = "constant_out_of_range"

@@ -120,11 +120,13 @@ def trace(model: keras.Layer, layers: paths.Layers, probe: Probe) -> Flow:
 def first_trace(model: keras.Layer, layers: paths.Layers, x: Any) -> tuple[Flow, Probe]:
     """The flow, and the probe that gave it: on `x`, or else on the first blank input that works."""
     if x is not None:
-        return trace(model, layers, Probe(model, x)), Probe(model, x)
+        probe = Probe(model, x)
+        return trace(model, layers, probe), probe
     failure = None
     for blank in _blank_inputs(model):
+        probe = Probe(model, blank)
         try:
-            return trace(model, layers, Probe(model, blank)), Probe(model, blank)
+            return trace(model, layers, probe), probe
         except Exception as error:  # The user's layers can raise anything.
             failure = error
     reason = "it cannot be called on zeros" if failure else "it does not know its input's shape"
