@@ -1,27 +1,26 @@
-"""Mixed-precision training for Keras 3 on TensorFlow."""
+"""Mixed-precision training for Keras 3, on TensorFlow, JAX and PyTorch."""
 
-from kerasmp import _startup as _startup  # Must come before anything imports Keras.
-
-# isort: split
 from kerasmp._version import __version__ as __version__
 from kerasmp.callbacks.guard import NonFiniteError, NumericsGuard
 from kerasmp.callbacks.logger import LossScaleLogger
+from kerasmp.conversion.convert import convert
+from kerasmp.conversion.summary import Summary, summary
 from kerasmp.diagnosis.diagnose import diagnose
+from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
-from kerasmp.models.convert import convert
-from kerasmp.models.summary import summary
+from kerasmp.optimizers.compact_adam import CompactAdam
+from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap
+from kerasmp.optimizers.registry import get_optimizer
 from kerasmp.policy import Policy, bfloat16_scope, global_policy, set_global_policy
 from kerasmp.regularizer import Float32Regularizer
-from kerasmp.scalers.base import LossScaler
+from kerasmp.scalers.base import LossScaler, Stats
 from kerasmp.scalers.rules import DynamicScaler, LogMaxScaler, StaticScaler
-from kerasmp.step.optimizer import LossScaleOptimizer, wrap
-from kerasmp.update_rules.compact_adam import CompactAdam
-from kerasmp.update_rules.hybrid_adafactor import HybridAdafactor
-from kerasmp.update_rules.registry import get_optimizer
 
 __all__ = [
     "CompactAdam",
     "DynamicScaler",
+    "Finding",
     "Float32Regularizer",
     "HybridAdafactor",
     "LogMaxScaler",
@@ -33,6 +32,8 @@ __all__ = [
     "Policy",
     "Report",
     "StaticScaler",
+    "Stats",
+    "Summary",
     "bfloat16_scope",
     "convert",
     "diagnose",

@@ -7,11 +7,11 @@ from typing import Any, final
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from kerasmp import errors, formats, hardware
+from kerasmp._internal import formats, validation
+from kerasmp.backend import hardware
 from kerasmp.scalers import rules
-from kerasmp.scalers.base import LossScaler, fresh_copy, variables_of
+from kerasmp.scalers.base import LossScaler, unused
 
 NAMES = ("mixed_float16", "mixed_bfloat16", "float32", "float16", "bfloat16", "auto")
 
@@ -28,6 +28,9 @@ class Policy:
             the fastest that the hardware does natively; `reason` then says why.
         loss_scale: "auto", "dynamic", "logmax", a number (a static scale) or a `LossScaler`.
 
+    Raises:
+        ValueError: If either is none of these.
+
     >>> policy = Policy("mixed_bfloat16")
     >>> policy.compute_dtype, policy.variable_dtype, policy.scaler
     ('bfloat16', 'float32', StaticScaler(scale=1.0))
@@ -35,7 +38,7 @@ class Policy:
 
     def __init__(self, name: str = "mixed_float16", *, loss_scale: Any = "auto") -> None:
         self.reason = "It was asked for by name."
-        if errors.one_of("name", name, NAMES) == "auto":
+        if validation.one_of("name", name, NAMES) == "auto":
             name, self.reason = hardware.fastest_policy()
         self._dtypes = keras.DTypePolicy(name)
         self._scaler = rules.get(loss_scale, self.compute_dtype)
@@ -43,14 +46,17 @@ class Policy:
 
     @property
     def name(self) -> str:
+        """The name of the Keras policy, never "auto"."""
         return self._dtypes.name
 
     @property
     def compute_dtype(self) -> str:
+        """The dtype that layers compute in."""
         return self._dtypes.compute_dtype
 
     @property
     def variable_dtype(self) -> str:
+        """The dtype that layers store their weights in."""
         return self._dtypes.variable_dtype
 
     @property
@@ -60,7 +66,12 @@ class Policy:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator["Policy"]:
-        """Makes this the global policy inside the block."""
+        """Returns a context manager inside which this is the global policy.
+
+        >>> with Policy("mixed_bfloat16").scope():
+        ...     keras.layers.Dense(1).compute_dtype
+        'bfloat16'
+        """
         previous, previous_dtypes = global_policy(), keras.config.dtype_policy()
         set_global_policy(self)
         try:
@@ -69,11 +80,25 @@ class Policy:
             _install(previous, previous_dtypes)
 
     def cast_to_compute(self, tree: Any) -> Any:
-        """Casts the floating-point leaves of a nested structure to the compute dtype."""
+        """Casts floating-point values to the compute dtype.
+
+        Args:
+            tree: A tensor or an array, or lists, tuples and dicts of them.
+
+        Returns:
+            The same structure. Leaves that are not floating-point are as they were.
+        """
         return _cast(tree, self.compute_dtype)
 
     def cast_to_variable(self, tree: Any) -> Any:
-        """Casts the floating-point leaves of a nested structure to the variable dtype."""
+        """Casts floating-point values to the variable dtype.
+
+        Args:
+            tree: A tensor or an array, or lists, tuples and dicts of them.
+
+        Returns:
+            The same structure. Leaves that are not floating-point are as they were.
+        """
         return _cast(tree, self.variable_dtype)
 
     def __repr__(self) -> str:
@@ -81,14 +106,37 @@ class Policy:
 
 
 def set_global_policy(policy_or_name: Policy | str) -> Policy:
-    """Sets the policy of the layers made from now on, in Keras too, and returns it."""
+    """Sets the policy of the layers that are made from now on, in Keras too.
+
+    Args:
+        policy_or_name: A `Policy`, or a name that it takes.
+
+    Returns:
+        The `Policy`, whose `scaler` the next `wrap` will use.
+
+    Raises:
+        ValueError: If there is no policy of that name.
+
+    >>> _ = set_global_policy("mixed_bfloat16")
+    >>> keras.layers.Dense(1).compute_dtype
+    'bfloat16'
+    >>> _ = set_global_policy("float32")
+    """
     policy = as_policy(policy_or_name, "policy_or_name")
     _install(policy, copy.copy(policy._dtypes))  # noqa: SLF001
     return policy
 
 
 def global_policy() -> Policy:
-    """The global policy, whether kerasmp or Keras set it last."""
+    """Looks up the global policy, whether kerasmp or Keras set it last.
+
+    Returns:
+        The `Policy`.
+
+    >>> keras.config.set_dtype_policy("float32")
+    >>> global_policy().name
+    'float32'
+    """
     dtypes = keras.config.dtype_policy()
     if _global is not None and _global[1] is dtypes:
         return _global[0]
@@ -99,7 +147,15 @@ def global_policy() -> Policy:
 
 
 def bfloat16_scope() -> contextlib.AbstractContextManager[Policy]:
-    """Layers made inside store float32 and read it as bfloat16."""
+    """Has the layers of a `with` block store float32 and compute in bfloat16.
+
+    Returns:
+        A context manager, which yields the `Policy`.
+
+    >>> with bfloat16_scope():
+    ...     keras.layers.Dense(1).dtype_policy.name
+    'mixed_bfloat16'
+    """
     return Policy("mixed_bfloat16").scope()
 
 
@@ -107,14 +163,14 @@ def as_policy(value: Any, argument: str = "policy") -> Policy:
     if isinstance(value, Policy):
         return value
     name = value.name if isinstance(value, keras.DTypePolicy) else value
-    return Policy(errors.one_of(argument, name, NAMES))
+    return Policy(validation.one_of(argument, name, NAMES))
 
 
 def next_scaler(policy: Policy, default: LossScaler | None = None) -> LossScaler:
     """A scaler for one more optimizer. `default` serves where the user has chosen none."""
     if default is not None and not policy._scaler_was_chosen:  # noqa: SLF001
         return default
-    return policy.scaler if variables_of(policy.scaler) is None else fresh_copy(policy.scaler)
+    return unused(policy.scaler)
 
 
 def adopt(policy: Policy, scaler: LossScaler) -> None:
@@ -135,8 +191,6 @@ def _cast(tree: Any, dtype: str) -> Any:
     def cast(leaf: Any) -> Any:
         if not (isinstance(leaf, float) or formats.is_float(getattr(leaf, "dtype", None))):
             return leaf
-        if isinstance(leaf, keras.KerasTensor):
-            return keras.ops.cast(leaf, dtype)
-        return tf.cast(np.asarray(leaf) if isinstance(leaf, float) else leaf, dtype)
+        return keras.ops.cast(np.asarray(leaf) if isinstance(leaf, float) else leaf, dtype)
 
-    return tf.nest.map_structure(cast, tree)
+    return keras.tree.map_structure(cast, tree)

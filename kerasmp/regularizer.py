@@ -3,9 +3,8 @@
 from typing import Any, final
 
 import keras
-import tensorflow as tf
 
-from kerasmp import errors, formats
+from kerasmp._internal import formats, validation
 
 
 @final
@@ -15,7 +14,13 @@ class Float32Regularizer(keras.regularizers.Regularizer):
 
     Keras cannot add a 16-bit penalty to the float32 loss, and small penalties underflow.
 
-    >>> float(Float32Regularizer(keras.regularizers.L2(1.0))(tf.constant([512.0], "float16")))
+    Args:
+        regularizer: A Keras regularizer, its name (such as "l2") or a function.
+
+    Raises:
+        ValueError: If it is none of these.
+
+    >>> float(Float32Regularizer(keras.regularizers.L2(1.0))(keras.ops.array([512.0], "float16")))
     262144.0
     """
 
@@ -24,12 +29,12 @@ class Float32Regularizer(keras.regularizers.Regularizer):
         try:
             self.regularizer = keras.regularizers.get(regularizer)
         except ValueError as error:
-            raise errors.invalid("regularizer", regularizer, expected) from error
+            raise validation.invalid("regularizer", regularizer, expected) from error
         if self.regularizer is None:
-            raise errors.invalid("regularizer", regularizer, expected)
+            raise validation.invalid("regularizer", regularizer, expected)
 
-    def __call__(self, x: Any) -> tf.Tensor:
-        return self.regularizer(formats.widen(tf.convert_to_tensor(x)))
+    def __call__(self, x: Any) -> Any:
+        return self.regularizer(formats.to_float32(keras.ops.convert_to_tensor(x)))
 
     def get_config(self) -> dict[str, Any]:
         return {"regularizer": keras.regularizers.serialize(self.regularizer)}

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import kerasmp
-from kerasmp import hardware
+from kerasmp.backend import hardware
 
 
 @pytest.mark.parametrize(

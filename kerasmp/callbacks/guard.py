@@ -1,24 +1,30 @@
 """The callback that keeps a bad batch from doing lasting harm, and stops a run that is stuck."""
 
-from collections.abc import Callable
+import warnings
 from typing import Any, final
 
 import keras
 
-from kerasmp import errors
-from kerasmp.callbacks import rollback
-from kerasmp.callbacks.execution import Execution, wrapped_optimizers
-from kerasmp.models import pitfalls
-from kerasmp.scalers.base import LossScaler, journal_of
+from kerasmp._internal import validation
+from kerasmp.callbacks import train_function_hook
+from kerasmp.callbacks.rollback import Rollback
+from kerasmp.callbacks.train_function_hook import Listener, TrainFunctionHook
+from kerasmp.conversion import lint
+from kerasmp.scalers.base import LossScaler
+from kerasmp.step import step_log
 
 
 @final
 class NonFiniteError(FloatingPointError):
     """Training is stuck on skipped steps.
 
-    Attributes:
+    Args:
+        message: What happened, and what to do next.
         cause: "weights", "loss" or "gradients": the first of these that is not finite.
         variables: The paths of the weights that are not finite, or else whose gradients are not.
+
+    >>> NonFiniteError("Training is stuck.", "loss").cause
+    'loss'
     """
 
     def __init__(self, message: str, cause: str = "", variables: tuple[str, ...] = ()) -> None:
@@ -29,59 +35,99 @@ class NonFiniteError(FloatingPointError):
 
 @final
 class NumericsGuard(keras.callbacks.Callback):
-    """Keeps a bad batch out of BatchNormalization's statistics and the running metrics.
+    """Keeps a bad batch out of the layers' state and the metrics, and stops a run that is stuck.
 
     Args:
-        patience: The skipped steps in a row after which it raises `NonFiniteError`. The default
-            leaves room for the 29 halvings from the first scale down to the lowest.
+        patience: The skipped steps in a row after which it stops the run. The default leaves room
+            for the 29 halvings from the first scale down to the lowest.
+
+    Raises:
+        NonFiniteError: From `fit`, when the run is stuck.
+        ValueError: If `patience` is no whole number; from `fit`, if no optimizer is wrapped.
+
+    >>> import kerasmp, numpy as np
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
+    >>> model.compile(kerasmp.wrap("sgd"), "mse")
+    >>> x = np.array([[1.0], [np.inf]])
+    >>> _ = model.fit(x, x, verbose=0, callbacks=[NumericsGuard()])
+    >>> model.layers[0].moving_mean.numpy().tolist()
+    [0.0]
     """
 
     def __init__(self, patience: int = 50) -> None:
         super().__init__()
-        self.patience = errors.count("patience", patience)
+        self.patience = validation.count("patience", patience)
         self._scalers: list[LossScaler] = []
-        self._guarded: tuple[Any, Callable[..., Any]] | None = None
+        self._rollback: Rollback | None = None
+        self._hook: TrainFunctionHook | None = None
+        self._traces: dict[Any, Any] = {}
         self._until_check = 0
+        self._warned: set[str] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._scalers = [o.scaler for o in wrapped_optimizers(self.model, "NumericsGuard").values()]
+        model = self.model
+        optimizers = train_function_hook.wrapped_optimizers(model, "NumericsGuard").values()
+        self._scalers = [optimizer.scaler for optimizer in optimizers]
+        step_logs = list(map(step_log.of, self._scalers))
+        if not self._rollback or (self._rollback.model, self._rollback.logs) != (model, step_logs):
+            self._rollback = Rollback(model, step_logs)
+        self._rollback.clear_flags()
         self._until_check = 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        execution = Execution.next_of(self.model)
-        if self._guarded is None or self._guarded[0] is not execution.original:
-            journals = [journal_of(scaler) for scaler in self._scalers]
-            self._guarded = execution.original, rollback.train_function(self.model, journals)
-        execution.function = self._guarded[1]
-        execution.afterwards[self] = self._check
+        if self._rollback and not (self._hook and self._hook.is_current()):
+            self._hook = hook = train_function_hook.current(self._rollback.model)
+            hook.listen(self, Listener(self._check, lambda: None, self._rollback, self._traces))
 
-    def _check(self, logs: Any) -> Any:
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._warn_of_metrics()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scalers": [], "_rollback": None, "_hook": None, "_traces": {}}
+
+    def _check(self) -> dict[str, Any]:
         # Reading a counter waits for the device, so it is read only when it could have run out.
-        self._until_check -= self.model.steps_per_execution
+        self._until_check -= self._model.steps_per_execution
         if self._until_check <= 0:
+            self._warn_of_metrics()
             worst = max(self._scalers, key=lambda scaler: int(scaler.consecutive_skips))
             self._until_check = self.patience - int(worst.consecutive_skips)
             if self._until_check <= 0:
                 raise _explain(self.model, worst)
-        return logs
+        return {}
+
+    def _warn_of_metrics(self) -> None:
+        for name in self._rollback.mended_metrics() if self._rollback else ():
+            if name not in self._warned:
+                self._warned.add(name)
+                warnings.warn(
+                    f"The metric {name!r} gave Inf or NaN on a healthy batch, as 0 / 0 does. It "
+                    "leaves such batches out, and reads 0 if all are. Training is not affected.",
+                    stacklevel=2,
+                )
 
 
 def _explain(model: keras.Model, scaler: LossScaler) -> NonFiniteError:
-    journal = journal_of(scaler)
+    log = step_log.of(scaler)
     stuck = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped."
-    if weights := tuple(weight.path for weight in pitfalls.nonfinite(model.weights)):
+    if weights := tuple(weight.path for weight in lint.nonfinite(model.weights)):
         return NonFiniteError(
-            f"{stuck} The weights are not finite: {errors.listed(weights)}. No batch can undo "
+            f"{stuck} The weights are not finite: {validation.listed(weights)}. No batch can undo "
             "that. Load a checkpoint from before, and check where these weights came from.",
             "weights",
             weights,
         )
-    names = tuple(journal.nonfinite_gradients())
-    if journal.last_loss_was_bad():
+    names = tuple(log.nonfinite_gradients())
+    if log.last_loss_was_bad():
         return NonFiniteError(
             f"{stuck} The loss is not finite before it is scaled, so no scale can help: the data "
             f"is bad or the forward pass overflows. It spoils the gradients of "
-            f"{errors.listed(names)}. `kerasmp.diagnose(model, x, y)` finds the layer.",
+            f"{validation.listed(names)}. `kerasmp.diagnose(model, x, y)` finds the layer.",
             "loss",
             names,
         )
@@ -96,5 +142,5 @@ def _explain(model: keras.Model, scaler: LossScaler) -> NonFiniteError:
             f"at a scale of {scale:g}, and may not be at any scale. Lower the scale, or give a "
             "dynamic one more `patience`, or run `kerasmp.diagnose(model, x, y)`."
         )
-    message = f"{stuck} The loss is finite, but the gradients of {errors.listed(names)} are not"
+    message = f"{stuck} The loss is finite, but the gradients of {validation.listed(names)} are not"
     return NonFiniteError(f"{message} finite {advice}", "gradients", names)

@@ -1,4 +1,4 @@
-"""The host's copy of a journal: every step that a logger has followed."""
+"""The host's copy of a step log: every step that a logger has followed."""
 
 import csv
 import io
@@ -6,11 +6,12 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
+from typing import Any, final
 
 import numpy as np
 
-from kerasmp import files
-from kerasmp.scalers.journal import Journal, Row
+from kerasmp._internal import files
+from kerasmp.step.step_log import Row, StepLog
 
 Columns = dict[str, np.ndarray]
 
@@ -18,58 +19,81 @@ _DTYPES = {"step": "int64", "loss": "float32", "loss_scale": "float32", "grad_no
 _DTYPES |= {"skipped": "bool"}
 
 
+@final
 class History:
-    def __init__(self, on_steps: Callable[[Columns], None]) -> None:
+    """Its step numbers are the scaler's, but never go back: after a recompile, or the load of an
+    earlier checkpoint, they go on from the last one.
+
+    Attributes:
+        last_scalars: The newest value of each recorded scalar.
+        steps, skipped: How many steps it has, and how many of them were skipped.
+    """
+
+    def __init__(self, *, param_norm: bool) -> None:
         self.last_scalars: dict[str, float] = {}
         self.steps = self.skipped = 0
-        self._on_steps = on_steps
+        self._unwanted = set() if param_norm else {"param_norm"}
         self._chunks: list[Columns] = []
-        self._journal: Journal | None = None
-        self._cursor = self._executions = self._due_after = 0
+        self._log: StepLog | None = None
+        self._on_steps: Callable[[Columns], None] | None = None
+        self._cursor = self._executions = self._due_after = self._next_step = 0
         self._window: dict[str, tuple[float, int]] = {}  # The sum and count of each scalar.
         self._lock = threading.RLock()  # Keras may run batch callbacks on several threads.
 
-    def follow(self, journal: Journal | None) -> None:
-        """From its next step on."""
-        self._journal = journal
-        self._cursor = 0 if journal is None else int(journal.written())
+    def follow(self, log: StepLog, on_steps: Callable[[Columns], None] | None) -> None:
+        """Starts collecting the rows of `log`, beginning with its next step."""
+        self.stop()
+        self._log, self._on_steps, self._cursor = log, on_steps, log.written()
         self._executions = self._due_after = 0
 
+    def stop(self) -> None:
+        """Takes the last steps from the device, and no more after that."""
+        try:
+            self.fetch()
+        finally:
+            self._log = self._on_steps = None
+
     def is_following(self) -> bool:
-        return self._journal is not None
+        return self._log is not None
 
     def fetch_if_due(self) -> None:
         """Call it after each execution. It waits for the device only a few times for each lap."""
         self._executions += 1
         # Recorded scalars are averaged here, and the logs want them as they come.
-        if self._journal and (self._executions >= self._due_after or self._journal.has_scalars()):
+        if self._log and (
+            self._executions >= self._due_after or set(self._log.scalar_names()) - self._unwanted
+        ):
             self.fetch()
 
     def fetch(self) -> None:
         """Takes the new steps from the device."""
         with self._lock:
-            journal = self._journal
-            if journal is None or (stop := int(journal.written())) == self._cursor:
+            log = self._log
+            if log is None or (stop := log.written()) <= self._cursor:
                 return
-            start, self._cursor = self._cursor, stop
-            pace = max(1.0, (stop - start) / max(self._executions, 1))
-            self._executions, self._due_after = 0, int(journal.capacity / 8 / pace)
-            if (lost := stop - start - journal.capacity) > 0:
-                warnings.warn(
-                    f"{lost} steps are missing from the history: the device holds only the last "
-                    f"{journal.capacity}. In a custom loop, call `on_train_batch_end(step)`.",
-                    stacklevel=2,
-                )
-            rows, scalars = journal.fetch(start + max(lost, 0), stop)
+            start = max(self._cursor, stop - log.capacity)
+            rows, scalars = log.fetch(start, stop)
             chunk = {name: getattr(rows, name).astype(dtype) for name, dtype in _DTYPES.items()}
+            chunk["step"] = rising(chunk["step"], self._next_step)
             for name, values in scalars.items():
                 means = values if name == "param_norm" else self._window_means(name, values, rows)
-                if name in self.last_scalars or not np.isnan(values).all():
+                is_new = name not in self._unwanted and not np.isnan(values).all()
+                if is_new or name in self.last_scalars:
                     chunk[name], self.last_scalars[name] = means.astype("float32"), float(means[-1])
+            lost, self._cursor, self._next_step = start - self._cursor, stop, chunk["step"][-1] + 1
+            self._chunks.append(chunk)
+            pace = max(1.0, (stop - start + lost) / max(self._executions, 1))
+            self._executions, self._due_after = 0, int(log.capacity / 8 / pace)
             self.steps += len(rows.step)
             self.skipped += int(rows.skipped.sum())
-            self._chunks.append(chunk)
-            self._on_steps(chunk)
+            if self._on_steps:
+                self._on_steps(chunk)
+            if lost:
+                warnings.warn(
+                    f"{lost} steps are missing from the history: the device holds only the last "
+                    f"{log.capacity}. In a custom loop, call `on_train_batch_end(step)`.",
+                    stacklevel=2,
+                )
 
     def columns(self) -> Columns:
         with self._lock:
@@ -80,6 +104,13 @@ class History:
                 columns[name] = np.concatenate(parts)
             self._chunks = [columns]
             return {name: column.copy() for name, column in columns.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.fetch()
+        return vars(self) | {"_log": None, "_on_steps": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def _window_means(self, name: str, values: np.ndarray, rows: Row) -> np.ndarray:
         """Each step's entry is the mean of its window so far, without the dropped micro-batches."""
@@ -93,6 +124,16 @@ class History:
             means.append(total / count if count else value)
         self._window[name] = total, count
         return np.array(means)
+
+
+def rising(steps: np.ndarray, first: int) -> np.ndarray:
+    """The same numbers, raised as far as needed to begin at `first` or later and never go back.
+
+    >>> rising(np.array([0, 1, 9, 2]), first=3).tolist()
+    [3, 4, 9, 10]
+    """
+    places = np.arange(len(steps))
+    return np.maximum(np.maximum.accumulate(steps - places), first) + places
 
 
 def write_csv(columns: Columns, path: str | os.PathLike[str]) -> None:

@@ -1,21 +1,27 @@
 """The callback that shows what the scaler does."""
 
+import atexit
+import copy
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any, final
 
 import keras
-import tensorflow as tf
 
-from kerasmp import _keras, errors, hardware
-from kerasmp.callbacks import outputs
-from kerasmp.callbacks.execution import Execution, wrapped_optimizers
+from kerasmp._internal import validation
+from kerasmp.backend import backend, hardware
+from kerasmp.callbacks import plots, train_function_hook
+from kerasmp.callbacks.guard import NumericsGuard
 from kerasmp.callbacks.history import Columns, History, write_csv
-from kerasmp.models import pitfalls
-from kerasmp.scalers.base import LossScaler, journal_of, variables_of
-from kerasmp.scalers.journal import Latest
+from kerasmp.callbacks.tensorboard import ScalarWriter
+from kerasmp.callbacks.train_function_hook import Listener, TrainFunctionHook
+from kerasmp.conversion import lint
+from kerasmp.scalers.base import LossScaler, variables_of
+from kerasmp.step import step_log
+from kerasmp.step.step_log import Latest, StepLog
 
-_IN_LOGS = ("loss_scale", "grad_norm", "skipped_steps")
+_IN_LOGS = Latest._fields[:3]
 
 
 @final
@@ -28,6 +34,18 @@ class LossScaleLogger(keras.callbacks.Callback):
         prefix: Put before the names in the logs and in TensorBoard.
         param_norm: Also logs the global norm of the trainable weights, for one more pass over them.
         live: In a notebook, redraws the plot during `fit`.
+
+    Raises:
+        ValueError: If an argument has another type; from `fit`, if no optimizer is wrapped.
+        ImportError: If `log_dir` or `live` needs a package that is not installed.
+
+    >>> import kerasmp, numpy as np
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> model.compile(kerasmp.wrap("sgd", loss_scale=8), "mse")
+    >>> logger = LossScaleLogger()
+    >>> _ = model.fit(np.ones((64, 1)), np.ones((64, 1)), verbose=0, callbacks=[logger])
+    >>> logger.history["loss_scale"].tolist()
+    [8.0, 8.0]
     """
 
     async_safe = True  # Without this, a batch-end hook makes Keras wait for the device every step.
@@ -43,23 +61,25 @@ class LossScaleLogger(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         if not isinstance(log_dir, str | os.PathLike | None):
-            raise errors.invalid("log_dir", log_dir, "a folder's path or None")
+            raise validation.invalid("log_dir", log_dir, "a folder's path or None")
         if not isinstance(scaler, LossScaler | None):
-            raise errors.invalid("scaler", scaler, "a LossScaler, such as `optimizer.scaler`")
+            raise validation.invalid("scaler", scaler, "a LossScaler, such as `optimizer.scaler`")
         if not isinstance(prefix, str):
-            raise errors.invalid("prefix", prefix, 'a string, such as "generator_"')
+            raise validation.invalid("prefix", prefix, 'a string, such as "generator_"')
         self._log_dir = log_dir
         self._given = self._scaler = scaler
         self._prefix = prefix
-        self._keys = {prefix + name: Latest._fields.index(name) for name in _IN_LOGS}
-        self._param_norm = errors.flag("param_norm", param_norm)
-        self._live = errors.flag("live", live)
-        self._history = History(self._write_scalars)
-        self._writer: tf.summary.SummaryWriter | None = None
-        self._plot: outputs.LivePlot | None = None
-        self._execution: Execution | None = None
+        self._param_norm = validation.flag("param_norm", param_norm)
+        self._live = validation.flag("live", live)
+        self._history = History(param_norm=param_norm)
         self._at_epoch_begin = (0, 0)
         self._warned: set[str] = set()
+        # These belong to a run, and to no copy of the logger.
+        self._log: StepLog | None = None
+        self._plot: plots.LivePlot | None = None
+        self._hook: TrainFunctionHook | None = None
+        self._norm_wrapper: _WithParamNorm | None = None
+        self._traces: dict[Any, Any] = {}
         if scaler is not None and variables_of(scaler) is not None:
             self._follow(scaler)
 
@@ -74,36 +94,62 @@ class LossScaleLogger(keras.callbacks.Callback):
         return self._history.columns()
 
     def plot(self) -> Any:
-        """The history as a Matplotlib figure."""
-        return outputs.figure(self.history)
+        """Draws the history.
+
+        Returns:
+            A Matplotlib figure, with a panel for each column.
+
+        Raises:
+            ImportError: Without Matplotlib.
+        """
+        return plots.figure(self.history)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Writes the history. Among several workers, only the chief does."""
-        if self._scaler is None or journal_of(self._scaler).replicas.is_chief:
+        """Writes the history. Among several workers, only the chief does.
+
+        Args:
+            path: The file, which is replaced whole or not at all.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
+        if self._log is None or self._log.replicas.is_chief:
             write_csv(self.history, path)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._follow(self._given or self._find_scaler())
-        self._plot = outputs.LivePlot(self._history.columns) if self._live else None
-        if self.model is None:
+        model = self.model
+        if model is not None:
+            train_function_hook.remove_stale(model)
+        log = self._follow(self._given or self._find_scaler())
+        self._plot = plots.LivePlot(self._history.columns) if self._live else None
+        if model is None:
             return
         # Room for several optimizer steps in each of an execution's training steps.
-        if self._journal.reserve(8 * self.model.steps_per_execution) or self._param_norm:
-            self.model.make_train_function(force=True)
-        for message in pitfalls.before_training(self.model):
+        if log.reserve(8 * model.steps_per_execution):
+            model.make_train_function(force=True)
+        for message in lint.before_training(model):
             self._warn_once(message, message)
-        if pitfalls.computes_in(self.model, "float16"):
+        if lint.computes_in(model, "float16"):
             hardware.warn_once_if_float16_is_emulated()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._at_epoch_begin = self._history.steps, self._history.skipped
-        if self.model is not None:
-            _keras.keep_in_epoch_logs(self.model, self._is_ours)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self.model is not None and self.model.train_function is not None:
-            self._execution = Execution.next_of(self.model)
-            self._execution.afterwards[self] = self._after_execution
+        if self._hook and self._hook.is_current():
+            return
+        model = self.model
+        if model is None or model.train_function is None:
+            return
+        self._hook = train_function_hook.current(model)
+        log = self._following()
+        if self._param_norm:
+            # Only in a trace of the logger's own, so that no later `fit` pays for it.
+            log.wants_param_norm = False
+            if not self._norm_wrapper or self._norm_wrapper.log is not log:
+                self._norm_wrapper = _WithParamNorm(log)
+        listener = Listener(self._after_execution, self._stop, self._norm_wrapper, self._traces)
+        self._hook.listen(self, listener)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if logs and self._prefix + "loss_scale" in logs:
@@ -111,7 +157,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         # A custom loop, which has no `train_function`.
         if not self._history.is_following():
             self.on_train_begin()
-        ours = self._after_execution({})
+        ours = self._after_execution()
         if logs is not None:  # Reading the values waits for the device.
             logs.update({key: float(value) for key, value in ours.items()})
 
@@ -119,66 +165,111 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._history.fetch()
         steps = self._history.steps - self._at_epoch_begin[0]
         skipped = self._history.skipped - self._at_epoch_begin[1]
-        if 2 * skipped > steps and not (self._execution and self._execution.is_guarded):
+        if 2 * skipped > steps and not (self._hook and self._hook.has_listener(NumericsGuard)):
             self._warn_once(
                 "skips",
                 f"{skipped} of the {steps} steps of epoch {epoch + 1} were skipped, because their "
                 "gradients were not finite. Add `kerasmp.NumericsGuard()` to stop such a run and "
                 "name the cause, or look for it with `kerasmp.diagnose(model, x, y)`.",
             )
-        if self.model is not None and (message := pitfalls.spoiled_statistics(self.model)):
+        if self.model is not None and (message := lint.spoiled_statistics(self.model)):
             self._warn_once("statistics", message)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._history.fetch()
+        if self._hook:
+            self._hook.remove()
+        self._stop()
         if self._plot is not None:
             self._plot.draw(final=True)
-        self._history.follow(None)
-        if self._param_norm:
-            self._journal.wants_param_norm = False
-            if self.model is not None:
-                self.model.train_function = None
-        if self._writer is not None:
-            self._writer.close()
-        self._writer = self._plot = self._execution = None
+        self._plot = self._hook = None
 
-    def _follow(self, scaler: LossScaler) -> None:
-        self._scaler, self._journal = scaler, journal_of(scaler)
-        self._journal.wants_param_norm |= self._param_norm
-        self._history.follow(self._journal)
+    def __getstate__(self) -> dict[str, Any]:
+        of_the_run = dict.fromkeys(["_log", "_plot", "_hook", "_norm_wrapper"])
+        return vars(self) | of_the_run | {"_traces": {}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LossScaleLogger":
+        """The copy follows the given scaler too, since no optimizer would update a copy of that."""
+        memo[id(self)] = twin = LossScaleLogger.__new__(LossScaleLogger)
+        if self._given is not None:
+            memo.setdefault(id(self._given), self._given)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _follow(self, scaler: LossScaler) -> StepLog:
+        log = step_log.of(scaler)
+        self._stop()
+        for history in list(_WRITING):  # So that an interrupted run's steps come before these.
+            history.fetch()
+        write = None
+        if self._log_dir is not None and log.replicas.is_chief:
+            _WRITING[self._history] = ScalarWriter(os.fspath(self._log_dir), self._prefix)
+            write = _WRITING[self._history].write
+        self._scaler, self._log = scaler, log
+        log.wants_param_norm |= self._param_norm
+        self._history.follow(log, write)
+        return log
+
+    def _following(self) -> StepLog:
+        if self._log and self._history.is_following():
+            return self._log
+        return self._follow(self._given or self._find_scaler())
+
+    def _stop(self) -> None:
+        _finish(self._history)
+        if self._log and self._param_norm:
+            self._log.wants_param_norm = False
 
     def _find_scaler(self) -> LossScaler:
         if self.model is None:
-            raise errors.invalid("scaler", None, "given in a custom loop: `optimizer.scaler`")
-        found = wrapped_optimizers(self.model, "LossScaleLogger")
+            raise validation.invalid("scaler", None, "given in a custom loop: `optimizer.scaler`")
+        found = train_function_hook.wrapped_optimizers(self.model, "LossScaleLogger")
         if "optimizer" not in found and len(found) > 1:
             choices = " or ".join(f"`model.{name}.scaler`" for name in found)
             expected = f"given for a model with several optimizers: {choices}, with a `prefix`"
-            raise errors.invalid("scaler", None, expected)
+            raise validation.invalid("scaler", None, expected)
         return found.get("optimizer", next(iter(found.values()))).scaler
 
-    def _after_execution(self, logs: Any) -> dict[str, Any]:
+    def _after_execution(self) -> dict[str, Any]:
         self._history.fetch_if_due()
         if self._plot is not None:
             self._plot.draw()
-        latest = self._journal.latest()
-        ours: dict[str, Any] = {key: _keras.Element(latest, i) for key, i in self._keys.items()}
-        ours.update((self._prefix + k, v) for k, v in self._history.last_scalars.items())
-        return {**ours, **logs} if logs else ours
-
-    def _is_ours(self, key: str) -> bool:
-        name = key.removeprefix(self._prefix)
-        return key in self._keys or (
-            key == self._prefix + name and name in self._history.last_scalars
-        )
-
-    def _write_scalars(self, columns: Columns) -> None:
-        if self._log_dir is not None and self._journal.replicas.is_chief:
-            if self._writer is None:
-                self._writer = tf.summary.create_file_writer(os.fspath(self._log_dir))
-            outputs.write_scalars(self._writer, self._prefix, columns)
+        values = backend.log_values(self._following().latest(), len(_IN_LOGS))
+        pairs = (*zip(_IN_LOGS, values, strict=True), *self._history.last_scalars.items())
+        return {self._prefix + name: value for name, value in pairs}
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(message, stacklevel=2)
+
+
+@final
+class _WithParamNorm:
+    """A `StepWrapper` inside which the optimizer's steps record `param_norm`."""
+
+    def __init__(self, log: StepLog) -> None:
+        self.log = log
+
+    def __call__(self, run: Callable[[], Any], data: Any) -> Any:
+        self.log.wants_param_norm = True
+        try:
+            return run()
+        finally:
+            self.log.wants_param_norm = False
+
+
+# The histories whose last steps TensorBoard may still lack. Keras calls no hook once another
+# callback has raised, so those are written at the next read, the next run, or the exit.
+_WRITING: dict[History, ScalarWriter] = {}
+
+
+def _finish(history: History) -> None:
+    history.stop()
+    if writer := _WRITING.pop(history, None):
+        writer.close()
+
+
+@atexit.register
+def _finish_all() -> None:
+    for history in list(_WRITING):
+        _finish(history)

@@ -1,89 +1,93 @@
-"""A training step that undoes what a bad batch wrote into statistics and metrics.
+"""Undoes what a bad batch wrote into a model's state and its metrics.
 
-It works in the graph: the host sees neither the steps inside one execution nor each replica's own
-copy of a variable.
+It works inside the training step: the host sees neither the steps within one execution nor each
+replica's own copy of a variable.
 """
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, final
 
 import keras
-import tensorflow as tf
+from keras import ops
 
-from kerasmp import _keras, formats, gradients
-from kerasmp.models import calls, paths
-from kerasmp.scalers.journal import Journal
-
-
-def train_function(model: keras.Model, journals: Sequence[Journal]) -> Callable[..., Any]:
-    """A guarded twin of `model.train_function`. The model itself is left as it is."""
-    train_step = model.train_step
-
-    def guarded_step(data: Any) -> Any:
-        return _guarded(model, train_step, journals, data)
-
-    with _keras.patched(model, train_step=guarded_step, train_function=None):
-        model.make_train_function(force=True)
-        function = model.train_function
-
-    def call(iterator: Any) -> Any:
-        # A model's own `make_train_function` may look `train_step` up only when it is traced.
-        with _keras.patched(model, train_step=guarded_step):
-            return function(iterator)
-
-    return call
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor, Variable
+from kerasmp.callbacks import forward_state
+from kerasmp.step import forms
+from kerasmp.step.step_log import METRIC_FLAGS, StepLog
 
 
-@tf.autograph.experimental.do_not_convert
-def _guarded(
-    model: keras.Model, train_step: Callable[..., Any], journals: Sequence[Journal], data: Any
-) -> Any:
-    if not (tf.executing_eagerly() or tf.distribute.has_strategy()):
-        # Metrics and unbuilt layers get their variables while the step is traced, and these must
-        # be read before it runs. Under a strategy, `fit` has built them already.
-        run = tf.function(functools.partial(train_step, data)).get_concrete_function()
-    else:
-        run = functools.partial(train_step, data)
-        if not model.built:
-            with contextlib.suppress(NotImplementedError), calls.harmless(model):
-                calls.invoke(model, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
-    before = {id(v): _keras.local(v).read_value() for v in _watched(model)}
-    logs = run()
+@final
+class Rollback:
+    """A `StepWrapper`. A batch is bad if its loss is not finite, or if it spoils a layer's state.
 
-    bad = [journal.last_loss_was_bad() for journal in journals]
-    changes = []
-    for variable in _watched(model):
-        storage = _keras.local(variable)
+    A metric that a healthy batch spoils is put back alone, and flagged in the first log.
+    """
+
+    def __init__(self, model: keras.Model, logs: Sequence[StepLog]) -> None:
+        self.model = model
+        self.logs = logs
+        self._state: list[Variable] | None = None
+
+    def __call__(self, run: Callable[[], Any], data: Any) -> Any:
+        run = backend.with_variables_made(self.model, run, data)
+        if self._state is None:
+            self._state = forward_state.of(self.model)
+        before = {id(v): backend.snapshot(v) for v in (*self._state, *self.model.metrics_variables)}
+        logs = run()
+
+        metrics = keras_private.single_metrics(self.model)
+        groups = [self._state, *(metric.variables for metric in metrics)]
         # In an eager first step, a metric has only just got its variables.
-        old = before[id(variable)] if id(variable) in before else tf.zeros_like(storage)
-        new = storage.read_value()
-        changes.append((storage, old, new))
-        if formats.is_float(storage.dtype):
-            bad.append(~gradients.all_finite(tf.where(tf.math.is_finite(old), new, 0)))
-    votes = tf.cast(tf.reduce_any(bad), tf.float32)
-    undo = tf.distribute.get_replica_context().all_reduce("SUM", votes) > 0
-    for storage, old, new in changes:
-        storage.assign(tf.where(undo, old, new), read_value=False)
-    return _with_current_metrics(model, logs, undo)
+        olds = [
+            [before[id(v)] if id(v) in before else ops.zeros_like(v) for v in g] for g in groups
+        ]
+        spoiled = list(map(_is_spoiled, groups, olds))
+        for log in self.logs:
+            spoiled[0] = spoiled[0] | log.last_loss_was_bad()
+        votes = self.logs[0].replicas.on_any(backend.vector(spoiled))
+        undone = ops.unstack(votes | votes[0], len(groups))
+        for group, old, is_undone in zip(groups, olds, undone, strict=True):
+            forms.take_back(group, old, ~is_undone)
+        self._flag(votes[1:] & ~votes[0], len(metrics))
+        return _with_current_results(logs, metrics, undone[1:])
+
+    def mended_metrics(self) -> list[str]:
+        """The names of the flagged metrics. It waits for the device."""
+        flags = backend.to_numpy(self.logs[0].metric_flags)
+        metrics = keras_private.single_metrics(self.model)
+        return [metric.name for metric, flag in zip(metrics, flags, strict=False) if flag]
+
+    def clear_flags(self) -> None:
+        backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
+
+    def _flag(self, mended: Tensor, count: int) -> None:
+        padded = backend.vector([mended, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])
+        flags = self.logs[0].metric_flags
+        backend.write(flags, ops.maximum(backend.read(flags), padded[:METRIC_FLAGS]))
 
 
-def _watched(model: keras.Model) -> list[keras.Variable]:
-    statistics = [v for layer in paths.of(model).values() for v in paths.statistics_of(layer)]
-    return [*statistics, *model.metrics_variables]
+def _is_spoiled(variables: Sequence[Variable], before: Sequence[Tensor]) -> Tensor:
+    """Whether any element was finite and no longer is. A running minimum starts from Inf."""
+    pairs = [
+        pair for pair in zip(variables, before, strict=True) if formats.is_float(pair[0].dtype)
+    ]
+    old = backend.vector([*(value for _, value in pairs), 0.0])
+    new = backend.vector([*(backend.read(variable) for variable, _ in pairs), 0.0])
+    return ops.any(ops.isfinite(old) & ~ops.isfinite(new))
 
 
-def _with_current_metrics(model: keras.Model, logs: Any, undone: tf.Tensor) -> Any:
+def _with_current_results(
+    logs: Any, metrics: Sequence[keras.Metric], undone: Sequence[Tensor]
+) -> Any:
     if not isinstance(logs, dict):
         return logs
     logs = dict(logs)
-    for metric in model.metrics:
-        if getattr(metric, "built", True):
-            result = metric.result()
-            for key, value in (
-                result if isinstance(result, dict) else {metric.name: result}
-            ).items():
-                if tf.is_tensor(logs.get(key)):
-                    logs[key] = tf.where(undone, tf.cast(value, logs[key].dtype), logs[key])
+    for metric, is_undone in zip(metrics, undone, strict=True):
+        result = metric.result() if metric.variables else {}
+        for key, value in (result if isinstance(result, dict) else {metric.name: result}).items():
+            if ops.is_tensor(logs.get(key)):
+                value = ops.cast(value, formats.dtype_name(logs[key].dtype))
+                logs[key] = backend.where(is_undone, value, logs[key])
     return logs

@@ -1,6 +1,7 @@
 """Saves a copy of a model under another policy.
 
-The copy is loaded again and checked before it takes its name.
+The copy is loaded again and checked before it takes its name, so OUT may be IN: the model
+is then converted in place. A file that is replaced keeps its mode.
 """
 
 from pathlib import Path
@@ -9,10 +10,11 @@ import keras
 import numpy as np
 from absl import flags
 
-from kerasmp import _keras, errors, files
+from kerasmp._internal import files, keras_private, validation
+from kerasmp.backend import backend
 from kerasmp.cli import inputs
-from kerasmp.models import paths
-from kerasmp.models.convert import convert, mixed_or_float32
+from kerasmp.conversion import layer_paths
+from kerasmp.conversion.convert import convert, mixed_or_float32
 
 ARGUMENTS = ("IN.keras", "OUT.keras")
 
@@ -27,9 +29,10 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, source: str, target: str) -> int:
     if not values.policy:
         raise ValueError("`--policy` is required, such as `--policy mixed_float16`.")
+    backend.inspector()
     policy = mixed_or_float32(values.policy)
-    if Path(target).suffix != ".keras":
-        raise errors.invalid("OUT.keras", target, 'a file name that ends in ".keras"')
+    if Path(target).suffix.lower() != ".keras":
+        raise validation.invalid("OUT.keras", target, 'a file name that ends in ".keras"')
     with files.replacing(target) as draft:
         model = inputs.load_model(source)
         with inputs.blaming(f"Cannot convert {source}"):
@@ -52,11 +55,13 @@ def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
     if forgotten := [path for path, dtype in _dtypes(model).items() if found.get(path) != dtype]:
         raise ValueError(
             f"Keras rebuilds parts of {source} from code, and would forget the policy of "
-            f"{errors.listed(forgotten)}, so nothing was written. "
+            f"{validation.listed(forgotten)}, so nothing was written. "
             "Call `kerasmp.convert` after `load_model` instead."
         )
 
 
 def _dtypes(model: keras.Model) -> dict[str, str]:
-    layers = paths.of(model).items()
-    return {path: layer.compute_dtype for path, layer in layers if not _keras.is_graph(layer)}
+    layers = layer_paths.of(model).items()
+    return {
+        path: layer.compute_dtype for path, layer in layers if not keras_private.is_graph(layer)
+    }

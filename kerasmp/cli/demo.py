@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from absl import flags
 
-from kerasmp import errors, files, plotting, tables
+from kerasmp._internal import files, plotting, tables, validation
 from kerasmp.callbacks.logger import LossScaleLogger
 from kerasmp.cli import digits
+from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import NAMES, Policy
-from kerasmp.step.optimizer import wrap
 
 ARGUMENTS = ()
 
@@ -22,8 +22,8 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    epochs = errors.count("epochs", values.epochs)
-    policy = Policy(errors.one_of("policy", values.policy, NAMES))
+    epochs = validation.count("epochs", values.epochs)
+    policy = Policy(validation.one_of("policy", values.policy, NAMES))
     data = digits.load()
     plotting.require("`kerasmp demo`")
     with files.replacing(values.plot) as draft:

@@ -1,6 +1,7 @@
 """Finds what breaks a saved model in mixed precision.
 
 The exit status is 0 if the model is safe on the data, 1 if it is not, and 2 on a usage error.
+The data is read whole, so it must fit in memory; a few batches are enough.
 """
 
 import contextlib
@@ -9,11 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
-from kerasmp import files
-from kerasmp.cli import inputs
+from kerasmp._internal import files
+from kerasmp.backend import backend
+from kerasmp.cli import data_files, inputs
+from kerasmp.conversion.convert import mixed_or_float32
 from kerasmp.diagnosis import render
 from kerasmp.diagnosis.diagnose import diagnose
-from kerasmp.models.convert import mixed_or_float32
 
 ARGUMENTS = ("MODEL.keras",)
 
@@ -31,12 +33,13 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, model_path: str) -> int:
     if not values.data:
         raise ValueError("`--data` is required: a batch to run the model on, as .npz or .npy.")
+    backend.inspector()
     policy = mixed_or_float32(values.policy)
     if values.html:
         inputs.require_other_file(values.html, model_path, values.data)
     with files.replacing(values.html) if values.html else contextlib.nullcontext() as draft:
         model = inputs.load_model(model_path)
-        x, y = inputs.load_data(values.data, model)
+        x, y = data_files.load(values.data, model)
         with inputs.blaming(f"Cannot run {model_path} on {values.data}"):
             report = diagnose(model, x, y, policy=policy)
         if draft:

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from kerasmp import errors
+from kerasmp._internal import validation
 
 Split = tuple[np.ndarray, np.ndarray]
 
 
 def load() -> tuple[Split, Split]:
     """1,344 training and 453 test images, as rows of 64 values from 0 to 1, with their labels."""
-    datasets = errors.optional_import("sklearn.datasets", extra="demo", feature="`kerasmp demo`")
+    datasets = validation.optional_import(
+        "sklearn.datasets", extra="demo", feature="`kerasmp demo`"
+    )
     x, y = datasets.load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(x))
     x, y = (x[order] / 16).astype("float32"), y[order]

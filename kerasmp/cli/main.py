@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from kerasmp import errors, tables
+from kerasmp._internal import tables, validation
 from kerasmp._version import __version__
 from kerasmp.cli import convert, demo, diagnose
 from kerasmp.cli.bench import command as bench
@@ -34,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_overview())
         return 0
     try:
-        return _run(errors.one_of("command", name, _COMMANDS), rest)
-    except (ValueError, OSError, ImportError, flags.Error) as error:
+        return _run(validation.one_of("command", name, _COMMANDS), rest)
+    except (ValueError, OSError, ImportError, NotImplementedError, flags.Error) as error:
         print(f"kerasmp: error: {_one_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -65,7 +65,7 @@ def _overview() -> str:
     lines = [f"  {name:10}{_about(name).splitlines()[0]}" for name in _COMMANDS]
     return "\n".join(
         [
-            "Mixed-precision training for Keras 3 on TensorFlow.\n",
+            "Mixed-precision training for Keras 3, on TensorFlow, JAX and PyTorch.\n",
             "Usage: kerasmp COMMAND [flags]\n",
             *lines,
             "\n`kerasmp COMMAND --help` lists its flags, and `kerasmp --version` the version.",

@@ -1,17 +1,17 @@
-"""The entry point."""
+"""`diagnose`: checks its arguments, and leaves the model as it found it."""
 
 import contextlib
 from typing import Any
 
 import keras
 
-from kerasmp import _keras, errors
+from kerasmp._internal import keras_private, validation
+from kerasmp.conversion import batches
+from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.convert import mixed_or_float32, require_built, require_model
 from kerasmp.diagnosis.examination import Examination
 from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
-from kerasmp.models import batches
-from kerasmp.models.assignment import Assignment
-from kerasmp.models.convert import mixed_or_float32, require_built, require_model
 from kerasmp.policy import Policy
 
 
@@ -39,6 +39,14 @@ def diagnose(
         batch_size: For arrays. Use that of training, since gradients shrink as it grows.
         max_batches: All by default, or 100 of a dataset that does not tell its length.
 
+    Returns:
+        A `Report`.
+
+    Raises:
+        ValueError: If the data is empty or does not fit the model, or if the model has quantized
+            or 16-bit weights.
+        NotImplementedError: On JAX and PyTorch.
+
     >>> big = keras.initializers.Constant(300.0)
     >>> model = keras.Sequential([
     ...     keras.Input((1,)),
@@ -50,8 +58,10 @@ def diagnose(
     ('loud', ['loud'])
     """
     policy = mixed_or_float32(policy)
-    most = None if max_batches is None else errors.count("max_batches", max_batches)
-    data = batches.Batches(require_model(model), x, y, errors.count("batch_size", batch_size), most)
+    most = None if max_batches is None else validation.count("max_batches", max_batches)
+    data = batches.Batches(
+        require_model(model), x, y, validation.count("batch_size", batch_size), most
+    )
     first = next(iter(data))
     loss_function = _loss_function(model, loss, has_targets=first.y is not None)
     require_built(model, first.x)
@@ -68,9 +78,9 @@ def _loss_function(model: keras.Layer, loss: Any, *, has_targets: bool) -> Any:
         raise ValueError("`loss` needs targets. Pass `y`, or a dataset that yields `(x, y)` pairs.")
     if not isinstance(model, keras.Model):
         if loss is not None:
-            raise errors.invalid("model", model, "a `keras.Model` when there is a `loss`")
+            raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
         return None
     has_own = type(model).compute_loss is not keras.Model.compute_loss
     if has_targets and (loss is not None or model.loss is not None or has_own):
-        return _keras.loss_function(model, loss)
+        return keras_private.loss_function(model, loss)
     return None

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from kerasmp import errors, formats
+from kerasmp._internal import formats, validation
+from kerasmp.conversion import calls
+from kerasmp.conversion.batches import Batch
 from kerasmp.diagnosis.runs import Run
 from kerasmp.diagnosis.statistics import as_numpy
 from kerasmp.diagnosis.watcher import LOSS, Event
-from kerasmp.models import calls
-from kerasmp.models.batches import Batch
 
 _SINGULAR_AT_ZERO = ("Rsqrt", "RealDiv", "Reciprocal", "Log")
 
@@ -20,10 +20,15 @@ _SINGULAR_AT_ZERO = ("Rsqrt", "RealDiv", "Reciprocal", "Log")
 class Finding:
     """One thing that is wrong. `docs/diagnosis.md` lists the kinds.
 
-    Attributes:
+    Args:
+        kind: A word for programs, such as "activation_overflow".
         layer: The layer's path, or None where no layer is at fault.
         op: The TensorFlow op, or None where no single one is.
+        message: What happens there, and what helps.
         blocking: False for a risk that does no harm on this data, or that kerasmp's defaults avoid.
+
+    >>> Finding("bad_input", None, None, "`x` holds a NaN.").blocking
+    True
     """
 
     kind: str
@@ -47,21 +52,21 @@ def bad_input(batch: Batch, number: int) -> Finding | None:
     return None
 
 
-def float32_fails(true: Run) -> Finding | None:
-    if not true.finite:
-        event = origin_of_nonfinite(true)
+def float32_fails(reference: Run) -> Finding | None:
+    if not reference.finite:
+        event = origin_of_nonfinite(reference)
         layer, op = (event.path, event.op) if event else (None, None)
         message = (
             f"{op or 'The model'} gives Inf or NaN in float32 too, so precision is not the cause. "
             "Look for a log or root of a negative number, a division by zero, or bad weights."
         )
         return Finding("float32_nan", layer, op, message)
-    if true.first_bad_gradient:
+    if reference.first_bad_gradient:
         message = (
             "The loss is finite, but this gradient is Inf or NaN in float32 too. Look for an "
             "infinite derivative, such as that of the root or the norm of 0."
         )
-        return Finding("float32_nan", true.first_bad_gradient, None, message)
+        return Finding("float32_nan", reference.first_bad_gradient, None, message)
     return None
 
 
@@ -70,15 +75,15 @@ def origin_of_nonfinite(run: Run) -> Event | None:
     return ranked[0] if ranked else None
 
 
-def out_of_range(event: Event, true: Run, format: formats.Format, *, hidden: bool) -> Finding:
+def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden: bool) -> Finding:
     """`hidden`: the layer's output is finite all the same."""
-    reached = [e for e in true.watcher.events if event.path in e.touched]
+    reached = [e for e in reference.watcher.events if event.path in e.touched]
     twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or reached
     size = max((e.peak for e in twins if math.isfinite(e.peak)), default=None)
     beyond = f"beyond {format.name}'s largest number, {format.largest:,.6g}"
     if size:
         beyond = f"{size:,.0f}, {beyond}" if size < 1e8 else f"{size:.3g}, {beyond}"
-    tiny = true.watcher.tiny_constants.get(event.path)
+    tiny = reference.watcher.tiny_constants.get(event.path)
     if tiny and (size is None or event.op in _SINGULAR_AT_ZERO):
         kind = "constant_out_of_range"
         message = f"The constant {tiny:.3g} rounds to 0, and {event.op} then gives Inf or NaN."
@@ -127,11 +132,14 @@ def rounded_ids(
     batch: Batch, carriers: list[str], format: formats.Format, *, blocking: bool
 ) -> Finding | None:
     for tensor in calls.floats_in(batch.x) if carriers else ():
-        ids, rounded = as_numpy(tensor), as_numpy(tf.cast(tensor, format.name)).astype(np.float32)
+        ids, rounded = (
+            as_numpy(tensor),
+            as_numpy(keras.ops.cast(tensor, format.name)).astype(np.float32),
+        )
         wrong = (ids == np.round(ids)) & (rounded != ids)
         if wrong.any():
             message = (
-                f"Ids travel as floats through {errors.listed(carriers)}, where {format.name} "
+                f"Ids travel as floats through {validation.listed(carriers)}, where {format.name} "
                 f"turns {ids[wrong][0]:.0f} into {rounded[wrong][0]:.0f}. Feed them as integers, "
                 "or use `kerasmp.convert`, which keeps those layers in float32."
             )

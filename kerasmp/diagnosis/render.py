@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasmp import formats, plotting, tables
+from kerasmp._internal import formats, plotting, tables
 
 Plain = dict[str, Any]
 

@@ -13,13 +13,20 @@ from kerasmp.diagnosis.statistics import LayerStatistics
 class Report:
     """What `diagnose` found. Print it, or end a notebook cell with it.
 
-    Attributes:
+    Args:
+        model: The model's name.
+        policy: The name of the policy that was tried.
         findings: What is wrong, first cause first.
         first_nonfinite: The path of the first layer that turns finite input into Inf or NaN.
         keep_float32: The layers to keep in float32, ready for `convert` and checked by a run.
         loss_scale: The recommended scale, where there is a loss.
         layers: The statistics of each layer's activations and gradients, by path.
         notes: How the cure fared, and what was not examined.
+
+    >>> import keras, kerasmp
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> kerasmp.diagnose(model, [[1.0]]).ok
+    True
     """
 
     model: str
@@ -37,7 +44,7 @@ class Report:
         return not any(finding.blocking for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, for JSON."""
+        """Returns the report as plain values, for JSON."""
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         plain["findings"] = [dataclasses.asdict(finding) for finding in self.findings]
         plain["layers"] = {
@@ -50,7 +57,14 @@ class Report:
         return {"format_version": 1, "ok": self.ok, **plain}
 
     def plot(self) -> Any:
-        """Each layer's exponent histogram against the format's range, as a Matplotlib figure."""
+        """Draws each layer's histogram of exponents against the format's range.
+
+        Returns:
+            A Matplotlib figure.
+
+        Raises:
+            ImportError: Without Matplotlib.
+        """
         return render.figure(self.to_dict())
 
     def __repr__(self) -> str:

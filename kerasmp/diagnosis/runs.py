@@ -9,25 +9,32 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from kerasmp import _keras, formats, gradients
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor
+from kerasmp.conversion import calls, layer_paths
+from kerasmp.conversion.batches import Batch
 from kerasmp.diagnosis import statistics
 from kerasmp.diagnosis.statistics import LayerStatistics
 from kerasmp.diagnosis.watcher import LOSS, Event, Watcher
-from kerasmp.models import calls, paths
-from kerasmp.models.batches import Batch
+from kerasmp.step import gradients
+from kerasmp.step.forms import Branching
 
 _OUTPUT_SAMPLE = 2**16
 
 
 class Case(NamedTuple):
+    """A batch, and the mode in which the model is called on it."""
+
     batch: Batch
     training: bool
 
 
 @dataclasses.dataclass
 class Run:
+    """What is kept of one run."""
+
     watcher: Watcher
     outputs: list[np.ndarray]
     loss: float | None
@@ -40,13 +47,17 @@ class Run:
 
 
 class Runner:
-    def __init__(self, model: keras.Layer, layers: paths.Layers, format: formats.Format) -> None:
-        self.loss: Callable[..., tf.Tensor] | None = None
+    """Runs a model under whatever policies its layers have at that moment."""
+
+    def __init__(
+        self, model: keras.Layer, layers: layer_paths.Layers, format: formats.Format
+    ) -> None:
+        self.loss: Callable[..., Tensor] | None = None
         self.operations: dict[str, keras.Operation] = dict(layers)
         for path, layer in layers.items():
-            prefix = "" if path == paths.ROOT else f"{path}/"
-            for node in _keras.operation_nodes(layer):
-                self.operations[paths.unique(prefix + node.name, self.operations)] = node
+            prefix = "" if path == layer_paths.ROOT else f"{path}/"
+            for node in keras_private.operation_nodes(layer):
+                self.operations[layer_paths.unique(prefix + node.name, self.operations)] = node
         self._model = model
         self._layers = layers
         self._format = format
@@ -63,27 +74,33 @@ class Runner:
         x, y, sample_weight = case.batch
         watcher, backward = Watcher(self.operations, limit), _Backward(self._format, tally)
         with_gradients = scale is not None and self.loss is not None
-        tape = tf.GradientTape()
+        tape = backend.inspector().gradient_tape()
 
-        def on_output(path: str, tensor: tf.Tensor) -> tf.Tensor:
+        def on_output(path: str, tensor: Tensor) -> Tensor:
             if tally is not None:
                 tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
             return backward.tap(path, tensor) if with_gradients else tensor
 
         watcher.on_output = on_output
         watcher.mark_inputs(case.batch)
-        with calls.harmless(self._model), tape if with_gradients else contextlib.nullcontext():
-            with calls.hooked(self.operations, watcher.on_call), _keras.watching_ops(watcher.on_op):
-                outputs = calls.invoke(self._model, x, case.training)
+        with (
+            backend.inspector().harmless(self._model),
+            tape if with_gradients else contextlib.nullcontext(),
+        ):
+            with (
+                calls.hooked(self.operations, watcher.on_call),
+                backend.inspector().watching_ops(watcher.on_op),
+            ):
+                outputs = keras_private.call(self._model, x, case.training)
                 watcher.stack.append(LOSS)
                 loss = self.loss and self.loss(x, y, outputs, sample_weight, case.training)
-            scaled = formats.widen(loss) * scale if with_gradients else None
+            scaled = formats.to_float32(loss) * scale if with_gradients else None
 
         ends = calls.floats_in([outputs, loss])
         run = Run(
             watcher,
             [statistics.sample(tensor, _OUTPUT_SAMPLE) for tensor in calls.floats_in(outputs)],
-            None if loss is None else float(tf.reduce_sum(formats.widen(loss))),
+            None if loss is None else float(keras.ops.sum(formats.to_float32(loss))),
             all(math.isfinite(statistics.peak(tensor)) for tensor in ends),
             watcher.events_of(ends),
         )
@@ -101,36 +118,42 @@ class _Backward:
         self._passed: list[tuple[tuple[str, int], float]] = []
         self._taps: dict[str, int] = defaultdict(int)
 
-    def tap(self, path: str, tensor: tf.Tensor) -> tf.Tensor:
+    def tap(self, path: str, tensor: Tensor) -> Tensor:
         key = path, self._taps[path]
         self._taps[path] += 1
 
         def note(grad: Any) -> Any:
-            values = gradients.values_of(grad)
+            values = backend.values_of(grad)
             self._passed.append((key, statistics.peak(values)))
             if self._tally is not None:
                 self._tally[path].gradients.add(values, self._format)
             return grad
 
-        tapped = _keras.with_gradient_hook(tensor, note)
+        tapped = backend.inspector().with_gradient_hook(tensor, note)
         # Cross-entropy reads the logits, so a softmax's own output gets no gradient.
-        if (logits := _keras.logits_of(tensor)) is not None:
-            _keras.attach_logits(tapped, _keras.with_gradient_hook(logits, note))
+        if (logits := keras_private.logits_of(tensor)) is not None:
+            keras_private.attach_logits(
+                tapped, backend.inspector().with_gradient_hook(logits, note)
+            )
         return tapped
 
     def finish(
-        self, run: Run, tape: tf.GradientTape, loss: tf.Tensor, scale: float, layers: paths.Layers
+        self, run: Run, tape: Any, loss: Tensor, scale: float, layers: layer_paths.Layers
     ) -> None:
         weights = {
-            path: [_keras.local(w) for w in _keras.own_weights(layer) if w.trainable]
+            path: [
+                backend.inspector().differentiable(w)
+                for w in keras_private.own_weights(layer)
+                if w.trainable
+            ]
             for path, layer in layers.items()
         }
         grads = tape.gradient(loss, weights)
         of_weights = {}
         for path, own in grads.items():
-            if values := [gradients.summed_rows(grad) for grad in own if grad is not None]:
+            if values := [backend.summed_rows(grad) for grad in own if grad is not None]:
                 of_weights[path] = float(np.max([statistics.peak(value) for value in values]))
-                norms = gradients.norms(values, tf.constant(scale, tf.float32))
+                norms = gradients.norms(list(map(formats.to_float32, values)), scale, Branching())
                 run.weight_gradient_norms[path] = float(gradients.global_norm(norms))
 
         # A bad gradient at a layer's output was made by the layer that the pass left just before.

@@ -7,17 +7,17 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from kerasmp.formats import Format
-
-
-def as_numpy(tensor: tf.Tensor) -> np.ndarray:
-    """Without a copy, where that works: it does not for a bfloat16 scalar."""
-    return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
+from kerasmp._internal.formats import Format
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor
 
 
-def peak(tensor: tf.Tensor) -> float:
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    return backend.inspector().as_numpy(tensor)
+
+
+def peak(tensor: Tensor) -> float:
     """The largest magnitude; Inf or NaN if there is one.
 
     Floats without their sign are ordered as their bits are, and NumPy is slow on 16-bit floats.
@@ -31,7 +31,7 @@ def peak(tensor: tf.Tensor) -> float:
     return float(np.array(largest, f"i{size}").view(values.dtype))
 
 
-def sample(tensor: tf.Tensor, most: int) -> np.ndarray:
+def sample(tensor: Tensor, most: int) -> np.ndarray:
     """Values from the same places of any tensor of this size."""
     flat = as_numpy(tensor).reshape(-1)
     return (flat if flat.size <= most else flat[_places(flat.size, most)]).astype(np.float64)
@@ -42,12 +42,12 @@ def _places(size: int, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(size, size=count)
 
 
-def relative_error(found: list[np.ndarray], true: list[np.ndarray], limit: float) -> float:
+def relative_error(found: list[np.ndarray], reference: list[np.ndarray], limit: float) -> float:
     """The worst of several tensors. Masks and other values at or below `-limit` do not count."""
-    if [a.shape for a in found] != [b.shape for b in true]:
+    if [a.shape for a in found] != [b.shape for b in reference]:
         return math.inf
     worst = 0.0
-    for a, b in zip(found, true, strict=True):
+    for a, b in zip(found, reference, strict=True):
         counted = np.isfinite(b) & ~((b <= -limit) & (a == -np.inf))
         a, b = a[counted], b[counted]
         if not np.isfinite(a).all():
@@ -86,7 +86,7 @@ class Distribution:
     def peak(self) -> float:
         return max(self.max, -self.min, 0.0)
 
-    def add(self, tensor: tf.Tensor, format: Format) -> None:
+    def add(self, tensor: Tensor, format: Format) -> None:
         flat = as_numpy(tensor).reshape(-1)
         # In pieces, so that the temporary arrays stay small beside the tensor.
         for start in range(0, flat.size, 2**18):

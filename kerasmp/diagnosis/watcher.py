@@ -11,11 +11,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from kerasmp import _keras, errors, formats
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor
+from kerasmp.conversion import calls, layer_paths
 from kerasmp.diagnosis import statistics
-from kerasmp.models import calls, paths
 
 LOSS = "(loss)"
 _SAMPLE = 512
@@ -64,8 +65,8 @@ class Watcher:
         self.tiny_constants: dict[str, float] = {}  # By layer: one that float16 rounds to zero.
         self.narrow_loss_op: str | None = None
         self.saw_random_ops = False
-        self.on_output: Callable[[str, tf.Tensor], tf.Tensor] = lambda _, tensor: tensor
-        self.stack = [paths.ROOT]
+        self.on_output: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor
+        self.stack = [layer_paths.ROOT]
         self._operations = operations
         self._limit = limit
         self._marks: dict[int, _Mark] = defaultdict(_Mark)
@@ -77,7 +78,7 @@ class Watcher:
         for tensor in calls.tensors_in(x):
             size = statistics.peak(tensor) if formats.is_float(tensor.dtype) else 0.0
             events = () if self._within(size) else (self._event("Input", "input", size),)
-            self._marks[_keras.tensor_id(tensor)] = _Mark("input", events)
+            self._marks[backend.inspector().tensor_id(tensor)] = _Mark("input", events)
 
     def events_of(self, structure: Any) -> list[Event]:
         return _events(map(self._mark, calls.floats_in(structure)))
@@ -85,8 +86,8 @@ class Watcher:
     def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if self._paused:
             return
-        inputs = tf.nest.flatten(list(inputs))
-        marks = [self._mark(value) for value in inputs if isinstance(value, tf.Tensor)]
+        inputs = keras.tree.flatten(list(inputs))
+        marks = [self._mark(value) for value in inputs if backend.inspector().is_dense(value)]
         makers = frozenset().union(*(mark.makers for mark in marks))
         sources = {mark.source for mark in marks}
         source = "activation" if sources & {"input", "activation"} else "constant"
@@ -107,10 +108,12 @@ class Watcher:
                     blamed = "constant"
                 events = inherited or [self._event(op, blamed, size, makers)]
                 if op == "Cast" and not inherited:
-                    self._casts[_keras.tensor_id(output)] = events[0]
-            elif output.dtype == tf.variant:
+                    self._casts[backend.inspector().tensor_id(output)] = events[0]
+            elif formats.dtype_name(output.dtype) == "variant":
                 events = inherited
-            self._marks[_keras.tensor_id(output)] = _Mark(source, tuple(events), makers)
+            self._marks[backend.inspector().tensor_id(output)] = _Mark(
+                source, tuple(events), makers
+            )
             if self.stack[-1] == LOSS and formats.is_16_bit(output.dtype):
                 self.narrow_loss_op = self.narrow_loss_op or (None if op in _NO_ARITHMETIC else op)
         for event in inherited:
@@ -124,13 +127,13 @@ class Watcher:
         given = calls.floats_in((args, kwargs))
         for tensor in given:
             # Keras casts a layer's inputs just before its `call`.
-            cast = self._casts.pop(_keras.tensor_id(tensor), None)
+            cast = self._casts.pop(backend.inspector().tensor_id(tensor), None)
             if cast and tensor.dtype.name == getattr(operation, "compute_dtype", None):
                 cast.path, first = path, min(first, self.events.index(cast))
         for event in self.events_of(given):
             event.touched.add(path)
         # Dropout draws other masks in other dtypes, and then no two runs could be compared.
-        if isinstance(operation, keras.Layer) and _keras.draws_random_numbers(operation):
+        if isinstance(operation, keras.Layer) and keras_private.draws_random_numbers(operation):
             kwargs = kwargs | ({"training": False} if kwargs.get("training") else {})
         makers = frozenset().union(*(self._mark(tensor).makers for tensor in given))
         self.stack.append(path)
@@ -154,21 +157,21 @@ class Watcher:
         self.calls[path, self._counts[path]] = Call(path, samples, inside, escaped, harmful, makers)
         self._counts[path] += 1
 
-    def _pass_on(self, path: str, tensor: tf.Tensor) -> tf.Tensor:
+    def _pass_on(self, path: str, tensor: Tensor) -> Tensor:
         mark, operation = self._mark(tensor), self._operations[path]
-        if isinstance(operation, keras.Layer) and not paths.children(operation):
+        if isinstance(operation, keras.Layer) and not layer_paths.children(operation):
             mark = dataclasses.replace(mark, makers=frozenset([path]))
         self._paused = True
         try:
             tensor = self.on_output(path, tensor)
         finally:
             self._paused = False
-        self._marks[_keras.tensor_id(tensor)] = mark
+        self._marks[backend.inspector().tensor_id(tensor)] = mark
         return tensor
 
     def _constants(self, inputs: Iterable[Any]) -> list[float]:
         """The magnitudes of an op's inputs that come from neither the data nor the weights."""
-        sizes = [abs(float(value)) for value in inputs if errors.is_number(value)]
+        sizes = [abs(float(value)) for value in inputs if validation.is_number(value)]
         tensors = [t for t in calls.floats_in(list(inputs)) if self._mark(t).source == "constant"]
         return sizes + [statistics.peak(tensor) for tensor in tensors]
 
@@ -178,8 +181,8 @@ class Watcher:
         self.events.append(Event(self.stack[-1], op, source, peak, makers, {self.stack[-1]}))
         return self.events[-1]
 
-    def _mark(self, tensor: tf.Tensor) -> _Mark:
-        return self._marks[_keras.tensor_id(tensor)]
+    def _mark(self, tensor: Tensor) -> _Mark:
+        return self._marks[backend.inspector().tensor_id(tensor)]
 
     def _within(self, size: float) -> bool:
         return size <= self._limit and math.isfinite(size)
@@ -189,10 +192,10 @@ def _events(marks: Iterable[_Mark]) -> list[Event]:
     return list(dict.fromkeys(event for mark in marks for event in mark.events))
 
 
-def _is_mask(tensor: tf.Tensor, limit: float) -> bool:
+def _is_mask(tensor: Tensor, limit: float) -> bool:
     """Out of range on the negative side only, as the -1e9 of an attention mask is."""
     return bool(statistics.as_numpy(tensor).astype(np.float32).max() <= limit)
 
 
-def _largest(tensor: tf.Tensor) -> float:
+def _largest(tensor: Tensor) -> float:
     return formats.FORMATS.get(tensor.dtype.name, formats.FLOAT32).largest

@@ -1,1 +1,1 @@
-"""Loss scalers: their rules, their variables and the record of their steps."""
+"""Loss scalers: their rules, and the variables behind them."""

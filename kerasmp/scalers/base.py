@@ -2,16 +2,18 @@
 
 import abc
 import copy
+import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from kerasmp import _keras, errors
-from kerasmp.replicas import Replicas
-from kerasmp.scalers.journal import Journal
+from kerasmp._internal import formats, validation
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gate, Tensor
+from kerasmp.backend.replicas import Replicas
 
 State = dict[str, Any]
 ScalerT = TypeVar("ScalerT", bound="LossScaler")
@@ -19,8 +21,18 @@ ScalerT = TypeVar("ScalerT", bound="LossScaler")
 _COUNTERS = {"grad_norm": 0.0, "steps": 0, "skipped_steps": 0, "consecutive_skips": 0}
 
 
+@final
 class Stats:
-    """What a rule may know about a step."""
+    """What `LossScaler.next_state` is told about a step.
+
+    Args:
+        finite: A boolean tensor: whether all gradients were finite.
+        max_abs: A function that measures the attribute of that name.
+
+    >>> stats = Stats(ops.convert_to_tensor(False), lambda: ops.ones(()))
+    >>> float(ops.where(stats.finite, 1024.0, 512.0))
+    512.0
+    """
 
     def __init__(self, finite: Any, max_abs: Callable[[], Any]) -> None:
         self.finite = finite
@@ -36,40 +48,61 @@ class LossScaler(abc.ABC):
     """The loss scale and the counters of one optimizer.
 
     A subclass gives only its rule: `initial_state`, `next_state` and `get_config`. Read the
-    properties with `float()` and `int()`; inside a `tf.function` they are tensors.
+    properties with `float()` and `int()`; in a traced function they are tensors. A copy or a pickle
+    has the values of that moment, and belongs to no optimizer until it is given to `wrap`.
+
+    >>> class OnlyDown(LossScaler):
+    ...     def initial_state(self):
+    ...         return {"scale": 1024.0}
+    ...     def next_state(self, state, stats):
+    ...         return {"scale": ops.where(stats.finite, state["scale"], state["scale"] / 2)}
+    ...     def get_config(self):
+    ...         return {}
+    >>> float(OnlyDown().scale)
+    1024.0
     """
 
+    # Class attributes, so that a subclass need not call `super().__init__`.
     _variables: "ScalerVariables | None" = None
+    _copied: tuple[State, State] | None = None  # The original's state and counters.
 
     @abc.abstractmethod
     def initial_state(self) -> State:
-        """A dict of scalars that includes `scale`."""
+        """Returns a dict of scalars that includes `scale`."""
 
     @abc.abstractmethod
     def next_state(self, state: State, stats: Stats) -> State:
-        """The state after a step: a pure function of tensors. Use `keras.ops.where`, not `if`."""
+        """The rule: a pure function of tensors. Use `keras.ops.where`, not `if`.
+
+        Args:
+            state: The state before the step, with the keys of `initial_state()`.
+            stats: What the step found.
+
+        Returns:
+            The state after the step, with the same keys.
+        """
 
     @abc.abstractmethod
     def get_config(self) -> dict[str, Any]:
-        """The constructor's arguments."""
+        """Returns the constructor's arguments."""
 
     @classmethod
     def from_config(cls: type[ScalerT], config: dict[str, Any]) -> ScalerT:
+        """Returns a new scaler, given the result of `get_config`."""
         return cls(**config)
 
     @property
     def scale(self) -> Any:
         """The factor for the next loss."""
         if self._variables is None:
-            return np.float32(self.initial_state()["scale"])
-        return _read(self._variables.state["scale"])
+            return self._first_values()[0]["scale"][()]
+        return backend.snapshot(self._variables.state["scale"])
 
     @property
     def grad_norm(self) -> Any:
         """The last step's global norm, unscaled and before clipping. NaN if it was skipped."""
-        if self._variables is None:
-            return np.float32(0)
-        return tf.where(self.consecutive_skips > 0, np.nan, self._counter("grad_norm"))
+        where = np.where if self._variables is None else backend.where
+        return where(self.consecutive_skips > 0, math.nan, self._counter("grad_norm"))
 
     @property
     def steps(self) -> Any:
@@ -78,45 +111,68 @@ class LossScaler(abc.ABC):
 
     @property
     def skipped_steps(self) -> Any:
+        """The steps that were skipped so far."""
         return self._counter("skipped_steps")
 
     @property
     def consecutive_skips(self) -> Any:
+        """The steps that were skipped since the last that was not."""
         return self._counter("consecutive_skips")
 
     def _counter(self, name: str) -> Any:
-        return np.int64(0) if self._variables is None else _read(self._variables.counters[name])
+        if self._variables is None:
+            return self._first_values()[1][name][()]
+        return backend.snapshot(self._variables.counters[name])
+
+    def _first_values(self) -> tuple[State, State]:
+        state, counters = self._copied or (self.initial_state(), _COUNTERS)
+        return _typed(state), _typed(counters)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._variables is None:
+            return vars(self)
+        groups = self._variables.state, self._variables.counters
+        values = tuple({name: backend.to_numpy(v) for name, v in g.items()} for g in groups)
+        return vars(self) | {"_variables": None, "_copied": values}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value!r}" for key, value in self.get_config().items())
         return f"{type(self).__name__}({settings})"
 
 
+@final
 class ScalerVariables:
     """The variables behind a scaler, made when an optimizer takes it."""
 
     def __init__(self, scaler: LossScaler, replicas: Replicas) -> None:
         with replicas.creating():
-            self.state = _make(scaler.initial_state())
-            self.counters = _make(_COUNTERS)
-        self.journal = Journal(replicas)
-        self._scaler = scaler
+            self.state, self.counters = map(_make, scaler._first_values())  # noqa: SLF001
+        self.scaler = scaler
         scaler._variables = self  # noqa: SLF001
 
-    def tell(self, stats: Stats, *, bad_loss: tf.Tensor, applied: tf.Tensor) -> None:
+    def all(self) -> list[keras.Variable]:
+        return [*self.state.values(), *self.counters.values()]
+
+    def note_norm(self, norm: Tensor, only_if: Gate) -> None:
+        if only_if is not None:
+            norm = backend.where(only_if, norm, backend.read(self.counters["grad_norm"]))
+        backend.write(self.counters["grad_norm"], norm)
+
+    def advance(self, stats: Stats, *, bad_loss: Tensor, applied: Tensor) -> None:
         """Moves the rule and the counters on by one step."""
-        state = {name: _read(variable) for name, variable in self.state.items()}
-        proposed = self._scaler.next_state(dict(state), stats)
+        state = {name: backend.snapshot(variable) for name, variable in self.state.items()}
+        proposed = self.scaler.next_state(dict(state), stats)
         # A loss that is already NaN or Inf is not the scale's fault.
         blameless = bad_loss & ~stats.finite
         for name, old in state.items():
             if proposed[name] is not old:
-                new = tf.cast(proposed[name], old.dtype)
-                self.state[name].assign(tf.where(blameless, old, new))
-        skipped = tf.cast(~applied, tf.int64)
-        self.counters["steps"].assign(self._scaler.steps + 1)
-        self.counters["skipped_steps"].assign(self._scaler.skipped_steps + skipped)
-        self.counters["consecutive_skips"].assign((self._scaler.consecutive_skips + 1) * skipped)
+                new = ops.cast(proposed[name], formats.dtype_name(old.dtype))
+                backend.write(self.state[name], backend.where(blameless, old, new))
+        skipped = ops.cast(~applied, backend.count_dtype)
+        backend.add(self.counters["steps"], 1)
+        backend.add(self.counters["skipped_steps"], skipped)
+        in_a_row = self.counters["consecutive_skips"]
+        backend.write(in_a_row, (backend.read(in_a_row) + 1) * skipped)
 
 
 def require_usable(scaler: LossScaler) -> None:
@@ -132,9 +188,9 @@ def require_usable(scaler: LossScaler) -> None:
             f'`{name}.initial_state()` must return a dict of scalars that includes "scale". '
             f"Received: {initial!r}."
         )
-    errors.positive("scale", float(initial["scale"]))
-    state = {key: tf.constant(value) for key, value in _typed(initial).items()}
-    proposed = scaler.next_state(state, Stats(tf.constant(True), lambda: tf.ones(())))
+    validation.positive("scale", float(initial["scale"]))
+    state = {key: ops.convert_to_tensor(value) for key, value in _typed(initial).items()}
+    proposed = scaler.next_state(state, Stats(ops.convert_to_tensor(True), lambda: ops.ones(())))
     if set(proposed) != set(initial):
         raise ValueError(
             f"`{name}.next_state()` must return the keys of `initial_state()`, {sorted(initial)}. "
@@ -146,33 +202,24 @@ def variables_of(scaler: LossScaler) -> ScalerVariables | None:
     return scaler._variables  # noqa: SLF001
 
 
-def journal_of(scaler: LossScaler) -> Journal:
-    variables = variables_of(scaler)
-    if variables is None:
-        raise ValueError(
-            f"No optimizer uses this scaler yet. Received: scaler={scaler!r}. "
-            "Pass `optimizer.scaler`, where `optimizer = kerasmp.wrap(...)`."
-        )
-    return variables.journal
-
-
-def fresh_copy(scaler: ScalerT) -> ScalerT:
+def unused(scaler: ScalerT) -> ScalerT:
+    """The scaler itself if it has never served, and otherwise a new one with its settings."""
+    if scaler._variables is None and scaler._copied is None:  # noqa: SLF001
+        return scaler
     return type(scaler).from_config(copy.deepcopy(scaler.get_config()))
 
 
 def _typed(values: State) -> dict[str, np.ndarray]:
-    """Whole numbers are int64 and the rest float32, as is the scale however it is written."""
-    dtypes = {"b": "bool", "i": "int64", "u": "int64"}
+    """Whole numbers are counts and the rest float32, as is the scale however it is written."""
+    dtypes = {"b": "bool", "i": backend.count_dtype, "u": backend.count_dtype}
     kinds = {name: np.asarray(value).dtype.kind for name, value in values.items()} | {"scale": "f"}
     return {name: np.asarray(v, dtypes.get(kinds[name], "float32")) for name, v in values.items()}
 
 
 def _make(values: State) -> dict[str, keras.Variable]:
     return {
-        name: keras.Variable(value, dtype=value.dtype, name=name, trainable=False, autocast=False)
-        for name, value in _typed(values).items()
+        name: keras.Variable(
+            v.copy(), dtype=v.dtype.name, name=name, trainable=False, autocast=False
+        )
+        for name, v in values.items()
     }
-
-
-def _read(variable: keras.Variable) -> tf.Tensor:
-    return tf.convert_to_tensor(_keras.local(variable))

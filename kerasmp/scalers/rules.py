@@ -7,7 +7,7 @@ from typing import Any, final
 import keras
 from keras import ops
 
-from kerasmp import errors
+from kerasmp._internal import validation
 from kerasmp.scalers.base import LossScaler, State, Stats
 
 # The floor keeps a run of bad steps from taking the scale to 0, from where 0/0 follows. It is
@@ -17,23 +17,33 @@ MAX_SCALE = 2.0**24
 
 
 def _bounds(initial: Any, low: Any, high: Any) -> tuple[float, float, float]:
-    initial = errors.positive("initial_scale", initial)
-    low, high = errors.positive("min_scale", low), errors.positive("max_scale", high)
+    initial = validation.positive("initial_scale", initial)
+    low, high = validation.positive("min_scale", low), validation.positive("max_scale", high)
     if low > high:
-        raise errors.invalid("min_scale", low, f"at most `max_scale`, which is {high:g}")
+        raise validation.invalid("min_scale", low, f"at most `max_scale`, which is {high:g}")
     if not low <= initial <= high:
         expected = f"between `min_scale` ({low:g}) and `max_scale` ({high:g}); move it or the bound"
-        raise errors.invalid("initial_scale", initial, expected)
+        raise validation.invalid("initial_scale", initial, expected)
     return initial, low, high
 
 
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class StaticScaler(LossScaler):
-    """A scale that never changes. Steps with non-finite gradients are still skipped."""
+    """A scale that never changes. Steps with non-finite gradients are still skipped.
+
+    Args:
+        scale: The factor for every loss.
+
+    Raises:
+        ValueError: If it is not a positive number that float32 can hold.
+
+    >>> float(StaticScaler(128).scale)
+    128.0
+    """
 
     def __init__(self, scale: float) -> None:
-        self._scale = errors.positive("scale", scale)
+        self._scale = validation.positive("scale", scale)
 
     def initial_state(self) -> State:
         return {"scale": self._scale}
@@ -61,6 +71,12 @@ class DynamicScaler(LossScaler):
         hysteresis: Overflows in a row before the first backoff.
         recovery_steps: Replaces `growth_steps` while the scale is more than one backoff below the
             highest that has worked. With None, the rule is stock Keras's.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the first scale outside the bounds.
+
+    >>> float(DynamicScaler(1024, growth_steps=100).scale)
+    1024.0
     """
 
     def __init__(
@@ -78,12 +94,12 @@ class DynamicScaler(LossScaler):
         self.initial_scale, self.min_scale, self.max_scale = _bounds(
             initial_scale, min_scale, max_scale
         )
-        self.growth_steps = errors.count("growth_steps", growth_steps)
-        self.growth_factor = errors.between("growth_factor", growth_factor, 1)
-        self.backoff_factor = errors.between("backoff_factor", backoff_factor, 0, 1)
-        self.hysteresis = errors.count("hysteresis", hysteresis)
+        self.growth_steps = validation.count("growth_steps", growth_steps)
+        self.growth_factor = validation.between("growth_factor", growth_factor, 1)
+        self.backoff_factor = validation.between("backoff_factor", backoff_factor, 0, 1)
+        self.hysteresis = validation.count("hysteresis", hysteresis)
         self.recovery_steps = (
-            None if recovery_steps is None else errors.count("recovery_steps", recovery_steps)
+            None if recovery_steps is None else validation.count("recovery_steps", recovery_steps)
         )
 
     def initial_state(self) -> State:
@@ -143,6 +159,18 @@ class LogMaxScaler(LossScaler):
     `2**floor(16 - mean(x) - z * deviation(x))`, where z is the normal quantile of
     `overflow_probability`. Activation gradients can overflow unseen, so an overflow also sets a
     ceiling of half the scale, which doubles after each 1,000 finite steps.
+
+    Args:
+        initial_scale: The scale until a gradient has been seen.
+        overflow_probability: The share of steps that may overflow.
+        min_scale: The scale's floor.
+        max_scale: Its ceiling.
+
+    Raises:
+        ValueError: If an argument is out of its range, or the first scale outside the bounds.
+
+    >>> float(LogMaxScaler(overflow_probability=1e-4).scale)
+    32768.0
     """
 
     def __init__(
@@ -156,7 +184,7 @@ class LogMaxScaler(LossScaler):
         self.initial_scale, self.min_scale, self.max_scale = _bounds(
             initial_scale, min_scale, max_scale
         )
-        self.overflow_probability = errors.between(
+        self.overflow_probability = validation.between(
             "overflow_probability", overflow_probability, 0, 1
         )
 
@@ -222,12 +250,12 @@ def get(loss_scale: Any, compute_dtype: str) -> LossScaler:
     """The scaler that a `loss_scale` argument stands for."""
     if isinstance(loss_scale, LossScaler):
         return loss_scale
-    if errors.is_number(loss_scale):
-        return StaticScaler(errors.positive("loss_scale", loss_scale))
+    if validation.is_number(loss_scale):
+        return StaticScaler(validation.positive("loss_scale", loss_scale))
     names = ("auto", "dynamic", "logmax")
     if not isinstance(loss_scale, str) or loss_scale not in names:
         expected = '"auto", "dynamic", "logmax", a positive number or a LossScaler'
-        raise errors.invalid("loss_scale", loss_scale, expected, names)
+        raise validation.invalid("loss_scale", loss_scale, expected, names)
     if loss_scale == "logmax":
         return LogMaxScaler()
     # bfloat16 has float32's range. Under float32, single layers may still be float16.

@@ -1,1 +1,1 @@
-"""The training step. `algorithm.py` has it on one screen."""
+"""The step, with no backend in it. Start at `algorithm.py`."""

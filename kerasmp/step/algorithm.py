@@ -1,73 +1,111 @@
 """One step, in order. Each line calls the module that owns the job."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import final
 
-import keras
-import tensorflow as tf
+from keras.optimizers import Optimizer
 
-from kerasmp.graphs import Map, one_by_one
-from kerasmp.replicas import Replicas, Shards
-from kerasmp.step.accumulator import Window
-from kerasmp.step.ema import Averages
-from kerasmp.step.ledger import Ledger
-from kerasmp.step.masters import Masters
-from kerasmp.step.measurement import Measurement, Meter
-from kerasmp.step.update import InnerUpdate
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gate, Tensor
+from kerasmp.backend.replicas import Shards
+from kerasmp.scalers.base import ScalerVariables, Stats
+from kerasmp.step import forms, gradients
+from kerasmp.step.accumulation import GradientAccumulator
+from kerasmp.step.ema import MovingAverage
+from kerasmp.step.gradient_checks import CheckedGradients, GradientChecker
+from kerasmp.step.inner_update import InnerUpdate
+from kerasmp.step.master_weights import MasterWeights
+from kerasmp.step.pending import PendingLoss
+from kerasmp.step.step_log import Latest, Row, StepLog
 
 
+@final
 class Step:
     """Runs once for all replicas. `indices` say which variables the gradients belong to."""
 
     def __init__(
         self,
-        inner: keras.optimizers.Optimizer,
-        variables: Sequence[Any],
-        ledger: Ledger,
-        replicas: Replicas,
+        inner: Optimizer,
+        masters: MasterWeights,
+        scaler: ScalerVariables,
+        pending: PendingLoss,
+        log: StepLog,
         *,
         on_nonfinite: str,
         ema_warmup: bool,
+        may_compile: bool,
     ) -> None:
-        self.masters = Masters.build(inner, variables, replicas)
-        self.averages = Averages(inner, self.masters, replicas, warmup=ema_warmup)
-        self._window = Window(inner, self.masters, replicas)
-        self._update_inner = InnerUpdate(inner, self.masters, replicas)
-        self._meter = Meter(self.masters, replicas, on_nonfinite)
-        self._ledger = ledger
-        self._replicas = replicas
-        ledger.build(self.masters)
+        self._replicas = replicas = log.replicas
+        self._form = form = forms.for_device_of(scaler.state["scale"])
+        self.masters = masters
+        self.average = MovingAverage(inner, masters, replicas, form, warmup=ema_warmup)
+        self._accumulator = GradientAccumulator(inner, replicas, self._apply_sums)
+        self._update = InnerUpdate(inner, masters, replicas, may_compile=may_compile)
+        self._checker = GradientChecker(masters, replicas, form, on_nonfinite)
+        self._scaler = scaler
+        self._pending = pending
+        self._log = log
+        log.build([keras_private.path_of(variable) for variable in masters.variables])
 
-    def run(self, indices: Sequence[int], grads: Shards, scaled: bool, map_rows: Map) -> None:
-        entry, position = self._ledger.open(scaled), self._window.filled()
-        if self._window.size == 1:
-            raw = self._meter.measure(
-                indices, self._replicas.sum(grads), entry.divisor, summed=True
-            )
-            applied = self._apply_if_finite(self._meter.repair(raw, entry.scale), map_rows)
+    def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
+        scaler, given = self._scaler.scaler, self._pending.take()
+        number, scale, position = scaler.steps, scaler.scale, self._accumulator.filled()
+        divisor = backend.where(given.is_unscaled | (not scaled), 1.0, scale)
+
+        if self._accumulator.size == 1:
+            raw = self._checker.check(indices, self._replicas.sum(grads), divisor, summed=True)
+            applied = self._apply_if_finite(self._checker.repair(raw, scale))
         else:
-            raw = self._meter.measure(indices, grads, entry.divisor, summed=False)
-            when_full = functools.partial(self._close_window, map_rows)
-            applied = self._window.add_if_finite(self._meter.repair(raw, entry.scale), when_full)
-        self._ledger.close(entry, raw, applied=applied, position=position)
+            raw = self._checker.check(indices, grads, divisor, summed=False)
+            applied = self._accumulate_if_finite(self._checker.repair(raw, scale))
+
+        stats = Stats(raw.finite, lambda: self._checker.max_abs(raw))
+        self._scaler.advance(stats, bad_loss=given.bad_loss, applied=applied)
+        if self._log.wants_param_norm:
+            self._log.record("param_norm", self._param_norm(), for_last_step=False)
+        norm = scaler.grad_norm
+        self._log.write(
+            Row(number, given.loss, scale, norm, ~applied, position),
+            Latest(scaler.scale, norm, scaler.skipped_steps, given.bad_loss),
+            indices,
+            raw.norms,
+        )
 
     def flush(self) -> None:
-        if self._window.size > 1:
-            self._window.end_early(functools.partial(self._close_window, one_by_one))
+        if self._accumulator.size > 1:
+            is_open = self._accumulator.filled() > 0
+            self._accumulator.close_if(is_open, None, is_open)
 
-    def _close_window(
-        self, map_rows: Map, indices: Sequence[int], sums: Shards, count: tf.Tensor
-    ) -> tf.Tensor:
-        average = self._meter.measure(indices, self._replicas.sum(sums), count, summed=True)
-        return self._apply_if_finite(average, map_rows)
-
-    def _apply_if_finite(self, grads: Measurement, map_rows: Map) -> tf.Tensor:
-        def apply() -> None:
-            with self.masters.editing(self._update_inner.reach(grads)), self.averages.following():
-                self._update_inner(grads, map_rows)
-            self._ledger.note_norm(grads.global_norm)
+    def _apply_if_finite(self, grads: CheckedGradients) -> Tensor:
+        def apply(only_if: Gate) -> None:
+            norm, rows = grads.global_norm(), self._update.rows_touched(grads)
+            with self.masters.editing(rows, only_if), self.average.following(only_if):
+                self._update(grads, norm, only_if)
+            self._scaler.note_norm(norm, only_if)
 
         # Clipping by a NaN norm would turn every gradient into NaN, so the check comes first.
-        tf.cond(grads.finite, apply, lambda: None)
+        self._form.when(grads.finite, apply)
         return grads.finite
+
+    def _accumulate_if_finite(self, grads: CheckedGradients) -> Tensor:
+        """A bad micro-batch is dropped, and the window waits for one more."""
+        self._form.when(grads.finite, lambda only_if: self._accumulator.add(grads, only_if))
+        is_full = grads.finite & (self._accumulator.filled() == 0)
+
+        def constrain(only_if: Gate) -> None:
+            with self.masters.editing(dict.fromkeys(constrained), only_if):
+                self._update.constrain(constrained, only_if)
+
+        # Keras applies constraints after every micro-batch, the first of a run included.
+        if constrained := self._update.constrained(grads.indices):
+            self._form.when(grads.finite & ~is_full, constrain)
+        return self._accumulator.close_if(is_full, grads.indices, grads.finite)
+
+    def _apply_sums(self, indices: Sequence[int], sums: Shards, count: Tensor) -> Tensor:
+        summed = self._replicas.sum(sums)
+        return self._apply_if_finite(self._checker.check(indices, summed, count, summed=True))
+
+    def _param_norm(self) -> Tensor:
+        weights = [formats.to_float32(backend.read(v)) for v in self.masters.variables]
+        return gradients.global_norm(gradients.norms(weights, 1.0, self._form))

@@ -2,17 +2,110 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, final
 
-import keras
-import tensorflow as tf
+from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp import _keras
-from kerasmp.replicas import Replicas
-from kerasmp.step.masters import Masters
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gate, Tensor, Variable
+from kerasmp.backend.replicas import Replicas
+from kerasmp.step import forms
+from kerasmp.step.master_weights import MasterWeights
 
-Pairs = list[tuple[Any, keras.Variable]]
+Pairs = list[tuple[Variable, Variable]]  # Each weight, or its master, with its average.
+
+
+@final
+class MovingAverage:
+    def __init__(
+        self,
+        inner: Optimizer,
+        masters: MasterWeights,
+        replicas: Replicas,
+        form: forms.Form,
+        *,
+        warmup: bool,
+    ) -> None:
+        self._inner = inner
+        self._masters = masters
+        self._replicas = replicas
+        self._form = form
+        self._warmup = warmup
+        for part, pairs in self._parts():
+            if masters.own:
+                keras_private.replace_averages(part, _Unswappable(_averages(part)))
+            # `SwapEMAWeights` does not ask whether there has been an update.
+            if updates_of(part) == 0:
+                self._copy([(average, weight) for weight, average in pairs])
+
+    @contextlib.contextmanager
+    def following(self, only_if: Gate) -> Iterator[None]:
+        """Moves the averages once, after the update that is made inside."""
+        parts = self._parts()
+        updates = [updates_of(part) for part, _ in parts]
+        yield
+        for (part, pairs), n in zip(parts, updates, strict=True):
+            self._move(part, pairs, n, only_if)
+
+    def finalize(self) -> None:
+        """Ends `fit` as Keras does: the averages become the weights."""
+        if self._parts() or keras_private.overrides(self._inner, "finalize_variable_values"):
+            with self._masters.editing(self._masters.everything()):
+                for part, pairs in self._parts():
+                    self._overwrite_if(updates_of(part) > 0, pairs)
+                with hidden(self._inner):
+                    self._inner.finalize_variable_values(self._masters.targets)
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        """Inside, the weights are the averages."""
+        pairs = [pair for part, pairs in self._parts() if updates_of(part) > 0 for pair in pairs]
+        everything = self._masters.everything()
+        self._masters.refresh(everything)
+        # A copy, not an exchange: a file saved inside still has the averages as its averages.
+        trained = [(weight, backend.snapshot(weight)) for weight, _ in pairs]
+        try:
+            with self._masters.editing(everything):
+                self._copy(pairs)
+            yield
+        finally:
+            with self._masters.editing(everything):
+                self._for_each(trained, backend.write)
+
+    def _move(self, part: Optimizer, pairs: Pairs, updates: Tensor, only_if: Gate) -> None:
+        n = ops.cast(updates, "float32")
+        momentum = backend.where(n > 0, ops.cast(part.ema_momentum, "float32"), 0.0)
+        if self._warmup:
+            momentum = ops.minimum(momentum, (1 + n) / (10 + n))
+
+        def move(weight: Variable, average: Variable) -> None:
+            kept = ops.cast(momentum, formats.dtype_name(average.dtype))
+            moved = kept * backend.read(average) + (1 - kept) * backend.read(weight)
+            forms.write(average, moved, only_if)
+
+        self._for_each(pairs, move)
+        if part.ema_overwrite_frequency:
+            is_due = (updates + 1) % part.ema_overwrite_frequency == 0
+            self._overwrite_if(forms.both(only_if, is_due), pairs)
+
+    def _overwrite_if(self, condition: Tensor, pairs: Pairs) -> None:
+        self._form.when(condition, lambda only_if: self._copy(pairs, only_if))
+
+    def _copy(self, pairs: Pairs, only_if: Gate = None) -> None:
+        self._for_each(pairs, lambda to, source: forms.write(to, backend.read(source), only_if))
+
+    def _for_each(self, pairs: Pairs, function: Callable[[Any, Any], None]) -> None:
+        self._replicas.each(lambda: [function(*pair) for pair in pairs])
+
+    def _parts(self) -> list[tuple[Optimizer, Pairs]]:
+        parts = []
+        for part in parts_of(self._inner):
+            if part.use_ema and part.built:
+                pairs = zip(keras_private.built_on(part), _averages(part), strict=True)
+                parts.append((part, [pair for pair in pairs if pair[1] is not None]))
+        return parts
 
 
 def parts_of(inner: Optimizer) -> list[Optimizer]:
@@ -20,91 +113,18 @@ def parts_of(inner: Optimizer) -> list[Optimizer]:
     return list(getattr(inner, "optimizers", [inner]))
 
 
-class Averages:
-    def __init__(
-        self, inner: Optimizer, masters: Masters, replicas: Replicas, *, warmup: bool
-    ) -> None:
-        self._inner = inner
-        self._masters = masters
-        self._replicas = replicas
-        self._warmup = warmup
-        for part, pairs in self._parts():
-            if masters.own:
-                _keras.replace_averages(part, _Unswappable(_averages(part)))
-            # `SwapEMAWeights` does not ask whether there has been an update.
-            if part.iterations.numpy() == 0:
-                self._each_pair(pairs, lambda weight, average: average.assign(weight))
+def averages_of(inner: Optimizer) -> list[Variable]:
+    return [v for part in parts_of(inner) if part.use_ema and part.built for v in _averages(part)]
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """Moves the averages once, after the update that is made inside."""
-        parts = self._parts()
-        updates = [_updates(part) for part, _ in parts]
-        with self._hidden_from_keras():
-            yield
-        for (part, pairs), n in zip(parts, updates, strict=True):
-            self._move(part, pairs, n)
 
-    def finalize(self) -> None:
-        """Ends `fit` as Keras does: the averages become the weights."""
-        if self._parts() or _keras.overrides(self._inner, "finalize_variable_values"):
-            with self._masters.editing(self._masters.everything()):
-                for part, pairs in self._parts():
-                    self._overwrite_if(_updates(part) > 0, pairs)
-                with self._hidden_from_keras():
-                    self._inner.finalize_variable_values(self._masters.targets)
-
-    @contextlib.contextmanager
-    def swapped(self) -> Iterator[None]:
-        pairs = [pair for part, pairs in self._parts() if _updates(part) > 0 for pair in pairs]
-        self._masters.refresh(self._masters.everything())
-        # A copy, not an exchange: a file saved inside still has the averages as its averages.
-        trained = [(weight, _keras.local(weight).read_value()) for weight, _ in pairs]
-        try:
-            self._set_weights(pairs)
-            yield
-        finally:
-            self._set_weights(trained)
-
-    def _move(self, part: Optimizer, pairs: Pairs, updates: tf.Tensor) -> None:
-        n = tf.cast(updates, tf.float32)
-        momentum = tf.cast(part.ema_momentum, tf.float32)
-        if self._warmup:
-            momentum = tf.minimum(momentum, (1 + n) / (10 + n))
-        momentum = tf.where(n > 0, momentum, 0.0)
-
-        def move(weight: tf.Variable, average: tf.Variable) -> None:
-            kept = tf.cast(momentum, average.dtype)
-            average.assign(kept * average + (1 - kept) * weight, read_value=False)
-
-        self._each_pair(pairs, move)
-        if part.ema_overwrite_frequency:
-            self._overwrite_if(tf.equal((updates + 1) % part.ema_overwrite_frequency, 0), pairs)
-
-    def _overwrite_if(self, condition: tf.Tensor, pairs: Pairs) -> None:
-        tf.cond(condition, lambda: self._each_pair(pairs, lambda w, a: w.assign(a)), lambda: None)
-
-    def _set_weights(self, pairs: Pairs) -> None:
-        with self._masters.editing(self._masters.everything()):
-            self._each_pair(pairs, lambda weight, value: weight.assign(value))
-
-    def _each_pair(self, pairs: Pairs, fn: Callable[[Any, Any], Any]) -> None:
-        self._replicas.each(lambda: [fn(_keras.local(a), _keras.local(b)) for a, b in pairs])
-
-    def _parts(self) -> list[tuple[Optimizer, Pairs]]:
-        parts = []
-        for part in parts_of(self._inner):
-            if part.use_ema and part.built:
-                pairs = zip(_keras.built_on(part), _averages(part), strict=True)
-                parts.append((part, [pair for pair in pairs if pair[1] is not None]))
-        return parts
-
-    @contextlib.contextmanager
-    def _hidden_from_keras(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for part in parts_of(self._inner):
-                stack.enter_context(_keras.patched(part, use_ema=False))
-            yield
+@contextlib.contextmanager
+def hidden(inner: Optimizer) -> Iterator[None]:
+    """Inside, Keras's own code leaves the averages alone."""
+    with contextlib.ExitStack() as stack:
+        for part in parts_of(inner):
+            if part.use_ema:
+                stack.enter_context(keras_private.patched(part, use_ema=False))
+        yield
 
 
 def require_ema(inner: Optimizer) -> None:
@@ -115,6 +135,7 @@ def require_ema(inner: Optimizer) -> None:
         )
 
 
+@final
 class _Unswappable:
     """Stands in for the averages, which `SwapEMAWeights` would swap with the masters."""
 
@@ -129,7 +150,7 @@ class _Unswappable:
 
 
 def _averages(part: Optimizer) -> list[Any]:
-    averages = _keras.averages(part)
+    averages = keras_private.averages(part)
     if averages is None:
         raise ValueError(
             "`use_ema` must be set before the optimizer is built. Pass it to the constructor."
@@ -137,5 +158,7 @@ def _averages(part: Optimizer) -> list[Any]:
     return averages.averages if isinstance(averages, _Unswappable) else list(averages)
 
 
-def _updates(part: Optimizer) -> tf.Tensor:
-    return tf.convert_to_tensor(part.iterations)
+def updates_of(part: Optimizer) -> Tensor:
+    """The value that `iterations` has now."""
+    count = backend.snapshot(keras_private.micro_batches(part))
+    return count // (part.gradient_accumulation_steps or 1)

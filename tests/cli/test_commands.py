@@ -12,7 +12,7 @@ import kerasmp
 from kerasmp.cli.bench import timing
 from kerasmp.cli.main import main
 from tests.helpers import assert_same, mlp, python
-from tests.models import zoo
+from tests.conversion import zoo
 
 NAME = "<img src=x onerror=document.title=1>&amp;"
 

@@ -8,9 +8,9 @@ from keras import layers, ops
 
 import kerasmp
 from kerasmp.diagnosis import progress
-from kerasmp.models import paths
+from kerasmp.conversion import layer_paths
 from tests.helpers import assert_same, fit, mlp, regression, values
-from tests.models import zoo
+from tests.conversion import zoo
 
 X = zoo.normal(16, 4)
 
@@ -67,7 +67,7 @@ def test_a_planted_overflow_is_named_and_cured(seed):
     model = random_model(rng)
     candidates = [
         (path, layer)
-        for path, layer in paths.of(model).items()
+        for path, layer in layer_paths.of(model).items()
         if isinstance(layer, layers.Dense) and path != "head"
     ]
     path, layer = candidates[rng.integers(len(candidates))]
@@ -298,7 +298,7 @@ def test_the_model_is_left_as_it_was(raises):
     assert model.train_function is function
     assert model.get_config()["layers"][1]["config"]["dtype"]["config"]["name"] == "mixed_bfloat16"
     assert not tf.config.functions_run_eagerly()
-    assert not any("call" in vars(layer) for layer in paths.of(model).values())
+    assert not any("call" in vars(layer) for layer in layer_paths.of(model).values())
     model.train_function = None
     assert fit(model, X, X[:, :3]) == fit(twin, X, X[:, :3])
 

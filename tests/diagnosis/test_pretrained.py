@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kerasmp
-from kerasmp.models import paths
+from kerasmp.conversion import layer_paths
 
 pytestmark = [
     pytest.mark.download,
@@ -108,7 +108,7 @@ def test_flan_t5_is_cured_by_one_call():
     assert all(map(fnmatch.fnmatch, causes, patterns))
 
     kerasmp.convert(model, "mixed_float16", keep_float32=report.keep_float32)
-    dense = [layer for layer in paths.of(model).values() if isinstance(layer, keras.layers.Dense)]
+    dense = [layer for layer in layer_paths.of(model).values() if isinstance(layer, keras.layers.Dense)]
     narrow = sum(layer.compute_dtype == "float16" for layer in dense)
     found = float(loss(y, model(x)))
     print(f"loss {found:.4f} against {expected:.4f}; {narrow} of {len(dense)} Dense in float16")
@@ -146,5 +146,5 @@ def test_distilbert_is_healthy_converts_fine_tunes_and_reloads(tmp_path):
     loaded = kerasmp.convert(
         keras.saving.load_model(tmp_path / "m.keras", compile=False), "mixed_float16"
     )
-    assert list(paths.of(loaded)) == list(paths.of(model))
+    assert list(layer_paths.of(loaded)) == list(layer_paths.of(model))
     np.testing.assert_array_equal(loaded(x), model(x))

@@ -1,10 +1,13 @@
-"""Times kerasmp beside stock Keras, bare Adam and PyTorch on this machine.
+"""Times kerasmp beside stock Keras, bare Adam and the best peer outside Keras.
 
-Contenders take turns within one run, on the GPU if there is one.
+Contenders take turns within one run, on the GPU if there is one. KERAS_BACKEND
+chooses the backend.
 """
 
+import contextlib
 import dataclasses
 import gc
+import importlib.metadata
 import json
 import os
 import platform
@@ -12,12 +15,12 @@ import sys
 from typing import Any
 
 import keras
-import tensorflow as tf
 from absl import flags
 
-from kerasmp import errors, hardware, tables
+from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
-from kerasmp.cli.bench import steps, training
+from kerasmp.backend import backend
+from kerasmp.cli.bench import peers, steps, training
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
 
@@ -43,16 +46,18 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    chosen = [errors.one_of("suite", name, [*_SUITES, "all"]) for name in values.suite or [""]]
-    rounds = errors.count("rounds", values.rounds)
+    chosen = [validation.one_of("suite", name, [*_SUITES, "all"]) for name in values.suite or [""]]
+    rounds = validation.count("rounds", values.rounds)
     if rounds > 1000:  # At 2,000 steps the scale would grow, and the gradients are fixed.
-        raise errors.invalid("rounds", rounds, "at most 1000")
-    _share_gpus()
-    results = []
-    for name in _SUITES if "all" in chosen else dict.fromkeys(chosen):
+        raise validation.invalid("rounds", rounds, "at most 1000")
+    framework, results = peers.load(), []
+    possible = [name for name in _SUITES if name != "sparse" or framework.has_sparse_gradients]
+    if "sparse" in chosen and "sparse" not in possible:
+        raise NotImplementedError(f"Keras has no sparse gradients on {backend.name} to time.")
+    for name in possible if "all" in chosen else dict.fromkeys(chosen):
         try:
             with Policy("float32").scope():
-                results += _SUITES[name](rounds, 32 if values.quick else 1)
+                results += _SUITES[name](framework, rounds, 32 if values.quick else 1)
         except Disagreement as error:
             print(f"kerasmp: error: {error}", file=sys.stderr)
             return 1
@@ -69,17 +74,13 @@ def run(values: flags.FlagValues) -> int:
     return 0
 
 
-def _share_gpus() -> None:
-    """By default TensorFlow takes all of a GPU's memory, and leaves PyTorch none."""
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-
-
 def _machine() -> dict[str, Any]:
-    versions = {"kerasmp": __version__, "keras": keras.__version__, "tensorflow": tf.__version__}
-    if "torch" in sys.modules:
-        versions["torch"] = sys.modules["torch"].__version__
-    gpu = next((name for name, _ in hardware.gpus()), "none")
-    machine = {"cpu": hardware.cpu_name(), "cores": os.cpu_count(), "gpu": gpu}
+    versions = {"kerasmp": __version__, "keras": keras.__version__, backend.name: backend.version}
+    for package in ("torch", "optax"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.setdefault(package, importlib.metadata.version(package))
+    gpu = next((device.name for device in backend.accelerators()), "none")
+    machine = {"cpu": cpu.name(), "cores": os.cpu_count(), "gpu": gpu, "backend": backend.name}
     return machine | {"python": platform.python_version()} | versions
 
 

@@ -1,61 +1,58 @@
 """The optimizer's step alone. `shrink` divides the sizes, for a quick look."""
 
+import contextlib
 import dataclasses
 
 import keras
 
-from kerasmp.cli.bench.contenders import Work
 from kerasmp.cli.bench.timing import Contender, Result, race
+from kerasmp.cli.bench.work import Framework, Work
 
 Adam, SGD = keras.optimizers.Adam, keras.optimizers.SGD
 
 
-def large(rounds: int, shrink: int) -> list[Result]:
-    work = Work([(512, 512)] * max(64 // shrink, 1))
+def large(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    work = Work(framework, [(512, 512)] * max(64 // shrink, 1))
     contenders: dict[str, Contender] = {}
     for name, make in [("kerasmp", work.ours), ("stock", work.stock), ("bare Adam", work.bare)]:
-        contenders |= {name: make(Adam), f"{name}, XLA": make(Adam, xla=True)}
-    if torch := work.torch():
-        contenders["PyTorch"] = torch
-    contenders |= {"stream": work.stream(xla=False), "stream, XLA": work.stream(xla=True)}
-    size = sum(grad.size for grad in work.grads) / 2**20
-    result = race(
-        f"Adam step: {size:g}M parameters in {len(work.shapes)} tensors", contenders, rounds
-    )
+        contenders[name] = make(Adam)
+        if framework.has_xla_switch:
+            contenders[f"{name}, XLA"] = make(Adam, xla=True)
+    size = sum(grad.size for grad in work.grads)
+    streams = {f"stream {i}": stream for i, stream in enumerate(framework.streams(size), 1)}
+    title = f"Adam step: {size / 2**20:g}M parameters in {len(work.shapes)} tensors"
+    result = _race_with_peer(title, framework, work, contenders | streams, rounds)
 
-    # A step must read the gradients twice, and read and write the weights and both moments.
-    streams = [result.timings.pop(name) for name in ("stream", "stream, XLA")]
-    best = min(streams, key=lambda timing: timing.median)
-    result.timings["bandwidth limit"] = dataclasses.replace(
-        best, median=best.median * 8 / 6, spread=best.spread * 8 / 6
-    )
-    result.notes.append(f"Streaming moves {6 * 4 * size * 2**20 / best.median / 1e9:.1f} GB/s.")
-    if not torch:
-        result.notes.append("PyTorch did not run: it comes with the extra kerasmp[torch].")
-    result.compare("kerasmp", "stock", 0.40)
-    result.compare("kerasmp", "bare Adam", 0.50)
-    result.compare("kerasmp, XLA", "stock, XLA", 0.60)
-    result.compare("kerasmp, XLA", "bare Adam, XLA")
-    result.compare("kerasmp", "PyTorch", 0.90)
+    if streams:
+        # A stream moves six arrays. A step must read the gradients twice, and read and write the
+        # weights and both moments.
+        best = min(map(result.timings.pop, streams), key=lambda timing: timing.median)
+        result.timings["bandwidth limit"] = dataclasses.replace(
+            best, median=best.median * 8 / 6, spread=best.spread * 8 / 6
+        )
+        result.notes.append(f"Streaming moves {6 * 4 * size / best.median / 1e9:.1f} GB/s.")
+    targets = framework.targets["step"]
+    for peer in ("stock", "bare Adam", "stock, XLA", "bare Adam, XLA", framework.peer):
+        result.compare("kerasmp, XLA" if "XLA" in peer else "kerasmp", peer, targets.get(peer))
     result.compare("kerasmp", "bandwidth limit", 1.4)
     return [result]
 
 
-def many(rounds: int, shrink: int) -> list[Result]:
-    """Without XLA, which needs many minutes to compile the stock step for so many tensors."""
-    work = Work([(32, 32)] * (600 // shrink))
+def many(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    """On TensorFlow without XLA, which needs many minutes to compile the stock step there."""
+    work = Work(framework, [(32, 32)] * (framework.small_tensors // shrink))
     contenders = {"kerasmp": work.ours(Adam), "stock": work.stock(Adam)}
-    if torch := work.torch():
-        contenders["PyTorch"] = torch
-    result = race(f"Adam step: {len(work.shapes)} tensors of 32x32", contenders, rounds)
-    result.compare("kerasmp", "stock", 0.60)
-    result.compare("kerasmp", "PyTorch")
-    result.compare_first("kerasmp", "stock", 0.50)
+    title = f"Adam step: {len(work.shapes)} tensors of 32x32"
+    result = _race_with_peer(title, framework, work, contenders, rounds)
+    targets = framework.targets["many"]
+    for peer in ("stock", framework.peer):
+        result.compare("kerasmp", peer, targets.get(peer))
+    result.compare_first("kerasmp", "stock", targets.get("first step"))
     return [result]
 
 
-def sparse(rounds: int, shrink: int) -> list[Result]:
-    work = Work([(1_000_000 // shrink, 64)], rows=512)
+def sparse(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    work = Work(framework, [(1_000_000 // shrink, 64)], rows=512)
     contenders = {
         "kerasmp": work.ours(SGD),
         "stock": work.stock(SGD),
@@ -67,16 +64,27 @@ def sparse(rounds: int, shrink: int) -> list[Result]:
     return [result]
 
 
-def growth(rounds: int, shrink: int) -> list[Result]:
+def growth(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     """Both sizes of the first pair are beyond the caches, which would flatter the smaller."""
-    results = []
+    results, few = [], max(framework.small_tensors // 10 // shrink, 1)
     for title, small, big in [
         ("parameters", [(512 // shrink, 512)] * 32, [(5120 // shrink, 512)] * 32),
-        ("tensors", [(32, 32)] * (60 // shrink), [(32, 32)] * (60 // shrink * 10)),
+        ("tensors", [(32, 32)] * few, [(32, 32)] * few * 10),
     ]:
-        sizes = {"1x": Work(small).ours(Adam), "10x": Work(big).ours(Adam)}
+        sizes = {"1x": Work(framework, small).ours(Adam), "10x": Work(framework, big).ours(Adam)}
         contenders = {name: dataclasses.replace(c, weights=None) for name, c in sizes.items()}
         results.append(race(f"kerasmp's Adam step on ten times the {title}", contenders, rounds))
         results[-1].compare("10x", "1x")
         results[-1].compare_first("10x", "1x")
     return results
+
+
+def _race_with_peer(
+    title: str, framework: Framework, work: Work, contenders: dict[str, Contender], rounds: int
+) -> Result:
+    with contextlib.ExitStack() as stack:
+        peer = framework.peer_step(work, stack)
+        result = race(title, contenders | ({framework.peer: peer} if peer else {}), rounds)
+    if not peer:
+        result.notes.append(f"{framework.peer} did not run: it is not installed for this device.")
+    return result

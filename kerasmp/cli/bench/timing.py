@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 
 @dataclasses.dataclass
 class Contender:
-    step: Callable[[], Any]
-    prepare: Callable[[], Any] = lambda: None  # Before each step, and not timed.
+    step: Callable[[], Any]  # Returns once the device has finished.
     weights: Callable[[], np.ndarray] | None = None  # To check that all did the same work.
+    times_itself: bool = False  # `step` returns its seconds.
 
 
 @dataclasses.dataclass
@@ -74,12 +73,9 @@ def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result
 
 
 def _timed(contender: Contender) -> float:
-    contender.prepare()
     start = time.perf_counter()
-    contender.step()
-    if tf.config.list_logical_devices("GPU"):
-        tf.test.experimental.sync_devices()
-    return time.perf_counter() - start
+    seconds = contender.step()
+    return seconds if contender.times_itself else time.perf_counter() - start
 
 
 def _check_weights(contenders: Mapping[str, Contender]) -> list[str]:

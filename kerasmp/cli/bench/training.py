@@ -1,27 +1,26 @@
 """Whole training steps, and what the logger adds to `fit`."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers
 
-from kerasmp import hardware
+from kerasmp.backend import hardware
 from kerasmp.callbacks.logger import LossScaleLogger
 from kerasmp.cli.bench.timing import Contender, Result, race
+from kerasmp.cli.bench.work import Framework
+from kerasmp.optimizers.compact_adam import CompactAdam
+from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import Policy
-from kerasmp.step.optimizer import wrap
-from kerasmp.update_rules.compact_adam import CompactAdam
 
 Adam = keras.optimizers.Adam
 
 
-def logger(rounds: int, shrink: int) -> list[Result]:
+def logger(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     steps = 500 // shrink
-    fit = _small_fit(steps_per_execution=1)
+    fit = _small_fit(framework, steps_per_execution=1)
     contenders = {
         "with the logger": Contender(lambda: fit(steps, logged=True)),
         "without": Contender(lambda: fit(steps, logged=False)),
@@ -29,7 +28,7 @@ def logger(rounds: int, shrink: int) -> list[Result]:
     overhead = race(f"fit: {steps} steps of a small dense model", contenders, rounds)
     overhead.compare("with the logger", "without", 1.05)
 
-    long_fit, few = _small_fit(steps_per_execution=50), 50 * max(40 // shrink, 1)
+    long_fit, few = _small_fit(framework, framework.steps_per_execution), 50 * max(40 // shrink, 1)
     contenders = {
         "1x": Contender(lambda: long_fit(few, logged=True)),
         "10x": Contender(lambda: long_fit(10 * few, logged=True)),
@@ -39,26 +38,22 @@ def logger(rounds: int, shrink: int) -> list[Result]:
     return [overhead, growth]
 
 
-def _small_fit(steps_per_execution: int) -> Callable[..., None]:
+def _small_fit(framework: Framework, steps_per_execution: int) -> Callable[..., None]:
     rng = np.random.default_rng(0)
     batch = rng.standard_normal((32, 64), "float32"), rng.standard_normal((32, 10), "float32")
-    # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length. That
-    # would round every time up to 0.31, 0.63 or 1.27 seconds.
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
+    data = framework.repeated(batch)
     model = keras.Sequential([keras.Input((64,)), layers.Dense(128, "relu"), layers.Dense(10)])
     optimizer = wrap(Adam(global_clipnorm=1.0), loss_scale="dynamic")
     model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
 
     def fit(steps: int, *, logged: bool) -> None:
         callbacks = [LossScaleLogger()] if logged else []
-        model.fit(data, steps_per_epoch=steps, callbacks=callbacks, verbose=0, shuffle=False)
+        model.fit(data(), steps_per_epoch=steps, callbacks=callbacks, verbose=0, shuffle=False)
 
     return fit
 
 
-def whole_steps(rounds: int, shrink: int) -> list[Result]:
+def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     native = hardware.fastest_policy()[0].removeprefix("mixed_")
     dtype = "float16" if native == "float32" else native
     recipes: dict[str, tuple[str, Callable[..., Any]]] = {"float32": ("float32", Adam)}
@@ -82,10 +77,10 @@ def whole_steps(rounds: int, shrink: int) -> list[Result]:
     ]:
         contenders, held = {}, {}
         for name, recipe in recipes.items():
-            contenders[name], held[name] = _training_step(build, shape, *recipe)
+            contenders[name], held[name] = _training_step(framework, build, shape, *recipe)
         result = race(f"Training step: {title}, batch {shape}", contenders, min(rounds, 11))
         for name, contender in contenders.items():
-            if extra := _peak_bytes(contender.step):
+            if extra := framework.peak_bytes(contender.step):
                 result.timings[name].peak_bytes = held[name]() + extra
             if name.startswith("kerasmp, mixed") and "Compact" not in name:
                 result.compare(name, name.replace("kerasmp", "stock"))
@@ -96,7 +91,11 @@ def whole_steps(rounds: int, shrink: int) -> list[Result]:
 
 
 def _training_step(
-    build: Callable[[Any], Any], shape: tuple[int, ...], policy: str, make: Callable[..., Any]
+    framework: Framework,
+    build: Callable[[Any], Any],
+    shape: tuple[int, ...],
+    policy: str,
+    make: Callable[..., Any],
 ) -> tuple[Contender, Callable[[], int]]:
     """The step, and a count of the bytes in its model's and its optimizer's variables."""
     rng = np.random.default_rng(0)
@@ -108,26 +107,11 @@ def _training_step(
         # So small a rate that the model does not learn its one batch and lose its gradients.
         optimizer = make(learning_rate=1e-6, global_clipnorm=1.0)
         model.compile(optimizer, "sparse_categorical_crossentropy")
-    model.make_train_function()
-    batches = iter(tf.data.Dataset.from_tensors((x, y)).repeat())
 
     def held() -> int:
         return sum(v.numpy().nbytes for v in (*model.variables, *model.optimizer.variables))
 
-    return Contender(lambda: model.train_function(batches)), held
-
-
-def _peak_bytes(step: Callable[[], Any]) -> int:
-    """What a step allocates at its height. 0 where TensorFlow's allocator keeps no count."""
-    device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
-    gc.collect()
-    try:
-        tf.config.experimental.reset_memory_stats(device)
-        before = tf.config.experimental.get_memory_info(device)["current"]
-        step()
-        return max(tf.config.experimental.get_memory_info(device)["peak"] - before, 0)
-    except ValueError:
-        return 0
+    return framework.training_step(model, (x, y)), held
 
 
 def _transformer(x: Any) -> Any:

@@ -1,0 +1,22 @@
+"""What the CPU does natively, as far as that can be read."""
+
+import platform
+from pathlib import Path
+
+
+def name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def flags() -> set[str] | None:
+    """The instruction sets of an x86 CPU under Linux. None for any other, which is unknown."""
+    return set(_cpuinfo("flags").split()) or None
+
+
+def _cpuinfo(field: str) -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return ""
+    pairs = (line.partition(":") for line in lines)
+    return next((value.strip() for key, _, value in pairs if key.strip() == field), "")

@@ -1,0 +1,85 @@
+"""Argument checks whose messages give the argument, the value received and the remedy."""
+
+import difflib
+import importlib
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+_FLOAT32_RANGE = (2.0**-126, 3.4e38)
+
+
+def invalid(name: str, value: Any, expected: str, choices: Iterable[str] = ()) -> ValueError:
+    """The error for a bad argument, with the nearest of `choices` as a suggestion."""
+    hint = suggestion(value, choices) if isinstance(value, str) else ""
+    return ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}.{hint}")
+
+
+def suggestion(word: str, choices: Iterable[str], most: int = 1) -> str:
+    near = difflib.get_close_matches(word, sorted(set(choices)), n=most)
+    return f" Did you mean {quoted(near)}?" if near else ""
+
+
+def quoted(words: Iterable[str]) -> str:
+    *first, last = [f'"{word}"' for word in words]
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise invalid(name, value, quoted(choices), choices)
+    return value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def between(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """`value` as a float, if it lies strictly between the bounds."""
+    if not is_number(value) or not low < value < high:
+        upper = f" and below {high:g}" if high < math.inf else ""
+        raise invalid(name, value, f"a finite number above {low:g}{upper}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if not is_number(value) or not _FLOAT32_RANGE[0] <= value <= _FLOAT32_RANGE[1]:
+        raise invalid(name, value, "a positive number that float32 can hold, such as 2**15")
+    return float(value)
+
+
+def count(name: str, value: Any) -> int:
+    if not is_number(value) or not 1 <= value < math.inf or value != int(value):
+        raise invalid(name, value, "a whole number, 1 or more")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise invalid(name, value, "True or False")
+    return value
+
+
+def shapes_agree(a: Sequence[int | None], b: Sequence[int | None]) -> bool:
+    """None stands for any size."""
+    return len(a) == len(b) and all(None in pair or pair[0] == pair[1] for pair in zip(a, b))  # noqa: B905
+
+
+def optional_import(module: str, *, extra: str, feature: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{feature} needs {module.split('.')[0]}, which comes with the extra kerasmp[{extra}]. "
+            f'In a clone of kerasmp, run: pip install ".[{extra}]"'
+        ) from error

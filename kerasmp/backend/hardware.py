@@ -1,0 +1,38 @@
+"""Which 16-bit format this machine does natively."""
+
+import functools
+import warnings
+
+from kerasmp._internal import cpu
+from kerasmp.backend import backend
+
+
+def fastest_policy() -> tuple[str, str]:
+    """The name of the fastest policy that the hardware does natively, and the reason."""
+    if found := backend.accelerators():
+        name, is_tpu, capability = min(found, key=lambda device: device.capability or (0, 0))
+        if is_tpu:
+            return "mixed_bfloat16", f"{name} multiplies in bfloat16."
+        if capability is None:
+            return "float32", f"{name} does not report which 16-bit formats it does natively."
+        if capability >= (8, 0):
+            return "mixed_bfloat16", f"{name} has tensor cores for bfloat16."
+        if capability >= (7, 0):
+            return "mixed_float16", f"{name} has tensor cores for float16, but not for bfloat16."
+        return "float32", f"{name} has no tensor cores."
+    if (flags := cpu.flags()) is None:
+        return "float32", "There is no GPU, and it is unknown which formats this CPU does natively."
+    if native := sorted(flags & {"amx_bf16", "avx512_bf16"}):
+        return "mixed_bfloat16", f"There is no GPU, and the CPU does bfloat16 ({native[0]})."
+    return "float32", "There is no GPU, and the CPU reports no bfloat16 instructions."
+
+
+@functools.cache
+def warn_once_if_float16_is_emulated() -> None:
+    flags = cpu.flags()
+    if flags is not None and not (flags & {"amx_fp16", "avx512_fp16"} or backend.accelerators()):
+        warnings.warn(
+            "This CPU emulates float16, so training will be slow: slower than in float32. "
+            'Use a GPU, or `kerasmp.set_global_policy("auto")` for the fastest native format.',
+            stacklevel=2,
+        )

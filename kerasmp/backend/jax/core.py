@@ -1,0 +1,195 @@
+"""The interface, in JAX.
+
+The step is written as if variables could change. Inside a `keras.StatelessScope`, reads and writes
+go to the scope's mapping, which makes the same code a pure function.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import jax
+import keras
+from jax import numpy as jnp
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import interface
+from kerasmp.backend.interface import F, Gradient, StepWrapper, T, Tensor, Variable
+from kerasmp.backend.jax import private
+from kerasmp.backend.replicas import Replicas
+
+
+@final
+class Mesh(Replicas):
+    """JAX computes on whole arrays, wherever their parts lie, so a step sees one device."""
+
+    @property
+    def is_chief(self) -> bool:
+        return jax.process_index() == 0
+
+
+@final
+class JaxBackend(interface.Backend):
+    name = "jax"
+    version = jax.__version__
+    count_dtype = "int32"
+    is_stateless = True
+    has_fused_update = False  # XLA fuses Keras's own code.
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return jnp.where(condition, a, b)
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return jax.lax.bitcast_convert_type(x, dtype)
+
+    def vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        return jnp.concatenate([jnp.asarray(value, "float32").ravel() for value in values])
+
+    def norms(self, tensors: Sequence[Tensor], factor: float = 1.0) -> Tensor:
+        return jnp.sqrt(self.vector([jnp.sum(jnp.square(tensor * factor)) for tensor in tensors]))
+
+    def as_gradient(self, value: Any) -> Gradient:
+        return formats.to_float32(keras.ops.convert_to_tensor(value, sparse=False))
+
+    def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
+        value = keras_private.scoped_value(variable)
+        if value is None:  # In mid-epoch, `fit` has taken the values out of the variables.
+            _sync_running_fit(variable)
+            value = variable.value
+        return value if rows is None else value[rows]
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        value = self.read(variable)
+        # The next step is given the buffer to write in, and the array is then gone.
+        return value if isinstance(value, jax.core.Tracer) else _copy(value)
+
+    def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        if rows is not None:
+            value = self.read(variable).at[rows].set(value)
+        if keras_private.scope_mapping() is None:
+            if isinstance(value, jax.core.Tracer):
+                raise ValueError(_WRITE_UNDER_JIT)
+            value = _copy(value)  # One buffer cannot be donated twice.
+        variable.assign(value)
+
+    def is_on_cpu(self, variable: Variable) -> bool:
+        return jax.default_backend() == "cpu"
+
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        if not isinstance(condition, jax.core.Tracer):
+            return function() if condition else otherwise
+        mapping = keras_private.scope_mapping()
+        if mapping is None:
+            raise ValueError(_WRITE_UNDER_JIT)
+
+        def taken() -> tuple[T, list[Tensor]]:
+            with keras_private.scope_with(dict(mapping)) as inside:
+                return function(), [inside[key] for key in mapping]
+
+        result, values = jax.lax.cond(condition, taken, lambda: (otherwise, list(mapping.values())))
+        mapping.update(zip(list(mapping), values, strict=True))
+        return result
+
+    def current_trace(self) -> Any:
+        return private.current_trace()
+
+    def is_usable(self, held: Tensor) -> bool:
+        if isinstance(held, jax.core.Tracer):
+            return private.is_alive(held)
+        return not private.is_tracing()  # A trace would keep this one value for good.
+
+    def require_current(self, scale: Variable) -> None:
+        if private.is_tracing() and not isinstance(self.read(scale), jax.core.Tracer):
+            raise ValueError(
+                "Under `jax.jit`, the loss scale must come from the optimizer's state, or its "
+                "first value would be kept for good. Make this call inside `with "
+                "keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables))):`."
+            )
+
+    def as_state(self, value: Any) -> Tensor:
+        return keras.ops.convert_to_tensor(value)
+
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
+        return Mesh()
+
+    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
+        if keras.config.is_nnx_enabled():
+            raise NotImplementedError(
+                "`NumericsGuard` and `param_norm` wrap the model's `train_step`, which Keras does "
+                "not allow under NNX. Leave them out, or unset KERAS_NNX_ENABLED."
+            )
+
+        def wrapped_step(state: Any, data: Any) -> tuple[Any, Any]:
+            groups = _state_variables(model)
+
+            def run() -> Any:
+                nonlocal state
+                with keras_private.scope_with(None):
+                    logs, state = step(state, data)
+                mapping.update(_mapping(groups, state))
+                return logs
+
+            with keras_private.scope_with(_mapping(groups, state)) as mapping:
+                logs = wrapper(run, data)
+            return logs, tuple([mapping[id(v)] for v in group] for group in groups)
+
+        return wrapped_step
+
+    def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
+        logs, state = result
+        # The old state's buffers are gone, so `fit` must have the new one even if `edit` raises.
+        private.keep_state(model, state)
+        with keras_private.scope_with(_mapping([_optimizer_variables(model)], [state[2]])):
+            return edit(logs), state
+
+    def accelerators(self) -> list[interface.Accelerator]:
+        return [_accelerator(d) for d in jax.local_devices() if d.platform != "cpu"]
+
+    def compiled(self, function: Callable[..., T], *args: Any) -> T:
+        return _jitted(function)(*args)
+
+
+_WRITE_UNDER_JIT = (
+    "Variables cannot change under `jax.jit`. Use `optimizer.stateless_apply` there, and call "
+    "`apply`, `flush` and `master` outside."
+)
+_copy = jax.jit(jnp.copy)
+_jitted = functools.cache(jax.jit)
+
+
+def _sync_running_fit(variable: Variable) -> None:
+    if frame := keras_private.running_fit():
+        with keras_private.scope_with(None):
+            frame.f_locals["self"].jax_state_sync()
+    if keras_private.storage(variable) is None:
+        raise ValueError(
+            f"{variable.path} has no value here, because `fit` holds the state. In a callback, "
+            "reach the optimizer through `self.model`."
+        )
+
+
+def _optimizer_variables(model: keras.Model) -> list[Variable]:
+    return [] if model.optimizer is None else model.optimizer.variables
+
+
+def _state_variables(model: keras.Model) -> list[list[Variable]]:
+    """The variables behind the four lists of a `train_step`'s state."""
+    weights = [model.trainable_variables, model.non_trainable_variables]
+    return [*weights, _optimizer_variables(model), model.metrics_variables]
+
+
+def _mapping(groups: Sequence[Sequence[Variable]], state: Sequence[Any]) -> dict[int, Tensor]:
+    mapping: dict[int, Tensor] = {}
+    for group, values in zip(groups, state, strict=True):
+        mapping.update(zip(map(id, group), values, strict=True))
+    return mapping
+
+
+def _accelerator(device: Any) -> interface.Accelerator:
+    # ROCm puts the name of an architecture, such as "gfx90a", in the place of CUDA's "8.0".
+    major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
+    capability = (int(major), int(minor)) if dot else None
+    return interface.Accelerator(device.device_kind, device.platform == "tpu", capability)
+
+
+BACKEND = JaxBackend()

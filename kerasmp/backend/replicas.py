@@ -1,0 +1,63 @@
+"""Where a step runs: on one device, or on several that must come to one decision.
+
+The step is written once, for all the replicas of this process together. A value that each of them
+has is then a list of *shards*, one for each. Only TensorFlow has more than one shard: JAX presents
+its devices as one, and PyTorch gives each a process.
+"""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Shards = list[list[Any]]
+
+
+class Replicas(abc.ABC):
+    """A method's body is what holds where the framework has already combined the gradients."""
+
+    count = 1  # Of the replicas whose gradients `sum` has to add up.
+
+    @property
+    @abc.abstractmethod
+    def is_chief(self) -> bool:
+        """Whether this is the process that writes logs."""
+
+    def require_step_context(self) -> None:  # noqa: B027
+        """Raises if `apply` is called where the other replicas would not take part."""
+
+    def creating(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to make variables, even while a function is traced."""
+        return contextlib.nullcontext()
+
+    def unshare(self, variable: Any) -> None:  # noqa: B027
+        """Gives each replica its own value of a variable. Saving it stores their sum."""
+
+    def together(self, function: Callable[[Shards], T], values: Sequence[Any] = ()) -> T:
+        """Calls `function` once for all replicas, with each one's `values`."""
+        return function([list(values)])
+
+    def each(self, function: Callable[..., T], *shards: Sequence[Any]) -> list[T]:
+        """Inside `together`, calls `function` in each replica's context, with its shards."""
+        return [function(*(shard[0] for shard in shards))]
+
+    def sum(self, shards: Shards) -> Shards:
+        """Inside `together`, gives every replica the sums of all replicas' parts."""
+        return shards
+
+    def total(self, values: Sequence[Any]) -> Any:
+        """`sum` for one small tensor from each replica."""
+        return self.sum([[value] for value in values])[0][0]
+
+    def apply(self, function: Callable[[list[Any]], Any], shards: Shards) -> None:
+        """Inside `together`, calls a Keras optimizer's `apply` on gradients that are summed."""
+        function(shards[0])
+
+    def mean_over_processes(self, value: Any) -> Any:
+        """Makes processes that each run a whole step agree on a small float tensor."""
+        return value
+
+    def on_any(self, flags: Any) -> Any:
+        """In a `train_step`: for a float vector of 0s and 1s, where any replica has a 1."""
+        return self.mean_over_processes(flags) > 0

@@ -1,0 +1,181 @@
+"""The interface, in TensorFlow."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import interface
+from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
+from kerasmp.backend.replicas import Replicas
+from kerasmp.backend.tensorflow import kernels, private, programs, replicas
+from kerasmp.backend.tensorflow.event_file import TensorFlowEventFile
+from kerasmp.backend.tensorflow.inspector import TensorFlowInspector
+from kerasmp.backend.tensorflow.step_compiler import StepCompiler
+
+
+@final
+class TensorFlowBackend(interface.Backend):
+    name = "tensorflow"
+    version = tf.__version__
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if not tf.is_tensor(a) and tf.is_tensor(b):
+            a = tf.constant(a, b.dtype)
+        return tf.where(condition, a, b)
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return tf.bitcast(x, dtype)
+
+    def vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        floats = [tf.cast(value, tf.float32) for value in values]
+        if all(value.shape.rank == 0 for value in floats):
+            return tf.stack(floats)
+        return tf.concat([tf.reshape(value, [-1]) for value in floats], 0)
+
+    def norms(self, tensors: Sequence[Tensor], factor: float = 1.0) -> Tensor:
+        return kernels.norms(tensors, factor)
+
+    def log_values(self, vector: Tensor, count: int) -> list[Any]:
+        return [private.Element(vector, index) for index in range(count)]
+
+    def as_gradient(self, value: Any) -> Gradient:
+        if isinstance(value, tf.IndexedSlices):
+            shape = None if value.dense_shape is None else tf.convert_to_tensor(value.dense_shape)
+            rows = tf.convert_to_tensor(value.indices, dtype_hint=tf.int32)
+            return tf.IndexedSlices(self.as_gradient(value.values), rows, shape)
+        value = keras.ops.convert_to_tensor(value, sparse=False)
+        return formats.to_float32(tf.convert_to_tensor(value))
+
+    def dense(self, grad: Gradient) -> Tensor:
+        return tf.convert_to_tensor(self.as_gradient(grad))
+
+    def rows_of(self, grad: Gradient) -> Tensor | None:
+        return grad.indices if isinstance(grad, tf.IndexedSlices) else None
+
+    def values_of(self, grad: Gradient) -> Tensor:
+        return grad.values if isinstance(grad, tf.IndexedSlices) else grad
+
+    def with_values(self, grad: Gradient, values: Tensor) -> Gradient:
+        if isinstance(grad, tf.IndexedSlices):
+            return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
+        return values
+
+    def summed_rows(self, grad: Gradient) -> Tensor:
+        if not isinstance(grad, tf.IndexedSlices):
+            return grad
+        # Unlike `tf.unique`, a search among the sorted indices keeps the shapes static, for XLA.
+        first_places = tf.searchsorted(tf.sort(grad.indices), grad.indices)
+        return tf.math.unsorted_segment_sum(grad.values, first_places, tf.size(grad.indices))
+
+    def is_variable(self, value: Any) -> bool:
+        return isinstance(value, keras.Variable | tf.Variable)
+
+    def state_in(self, module: Any) -> list[Variable]:
+        return list(module.non_trainable_variables) if type(module) is tf.Module else []
+
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        private.initialize_traced_variables()
+
+    def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
+        storage = private.local(variable)
+        return storage.value() if rows is None else storage.sparse_read(rows)
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        storage = private.local(variable)
+        if tf.executing_eagerly():  # Callbacks ask after every step, and `value` costs twice this.
+            return tf.raw_ops.ReadVariableOp(resource=storage.handle, dtype=storage.dtype)
+        return storage.read_value()
+
+    def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        for copy in private.copies(variable):
+            if rows is None:
+                copy.assign(value, read_value=False)
+            else:  # The scatter methods of `tf.Variable` would read the whole table back.
+                tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=rows, updates=value)
+
+    def add(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        for copy in private.copies(variable):
+            if rows is None:
+                copy.assign_add(value, read_value=False)
+            else:
+                tf.raw_ops.ResourceScatterAdd(resource=copy.handle, indices=rows, updates=value)
+
+    def to_numpy(self, variable: Variable) -> np.ndarray:
+        return np.asarray(private.local(variable).numpy())
+
+    def new_master(self, variable: Variable) -> keras.Variable:
+        master = super().new_master(variable)
+        private.name_like(master, variable)
+        return master
+
+    def checkpoint_as(self, owner: Any, name: str, variable: Variable) -> None:
+        private.checkpoint_as(owner, name, variable)
+
+    def as_written(self, function: F) -> F:
+        # AutoGraph would rewrite this package's source inside a `tf.function`, slowly and in vain.
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def is_on_cpu(self, variable: Variable) -> bool:
+        return programs.is_on_cpu(private.local(variable))
+
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        return programs.branch(condition, function, otherwise)
+
+    def fused_update(self, update: interface.FusedUpdate) -> None:
+        kernels.update(update)
+
+    def step_runner(
+        self,
+        run: interface.RunStep,
+        replicas: Replicas,
+        jit_compile: bool | str,
+        settings: Callable[[], Any],
+    ) -> interface.RunStep:
+        return StepCompiler(run, replicas, jit_compile, settings)
+
+    def current_trace(self) -> Any:
+        return tf.compat.v1.get_default_graph()
+
+    def as_state(self, value: Any) -> Tensor:
+        raise ValueError("Keras has no `stateless_apply` on the TensorFlow backend. Use `apply`.")
+
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
+        return replicas.of(optimizer)
+
+    def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
+        if not (tf.executing_eagerly() or tf.distribute.has_strategy()):
+            # Tracing makes them, and runs nothing. Under a strategy, `fit` has made them already.
+            return tf.function(functools.partial(run), autograph=False).get_concrete_function()
+        if not model.built:
+            x = keras.utils.unpack_x_y_sample_weight(data)[0]
+            with contextlib.suppress(NotImplementedError), _INSPECTOR.harmless(model):
+                keras_private.call(model, x, training=False)
+        return run
+
+    def accelerators(self) -> list[interface.Accelerator]:
+        gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+        return [
+            interface.Accelerator(
+                gpu.get("device_name", "GPU"), False, gpu.get("compute_capability")
+            )
+            for gpu in gpus
+        ]
+
+    def compiled(self, function: Callable[..., T], *args: Any) -> T:
+        return programs.compiled(function, *args) if programs.xla_works() else function(*args)
+
+    def event_file(self, folder: str, suffix: str) -> TensorFlowEventFile:
+        return TensorFlowEventFile(folder, suffix)
+
+    def inspector(self) -> TensorFlowInspector:
+        return _INSPECTOR
+
+
+_INSPECTOR = TensorFlowInspector()
+BACKEND = TensorFlowBackend()

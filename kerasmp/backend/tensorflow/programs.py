@@ -1,0 +1,71 @@
+"""Graphs, branches and XLA programs.
+
+XLA never frees a program, and each takes megabytes. So a program here belongs to no model: it takes
+the variables as arguments, and serves every model that has the same shapes.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from kerasmp.backend.tensorflow import private
+
+T = TypeVar("T")
+
+# Before TensorFlow 2.22, XLA on a CPU copies each variable that a branch updates.
+CPU_BRANCHES_UPDATE_IN_PLACE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+
+
+def graph_of(function: Callable[..., Any], *, xla: bool) -> Any:
+    # TensorFlow counts traces by code object, and would warn of retracing at the fifth optimizer.
+    own = functools.partial(function)
+    return tf.function(own, jit_compile=xla, autograph=False, reduce_retracing=True)
+
+
+def compiled(function: Callable[..., T], *args: Any) -> T:
+    """Calls a function that depends on its arguments alone, compiled once for their shapes."""
+    return _program(function, signature(args))(*args)
+
+
+def signature(structure: Any) -> Hashable:
+    return tuple(
+        (str(leaf.shape), leaf.dtype) if tf.is_tensor(leaf) else leaf
+        for leaf in tf.nest.flatten(structure)
+    )
+
+
+def branch(condition: tf.Tensor, function: Callable[[], T], otherwise: T) -> T:
+    graph = tf.compat.v1.get_default_graph()
+    known = len(graph.get_operations())
+    result = tf.cond(condition, function, lambda: otherwise)
+    if not (tf.executing_eagerly() or tf.distribute.has_strategy() or _has_gpu()):
+        for op in graph.get_operations()[known:]:
+            if op.type in ("If", "StatelessIf"):
+                private.keep_whole(op)
+    return result
+
+
+def is_on_cpu(variable: tf.Variable) -> bool:
+    return tf.DeviceSpec.from_string(variable.device).device_type in ("CPU", None)
+
+
+@functools.cache
+def xla_works() -> bool:
+    """Some builds and device plug-ins come without the compiler."""
+    with tf.init_scope():
+        try:
+            tf.function(tf.square, jit_compile=True, autograph=False)(tf.ones(()))
+        except tf.errors.OpError:
+            return False
+    return True
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
+@functools.cache
+def _program(function: Callable[..., Any], _signature: Hashable) -> Callable[..., Any]:
+    return graph_of(function, xla=True)

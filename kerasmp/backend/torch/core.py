@@ -1,0 +1,155 @@
+"""The interface, in PyTorch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import keras
+import torch
+from torch import distributed
+
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import interface
+from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
+from kerasmp.backend.replicas import Replicas
+from kerasmp.backend.torch import kernels
+
+
+@final
+class ProcessGroup(Replicas):
+    """One process, or all those of `torch.distributed`.
+
+    `DistributedDataParallel` has averaged the gradients by the time of the step. The loss is each
+    process's own, and the scales would drift apart if each judged by that.
+    """
+
+    @property
+    def is_chief(self) -> bool:
+        return _world_size() == 1 or distributed.get_rank() == 0
+
+    def mean_over_processes(self, value: Any) -> Any:
+        if (size := _world_size()) > 1:
+            value = value / size
+            distributed.all_reduce(value)
+        return value
+
+
+@final
+class TorchBackend(interface.Backend):
+    name = "torch"
+    version = str(torch.__version__)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(condition, a, b)
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        device = next((v.device for v in values if torch.is_tensor(v)), None)
+        # Unlike `torch.tensor`, `full` does not wait for the device.
+        tensors = [v if torch.is_tensor(v) else torch.full((), v, device=device) for v in values]
+        return torch.cat([tensor.reshape(-1).float() for tensor in tensors]).detach()
+
+    def norms(self, tensors: Sequence[Tensor], factor: float = 1.0) -> Tensor:
+        return kernels.norms(tensors, factor)
+
+    def as_gradient(self, value: Any) -> Gradient:
+        if type(value) is not torch.Tensor:
+            value = keras.ops.convert_to_tensor(value)
+        if value.layout is not torch.strided:  # Keras's rules take no sparse tensor here.
+            value = value.to_dense()
+        return value.float() if value.dtype in _16_BITS else value
+
+    def state_in(self, module: Any) -> list[Variable]:
+        return list(module.buffers()) if isinstance(module, torch.nn.Module) else []
+
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        tensors = zip(variables, keras_private.scoped_values(variables), strict=True)
+        if sharded := [variable.path for variable, t in tensors if hasattr(t, "placements")]:
+            raise NotImplementedError(
+                "On PyTorch, kerasmp needs each weight whole on one device, for the fused kernels. "
+                f"Received sharded ones: {validation.listed(sharded)}. Use `DataParallel`, or "
+                "`ModelParallel` on the JAX backend."
+            )
+        for tensor in keras_private.scoped_values(variables):
+            # The kernels walk through a weight's memory and its slots' side by side.
+            tensor.data = tensor.data.contiguous()
+
+    def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
+        value = _tensor(variable).detach()
+        return value if rows is None else value[rows]
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        return self.read(variable).clone()
+
+    def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        if rows is None:
+            self.read(variable).copy_(value)
+        else:
+            self.read(variable).index_copy_(0, rows, value)
+
+    def add(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        if rows is None:
+            self.read(variable).add_(value)
+        else:
+            self.read(variable).index_add_(0, rows, value)
+
+    def as_written(self, function: F) -> F:
+        # The kernels are fused already, and `torch.compile` cannot follow the Python around them.
+        return torch.compiler.disable(function)
+
+    def is_on_cpu(self, variable: Variable) -> bool:
+        return _tensor(variable).is_cpu
+
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        return function() if condition else otherwise
+
+    def fused_update(self, update: interface.FusedUpdate) -> None:
+        kernels.update(update)
+
+    def step_runner(
+        self,
+        run: interface.RunStep,
+        replicas: Replicas,
+        jit_compile: bool | str,
+        settings: Callable[[], Any],
+    ) -> interface.RunStep:
+        return torch.no_grad()(run)
+
+    def as_state(self, value: Any) -> Tensor:
+        tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(value.dtype))
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
+        return ProcessGroup()
+
+    def wrap_train_step(self, model: keras.Model, step: F, wrapper: interface.StepWrapper) -> Any:
+        # Only the wrapper stays out of `torch.compile`: the step inside it is compiled as it was.
+        compiled = torch.compile(step) if model.jit_compile and not model.run_eagerly else step
+        return super().wrap_train_step(model, compiled, wrapper)
+
+    def accelerators(self) -> list[interface.Accelerator]:
+        if torch.backends.mps.is_available():
+            return [interface.Accelerator("Apple's GPU")]
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        # ROCm answers with numbers that are not CUDA's.
+        return [
+            interface.Accelerator(g.name, False, None if torch.version.hip else (g.major, g.minor))
+            for g in gpus
+        ]
+
+
+_16_BITS = frozenset({torch.float16, torch.bfloat16})
+
+
+def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:
+    """A module's buffer serves as a variable too."""
+    return variable if torch.is_tensor(variable) else keras_private.scoped_value(variable)
+
+
+def _world_size() -> int:
+    is_running = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_running else 1
+
+
+BACKEND = TorchBackend()

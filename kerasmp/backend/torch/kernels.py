@@ -1,0 +1,81 @@
+"""Norms, and Keras's Adam and SGD, on PyTorch's kernels for lists of tensors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kerasmp._internal import keras_private
+from kerasmp.backend.interface import AdamRule, FusedUpdate
+from kerasmp.backend.torch import private
+
+# The elements that are taken together, which bounds the temporary copies. On a CPU these then
+# stay in the cache; on an accelerator, starting a kernel is what costs.
+_AT_ONCE_ON_A_CPU, _AT_ONCE_ELSEWHERE = 2**18, 2**25
+
+
+def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
+    if factor == 1:
+        found = private.foreach_norm(tensors)
+    else:
+        parts = (private.foreach_mul(tensors[part], factor) for part in _parts(tensors))
+        found = [norm for part in parts for norm in private.foreach_norm(part)]
+    return torch.stack(found).float()
+
+
+def update(plan: FusedUpdate) -> None:
+    rule, gate = plan.rule, plan.only_if
+    weights = keras_private.scoped_values(plan.weights)
+    slots = [keras_private.scoped_values(column) for column in zip(*plan.slots, strict=True)]
+    options: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
+    options["found_inf"] = None if gate is None else (~gate).float()
+    if (decay := next((d for d in plan.decays if d is not None), None)) is not None:
+        kept = 1 - decay if gate is None else torch.where(gate, 1 - decay, 1.0)
+    if isinstance(rule, AdamRule):
+        # The kernel adds epsilon after its bias correction, and Keras before. At so late a step
+        # the kernel corrects nothing, and the step size has Keras's correction in it.
+        late = torch.full((), 1e30, device=weights[0].device)
+        options |= {"lr": rule.step_size, "beta1": rule.beta_1, "beta2": rule.beta_2}
+        options |= {"eps": float(rule.epsilon), "amsgrad": False}
+    else:
+        # Keras keeps its velocity in the weights' units, so the rate goes into the gradient.
+        options |= {"lr": -1.0, "momentum": rule.momentum, "dampening": 0.0}
+        options |= {"nesterov": bool(rule.nesterov and rule.momentum), "is_first_step": False}
+
+    for part in _parts(weights):
+        # The kernels could unscale too, but they would write that into the caller's gradients.
+        grads = _multiplied(plan.grads[part], plan.factors[part], plan.limit)
+        if decay is not None:
+            pairs = zip(weights[part], plan.decays[part], strict=True)
+            if decayed := [weight for weight, own in pairs if own is not None]:
+                private.foreach_mul_(decayed, kept)
+        state = [column[part] for column in slots]
+        if isinstance(rule, AdamRule):
+            private.fused_adam_(weights[part], grads, *state, [], [late] * len(grads), **options)
+        else:
+            private.foreach_mul_(grads, -rule.rate)
+            private.fused_sgd_(weights[part], grads, state[0] if state else [], **options)
+
+
+def _multiplied(
+    grads: Sequence[torch.Tensor], factors: Sequence[torch.Tensor], limit: float | None
+) -> Sequence[torch.Tensor]:
+    """New float32 tensors, laid out as the weights are: the kernels walk through memory."""
+    products = private.foreach_mul(grads, factors[0] if factors[0] is factors[-1] else factors)
+    if limit:
+        private.foreach_clamp_min_(products, -limit)
+        private.foreach_clamp_max_(products, limit)
+    return [
+        p if p.dtype is torch.float32 and p.is_contiguous() else p.float().contiguous()
+        for p in products
+    ]
+
+
+def _parts(tensors: Sequence[torch.Tensor]) -> Iterator[slice]:
+    most = _AT_ONCE_ON_A_CPU if tensors[0].is_cpu else _AT_ONCE_ELSEWHERE
+    start = size = 0
+    for stop, tensor in enumerate(tensors, 1):
+        size += tensor.numel()
+        if size >= most or stop == len(tensors):
+            yield slice(start, stop)
+            start, size = stop, 0

@@ -1,0 +1,155 @@
+"""Lets callbacks step in around each call of `model.train_function`.
+
+A callback that edits `logs` reaches only the callbacks after it; what the function returns reaches
+all of them. An exception in `fit` skips `on_train_end`, so the hook may outlast its `fit`. It then
+does nothing but remove itself, at the first call from anywhere else.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._internal import keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import StepWrapper
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+
+_NAMES = "train_function", keras_private.EPOCH_LOGS_METHOD
+
+
+class Listener(NamedTuple):
+    after_call: Callable[[], dict[str, Any]]  # Returns values to add to the logs.
+    on_removal: Callable[[], None]  # However the `fit` has ended.
+    step_wrapper: StepWrapper | None
+    traces: dict[
+        Any, Any
+    ]  # Where the hook keeps the wrapped function for the callback's next `fit`.
+
+
+@final
+class TrainFunctionHook:
+    """Stands in for a model's `train_function` during one `fit`, for any number of callbacks."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._fit = keras_private.running_fit()
+        self._shadowed = {name: vars(model)[name] for name in _NAMES if name in vars(model)}
+        self._original = model.train_function
+        self._to_epoch_logs = getattr(model, keras_private.EPOCH_LOGS_METHOD)
+        self._function: Callable[..., Any] | None = None
+        self._listeners: dict[keras.callbacks.Callback, Listener] = {}
+        self._last_logs: Any = None
+        self._own_logs: Any = None
+        self._added: dict[str, Any] = {}
+        # Keras's `__setattr__` would track these, and save them.
+        vars(model).update(zip(_NAMES, (self, self._epoch_logs), strict=True))
+
+    def __call__(self, *args: Any) -> Any:
+        if not self.is_current():
+            self.remove()
+            return self._original(*args)
+        try:
+            self._function = self._function or self._wrapped_function()
+            return backend.after_train_function(self._model, self._function(*args), self._extend)
+        except StopIteration:  # The end of an epoch's data.
+            raise
+        except BaseException:
+            with contextlib.suppress(Exception):  # The step's own error is the one to report.
+                self.remove()
+            raise
+
+    def is_current(self) -> bool:
+        """Whether this is still the model's hook, and its `fit` the one that is running."""
+        is_installed = vars(self._model).get("train_function") is self
+        return is_installed and self._fit is keras_private.running_fit()
+
+    def listen(self, callback: keras.callbacks.Callback, listener: Listener) -> None:
+        self._listeners[callback], self._function = listener, None
+
+    def has_listener(self, kind: type) -> bool:
+        return any(isinstance(callback, kind) for callback in self._listeners)
+
+    def remove(self) -> None:
+        """Leaves the model as it was, and tells the listeners. A second call does nothing."""
+        own = vars(self._model)
+        for name, ours in zip(_NAMES, (self, self._epoch_logs), strict=True):
+            if own.get(name) == ours:
+                del own[name]
+                own.update({name: self._shadowed[name]} if name in self._shadowed else {})
+        listeners, self._listeners, self._fit = self._listeners, {}, None
+        for listener in listeners.values():
+            listener.on_removal()
+
+    def _extend(self, logs: Any) -> Any:
+        self._added = {}
+        for listener in self._listeners.values():
+            self._added.update(listener.after_call())
+        self._own_logs = logs
+        self._last_logs = {**self._added, **(logs or {})} if self._added else logs
+        return self._last_logs
+
+    def _epoch_logs(self, logs: Any) -> Any:
+        """Keras takes any unknown key for the mark of a custom step, and then reports the last
+        batch's logs in place of the metrics' own results, which differ under a strategy."""
+        if logs is not self._last_logs or not self._added:
+            return self._to_epoch_logs(logs)
+        return {**self._added, **self._to_epoch_logs(self._own_logs or {})}
+
+    def _wrapped_function(self) -> Callable[..., Any]:
+        wrapping = [own for own in self._listeners.values() if own.step_wrapper]
+        if not wrapping:
+            return self._original
+        wrappers = [own.step_wrapper for own in wrapping if own.step_wrapper]
+        key, traces = (self._original, *wrappers), wrapping[0].traces
+        if key not in traces:
+            traces.clear()
+            traces[key] = _train_function_with(self._model, wrappers)
+        return traces[key]
+
+
+def current(model: keras.Model) -> TrainFunctionHook:
+    """The hook of the running `fit`, installed if need be."""
+    remove_stale(model)
+    hook = vars(model).get("train_function")
+    return hook if isinstance(hook, TrainFunctionHook) else TrainFunctionHook(model)
+
+
+def remove_stale(model: keras.Model) -> None:
+    # `compile` replaces the `train_function`, and leaves the other method.
+    hook = getattr(vars(model).get(keras_private.EPOCH_LOGS_METHOD), "__self__", None)
+    if isinstance(hook, TrainFunctionHook) and not hook.is_current():
+        hook.remove()
+
+
+def wrapped_optimizers(model: keras.Model, callback: str) -> dict[str, LossScaleOptimizer]:
+    """The model's wrapped optimizers, by the attribute that holds them. There is at least one."""
+    found = {k: v for k, v in vars(model).items() if isinstance(v, LossScaleOptimizer)}
+    if not found:
+        cls = type(getattr(model, "optimizer", None))
+        raise ValueError(
+            f"`{callback}` needs an optimizer from `kerasmp.wrap`. Received a model compiled with "
+            f"{cls.__module__}.{cls.__name__}. "
+            "Use `model.compile(optimizer=kerasmp.wrap(optimizer), ...)`."
+        )
+    return found
+
+
+def _train_function_with(model: keras.Model, wrappers: list[StepWrapper]) -> Callable[..., Any]:
+    """A twin of the model's `train_function`, whose steps run through the wrappers."""
+    step = model.train_step
+    for wrapper in wrappers:
+        step = backend.wrap_train_step(model, step, wrapper)
+    with keras_private.patched(model, train_step=step, train_function=None):
+        model.make_train_function(force=True)
+        function = model.train_function
+    if type(model).make_train_function is keras.Model.make_train_function:
+        return function
+
+    def call(*args: Any) -> Any:
+        # A model's own `make_train_function` may look `train_step` up only when it is traced.
+        with keras_private.patched(model, train_step=step):
+            return function(*args)
+
+    return call

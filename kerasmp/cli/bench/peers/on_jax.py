@@ -1,0 +1,70 @@
+"""The benchmark on JAX, with optax as its peer. Each step is one `jit` with donated buffers."""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, ClassVar, final
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from kerasmp.cli.bench.timing import Contender
+from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
+
+
+@final
+class Jax(Framework):
+    peer = "optax"
+    small_tensors = 200
+    targets: ClassVar = {
+        "step": {"stock": 0.40, "optax": 0.40},
+        "many": {"stock": 0.85, "optax": 0.85},
+    }
+
+    def optimizer_step(
+        self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
+    ) -> Contender:
+        def step(values: Any, state: Any, given: Any, loss: Any) -> Any:
+            with keras.StatelessScope(list(zip(optimizer.variables, state, strict=True))):
+                scaled_loss = optimizer.scale_loss(loss)
+            return optimizer.stateless_apply(state, given, values), scaled_loss
+
+        state = [jnp.array(variable.value) for variable in optimizer.variables]
+        return _contender(step, state, grads)
+
+    def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
+        if importlib.util.find_spec("optax") is None:
+            return None
+        import optax
+
+        # Keras adds epsilon before the bias correction, and optax after it.
+        adam = optax.inject_hyperparams(optax.adam, static_args=("b1", "b2", "eps_root"))(
+            1e-3, eps=lambda count: 1e-7 / jnp.sqrt(1 - 0.999 ** (count + 1.0))
+        )
+        chain = optax.chain(optax.scale(1 / SCALE), optax.clip_by_global_norm(1.0), adam)
+        optimizer = optax.apply_if_finite(chain, max_consecutive_errors=10**9)
+
+        def step(values: Any, state: Any, given: Any, loss: Any) -> Any:
+            updates, state = optimizer.update(given, state, values)
+            return (optax.apply_updates(values, updates), state), loss * SCALE
+
+        state = optimizer.init([jnp.zeros(shape) for shape in work.shapes])
+        return _contender(step, jax.tree.map(jnp.array, state), work.times(SCALE))
+
+
+def _contender(step: Callable[..., Any], state: Any, grads: list[np.ndarray]) -> Contender:
+    held, loss = list(map(jnp.asarray, grads)), jnp.ones(())
+    values = [jnp.zeros(grad.shape) for grad in grads]
+    compiled = jax.jit(step, donate_argnums=(0, 1))
+
+    def run() -> None:
+        nonlocal values, state
+        (values, state), _ = compiled(values, state, held, loss)
+        values[-1].block_until_ready()  # A program's results are all ready at once.
+
+    return Contender(run, weights=lambda: ends(values))
+
+
+FRAMEWORK = Jax()

@@ -1,0 +1,129 @@
+"""The benchmark on TensorFlow, with PyTorch as its peer."""
+
+import contextlib
+import functools
+import gc
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, final
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasmp.backend.tensorflow.programs import graph_of
+from kerasmp.cli.bench.timing import Contender
+from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
+
+
+@final
+class TensorFlow(Framework):
+    peer = "PyTorch"
+    small_tensors = 600
+    targets: ClassVar = {
+        "step": {"stock": 0.40, "bare Adam": 0.50, "stock, XLA": 0.60, "PyTorch": 0.90},
+        "many": {"stock": 0.60, "first step": 0.50},
+    }
+    has_xla_switch = has_sparse_gradients = True
+
+    def optimizer_step(
+        self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
+    ) -> Contender:
+        # Captured, since passing hundreds of arguments would hide the step. TensorFlow feeds a
+        # captured tensor of this size at run time, so nothing is folded.
+        held, loss = list(map(tf.constant, grads)), tf.Variable(1.0)
+        indices = None if rows is None else tf.Variable(rows)
+
+        def step() -> tf.Tensor:
+            scaled_loss, given = optimizer.scale_loss(loss.value()), list(held)
+            if indices is not None:
+                given = [tf.IndexedSlices(held[0], indices.value(), tf.constant(weights[0].shape))]
+            optimizer.apply(given, weights)
+            return scaled_loss
+
+        return Contender(_lean(step, xla), weights=lambda: ends(weights))
+
+    def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
+        """In a process of its own: PyTorch's optimizers import triton, which crashes beside some
+        versions of TensorFlow. It times itself, so the pipe does not count."""
+        if importlib.util.find_spec("torch") is None:
+            return None
+        command = [sys.executable, str(Path(__file__).with_name("grad_scaler.py"))]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process: Any = stack.enter_context(subprocess.Popen(command, **pipes))
+
+        def ask(*request: Any) -> Any:
+            try:
+                pickle.dump(request, process.stdin)
+                process.stdin.flush()
+                return pickle.load(process.stdout)
+            except (EOFError, BrokenPipeError):
+                raise OSError(f"PyTorch's process ended with status {process.wait()}.") from None
+
+        if not ask("start", work.times(SCALE), SCALE, "cuda" if _has_gpu() else "cpu"):
+            return None
+        return Contender(lambda: ask("step"), weights=lambda: ask("ends"), times_itself=True)
+
+    def streams(self, size: int) -> list[Contender]:
+        def stream(xla: bool) -> Contender:
+            arrays = [tf.Variable(tf.ones(size)) for _ in range(4)]
+
+            def step() -> None:
+                arrays[0].assign_add(arrays[1], read_value=False)
+                arrays[2].assign_add(arrays[3], read_value=False)
+
+            return Contender(_lean(step, xla))
+
+        return [stream(False), stream(True)]
+
+    def repeated(self, batch: tuple[np.ndarray, ...]) -> Callable[[], Any]:
+        # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
+        # That would round every time up to 0.31, 0.63 or 1.27 seconds.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
+        return lambda: data
+
+    def training_step(self, model: keras.Model, batch: tuple[np.ndarray, ...]) -> Contender:
+        model.make_train_function()
+        batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
+        return Contender(lambda: _finished(model.train_function(batches)))
+
+    def peak_bytes(self, step: Callable[[], Any]) -> int:
+        device = "GPU:0" if _has_gpu() else "CPU:0"
+        gc.collect()
+        try:
+            tf.config.experimental.reset_memory_stats(device)
+            before = tf.config.experimental.get_memory_info(device)["current"]
+            step()
+            return max(tf.config.experimental.get_memory_info(device)["peak"] - before, 0)
+        except ValueError:
+            return 0
+
+
+def _lean(step: Callable[[], Any], xla: bool) -> Callable[[], Any]:
+    """Traces at the first call, and then skips `tf.function`'s search for the right trace.
+
+    That search takes microseconds for each variable, whichever optimizer is inside.
+    """
+    traced = functools.cache(graph_of(step, xla=xla).get_concrete_function)
+    return lambda: _finished(traced()())
+
+
+def _finished(_result: Any) -> None:
+    if _has_gpu():
+        tf.test.experimental.sync_devices()
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
+# By default TensorFlow takes all of a GPU's memory, and leaves PyTorch none.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+FRAMEWORK = TensorFlow()

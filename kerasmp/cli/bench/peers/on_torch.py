@@ -1,0 +1,43 @@
+"""The benchmark on PyTorch, with its own `GradScaler` as the peer."""
+
+import contextlib
+from typing import Any, ClassVar, final
+
+import keras
+import numpy as np
+import torch
+
+from kerasmp.cli.bench.peers import grad_scaler
+from kerasmp.cli.bench.timing import Contender
+from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
+
+
+@final
+class PyTorch(Framework):
+    peer = "GradScaler"
+    small_tensors = 600
+    steps_per_execution = 1  # Keras refuses more before 3.16, and gains nothing by them.
+    targets: ClassVar = {
+        "step": {"stock": 0.10, "GradScaler": 0.90},
+        "many": {"stock": 0.15, "GradScaler": 0.90},
+    }
+
+    def optimizer_step(
+        self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
+    ) -> Contender:
+        held, loss = list(map(keras.ops.convert_to_tensor, grads)), keras.ops.ones(())
+
+        @torch.no_grad()
+        def step() -> None:
+            optimizer.scale_loss(loss)
+            optimizer.apply(held, weights)
+            grad_scaler.wait(loss)
+
+        return Contender(step, weights=lambda: ends(weights))
+
+    def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender:
+        peer = grad_scaler.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)
+        return Contender(peer.step, weights=peer.ends, times_itself=True)
+
+
+FRAMEWORK = PyTorch()

@@ -1,0 +1,94 @@
+"""The gradients that all contenders are given, and what a framework must supply to run them."""
+
+import abc
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, final
+
+import keras
+import numpy as np
+
+from kerasmp.cli.bench.timing import Contender
+from kerasmp.optimizers.loss_scale_optimizer import wrap
+
+SCALE = 2.0**15
+Make = Callable[..., keras.optimizers.Optimizer]
+
+
+@final
+class Work:
+    """Weights that start at 0, and true gradients large enough to be clipped."""
+
+    def __init__(
+        self, framework: "Framework", shapes: Sequence[tuple[int, ...]], rows: int | None = None
+    ) -> None:
+        rng = np.random.default_rng(0)
+        self.shapes = shapes
+        self.rows = None if rows is None else rng.choice(shapes[0][0], rows, replace=False)
+        sizes = shapes if rows is None else [(rows, *shapes[0][1:])]
+        self.grads = [rng.standard_normal(size, "float32") for size in sizes]
+        self._framework = framework
+
+    def times(self, factor: float) -> list[np.ndarray]:
+        return [grad * np.float32(factor) for grad in self.grads]
+
+    def ours(self, make: Make, *, xla: bool = False) -> Contender:
+        return self._keras(wrap(make(global_clipnorm=1.0), loss_scale="dynamic"), SCALE, xla)
+
+    def stock(self, make: Make, *, xla: bool = False) -> Contender:
+        optimizer = keras.optimizers.LossScaleOptimizer(make(global_clipnorm=1.0))
+        return self._keras(optimizer, SCALE, xla)
+
+    def bare(self, make: Make, *, xla: bool = False) -> Contender:
+        """It neither scales nor clips, so it is handed the gradients that the others arrive at."""
+        norm = np.sqrt(sum(np.square(grad, dtype="float64").sum() for grad in self.grads))
+        return self._keras(make(), float(1 / norm), xla)
+
+    def _keras(self, optimizer: keras.optimizers.Optimizer, factor: float, xla: bool) -> Contender:
+        weights = [keras.Variable("zeros", shape, "float32") for shape in self.shapes]
+        optimizer.build(weights)
+        return self._framework.optimizer_step(
+            optimizer, weights, self.times(factor), self.rows, xla
+        )
+
+
+class Framework(abc.ABC):
+    peer: str  # The name of the best optimizer outside Keras.
+    small_tensors: int  # How many the suite of that kind has.
+    # For kerasmp's time over a peer's, by suite and peer.
+    targets: ClassVar[dict[str, dict[str, float]]]
+    steps_per_execution = 50  # For the long `fit`.
+    has_xla_switch = False
+    has_sparse_gradients = False
+
+    @abc.abstractmethod
+    def optimizer_step(
+        self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
+    ) -> Contender:
+        """`scale_loss` and one update, on gradients that stay on the device."""
+
+    @abc.abstractmethod
+    def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
+        """The same step by `peer`, if that is installed. `stack` ends whatever it starts."""
+
+    def streams(self, size: int) -> list[Contender]:
+        """Ways to run an in-place `a += b` twice, on arrays of that size."""
+        return []
+
+    def repeated(self, batch: tuple[np.ndarray, ...]) -> Callable[[], Any]:
+        """Returns a function that gives `fit` endless data."""
+        return lambda: (each for each in itertools.repeat(batch))
+
+    def training_step(self, model: keras.Model, batch: tuple[np.ndarray, ...]) -> Contender:
+        tensors = list(map(keras.ops.convert_to_tensor, batch))
+        return Contender(lambda: model.train_on_batch(*tensors))
+
+    def peak_bytes(self, step: Callable[[], Any]) -> int:
+        """What a step allocates at its height. 0 where the allocator keeps no count."""
+        return 0
+
+
+def ends(weights: Sequence[Any]) -> np.ndarray:
+    """The first and the last weight in one vector, to check that all did the same work."""
+    return np.concatenate([np.ravel(keras.ops.convert_to_numpy(weights[i])) for i in (0, -1)])

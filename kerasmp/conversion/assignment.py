@@ -1,0 +1,142 @@
+"""Gives each layer its policy, and mends the dtype clashes that a mixture of them causes."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend
+from kerasmp.conversion import calls, layer_paths, plan
+from kerasmp.conversion.dataflow import Flow
+
+
+class Assignment:
+    """The policies of one model's layers. `undo` puts back what they were when it was made."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        self.model = model
+        self.layers = layer_paths.of(model)
+        self.reasons: plan.Reasons = {}
+        _require_convertible(self.layers)
+        self._flow = Flow()
+        self._policies = {
+            p: keras_private.policy_attribute(layer) for p, layer in self.layers.items()
+        }
+        self._inputs = [(tensor, tensor.dtype) for tensor in _narrow_inputs(self.layers)]
+        self._constants = [
+            (layer, name, value)
+            for layer in self.layers.values()
+            for name, value in vars(layer).items()
+            if backend.inspector().is_dense(value) and formats.is_16_bit(value.dtype)
+        ]
+
+    def undo(self) -> None:
+        for path, policy in self._policies.items():
+            keras_private.set_policy(self.layers[path], policy)
+        for tensor, dtype in self._inputs:
+            keras_private.set_symbolic_dtype(tensor, dtype)
+        for layer, name, value in self._constants:
+            vars(layer)[name] = value
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.undo()
+            raise
+
+    def set_float32(self) -> None:
+        self.reasons = {}
+        for layer in self.layers.values():
+            _set(layer, "float32")
+        for tensor, _ in self._inputs:
+            keras_private.set_symbolic_dtype(tensor, "float32")
+        # What a layer cached in `build` under a 16-bit policy.
+        for layer, name, value in self._constants:
+            vars(layer)[name] = formats.to_float32(value)
+            if isinstance(layer, keras.layers.Normalization):
+                keras_private.recompute_normalization(layer)
+
+    def set_mixed(self, policy: str, flow: Flow, kept: set[str]) -> None:
+        """Gives the policy to all layers that the plan does not keep in float32. Only a call of
+        the model under `mending` shows which others fail in it."""
+        self.set_float32()
+        self._flow, self.reasons = flow, plan.float32_layers(self.layers, flow, kept)
+        for path, layer in self.layers.items():
+            if path not in self.reasons:
+                _set(layer, policy)
+
+    def keep_in_float32(self, reasons: plan.Reasons) -> bool:
+        """Moves these layers to float32. False if they all were there already."""
+        narrow = list(filter(self._is_narrow, reasons))
+        for path in narrow:
+            _set(self.layers[path], "float32")
+            self.reasons[path] = reasons[path]
+        return bool(narrow)
+
+    @contextlib.contextmanager
+    def mending(self) -> Iterator[None]:
+        """A call of the model inside moves to float32 each layer that fails for its dtype."""
+        with calls.hooked(self.layers, self._call_and_mend):
+            yield
+        for path, layer in self.layers.items():
+            if any(formats.is_16_bit(loss.dtype) for loss in keras_private.own_losses(layer)):
+                self.keep_in_float32({path: "adds a loss"})
+
+    def _call_and_mend(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return call(*args, **kwargs)
+        except backend.inspector().dtype_errors as error:
+            if not (_is_about_dtypes(error) and self._mend(path)):
+                raise
+        return self.layers[path](*args, **kwargs)
+
+    def _is_narrow(self, path: str) -> bool:
+        return formats.is_16_bit(self.layers[path].compute_dtype)
+
+    def _mend(self, path: str) -> bool:
+        """Tries the layer itself, then the layers whose results it mixes, then all inside it."""
+        inside = set(map(id, layer_paths.of(self.layers[path]).values()))
+        everything = [p for p, layer in self.layers.items() if id(layer) in inside]
+        attempts = [path], plan.first_clash(self._flow, path, self._is_narrow), everything
+        return any(
+            self.keep_in_float32(dict.fromkeys(attempt, "needs float32")) for attempt in attempts
+        )
+
+
+def _set(layer: keras.Layer, policy: str) -> None:
+    # A layer of strings, integers or float64 has its dtype for a reason of its own.
+    if layer.compute_dtype in formats.FORMATS:
+        keras_private.set_policy(layer, keras.DTypePolicy(policy))
+
+
+def _is_about_dtypes(error: Exception) -> bool:
+    # Keras appends the call's arguments, with their dtypes, to any error.
+    return bool(
+        re.search(r"float16|\bhalf\b|DT_HALF|DT_BFLOAT", str(error).split("Arguments rec")[0])
+    )
+
+
+def _narrow_inputs(layers: layer_paths.Layers) -> list[keras.KerasTensor]:
+    """A Sequential that is built without an Input takes that of its first layer's policy."""
+    sequentials = [layer for layer in layers.values() if isinstance(layer, keras.Sequential)]
+    inputs = keras.tree.flatten([keras_private.symbolic_inputs(layer) for layer in sequentials])
+    return [tensor for tensor in inputs if tensor is not None and formats.is_16_bit(tensor.dtype)]
+
+
+def _require_convertible(layers: layer_paths.Layers) -> None:
+    if quantized := [path for path, layer in layers.items() if layer.quantization_mode]:
+        raise ValueError(
+            f"Quantized layers cannot change their policy. Received: {validation.listed(quantized)}. "
+            "Convert the float model first, and quantize it afterwards."
+        )
+    narrow = [path for path, layer in layers.items() if formats.is_16_bit(layer.variable_dtype)]
+    if narrow := [path for path in narrow if keras_private.own_weights(layers[path])]:
+        raise ValueError(
+            f"A mixed policy needs float32 weights, and those of {validation.listed(narrow)} have 16 "
+            "bits. Build the model again in float32, and copy them over with `set_weights`."
+        )

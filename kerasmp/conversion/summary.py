@@ -1,0 +1,113 @@
+"""A table of each layer's dtypes and bytes."""
+
+import dataclasses
+import html
+import math
+import statistics
+import warnings
+from collections import Counter
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, keras_private, tables
+from kerasmp.conversion import layer_paths, lint, plan
+from kerasmp.conversion.convert import REASONS, require_model
+
+_HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
+
+
+class Line(NamedTuple):
+    path: str
+    kind: str
+    compute_dtype: str
+    variable_dtype: str
+    bytes: int
+    note: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What `summary` returns. Print it in a terminal, or end a notebook cell with it.
+
+    Args:
+        policy: The name of the policy that the layers are held against.
+        lines: For each layer, its `path`, `kind`, `compute_dtype`, `variable_dtype`, `bytes` and
+            `note`.
+        advice: The mistakes that show without running the model, in words.
+
+    >>> summary(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])).lines[1].bytes
+    40
+    """
+
+    policy: str
+    lines: list[Line]
+    advice: list[str]
+
+    def __repr__(self) -> str:
+        footer = map(tables.printable, self._footer())
+        return "\n".join([tables.as_text(_HEADER, self._rows(), right=[4]), "", *footer])
+
+    def _repr_html_(self) -> str:
+        marked = [line.note == _MISSED for line in self.lines]
+        footer = "".join(f"<p>{html.escape(text)}</p>" for text in self._footer())
+        return tables.as_html(_HEADER, self._rows(), [4], marked) + footer
+
+    def _rows(self) -> list[list[str]]:
+        return [[*line[:4], f"{line.bytes:,}", line.note] for line in self.lines]
+
+    def _footer(self) -> list[str]:
+        dtypes = Counter(line.compute_dtype for line in self.lines)
+        counts = ", ".join(f"{count} in {dtype}" for dtype, count in sorted(dtypes.items()))
+        total = sum(line.bytes for line in self.lines)
+        return [f"Policy: {self.policy}. Layers: {counts}. Weights: {total:,} bytes.", *self.advice]
+
+
+_MISSED = "MISSED THE POLICY"
+
+
+def summary(model: keras.Layer) -> Summary:
+    """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
+
+    The policy is the 16-bit one that most layers have, or else the global one.
+
+    Args:
+        model: Any Keras model.
+
+    Returns:
+        A `Summary`.
+
+    Raises:
+        ValueError: If `model` is no Keras model.
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, dtype="mixed_float16")])
+    >>> summary(model).policy
+    'mixed_float16'
+    """
+    layers = layer_paths.of(require_model(model))
+    narrow = [layer for layer in layers.values() if formats.is_16_bit(layer.compute_dtype)]
+    policy = keras.config.dtype_policy()
+    if narrow:
+        compute, stored = statistics.mode((n.compute_dtype, n.variable_dtype) for n in narrow)
+        policy = keras.DTypePolicy(compute if compute == stored else f"mixed_{compute}")
+    if message := lint.policy_set_too_late(model):
+        warnings.warn(message, stacklevel=2)
+
+    # After a reload, the usual reasons can still be seen in the model.
+    last = set(map(id, lint.last_layers(model))) if narrow else set()
+    reasons = {path: "output" for path, layer in layers.items() if id(layer) in last}
+    reasons |= dict.fromkeys(plan.preprocessing(layers), "preprocessing")
+    lines, counted = [], set[int]()
+    for path, layer in layers.items():
+        weights = [w for w in keras_private.own_weights(layer) if id(w) not in counted]
+        counted.update(map(id, weights))
+        note = ""
+        if formats.is_float(layer.compute_dtype) and layer.compute_dtype != policy.compute_dtype:
+            note = REASONS.get(layer) or (
+                "" if keras_private.is_graph(layer) else reasons.get(path, _MISSED)
+            )
+        size = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in weights)
+        dtypes = layer.compute_dtype, layer.variable_dtype
+        lines.append(Line(path, type(layer).__name__, *dtypes, size, note))
+    return Summary(policy.name, lines, lint.before_training(model))

@@ -1,0 +1,474 @@
+"""The optimizer that users call, and `wrap`."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, final
+
+import keras
+from keras import ops
+
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend, hardware
+from kerasmp.optimizers import serialization, unwrapping
+from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
+from kerasmp.policy import Policy, adopt, as_policy, global_policy
+from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
+from kerasmp.scalers.rules import StaticScaler
+from kerasmp.step import ema, gradients, master_weights, step_log
+from kerasmp.step.pending import PendingLoss
+from kerasmp.step.recorder import ScalarRecorder
+from kerasmp.step.runner import StepRunner
+
+
+def wrap(
+    optimizer: Any,
+    *,
+    policy: Policy | str | None = None,
+    loss_scale: Any = None,
+    on_nonfinite: str = "skip",
+    ema_warmup: bool = False,
+    jit_compile: bool | str = "auto",
+) -> "LossScaleOptimizer":
+    """Makes an optimizer safe for mixed precision, without changing what it means.
+
+    Args:
+        optimizer: A Keras optimizer or its name. Set clipping, weight decay, accumulation and EMA
+            on it, as usual. A stock `LossScaleOptimizer` is unwrapped and its scale carried over.
+        policy: The policy that supplies the scaler. The global one by default.
+        loss_scale: Overrides the policy's: "auto", "dynamic", "logmax", a number or a `LossScaler`.
+        on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
+        ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
+        jit_compile: On TensorFlow, whether XLA compiles the update. "auto" compiles the parts
+            where that pays, and True all of it.
+
+    Returns:
+        A `LossScaleOptimizer`, for `compile` or a custom loop. One that is given is returned.
+
+    Raises:
+        ValueError: If an argument is not one of the above, if the scaler already serves another
+            optimizer, or if `optimizer` is already built on 16-bit variables.
+
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> model.compile(wrap(keras.optimizers.Adam(1e-3)), "mse")
+    >>> _ = model.train_on_batch(ops.ones((4, 1)), ops.ones((4, 1)))
+    >>> int(model.optimizer.scaler.steps)
+    1
+    """
+    options: dict[str, Any] = {
+        "policy": policy,
+        "loss_scale": loss_scale,
+        "on_nonfinite": on_nonfinite,
+        "ema_warmup": ema_warmup,
+        "jit_compile": jit_compile,
+    }
+    if not isinstance(optimizer, LossScaleOptimizer):
+        return LossScaleOptimizer(optimizer, **options)
+    defaults = wrap.__kwdefaults__ or {}
+    if given := [f"{k}={value!r}" for k, value in options.items() if value != defaults[k]]:
+        raise ValueError(
+            f"`optimizer` is already wrapped. Received: {', '.join(given)}. "
+            "To change them, wrap `optimizer.inner_optimizer`."
+        )
+    return optimizer
+
+
+@final
+@keras.saving.register_keras_serializable("kerasmp")
+class LossScaleOptimizer(KerasCompatibleWrapper):
+    """What `wrap` returns: an optimizer that scales the loss, and skips steps that overflow.
+
+    Options and methods that it does not have itself, such as `clipnorm` or `beta_1`, are read from
+    and set on `inner_optimizer`.
+
+    Args:
+        inner_optimizer: As `optimizer` in `wrap`.
+        initial_scale: As in Keras's `LossScaleOptimizer`, in place of `loss_scale`.
+        dynamic_growth_steps: Likewise.
+        name: The optimizer's name.
+        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup` and `jit_compile`, as in
+            `wrap`.
+
+    Raises:
+        ValueError: As `wrap` does.
+
+    >>> weight, optimizer = keras.Variable(1.0), LossScaleOptimizer(keras.optimizers.SGD(0.25), 8.0)
+    >>> float(optimizer.scale_loss(2 * weight))
+    16.0
+    >>> optimizer.apply([ops.array(16.0)], [weight])  # The gradient of that.
+    >>> float(weight.numpy()), float(optimizer.scaler.grad_norm)
+    (0.5, 2.0)
+    """
+
+    built: bool
+
+    def __init__(
+        self,
+        inner_optimizer: Any,
+        initial_scale: float | None = None,
+        dynamic_growth_steps: int | None = None,
+        name: str | None = None,
+        *,
+        policy: Policy | str | None = None,
+        loss_scale: Any = None,
+        on_nonfinite: str = "skip",
+        ema_warmup: bool = False,
+        jit_compile: bool | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        validation.one_of("on_nonfinite", on_nonfinite, gradients.REPAIRS)
+        validation.flag("ema_warmup", ema_warmup)
+        if not isinstance(jit_compile, bool) and jit_compile != "auto":
+            raise validation.invalid("jit_compile", jit_compile, 'True, False or "auto"')
+        if initial_scale is not None or dynamic_growth_steps is not None:
+            if loss_scale is not None:
+                expected = "None when `initial_scale` or `dynamic_growth_steps` is given"
+                raise validation.invalid("loss_scale", loss_scale, expected)
+            loss_scale = unwrapping.like_stock(initial_scale, dynamic_growth_steps)
+        policy = global_policy() if policy is None else as_policy(policy)
+        inner, former_wrapper = unwrapping.unwrap(inner_optimizer)
+        scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
+        require_usable(scaler)
+        replicas = backend.replicas_of(inner)
+
+        with replicas.creating():
+            super().__init__(inner, name, **kwargs)
+        self._scaler_variables = ScalerVariables(scaler, replicas)
+        self._replicas = replicas
+        self._log = step_log.create(self._scaler_variables, replicas)
+        self._pending = PendingLoss(replicas)
+        self._recorder = ScalarRecorder(self._log)
+        self._serializer = serialization.StateSerializer(inner, self._scaler_variables)
+        self._runner: StepRunner | None = None
+        self._on_nonfinite = on_nonfinite
+        self._ema_warmup = ema_warmup
+        self._jit_compile = jit_compile
+        self._computes_in_float16 = policy.compute_dtype == "float16"
+        self._scales = True
+        self._warned = False
+        with replicas.creating():
+            serialization.name_for_checkpoints(self, self._scaler_variables)
+        if former_wrapper is not None and initial_scale is None:
+            unwrapping.carry_scale(former_wrapper, scaler, self._scaler_variables)
+        if inner.built:
+            self.build([])
+        if loss_scale is None:
+            adopt(policy, scaler)
+
+    @property
+    def scaler(self) -> LossScaler:
+        """The loss scale and the counters."""
+        return self._scaler_variables.scaler
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The scaler's, the inner optimizer's and the masters; on JAX, then the logger's."""
+        masters = self._runner.step.masters.own.values() if self._runner else ()
+        log = self._log.variables if backend.is_stateless else ()
+        return [*self._scaler_variables.all(), *self.inner_optimizer.variables, *masters, *log]
+
+    @backend.as_written
+    def build(self, var_list: Sequence[Any]) -> None:
+        """Makes the masters and the inner optimizer's slots. The first `apply` calls it.
+
+        Args:
+            var_list: All the variables that it will train.
+
+        Raises:
+            ValueError: If one is not a real floating-point variable.
+        """
+        self._replicas.together(lambda _: self._build(var_list))
+
+    @backend.as_written
+    def scale_loss(self, loss: Any) -> Any:
+        """Multiplies the loss by the scale, and notes it for the next step.
+
+        Args:
+            loss: The loss. A 16-bit one is cast to float32 first.
+
+        Returns:
+            The loss to take gradients of.
+
+        Raises:
+            ValueError: Under `jax.jit`, if no `StatelessScope` maps the optimizer's variables.
+        """
+        loss = loss if ops.is_tensor(loss) else ops.convert_to_tensor(loss)
+        dtype = "float64" if formats.dtype_name(loss.dtype) == "float64" else "float32"
+        loss, scale = ops.cast(loss, dtype), self._current_scale()
+        self._pending.add_loss(loss)
+        self._recorder.note_new_step()
+        return loss * ops.cast(scale, dtype)
+
+    @backend.as_written
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None = None,
+        *,
+        scaled: bool = True,
+    ) -> None:
+        """Takes one step, or skips it if a gradient is not finite.
+
+        Args:
+            grads: A gradient, or None, for each variable.
+            trainable_variables: The variables. By default, those that it was built with.
+            scaled: False for gradients from `unscale`.
+
+        Raises:
+            ValueError: If the gradients do not fit the variables. Nothing has changed then.
+        """
+        grads = list(grads)
+        if not grads:
+            return
+        self._replicas.require_step_context()
+        if trainable_variables is None:
+            variables = self._built("`apply` without variables").step.masters.variables
+        else:
+            variables = list(trainable_variables)
+        if len(grads) != len(variables):
+            raise ValueError(
+                f"`apply` needs one gradient, or None, for each variable. Received {len(grads)} "
+                f"gradients and {len(variables)} variables."
+            )
+        if not self.built:
+            self.build(variables)
+        runner = self._built("`apply`")
+        indices, grads = runner.match(grads, variables)
+        scaled = validation.flag("scaled", scaled) and self._scales
+        if scaled and not (self._pending.has_seen_a_loss or self._warned):
+            self._warned = True
+            warnings.warn(
+                "`scale_loss` was never called, so these gradients are divided by a scale that "
+                "they do not have, and the model may not learn. Take the gradients of "
+                "`optimizer.scale_loss(loss)`, or pass `scaled=False` to `apply`.",
+                stacklevel=3,
+            )
+        self._recorder.write_held()
+        runner.run(indices, grads, scaled)
+        self._recorder.note_applied(stateless=keras_private.scope_mapping() is not None)
+
+    @backend.as_written
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        """`apply` for pairs.
+
+        Args:
+            grads_and_vars: Pairs of a gradient and its variable.
+
+        Returns:
+            The number of updates so far.
+        """
+        pairs = list(grads_and_vars)
+        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+        return ema.updates_of(self.inner_optimizer)
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Any],
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any],
+        *,
+        scaled: bool = True,
+    ) -> tuple[list[Any], list[Any]]:
+        """`apply` as a pure function, for `jax.jit`.
+
+        Args:
+            optimizer_variables: A value for each of `variables`.
+            grads: A gradient for each variable that it was built with.
+            trainable_variables: A value for each of those.
+            scaled: False for gradients from `unscale`.
+
+        Returns:
+            The new `trainable_variables`, and the new `optimizer_variables`.
+
+        Raises:
+            ValueError: If it is not built, if a list has another length, or on TensorFlow.
+        """
+        groups = self._built("`stateless_apply`").step.masters.variables, self.variables
+        given = {
+            "trainable_variables": trainable_variables,
+            "optimizer_variables": optimizer_variables,
+        }
+        mapping: dict[int, Any] = {}
+        for group, (name, values) in zip(groups, given.items(), strict=True):
+            if len(values) != len(group):
+                raise ValueError(
+                    f"`{name}` must have a value for each of its {len(group)} variables. "
+                    f"Received {len(values)}. Read them after `optimizer.build`."
+                )
+            mapping.update(zip(map(id, group), map(backend.as_state, values), strict=True))
+        with keras_private.scope_with(mapping):
+            self.apply(grads, scaled=scaled)
+        weights, state = ([mapping[id(variable)] for variable in group] for group in groups)
+        return weights, state
+
+    @backend.as_written
+    def unscale(self, grads: Any) -> Any:
+        """Divides gradients by the scale. It changes nothing in the optimizer.
+
+        Args:
+            grads: Gradients or Nones, in any structure.
+
+        Returns:
+            The true gradients in that structure, in float32, for `apply(..., scaled=False)`.
+        """
+        factor = 1 / self._current_scale()
+        return keras.tree.map_structure(
+            lambda g: None if g is None else gradients.multiply(backend.as_gradient(g), factor),
+            grads,
+        )
+
+    @backend.as_written
+    def record(self, **scalars: Any) -> None:
+        """Hands scalars of this step to the logger, which averages them over the window.
+
+        Args:
+            **scalars: Numbers or tensors of one element, by the name of their column.
+
+        Raises:
+            ValueError: If one is no scalar, or the logger has a column of that name.
+            NotImplementedError: On JAX, after `stateless_apply`, or for a 17th name.
+        """
+        self._recorder.record(scalars)
+
+    @backend.as_written
+    def flush(self) -> None:
+        """Ends the accumulation window, and applies the average of the micro-batches in it."""
+        if self._runner:
+            self._runner.flush()
+
+    @backend.as_written
+    def master(self, variable: Any) -> Any:
+        """Looks up the variable that the inner optimizer really trains.
+
+        Args:
+            variable: One of the model's variables.
+
+        Returns:
+            The float32 master of a 16-bit variable. Any other variable is its own.
+
+        Raises:
+            ValueError: If the optimizer was not built with this 16-bit variable.
+        """
+        if not formats.is_16_bit(getattr(variable, "dtype", "float16")):
+            return variable
+        masters = self._built("`master`").step.masters
+        index = masters.index(variable)
+        self._replicas.together(lambda _: masters.refresh({index: None}))
+        return masters.targets[index]
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Gives the model the averaged weights for a `with` block, and the trained ones after it.
+
+        Raises:
+            ValueError: If the inner optimizer was made without `use_ema=True`.
+        """
+        ema.require_ema(self.inner_optimizer)
+        with self._runner.step.average.swapped() if self._runner else contextlib.nullcontext():
+            yield
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """Makes the averages the weights, if there are any. `fit` calls it at its end."""
+        if runner := self._runner:
+            self._replicas.together(lambda _: runner.step.average.finalize())
+
+    # The spellings of Keras 2.
+
+    @property
+    def loss_scale(self) -> Any:
+        """`scaler.scale`."""
+        return self.scaler.scale
+
+    def get_scaled_loss(self, loss: Any) -> Any:
+        """`scale_loss`, which also takes a function and then returns one."""
+        return (lambda: self.scale_loss(loss())) if callable(loss) else self.scale_loss(loss)
+
+    @backend.as_written
+    def get_unscaled_gradients(self, grads: Any) -> Any:
+        """`unscale`, after which the next `apply` does not unscale again. Not on JAX."""
+        unscaled = self.unscale(grads)
+        self._pending.mark_unscaled()
+        return unscaled
+
+    # Saving.
+
+    def save_own_variables(self, store: Any) -> None:
+        self._serializer.save(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._serializer.load(store)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Assigns all of `variables`, or none.
+
+        Args:
+            weights: Their values, in the same order.
+
+        Raises:
+            ValueError: If their number or a shape differs.
+        """
+        self._built("`set_weights`")
+        serialization.assign_all(self.variables, weights)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "inner_optimizer": serialization.config_of(self.inner_optimizer),
+            "loss_scale": keras.saving.serialize_keras_object(self.scaler),
+            "on_nonfinite": self._on_nonfinite,
+            "ema_warmup": self._ema_warmup,
+            "jit_compile": self._jit_compile,
+        }
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> "LossScaleOptimizer":
+        return cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
+
+    def _build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        inner = self.inner_optimizer
+        variables = keras_private.built_on(inner) if inner.built else variables
+        variables = list(map(master_weights.require_trainable, variables))
+        backend.prepare(variables)
+        with self._replicas.creating():
+            masters = master_weights.build(inner, variables, self._replicas)
+            self._runner = StepRunner(
+                inner,
+                masters,
+                self._scaler_variables,
+                self._pending,
+                self._log,
+                on_nonfinite=self._on_nonfinite,
+                ema_warmup=self._ema_warmup,
+                jit_compile=self._jit_compile,
+            )
+            self.built = True
+            for index, master in masters.own.items():
+                backend.checkpoint_as(self, f"master_{index}", master)
+            self._serializer.finish_loading(masters)
+        if self._computes_in_float16:
+            hardware.warn_once_if_float16_is_emulated()
+
+    def _built(self, caller: str) -> StepRunner:
+        if self._runner is None:
+            raise ValueError(
+                f"{caller} needs a built optimizer. "
+                "Call `optimizer.build(model.trainable_variables)` first."
+            )
+        return self._runner
+
+    def _current_scale(self) -> Any:
+        if not isinstance(self.scaler, StaticScaler):
+            backend.require_current(self.dynamic_scale)
+        return self.scaler.scale if self._scales else ops.ones((), "float32")
+
+    def _defer_scaling(self) -> None:
+        self._scales = False
+        warnings.warn(
+            "This optimizer has stopped scaling the loss, because `loss_scale_factor` was set to "
+            "None, as a stock `LossScaleOptimizer` around it does. Use `kerasmp.wrap` alone.",
+            stacklevel=3,
+        )

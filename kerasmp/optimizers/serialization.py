@@ -1,0 +1,276 @@
+"""The optimizer's entry in `.keras` and `.weights.h5` files. `docs/saving.md` gives the format.
+
+Keras would load the inner optimizer by position, and stop halfway on a wrong shape. Here it is part
+of the wrapper's entry, and is checked as a whole before anything is assigned.
+"""
+
+import dataclasses
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras.optimizers import Optimizer
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend
+from kerasmp.optimizers.registry import OPTIMIZERS, class_named
+from kerasmp.scalers.base import ScalerVariables
+from kerasmp.scalers.rules import DynamicScaler, StaticScaler
+from kerasmp.step.master_weights import MasterWeights
+
+FORMAT_VERSION = 1
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass
+class Saved:
+    """A saved state, by whichever optimizer it was written."""
+
+    rule: str = ""  # The scaler's class, if there was one.
+    family: str = ""  # The inner optimizer's, if it is known.
+    scaler: Arrays = dataclasses.field(default_factory=dict)
+    counters: Arrays = dataclasses.field(default_factory=dict)
+    inner: Arrays = dataclasses.field(default_factory=dict)
+    masters: Arrays = dataclasses.field(default_factory=dict)
+
+
+_SECTIONS = ("scaler", "counters", "inner", "masters")
+
+
+class StateSerializer:
+    """Saves and loads the state of one wrapped optimizer."""
+
+    def __init__(self, inner: Optimizer, scaler: ScalerVariables) -> None:
+        self._inner = inner
+        self._scaler = scaler
+        self._masters: MasterWeights | None = None
+        self._waiting: Saved | None = None  # Loaded before there were slots to put it in.
+        self._replaced: Arrays = {}  # What the part of it that could be loaded has replaced.
+
+    def save(self, store: Any) -> None:
+        variables = self._scaler
+        saved = Saved(type(self._scaler.scaler).__name__, _family(type(self._inner)))
+        saved.scaler, saved.counters = _values(variables.state), _values(variables.counters)
+        self._inner.save_own_variables(saved.inner)
+        if self._waiting is not None:
+            saved.inner, saved.masters = self._waiting.inner | saved.inner, self._waiting.masters
+        elif self._masters is not None:
+            saved.masters = _values(self._masters.own)
+        header = json.dumps({"rule": saved.rule, "family": saved.family})
+        store["format_version"] = np.int64(FORMAT_VERSION)
+        store["header"] = np.frombuffer(header.encode(), np.uint8)
+        for section in _SECTIONS:
+            for key, value in getattr(saved, section).items():
+                store[f"{section}.{key}"] = value
+
+    def load(self, store: Any) -> None:
+        if not len(store.keys()):
+            warnings.warn("The file has no optimizer state, so none was loaded.", stacklevel=2)
+            return
+        saved = _read(store, self._inner)
+        scaler_trouble = self._load_scaler(saved)
+        if self._masters is None:
+            inner_trouble = self._load_before_build(saved)
+        else:
+            inner_trouble = self._load_inner(saved, self._masters)
+        if scaler_trouble or inner_trouble:
+            parts = {"the loss scale": scaler_trouble, _INNER: inner_trouble}
+            _warn(
+                " ".join(filter(None, parts.values())),
+                loaded=" and ".join(k for k, trouble in parts.items() if not trouble) or "nothing",
+                dropped=" and ".join(k for k, trouble in parts.items() if trouble),
+            )
+
+    def finish_loading(self, masters: MasterWeights) -> None:
+        """Called once the optimizer is built."""
+        self._masters, saved, self._waiting = masters, self._waiting, None
+        if saved is None:
+            return
+        # A callback may have changed the learning rate since it was loaded.
+        now = _values(dict(enumerate(self._inner.variables[: len(self._replaced)])))
+        trouble = self._load_inner(dataclasses.replace(saved, inner=saved.inner | now), masters)
+        if trouble:
+            for key, before in self._replaced.items():
+                if now[key] == saved.inner[key]:
+                    self._inner.variables[int(key)].assign(before)
+            _warn(trouble, loaded="the scaler, as far as it fit", dropped=_INNER)
+
+    def _load_scaler(self, saved: Saved) -> str:
+        scaler, variables = self._scaler.scaler, self._scaler
+        for name, value in saved.counters.items():
+            variables.counters[name].assign(value)
+        if not saved.rule:
+            return ""
+        ours = type(scaler).__name__
+        if saved.rule != ours or set(saved.scaler) != set(variables.state):
+            return f"It was saved with a {saved.rule}, and this optimizer has another: a {ours}."
+        if isinstance(scaler, StaticScaler) and saved.scaler["scale"] != float(scaler.scale):
+            return f"It was saved with a static scale of {saved.scaler['scale']:g}, not {scaler}."
+        if isinstance(scaler, DynamicScaler):  # Stock Keras's scale has no bounds.
+            saved.scaler["scale"] = saved.scaler["scale"].clip(scaler.min_scale, scaler.max_scale)
+        for name, value in saved.scaler.items():
+            variables.state[name].assign(value)
+        return ""
+
+    def _load_before_build(self, saved: Saved) -> str:
+        """Loads the step count and the learning rate, which callbacks read before any step."""
+        early = {str(i): v for i, v in enumerate(self._inner.variables[:2])}
+        trouble = self._other_family(saved) or _misfit(early, saved.inner)
+        if not trouble:
+            self._replaced = self._replaced or _values(early)
+            self._waiting = saved
+            for key, variable in early.items():
+                variable.assign(saved.inner[key])
+        return trouble
+
+    def _load_inner(self, saved: Saved, masters: MasterWeights) -> str:
+        slots = {str(i): v for i, v in enumerate(self._inner.variables)}
+        found = sum(key.isdigit() for key in saved.inner)
+        if (
+            found <= 2
+            and not saved.inner.get("0")
+            and not keras.ops.convert_to_numpy(self._inner.iterations)
+        ):
+            # Saved before its first step, and loaded before ours: the slots are as new in both.
+            saved.inner = _values(slots) | saved.inner
+        elif found != len(slots):
+            return self._other_family(saved) or (
+                f"The saved optimizer has {found} variables and this one {len(slots)}: "
+                "its options or its trainable weights differ."
+            )
+        if trouble := self._other_family(saved) or _misfit(slots, saved.inner):
+            return trouble
+        self._inner.load_own_variables(saved.inner)
+        own = {str(i): master for i, master in masters.own.items()}
+        if not _misfit(own, saved.masters):  # Otherwise they start from the weights.
+            for key, master in own.items():
+                master.assign(saved.masters[key])
+        return ""
+
+    def _other_family(self, saved: Saved) -> str:
+        ours = _family(type(self._inner))
+        if saved.family in ("", ours):
+            return ""
+        return f"It was saved by {saved.family}, and this optimizer is {ours}."
+
+
+_INNER = "the inner optimizer's step count, learning rate and slots"
+
+
+def _read(store: Any, inner: Optimizer) -> Saved:
+    arrays = {key: np.asarray(store[key]) for key in list(store.keys())}
+    if "format_version" not in arrays:
+        return _read_stock(arrays, store, inner)
+    if arrays["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"The optimizer state has format version {arrays['format_version']}, and this kerasmp "
+            f"reads up to {FORMAT_VERSION}. Upgrade kerasmp, or load with `compile=False`."
+        )
+    saved = Saved(**json.loads(arrays["header"].tobytes()))
+    for name, value in arrays.items():
+        section, _, key = name.partition(".")
+        if section in _SECTIONS:
+            getattr(saved, section)[key] = value
+    return saved
+
+
+def _read_stock(arrays: Arrays, store: Any, inner: Optimizer) -> Saved:
+    """A bare optimizer's variables, or a stock wrapper's: two unused ones, the growth count and
+    the scale (once it is built), and then the inner optimizer's."""
+    head = [arrays[key] for key in "01234" if key in arrays]
+    kinds = "".join("t" if value.ndim else value.dtype.kind for value in head)
+    inner_name = keras_private.saved_name(store, "inner_optimizer")
+    # A bare MultiOptimizer starts with the same two unused variables.
+    looks_wrapped = kinds.startswith("ifi") and not head[1] and not hasattr(inner, "optimizers")
+    if not (inner_name or looks_wrapped):
+        return Saved(family=_family_named(keras_private.saved_name(store)), inner=arrays)
+    start = 4 if kinds == "ififi" else 2
+    saved = Saved(family=_family_named(inner_name))
+    saved.inner = {str(i - start): arrays[str(i)] for i in range(start, len(arrays))}
+    saved.counters = {"steps": saved.inner["0"]}
+    if start == 4:
+        state = DynamicScaler().initial_state() | {"finite_steps": head[2], "scale": head[3]}
+        saved.rule = DynamicScaler.__name__
+        saved.scaler = {name: np.asarray(value) for name, value in state.items()}
+    return saved
+
+
+def _family(cls: type) -> str:
+    """Optimizers of one family give their slots the same meaning: AdamW's family is Adam."""
+    if ours := [own for own in OPTIMIZERS if issubclass(cls, own)]:
+        return ours[0].__name__
+    lineage = [c for c in cls.__mro__ if issubclass(c, Optimizer) and c is not Optimizer]
+    return lineage[-1].__name__ if lineage else ""
+
+
+def _family_named(name: str) -> str:
+    """Stock files hold no class, only a name. A default one, such as `adamax_1`, gives it away."""
+    cls = class_named(re.sub(r"_\d+$", "", name))
+    return _family(cls) if cls else ""
+
+
+def _misfit(variables: Mapping[str, keras.Variable], values: Arrays) -> str:
+    for key, variable in variables.items():
+        if key not in values:
+            return f"There is no value for {variable.path}."
+        value = values[key]
+        if value.shape != tuple(variable.shape) or (
+            formats.is_float(value.dtype) != formats.is_float(variable.dtype)
+        ):
+            return (
+                f"{variable.path} is {variable.dtype} of shape {tuple(variable.shape)}, and the "
+                f"value in its place is {value.dtype} of shape {value.shape}."
+            )
+    return ""
+
+
+def _values(variables: Mapping[Any, keras.Variable]) -> Arrays:
+    return {str(key): np.array(variable.numpy()) for key, variable in variables.items()}
+
+
+def _warn(reason: str, *, loaded: str, dropped: str) -> None:
+    warnings.warn(
+        f"The saved optimizer state does not fit. {reason} Loaded: {loaded}. "
+        f"Not loaded: {dropped}. The model's weights are not affected. "
+        "To resume a run, use the settings that it was saved with.",
+        stacklevel=3,
+    )
+
+
+def assign_all(variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
+    arrays = {str(i): np.asarray(value) for i, value in enumerate(values)}
+    trouble = _misfit({str(i): variable for i, variable in enumerate(variables)}, arrays)
+    if trouble or len(values) != len(variables):
+        raise ValueError(
+            f"`weights` must match `optimizer.variables`, of which there are {len(variables)}. "
+            f"Received {len(values)} values. {trouble}"
+        )
+    for variable, value in zip(variables, arrays.values(), strict=True):
+        variable.assign(value)
+
+
+def config_of(inner: Optimizer) -> dict[str, Any]:
+    """Names the public class, since no other backend can import the one that PyTorch's uses."""
+    config = keras.saving.serialize_keras_object(inner)
+    if keras_private.public_class(inner) is not type(inner):
+        config |= {"module": "keras.optimizers", "registered_name": None}
+    return config
+
+
+def name_for_checkpoints(owner: Optimizer, variables: ScalerVariables) -> None:
+    """Names the scaler's variables for `tf.train.Checkpoint`: as stock Keras does where they mean
+    the same, and otherwise so that no other rule's state can land in them."""
+    scaler = variables.scaler
+    stock = {"scale": "dynamic_scale", "finite_steps": "step_counter"}
+    stock = stock if isinstance(scaler, DynamicScaler) else {}
+    for key, variable in variables.state.items():
+        backend.checkpoint_as(owner, stock.get(key, f"{type(scaler).__name__}_{key}"), variable)
+    for key, variable in variables.counters.items():
+        backend.checkpoint_as(owner, f"scaler_{key}", variable)
+    version = keras.Variable(FORMAT_VERSION, dtype=backend.count_dtype, trainable=False, name="v")
+    backend.checkpoint_as(owner, "_format_version", version)

@@ -1,0 +1,92 @@
+"""Gradient accumulation.
+
+The sums and the count are the inner optimizer's own, with the meaning that they have in Keras, so
+its schedule still counts micro-batches and a window saved by stock Keras carries on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import final
+
+from keras import ops
+from keras.optimizers import Optimizer
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gate, Gradient, Tensor
+from kerasmp.backend.replicas import Replicas, Shards
+from kerasmp.step import forms, gradients
+from kerasmp.step.gradient_checks import CheckedGradients
+
+# Applies the sums of that many micro-batches to those variables, and says whether it could.
+ApplySums = Callable[[Sequence[int], Shards, Tensor], Tensor]
+
+
+@final
+class GradientAccumulator:
+    """Sums micro-batches until a window is full."""
+
+    def __init__(self, inner: Optimizer, replicas: Replicas, apply_sums: ApplySums) -> None:
+        self._inner = inner
+        self._replicas = replicas
+        self._apply_sums = apply_sums
+        self._count = keras_private.micro_batches(inner)
+        self._sums = keras_private.accumulators(inner)
+        self._fed: set[int] = set()
+        for total in self._sums:  # So that gradients cross the wire once a window.
+            replicas.unshare(total)
+
+    @property
+    def size(self) -> int:
+        size = self._inner.gradient_accumulation_steps or 1
+        if size > 1 and not self._sums:
+            raise ValueError(
+                "`gradient_accumulation_steps` must be set before the optimizer is built. "
+                "Pass it to the optimizer's constructor."
+            )
+        return size
+
+    def filled(self) -> Tensor:
+        """The micro-batches in the open window."""
+        return backend.read(self._count) % self.size
+
+    def add(self, grads: CheckedGradients, only_if: Gate) -> None:
+        self._fed.update(grads.indices)
+        self._replicas.each(lambda shard: self._add(grads, shard, only_if), grads.shards)
+        forms.count(self._count, only_if)
+
+    def close_if(
+        self, condition: Tensor, indices: Sequence[int] | None, otherwise: Tensor
+    ) -> Tensor:
+        """Applies the window and starts the next. None stands for the variables fed so far.
+
+        This is a branch in both forms: an update for each micro-batch costs more than the wait.
+        """
+        chosen = indices or sorted(self._fed) or range(len(self._sums))
+        return backend.branch(condition, lambda: self._close(chosen), otherwise)
+
+    def _add(self, grads: CheckedGradients, shard: list[Gradient], only_if: Gate) -> None:
+        unscale = 1 / grads.divisor
+        for index, grad, ordinary in zip(grads.indices, shard, grads.ordinary, strict=True):
+            total = self._sums[index]
+            if ordinary:
+                values = backend.values_of(gradients.multiply(grad, unscale))
+                values = ops.cast(values, formats.dtype_name(total.dtype))
+                forms.add(total, values, only_if, backend.rows_of(grad))
+            else:
+                forms.write(total, ops.maximum(backend.read(total), grad), only_if)
+
+    def _close(self, indices: Sequence[int]) -> Tensor:
+        size, last = self.size, backend.read(self._count) - 1
+        sums = self._replicas.each(lambda: [backend.read(self._sums[i]) for i in indices])
+        # In Keras the schedule sees the last micro-batch's number, and the rule the update's.
+        backend.write(self._count, last)
+        with keras_private.without_accumulation(self._inner):
+            backend.write(self._count, last // size)
+            applied = self._apply_sums(indices, sums, ops.cast(last % size + 1, "float32"))
+        backend.write(self._count, backend.read(self._count) * size)
+        self._replicas.each(self._clear)
+        return applied
+
+    def _clear(self) -> None:
+        for total in self._sums:
+            backend.write(total, ops.zeros(total.shape, total.dtype))

@@ -1,0 +1,49 @@
+"""Checks the gradients and variables that `apply` is given, before anything is changed."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+from keras import ops
+from keras.optimizers import Optimizer
+
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gradient, Variable
+from kerasmp.step.master_weights import MasterWeights
+
+
+@final
+class GradientMatcher:
+    """An eager loop comes here at every step, so what is known of a variable is looked up once."""
+
+    def __init__(self, inner: Optimizer, masters: MasterWeights) -> None:
+        self._inner = inner
+        self._masters = masters
+        self._indices = {id(variable): i for i, variable in enumerate(masters.variables)}
+        self._shapes = [tuple(variable.shape) for variable in masters.variables]
+        self._dtypes = [backend.read(target).dtype for target in masters.targets]
+
+    def __call__(
+        self, grads: Sequence[Any], variables: Sequence[Variable]
+    ) -> tuple[list[int], list[Gradient]]:
+        """The variables' indices, and their gradients in the dtype of the update. Nones go."""
+        grads, variables = keras_private.drop_missing_gradients(self._inner, grads, variables)
+        known = self._indices
+        indices = [known[id(v)] if id(v) in known else self._masters.index(v) for v in variables]
+        return indices, list(map(self._matched, map(backend.as_gradient, grads), indices))
+
+    def _matched(self, grad: Gradient, index: int) -> Gradient:
+        values, dtype = backend.values_of(grad), self._dtypes[index]
+        if values is grad and grad.dtype == dtype and grad.shape == self._shapes[index]:
+            return grad
+        shape = None if values.shape == None else tuple(values.shape)  # noqa: E711  Unknown rank.
+        shape = (None, *shape[1:]) if shape and values is not grad else shape
+        fits = shape is None or validation.shapes_agree(shape, self._shapes[index])
+        if not fits or "complex" in formats.dtype_name(values.dtype):
+            raise ValueError(
+                f"The gradient of {keras_private.path_of(self._masters.variables[index])} must be "
+                f"real, of shape {self._shapes[index]}. Received: "
+                f"{formats.dtype_name(values.dtype)} of shape {shape}. "
+                "Pass gradients and variables in the same order."
+            )
+        return backend.with_values(grad, ops.cast(values, formats.dtype_name(dtype)))

@@ -1,0 +1,68 @@
+"""The two forms of the step, which give the same results.
+
+On a CPU it branches, and a skipped step costs nothing. On an accelerator the host would wait for
+the condition of each branch, so there it does all the work, and each write selects between the new
+value and the old.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import final
+
+import keras
+
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gate, T, Tensor, Variable
+
+
+@final
+class Branching:
+    def when(self, condition: Tensor, change: Callable[[Gate], None]) -> None:
+        """Has `change` take effect only if the condition holds. It must obey the gate it gets."""
+        backend.branch(condition, lambda: change(None), None)
+
+    def unless(self, condition: Tensor, usual: T, other: Callable[[], T]) -> T:
+        """`usual if condition else other()`, for structures of tensors."""
+        return backend.branch(~condition, other, usual)
+
+
+@final
+class Selecting:
+    def when(self, condition: Tensor, change: Callable[[Gate], None]) -> None:
+        change(condition)
+
+    def unless(self, condition: Tensor, usual: T, other: Callable[[], T]) -> T:
+        return keras.tree.map_structure(lambda a, b: backend.where(condition, a, b), usual, other())
+
+
+Form = Branching | Selecting
+
+
+def for_device_of(variable: Variable) -> Form:
+    is_forced = os.environ.get("KERASMP_ACCELERATOR_FORM") == "1"  # So that tests can run both.
+    return Branching() if backend.is_on_cpu(variable) and not is_forced else Selecting()
+
+
+def both(gate: Gate, condition: Tensor) -> Tensor:
+    return condition if gate is None else gate & condition
+
+
+def write(variable: Variable, value: Tensor, only_if: Gate, rows: Tensor | None = None) -> None:
+    if only_if is not None:
+        value = backend.where(only_if, value, backend.read(variable, rows))
+    backend.write(variable, value, rows)
+
+
+def add(variable: Variable, value: Tensor, only_if: Gate, rows: Tensor | None = None) -> None:
+    backend.add(variable, value if only_if is None else backend.where(only_if, value, 0), rows)
+
+
+def count(variable: Variable, only_if: Gate) -> None:
+    backend.add(variable, 1 if only_if is None else keras.ops.cast(only_if, variable.dtype))
+
+
+def take_back(variables: Sequence[Variable], before: Sequence[Tensor], only_if: Gate) -> None:
+    """For code that knows no gate: undoes its writes, given snapshots from before it ran."""
+    if only_if is not None:
+        for variable, old in zip(variables, before, strict=True):
+            backend.write(variable, backend.where(only_if, backend.read(variable), old))

@@ -1,0 +1,96 @@
+"""Pure arithmetic on gradients. A sparse gradient stays sparse throughout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras import ops
+
+from kerasmp._internal import formats
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gradient, Tensor
+from kerasmp.step.forms import Form
+
+
+def multiply(grad: Gradient, factor: Tensor, limit: float | None = None) -> Gradient:
+    """`grad * factor`, with each element then clamped to `±limit`."""
+    values = backend.values_of(grad)
+    values = values * ops.cast(factor, formats.dtype_name(values.dtype))
+    return backend.with_values(grad, _clamp(values, limit) if limit else values)
+
+
+def norms(grads: Sequence[Gradient], divisor: Tensor | float, form: Form) -> Tensor:
+    """The L2 norm of each `grad / divisor`: finite exactly where all its elements are.
+
+    One pass answers both questions, because an Inf or a NaN survives a sum of squares. A second
+    sum, of shrunken values, tells a bad element from a square that overflowed.
+
+    >>> from kerasmp.step.forms import Branching
+    >>> grads = [ops.array([6.0, 8.0]), ops.array([2.0**100]), ops.array([float("inf")])]
+    >>> [float(n) for n in norms(grads, 2.0, Branching())] == [5.0, 2.0**99, float("inf")]
+    True
+    """
+    values = [backend.summed_rows(grad) for grad in grads]
+    quick = backend.norms(values) / divisor
+
+    def careful() -> Tensor:
+        # Times 2**-80 the square of the largest float32 is 2**96, so billions of them still sum.
+        shrunk = backend.norms(values, 2.0**-80)
+        restored = shrunk / divisor * 2.0**80
+        # The norm of finite elements may itself be too large to hold.
+        too_large = ops.isfinite(shrunk) & ~ops.isfinite(restored) & (divisor >= 1)
+        restored = backend.where(too_large, formats.FLOAT32.largest, restored)
+        return backend.where(ops.isfinite(quick), quick, restored)
+
+    return form.unless(all_finite(quick), quick, careful)
+
+
+def all_finite(x: Tensor) -> Tensor:
+    return ops.all(ops.isfinite(x))
+
+
+def max_abs(grads: Sequence[Gradient]) -> Tensor:
+    # Two reductions cost less than one over a full-size copy made by `abs`.
+    values = [backend.summed_rows(grad) for grad in grads if 0 not in tuple(grad.shape or ())]
+    ends = [end for value in values for end in (ops.max(value), -ops.min(value))]
+    return ops.max(backend.vector([*ends, 0.0]))
+
+
+def global_norm(norms: Tensor) -> Tensor:
+    """`sqrt(sum(norms**2))`, where the squares may exceed float32.
+
+    >>> float(global_norm(ops.array([3.0, 4.0])))
+    5.0
+    """
+    unit = backend.where(ops.max(norms) > 2.0**50, 2.0**80, 1.0)
+    return backend.norms([norms / unit])[0] * unit
+
+
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    """`min(1, limit / norm)`: what brings a gradient of that norm within the limit.
+
+    >>> [float(factor) for factor in clip_factor(ops.array([0.0, 1.0, 8.0]), 2.0)]
+    [1.0, 1.0, 0.25]
+    """
+    return backend.where(norm > limit, limit / norm, 1.0)
+
+
+def zero(values: Tensor, limit: Tensor) -> Tensor:
+    """Inf and NaN become 0."""
+    return backend.where(ops.isfinite(values), values, 0)
+
+
+def saturate(values: Tensor, limit: Tensor) -> Tensor:
+    """NaN becomes 0, and the rest is clamped to `±limit`."""
+    limit = ops.cast(limit, formats.dtype_name(values.dtype))
+    return _clamp(backend.where(ops.isnan(values), 0, values), limit)
+
+
+REPAIRS: dict[str, Callable[[Any, Any], Any] | None] = {
+    "skip": None,
+    "zero": zero,
+    "saturate": saturate,
+}
+
+
+def _clamp(values: Tensor, limit: Any) -> Tensor:
+    return ops.clip(values, -limit, limit)

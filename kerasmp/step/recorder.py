@@ -1,0 +1,78 @@
+"""Takes the user's own scalars of a step to its log."""
+
+from typing import Any, final
+
+from keras import ops
+
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor
+from kerasmp.backend.replicas import Shards
+from kerasmp.step.step_log import Latest, Row, StepLog
+
+_RESERVED = frozenset({*Row._fields, *Latest._fields, "param_norm"} - {"position", "bad_loss"})
+_NO_TRACE = object()
+
+
+@final
+class ScalarRecorder:
+    """A step may record before `apply` or after it. A name's first use shows which."""
+
+    def __init__(self, log: StepLog) -> None:
+        self._log = log
+        self._follows_apply: dict[str, bool] = {}
+        self._just_applied_in: Any = _NO_TRACE
+        self._state_is_gone = False
+        self._held: dict[str, Tensor] = {}  # Until a stateless step has the log to write in.
+
+    def note_new_step(self) -> None:
+        self._just_applied_in = _NO_TRACE
+
+    def note_applied(self, *, stateless: bool) -> None:
+        self._just_applied_in, self._state_is_gone = backend.current_trace(), stateless
+
+    def record(self, scalars: dict[str, Any]) -> None:
+        values = {name: _scalar(name, value) for name, value in scalars.items()}
+        after = self._just_applied_in is backend.current_trace()
+        late = [name for name in values if self._follows_apply.get(name, after)]
+        if late and backend.is_stateless and self._state_is_gone:
+            raise NotImplementedError(
+                "`stateless_apply` has already returned this step's state, so nothing can be added "
+                f"to it. Received: {', '.join(late)}. Call `record` before `stateless_apply`."
+            )
+        for name in values:
+            self._log.register(name)
+            self._follows_apply.setdefault(name, after)
+        if backend.is_stateless:
+            self._held |= {name: values.pop(name) for name in list(values) if name not in late}
+        self._write(values)
+
+    def write_held(self) -> None:
+        held, self._held = self._held, {}
+        self._write({name: value for name, value in held.items() if backend.is_usable(value)})
+
+    def _write(self, values: dict[str, Tensor]) -> None:
+        replicas = self._log.replicas
+
+        def write(shards: Shards) -> None:
+            for name, total in zip(values, replicas.sum(shards)[0], strict=True):
+                mean = replicas.mean_over_processes(total / replicas.count)
+                self._log.record(name, mean, for_last_step=self._follows_apply[name])
+
+        if values:
+            replicas.together(write, list(values.values()))
+
+
+def _scalar(name: str, value: Any) -> Tensor:
+    if name in _RESERVED:
+        raise ValueError(
+            f"`record` cannot take the name {name!r}, which the logger has a column for. "
+            f"Choose another, such as `my_{name}`."
+        )
+    tensor = None if isinstance(value, str | None) else ops.convert_to_tensor(value)
+    if tensor is None or any(size not in (1, None) for size in tensor.shape or ()):
+        got = repr(value) if tensor is None else f"a tensor of shape {tuple(tensor.shape)}"
+        raise ValueError(
+            f"`record` takes numeric scalars. Received for `{name}`: {got}. "
+            "Reduce it to one number first, with `keras.ops.mean` for example."
+        )
+    return ops.stop_gradient(ops.reshape(ops.cast(tensor, "float32"), ()))

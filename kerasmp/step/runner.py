@@ -1,0 +1,74 @@
+"""Hands the step to the backend, which may trace or compile it."""
+
+from collections.abc import Hashable, Sequence
+from typing import final
+
+from keras.optimizers import Optimizer
+
+from kerasmp._internal import fingerprint, keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gradient
+from kerasmp.scalers.base import ScalerVariables
+from kerasmp.step import ema
+from kerasmp.step.algorithm import Step
+from kerasmp.step.arguments import GradientMatcher
+from kerasmp.step.master_weights import MasterWeights
+from kerasmp.step.pending import PendingLoss
+from kerasmp.step.step_log import StepLog
+
+
+@final
+class StepRunner:
+    """All that a wrapper has once it is built.
+
+    Attributes:
+        match: Checks the arguments of `apply`, and returns the first two of `run`.
+        run: Takes a step, from any replica's context.
+    """
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        masters: MasterWeights,
+        scaler: ScalerVariables,
+        pending: PendingLoss,
+        log: StepLog,
+        *,
+        on_nonfinite: str,
+        ema_warmup: bool,
+        jit_compile: bool | str,
+    ) -> None:
+        self.step = Step(
+            inner,
+            masters,
+            scaler,
+            pending,
+            log,
+            on_nonfinite=on_nonfinite,
+            ema_warmup=ema_warmup,
+            may_compile=jit_compile == "auto",
+        )
+        self.match = GradientMatcher(inner, masters)
+        self.run = backend.step_runner(self._run, log.replicas, jit_compile, self._settings)
+        self._inner = inner
+        self._scaler = scaler.scaler
+        self._log = log
+
+    def flush(self) -> None:
+        self._log.replicas.together(lambda _: self.step.flush())
+
+    def _run(self, indices: Sequence[int], grads: list[Gradient], scaled: bool) -> None:
+        self._log.replicas.together(lambda shards: self.step.run(indices, shards, scaled), grads)
+
+    def _settings(self) -> Hashable:
+        """A key for the Python values that a trace would freeze. None if the user's own code takes
+        part, which can read anything."""
+        parts = ema.parts_of(self._inner)
+        pieces = [self._inner, self._scaler, *parts, *map(keras_private.schedule_of, parts)]
+        pieces += [variable.constraint for variable in self.step.masters.variables]
+        modules = {type(piece).__module__ for piece in pieces if piece is not None}
+        is_built_in = all(module.startswith(("keras.", "kerasmp.")) for module in modules)
+        if not is_built_in or any(map(keras_private.has_replaced_methods, parts)):
+            return None
+        options = [None if piece is None else fingerprint.of_options(piece) for piece in pieces]
+        return *options, self._log.capacity, self._log.wants_param_norm

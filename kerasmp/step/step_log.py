@@ -1,0 +1,197 @@
+"""The record of recent steps. The step writes it on the device; callbacks fetch it in bulk."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, final
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor
+from kerasmp.backend.replicas import Replicas
+from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
+
+SCALARS_IN_A_RING = 16
+METRIC_FLAGS = 32
+# Apple's GPUs have no float64, and float32 holds whole numbers exactly only up to 2**24.
+_DIGIT = 2**20
+
+
+class Row(NamedTuple):
+    """One step, or with arrays as its fields, several."""
+
+    step: Any
+    loss: Any
+    loss_scale: Any  # The one that the step used.
+    grad_norm: Any
+    skipped: Any
+    position: Any  # The micro-batches in the accumulation window before this one.
+
+
+class Latest(NamedTuple):
+    """How the last step left things."""
+
+    loss_scale: Any
+    grad_norm: Any
+    skipped_steps: Any
+    bad_loss: Any
+
+
+@final
+class StepLog:
+    """Ring buffers of float32. None of it is saved.
+
+    Attributes:
+        capacity: The steps that a ring holds.
+        wants_param_norm: Whether steps that are traced or run now also record `param_norm`.
+        metric_flags: For the guard: a 1 for each metric that it has had to mend.
+    """
+
+    def __init__(self, replicas: Replicas) -> None:
+        self.replicas = replicas
+        self.capacity = 4096
+        self.wants_param_norm = False
+        self.metric_flags = self._zeros("metric_flags", (METRIC_FLAGS,))
+        self._variable_names: list[str] = []
+        self._written = self._zeros("written", (), backend.count_dtype)
+        self._latest = self._zeros("latest", (len(Latest._fields),))
+        self._norms = self._zeros("norms", (1,))
+        self._scalar_names: list[str] = []
+        self._rows = self._new_rows()
+        # A stateless step can get no further variables once it has been traced.
+        self._scalars = [self._new_scalars()] if backend.is_stateless else []
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        small = [self._written, self._latest, self._norms, self.metric_flags]
+        return [*small, self._rows, *self._scalars]
+
+    def build(self, variable_names: list[str]) -> None:
+        self._variable_names = variable_names
+        self._norms = self._zeros("norms", (len(variable_names),))
+
+    def reserve(self, steps: int) -> bool:
+        """Makes room for that many steps. True if functions that write must be traced again."""
+        if steps <= self.capacity:
+            return False
+        self.capacity = steps
+        self._rows, self._scalars = self._new_rows(), [self._new_scalars() for _ in self._scalars]
+        return True
+
+    def write(self, row: Row, latest: Latest, indices: Sequence[int], norms: Tensor) -> None:
+        """Adds a step. `norms` are those of the gradients of the variables at `indices`."""
+        values = backend.vector([row.step // _DIGIT, row.step % _DIGIT, *row[1:]])
+        self._put(self._rows, backend.read(self._written) % self.capacity, values)
+        backend.add(self._written, 1)
+        backend.write(self._latest, backend.vector(latest))
+        backend.write(self._norms, _spread(norms, indices, len(self._variable_names)))
+
+    def register(self, name: str) -> None:
+        """Finds a place for a scalar of this name."""
+        if name in self._scalar_names:
+            return
+        if len(self._scalar_names) == SCALARS_IN_A_RING * len(self._scalars):
+            if backend.is_stateless:
+                raise NotImplementedError(
+                    f"On {backend.name}, a step's state has a fixed size, with room for "
+                    f"{SCALARS_IN_A_RING} recorded scalars. Received one more: {name!r}. "
+                    "Return further values in the logs of `train_step`."
+                )
+            self._scalars.append(self._new_scalars())
+        self._scalar_names.append(name)
+
+    def record(self, name: str, value: Tensor, *, for_last_step: bool) -> None:
+        self.register(name)
+        ring, column = divmod(self._scalar_names.index(name), SCALARS_IN_A_RING)
+        number = backend.read(self._written) - int(for_last_step)
+        # The stamp tells this step's value from the one that an earlier lap left in its place.
+        entry = backend.vector([self._stamp(number), value])
+        self._put(self._scalars[ring], column * self.capacity + number % self.capacity, entry)
+
+    def written(self) -> int:
+        """The number of steps so far. It waits for the device."""
+        return int(backend.to_numpy(self._written))
+
+    def latest(self) -> Tensor:
+        """The fields of `Latest`, as one tensor that is still on the device."""
+        return backend.snapshot(self._latest)
+
+    def last_loss_was_bad(self) -> Tensor:
+        return backend.read(self._latest)[Latest._fields.index("bad_loss")] > 0
+
+    def scalar_names(self) -> list[str]:
+        return self._scalar_names
+
+    def fetch(self, start: int, stop: int) -> tuple[Row, dict[str, np.ndarray]]:
+        """The steps written from `start` up to `stop`, and the scalars recorded with them."""
+        numbers = np.arange(start, stop)
+        places = numbers % self.capacity
+        high, low, *rest = self._take(self._rows, places).T
+        scalars = {}
+        for index, name in enumerate(self._scalar_names):
+            ring, column = divmod(index, SCALARS_IN_A_RING)
+            stamps, values = self._take(self._scalars[ring], column * self.capacity + places).T
+            scalars[name] = np.where(stamps == self._stamp(numbers), values, np.nan)
+        return Row(high.astype("int64") * _DIGIT + low.astype("int64"), *rest), scalars
+
+    def nonfinite_gradients(self) -> list[str]:
+        """The variables whose gradients were not finite in the last step."""
+        norms = backend.to_numpy(self._norms)
+        return [self._variable_names[i] for i in np.flatnonzero(~np.isfinite(norms))]
+
+    def _stamp(self, number: Any) -> Any:
+        return number // self.capacity + 1
+
+    def _take(self, ring: keras.Variable, places: np.ndarray) -> np.ndarray:
+        return backend.to_numpy(ring)[places]
+
+    def _put(self, ring: keras.Variable, place: Tensor, values: Tensor) -> None:
+        backend.write(ring, values[None], place[None])
+
+    def _new_rows(self) -> keras.Variable:
+        return self._zeros("rows", (self.capacity, len(Row._fields) + 1))
+
+    def _new_scalars(self) -> keras.Variable:
+        return self._zeros("scalars", (SCALARS_IN_A_RING * self.capacity, 2))
+
+    def _zeros(self, name: str, shape: tuple[int, ...], dtype: str = "float32") -> keras.Variable:
+        with self.replicas.creating():
+            return keras.Variable("zeros", shape, dtype, False, False, name=f"step_log_{name}")
+
+
+_BY_SCALER: "weakref.WeakKeyDictionary[ScalerVariables, StepLog]" = weakref.WeakKeyDictionary()
+
+
+def create(scaler: ScalerVariables, replicas: Replicas) -> StepLog:
+    """A new log, which `of` finds from then on."""
+    _BY_SCALER[scaler] = StepLog(replicas)
+    return _BY_SCALER[scaler]
+
+
+def of(scaler: LossScaler) -> StepLog:
+    variables = variables_of(scaler)
+    if variables is None:
+        raise ValueError(
+            f"No optimizer uses this scaler yet. Received: scaler={scaler!r}. "
+            "Pass `optimizer.scaler`, where `optimizer = kerasmp.wrap(...)`."
+        )
+    return _BY_SCALER[variables]
+
+
+def _spread(values: Tensor, indices: Sequence[int], size: int) -> Tensor:
+    """A vector with `values` at `indices` and 0 elsewhere. Slices need no indices on the device."""
+    if list(indices) == list(range(size)):
+        return values
+    sources = dict(zip(indices, itertools.count()))
+    pieces = []
+    for shift, run in itertools.groupby(
+        range(size), lambda i: sources[i] - i if i in sources else None
+    ):
+        first, *rest = run
+        length = 1 + len(rest)
+        is_gap = shift is None
+        pieces.append(ops.zeros(length, "float32") if is_gap else values[first + shift :][:length])
+    return backend.vector(pieces)

@@ -1,1 +1,0 @@
-"""Optimizers with less state than Adam."""
