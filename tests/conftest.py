@@ -1,14 +1,31 @@
+"""One suite for every backend: KERAS_BACKEND chooses."""
+
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import keras
 import pytest
-import tensorflow as tf
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
+BACKEND = keras.backend.backend()
+collect_ignore = [f"backend/{name}" for name in {"tensorflow", "jax", "torch"} - {BACKEND}]
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+else:
+    collect_ignore += ["diagnosis", "conversion/test_convert.py", "cli/test_model_commands.py"]
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        return all(BACKEND in marker.args for marker in item.iter_markers("backends"))
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +34,18 @@ def _fresh_keras():
     keras.utils.set_random_seed(0)
 
 
+@pytest.fixture(params=["branching", "selecting"])
+def form(request, monkeypatch):
+    """Runs a test in the step's form for CPUs, and in that for accelerators."""
+    monkeypatch.setenv("KERASMP_ACCELERATOR_FORM", str(int(request.param == "selecting")))
+    return request.param
+
+
+@pytest.fixture
+def selecting(monkeypatch):
+    monkeypatch.setenv("KERASMP_ACCELERATOR_FORM", "1")
+
+
 @pytest.fixture(scope="session")
 def strategy():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if BACKEND == "tensorflow" else None

@@ -8,14 +8,17 @@ import nbformat
 import pytest
 
 import kerasmp
-from tests.helpers import ROOT
+from tests.helpers import BACKEND, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    """Those for this backend. One that is for a single backend says so in its first line."""
+    found = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    needs = [re.match(r"# KERAS_BACKEND=(\w+)", example) for example in found]
+    return [e for e, need in zip(found, needs, strict=True) if not need or need[1] == BACKEND]
 
 
 @pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
@@ -38,6 +41,7 @@ def test_links_lead_to_files_and_the_api_page_has_every_export():
 
 
 @pytest.mark.process
+@pytest.mark.backends("tensorflow")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
     notebook = nbformat.read(path, 4)

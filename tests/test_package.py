@@ -4,21 +4,26 @@ import ast
 import doctest
 import graphlib
 import importlib
+import inspect
 import sys
 
 import pytest
 
 import kerasmp
 from kerasmp.cli.main import main
-from tests.helpers import ROOT, python
+from tests.helpers import BACKEND, ROOT, mlp, python
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in sorted((ROOT / "kerasmp").rglob("*.py"))
     if not path.stem.startswith("__")
 }
-TIERS = {"cli": 4, "callbacks": 3, "models": 3, "diagnosis": 3, "step": 2}
-TIERS |= {"policy": 1, "update_rules": 1, "regularizer": 1}
+TIERS = "_version _internal backend scalers policy regularizer step optimizers conversion diagnosis"
+TIERS = [*TIERS.split(), "callbacks", "cli"]
+FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "optax", "torch"}
+WITH_EXAMPLES = [module for module, path in MODULES.items() if ">>>" in path.read_text()]
+if BACKEND != "tensorflow":
+    WITH_EXAMPLES = [m for m in WITH_EXAMPLES if not (".diagnosis." in m or m.endswith(".convert"))]
 
 
 def imports(module):
@@ -33,21 +38,40 @@ def imports(module):
 
 def test_imports_point_down_the_tiers_without_cycles():
     graph = {module: imports(module) & set(MODULES) for module in MODULES}
-    tier = {module: TIERS.get(module.split(".")[1], 0) for module in MODULES}
+    tier = {module: TIERS.index(module.split(".")[1]) for module in MODULES}
     assert [(a, b) for a in graph for b in graph[a] if tier[b] > tier[a]] == []
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("kerasmp._keras") < order.index("kerasmp.step.algorithm")
+    assert order.index("kerasmp.backend.interface") < order.index("kerasmp.step.algorithm")
 
 
-def test_one_file_imports_private_modules():
+def test_only_a_backends_own_folder_and_the_benchmarks_peers_know_its_framework():
+    for module in MODULES:
+        found = {name.split(".")[0] for name in imports(module)} & FRAMEWORKS
+        found |= {
+            n.split(".")[2] for n in imports(module) if n.startswith("kerasmp.backend.")
+        } & FRAMEWORKS
+        if not module.startswith("kerasmp.cli.bench.peers."):
+            assert found <= ({module.split(".")[2]} if ".backend." in module else set()), module
+
+
+def test_only_the_files_named_for_it_import_private_modules():
     """Ruff's SLF rule does the same for private attributes."""
-    private = ("keras.src", "tensorflow.python")
-    assert [m for m in MODULES if any(i.startswith(private) for i in imports(m))] == [
-        "kerasmp._keras"
-    ]
+    private = ("keras.src", "tensorflow.python", "jax._src", "torch._")
+    found = [m for m in MODULES if any(name.startswith(private) for name in imports(m))]
+    assert {module.rpartition(".")[2] for module in found} == {"keras_private", "private"}
 
 
-@pytest.mark.parametrize("module", [m for m, path in MODULES.items() if ">>>" in path.read_text()])
+@pytest.mark.parametrize("name", kerasmp.__all__)
+def test_help_on_a_public_name_has_its_arguments_its_result_and_an_example(name):
+    public = getattr(kerasmp, name)
+    text = inspect.getdoc(public)
+    takes_arguments = not inspect.isabstract(public) and inspect.signature(public).parameters
+    assert ">>>" in text
+    assert ("Args:" in text) == bool(takes_arguments)
+    assert ("Returns:" in text) == inspect.isfunction(public)
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_the_examples_in_docstrings_hold(module):
     result = doctest.testmod(importlib.import_module(module))
     assert (result.failed, result.attempted > 0) == (0, True)
@@ -56,15 +80,21 @@ def test_the_examples_in_docstrings_hold(module):
 @pytest.mark.process
 def test_importing_and_making_a_policy_patch_nothing_and_start_no_device():
     program = """
-import keras, tensorflow as tf
+import os, sys, keras
 watched = keras.Layer, keras.Model, keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer
 before = [dict(vars(cls)) for cls in watched]
+del sys.argv, os.dup2
 import kerasmp
 assert before == [dict(vars(cls)) for cls in watched]
 assert float(kerasmp.set_global_policy("mixed_float16").scaler.scale) == 2**15
-assert int(kerasmp.Policy("auto", loss_scale="logmax").scaler.steps) == 0
-cpu = tf.config.list_physical_devices("CPU")[0]
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+    assert int(kerasmp.Policy("auto", loss_scale="logmax").scaler.steps) == 0
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+elif keras.backend.backend() == "jax":
+    import jax
+    jax.config.update("jax_num_cpu_devices", 3)  # Refused once the devices have started.
 """
     done = python("-c", program)
     assert done.returncode == 0, done.stderr
@@ -83,8 +113,21 @@ print(model.layers[0].compute_dtype)
 
 
 @pytest.mark.process
-def test_another_backend_gets_an_error_that_says_so():
-    assert "backend='jax'" in python("-c", "import kerasmp", KERAS_BACKEND="jax").stderr
+@pytest.mark.backends("jax")  # Keras's NumPy backend needs JAX.
+def test_a_backend_that_cannot_train_gets_an_error_that_says_so():
+    assert "backend='numpy'" in python("-c", "import kerasmp", KERAS_BACKEND="numpy").stderr
+
+
+@pytest.mark.backends("jax", "torch")
+def test_what_needs_tensorflow_says_so_and_the_summary_does_not_need_it():
+    model = mlp()
+    for call in (
+        lambda: kerasmp.convert(model, "float32"),
+        lambda: kerasmp.diagnose(model, [[1.0] * 4]),
+    ):
+        with pytest.raises(NotImplementedError, match="KERAS_BACKEND=tensorflow"):
+            call()
+    assert "Weights: 196 bytes" in str(kerasmp.summary(model))
 
 
 def test_a_feature_without_its_extra_names_the_extra(monkeypatch, capsys):

@@ -1,10 +1,17 @@
+import copy
+import pickle
+import warnings
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import kerasmp
-from kerasmp.backend import hardware
+from kerasmp._internal import cpu
+from kerasmp.backend import backend, hardware
+from kerasmp.backend.interface import Accelerator
+from tests.helpers import numpy, tensor
 
 
 @pytest.mark.parametrize(
@@ -39,12 +46,12 @@ def test_a_scope_restores_the_previous_policy_after_an_exception():
 
 
 def test_casts_touch_only_floating_point_leaves():
-    tree = {"a": np.ones(2), "ids": tf.constant([2909]), "more": (None, "text", 0.5, 3)}
+    tree = {"a": np.ones(2), "ids": tensor([2909], "int32"), "more": (None, "text", 0.5, 3)}
     cast = kerasmp.Policy().cast_to_compute(tree)
-    assert cast["a"].dtype == cast["more"][2].dtype == tf.float16
+    assert numpy(cast["a"]).dtype == numpy(cast["more"][2]).dtype == np.float16
     assert cast["ids"] is tree["ids"]
     assert [cast["more"][i] for i in (0, 1, 3)] == [None, "text", 3]
-    assert kerasmp.Policy().cast_to_variable(cast)["a"].dtype == tf.float32
+    assert numpy(kerasmp.Policy().cast_to_variable(cast)["a"]).dtype == np.float32
 
 
 def test_a_second_wrap_gets_a_fresh_scaler_with_the_same_settings():
@@ -62,25 +69,55 @@ def test_a_second_wrap_gets_a_fresh_scaler_with_the_same_settings():
 @pytest.mark.parametrize(
     ("gpus", "flags", "expected"),
     [
-        ([("A100", (8, 0))], set(), "mixed_bfloat16"),
-        ([("A100", (8, 0)), ("T4", (7, 5))], {"amx_bf16"}, "mixed_float16"),
-        ([("K80", (3, 7))], set(), "float32"),
-        ([("METAL", None)], set(), "float32"),
+        ([Accelerator("A100", capability=(8, 0))], set(), "mixed_bfloat16"),
+        (
+            [Accelerator("A100", capability=(8, 0)), Accelerator("T4", capability=(7, 5))],
+            {"amx_bf16"},
+            "mixed_float16",
+        ),
+        ([Accelerator("K80", capability=(3, 7))], set(), "float32"),
+        ([Accelerator("METAL", capability=None)], set(), "float32"),
+        ([Accelerator("TPU v5 lite", is_tpu=True)], set(), "mixed_bfloat16"),
         ([], {"avx2", "amx_bf16"}, "mixed_bfloat16"),
         ([], {"avx2", "f16c"}, "float32"),
     ],
 )
 def test_auto_chooses_what_the_hardware_does_natively(monkeypatch, gpus, flags, expected):
-    monkeypatch.setattr(hardware, "gpus", lambda: gpus)
-    monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(backend, "accelerators", lambda: gpus)
+    monkeypatch.setattr(cpu, "flags", lambda: flags)
     policy = kerasmp.Policy("auto")
     assert policy.name == expected
     assert (gpus[-1][0] if gpus else "CPU") in policy.reason
 
 
+@pytest.mark.parametrize("cpuinfo", [OSError(), "processor: 0\nFeatures: fp asimd fphp bf16\n"])
+def test_nothing_is_claimed_of_a_cpu_that_could_not_be_read(monkeypatch, cpuinfo):
+    monkeypatch.setattr(backend, "accelerators", list)
+    monkeypatch.setattr(
+        cpu, "Path", lambda _: mock.Mock(read_text=mock.Mock(side_effect=[cpuinfo] * 9))
+    )
+    policy = kerasmp.Policy("auto")
+    assert (policy.name, "unknown" in policy.reason) == ("float32", True)
+    hardware.warn_once_if_float16_is_emulated.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        hardware.warn_once_if_float16_is_emulated()
+    assert caught == []
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_policy_in_use_serves_a_fresh_optimizer(duplicate):
+    policy = kerasmp.Policy(loss_scale=kerasmp.DynamicScaler(64))
+    kerasmp.wrap("sgd", policy=policy).dynamic_scale.assign(4)
+    twin = duplicate(policy)
+    assert (twin.name, float(twin.scaler.scale)) == ("mixed_float16", 4)
+    assert float(kerasmp.wrap("sgd", policy=twin).scaler.scale) == 64
+    assert float(policy.scaler.scale) == 4
+
+
 def test_emulated_float16_is_mentioned_once(monkeypatch):
-    monkeypatch.setattr(hardware, "gpus", list)
-    monkeypatch.setattr(hardware, "cpu_flags", set)
+    monkeypatch.setattr(backend, "accelerators", list)
+    monkeypatch.setattr(cpu, "flags", set)
     hardware.warn_once_if_float16_is_emulated.cache_clear()
     with pytest.warns(UserWarning, match="emulates float16") as caught:
         for name in ("mixed_bfloat16", "mixed_float16", "float16"):

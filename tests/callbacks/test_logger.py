@@ -1,17 +1,51 @@
+import copy
 import csv
+import pickle
 import re
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kerasmp
-from kerasmp.scalers.journal import Journal
-from tests.helpers import assert_close, feed, fit, mlp, regression
+from kerasmp.step.step_log import StepLog
+from tests.helpers import (
+    BACKEND,
+    MODES,
+    assert_close,
+    feed,
+    fit,
+    gradients_of,
+    in_executions_of,
+    mlp,
+    numpy,
+    python,
+    regression,
+    tensor,
+    values,
+)
 
 SGD = keras.optimizers.SGD
+
+
+def norm(tensors):
+    return np.linalg.norm(np.concatenate([value.ravel() for value in values(tensors)]))
+
+
+def board_steps(folder, tag="loss"):
+    """In the order in which TensorBoard reads them."""
+    events = EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False)
+    return [event.step for event in events.Reload().Scalars(tag)]
+
+
+def interrupt(hook, at):
+    def stop(batch, logs=None):
+        if batch == at:
+            raise KeyboardInterrupt
+
+    return keras.callbacks.LambdaCallback(**{hook: stop})
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -20,9 +54,10 @@ def test_the_values_reach_every_other_callback_in_any_order(first, tmp_path, cap
     model, logger, batches = mlp(kerasmp.wrap("sgd")), kerasmp.LossScaleLogger(), []
     others = [
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
-        keras.callbacks.TensorBoard(tmp_path, write_graph=False),
         keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: batches.append(logs)),
     ]
+    if BACKEND == "tensorflow":  # Keras's own callback needs TensorFlow.
+        others.append(keras.callbacks.TensorBoard(tmp_path, write_graph=False))
     x, y = regression()
     y[9] = 1e5
     callbacks = [logger, *others] if first else [*others, logger]
@@ -34,14 +69,12 @@ def test_the_values_reach_every_other_callback_in_any_order(first, tmp_path, cap
     assert "loss_scale: 32.0" in capsys.readouterr().out
     with open(tmp_path / "log.csv") as file:
         assert float(next(csv.DictReader(file))["grad_norm"]) == float(logger.scaler.grad_norm)
-    assert (
-        "epoch_loss_scale" in EventAccumulator(str(tmp_path / "train")).Reload().Tags()["tensors"]
-    )
+    if BACKEND == "tensorflow":
+        tags = EventAccumulator(str(tmp_path / "train")).Reload().Tags()
+        assert "epoch_loss_scale" in tags["tensors"]
 
 
-@pytest.mark.parametrize(
-    "mode", [{}, {"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 32}], ids=str
-)
+@pytest.mark.parametrize("mode", MODES, ids=str)
 def test_the_history_has_every_step_with_its_own_values(mode):
     x, y = regression(320)
     model = mlp(
@@ -50,11 +83,10 @@ def test_the_history_has_every_step_with_its_own_values(mode):
     logger, twin, expected = kerasmp.LossScaleLogger(param_norm=True), mlp(), []
     logs = fit(model, x, y, logger)
     for batch in np.split(np.arange(320), 40):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(twin(x[batch]) - y[batch]))
-        grads = tape.gradient(loss, twin.weights)
+        loss = lambda: ops.mean(ops.square(twin(x[batch]) - tensor(y[batch])))  # noqa: B023, E731
+        before, grads = numpy(loss()), gradients_of(loss, twin.weights)
         SGD(0.1).apply(grads, twin.weights)
-        expected.append([loss, tf.linalg.global_norm(grads), tf.linalg.global_norm(twin.weights)])
+        expected.append([before, norm(grads), norm(twin.weights)])
     history = logger.history
     columns = [history[key] for key in ("loss", "grad_norm", "param_norm")]
     assert_close(columns, np.transpose(expected), 1e-5)
@@ -64,10 +96,11 @@ def test_the_history_has_every_step_with_its_own_values(mode):
     assert_close(logs["loss"] + logs["param_norm"], [history["loss"].mean(), expected[-1][2]], 1e-5)
 
 
+@pytest.mark.backends("tensorflow", "jax")
 @pytest.mark.parametrize(("steps_per_execution", "most"), [(32, 14), (5000, 2)])
 def test_a_long_run_is_fetched_whole_in_a_few_trips(steps_per_execution, most, monkeypatch):
-    fetch, trips = Journal.fetch, []
-    monkeypatch.setattr(Journal, "fetch", lambda *args: trips.append(1) or fetch(*args))
+    fetch, trips = StepLog.fetch, []
+    monkeypatch.setattr(StepLog, "fetch", lambda *args: trips.append(1) or fetch(*args))
     model = mlp(kerasmp.wrap("sgd"), steps_per_execution=steps_per_execution)
     logger = kerasmp.LossScaleLogger()
     fit(model, *regression(5000), logger, batch_size=1)
@@ -80,23 +113,59 @@ class Recording(keras.Model):
         super().__init__()
         self.when, self.w = when, self.add_weight((), initializer="ones")
 
-    def train_step(self, x):
+    def call(self, x):
+        return x
+
+    def train_step(self, *args):
+        x = args[-1]
         if self.when == "before":
             self.optimizer.record(size=x[0])
-        feed(self.optimizer, [x[0]], [self.w])
+        if BACKEND == "jax":
+            weights, fixed, state, metrics = args[0]
+            weights, state = self.optimizer.stateless_apply(state, [x[0]], weights, scaled=False)
+            result = {"x": x[0]}, (weights, fixed, state, metrics)
+        else:
+            self.optimizer.apply([x[0]], [self.w], scaled=False)
+            result = {"x": x[0]}
         if self.when == "after":
             self.optimizer.record(size=x[0])
-        return {"w": tf.identity(self.w)}
+        return result
 
 
-@pytest.mark.parametrize("mode", [{"run_eagerly": True}, {"steps_per_execution": 7}], ids=str)
+@pytest.mark.parametrize("mode", [{"run_eagerly": True}, in_executions_of(7)], ids=str)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_recorded_scalars_are_averaged_over_the_window(when, mode):
     model, logger = Recording(when), kerasmp.LossScaleLogger()
     model.compile(kerasmp.wrap(SGD(gradient_accumulation_steps=3)), **mode)
-    logs = fit(model, np.float32([1, 2, 6, 10, np.inf, 20, 60]), None, logger, batch_size=1)
+    run = lambda: fit(model, np.float32([1, 2, 6, 10, np.inf, 20, 60]), None, logger, batch_size=1)  # noqa: E731
+    if (BACKEND, when) == ("jax", "after"):
+        with pytest.raises(NotImplementedError, match="Call `record` before `stateless_apply`"):
+            run()
+        return
+    assert run()["size"] == [30]
     assert list(logger.history["size"]) == [1, 1.5, 3, 10, 10, 15, 30]
-    assert logs["size"] == [30]
+
+
+def test_many_scalars_keep_their_own_columns():
+    weight, optimizer = keras.Variable(0.0), kerasmp.wrap("sgd")
+    logger, count = kerasmp.LossScaleLogger(scaler=optimizer.scaler), 16 if BACKEND == "jax" else 20
+    for step in range(2):
+        optimizer.record(**{f"s{i}": i + step for i in range(count)})
+        feed(optimizer, [tensor(1.0)], [weight])
+    assert [list(logger.history[f"s{i}"]) for i in range(count)] == [
+        [i, i + 1] for i in range(count)
+    ]
+    if BACKEND == "jax":
+        with pytest.raises(NotImplementedError, match="room for 16"):
+            optimizer.record(one_more=1)
+
+
+def test_step_numbers_are_exact_beyond_float32s_whole_numbers():
+    weight, optimizer = keras.Variable(0.0), kerasmp.wrap("sgd")
+    next(v for v in optimizer.variables if v.name == "steps").assign(2**30 + 1)
+    logger = kerasmp.LossScaleLogger(scaler=optimizer.scaler)
+    feed(optimizer, [tensor(1.0)], [weight])
+    assert list(logger.history["step"]) == [2**30 + 1]
 
 
 @pytest.mark.parametrize("scalars", [{"loss": 1.0}, {"kl": [1.0, 2.0]}, {"kl": "high"}])
@@ -111,6 +180,9 @@ class TwoOptimizers(keras.Model):
         self.critic, self.artist = critic, artist
         self.a, self.b = keras.Variable(0.0), keras.Variable(0.0)
 
+    def call(self, x):
+        return x
+
     def train_step(self, x):
         for _ in range(2):
             feed(self.critic, [x[0]], [self.a])
@@ -118,6 +190,7 @@ class TwoOptimizers(keras.Model):
         return {"x": x[0]}
 
 
+@pytest.mark.backends("tensorflow", "torch")  # The tests of JAX have their own.
 def test_two_optimizers_get_a_logger_each():
     model, x = TwoOptimizers(), np.float32([1, 2, 3])
     model.compile(kerasmp.wrap("sgd", loss_scale=2), kerasmp.wrap("sgd", loss_scale=8))
@@ -137,7 +210,7 @@ def test_a_custom_loop_gets_a_history_files_and_a_plot(tmp_path):
     logger.on_train_begin()
     for step, grad in enumerate([1.0, np.inf, 3.0]):
         optimizer.record(**{"=cmd(),$^$": step})
-        feed(optimizer, [tf.constant(grad)], [weight], loss=0.5)
+        feed(optimizer, [tensor(grad)], [weight], loss=0.5)
         logger.on_train_batch_end(step)
     logger.on_train_end()
     logger.to_csv(tmp_path / "history.csv")
@@ -162,13 +235,120 @@ def test_an_empty_history_has_its_columns_and_a_plot():
     assert len(logger.plot().axes) == 3
 
 
-def test_an_exception_in_fit_leaves_nothing_behind():
+@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end", "on_epoch_end"])
+@pytest.mark.parametrize("then", ["fit", "train_on_batch", "compile"])
+def test_an_interrupted_fit_keeps_its_steps_and_leaves_nothing_behind(hook, then, tmp_path):
+    model, (x, y) = mlp(kerasmp.wrap("sgd"), norm=True), regression(16)
+    logger = kerasmp.LossScaleLogger(tmp_path, param_norm=True)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, x, y, logger, kerasmp.NumericsGuard(), interrupt(hook, 1), epochs=2)
+    steps = {"on_train_batch_begin": 1, "on_train_batch_end": 2, "on_epoch_end": 4}[hook]
+    if then == "compile":
+        model.compile(kerasmp.wrap("sgd"), "mse")
+    x[0, 0] = np.nan
+    logs = (
+        model.train_on_batch(x, y, return_dict=True)
+        if then == "train_on_batch"
+        else fit(model, x, y)
+    )
+    assert list(logs) == ["loss"]
+    assert np.isnan(model.get_layer("norm").moving_mean.numpy()).all()  # There was no guard.
+    assert list(logger.history["step"]) == board_steps(tmp_path) == list(range(steps))
+
+
+def test_a_fit_that_ends_well_leaves_the_model_as_it_was():
+    model = mlp(kerasmp.wrap("sgd"))
+    fit(model, *regression())
+    before = dict(vars(model))
+    fit(model, *regression(), kerasmp.LossScaleLogger(param_norm=True), kerasmp.NumericsGuard())
+    assert vars(model).keys() == before.keys()
+    assert model.train_function is before["train_function"]
+
+
+def test_the_next_fit_of_the_same_logger_goes_on_without_a_gap():
     model, logger = mlp(kerasmp.wrap("sgd")), kerasmp.LossScaleLogger()
-    crash = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / (3 - batch))
-    with pytest.raises(ZeroDivisionError):
-        fit(model, *regression(), logger, kerasmp.NumericsGuard(), crash)
-    assert len(logger.history["step"]) == 4
-    assert set(fit(model, *regression())) == {"loss"}
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, *regression(), logger, interrupt("on_train_batch_end", 5))
+    fit(model, *regression(), logger)
+    assert list(logger.history["step"]) == list(range(14))
+
+
+def test_tensorboard_has_every_step_of_a_stuck_run_at_once(tmp_path):
+    (x, y), callbacks = regression(), [kerasmp.NumericsGuard(3), kerasmp.LossScaleLogger(tmp_path)]
+    y[16:] = np.nan
+    with pytest.raises(kerasmp.NonFiniteError):
+        fit(mlp(kerasmp.wrap("sgd")), x, y, *callbacks)
+    assert board_steps(tmp_path) == list(range(5))
+
+
+@pytest.mark.process
+def test_tensorboard_gets_the_last_steps_when_the_process_dies_of_a_callbacks_error(tmp_path):
+    program = f"""
+import keras, kerasmp
+from tests.helpers import fit, mlp, regression
+crash = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / (6 - batch))
+fit(mlp(kerasmp.wrap("sgd")), *regression(), kerasmp.LossScaleLogger({str(tmp_path)!r}), crash)
+"""
+    assert python("-c", program).stderr.strip().endswith("ZeroDivisionError: division by zero")
+    assert board_steps(tmp_path) == list(range(7))
+
+
+@pytest.mark.parametrize("same_logger", [True, False])
+def test_steps_never_go_back_after_a_resume_or_a_recompile(same_logger, tmp_path):
+    model, folder = mlp(kerasmp.wrap("sgd")), tmp_path / "board"
+    logger = kerasmp.LossScaleLogger(folder)
+    fit(model, *regression(), logger)
+    model.save_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, *regression(), logger, interrupt("on_train_batch_end", 3))
+    for go_back in (
+        lambda: model.load_weights(tmp_path / "m.weights.h5"),
+        lambda: model.compile(kerasmp.wrap("adam"), "mse"),
+    ):
+        go_back()
+        logger = logger if same_logger else kerasmp.LossScaleLogger(folder)
+        fit(model, *regression(), logger)
+    assert board_steps(folder) == list(range(28))
+    assert list(logger.plot().axes[0].lines[0].get_xdata()) == list(range(28 if same_logger else 8))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_callbacks_copy_before_during_and_after_a_run(duplicate, tmp_path):
+    model, copies = mlp(kerasmp.wrap("sgd")), []
+    callbacks = [kerasmp.LossScaleLogger(tmp_path, param_norm=True), kerasmp.NumericsGuard(7)]
+    copies.append(duplicate(callbacks))
+    during = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: copies.append(duplicate(callbacks))
+    )
+    fit(model, *regression(), *callbacks, during)
+    copies.append(duplicate(callbacks))
+    assert [len(logger.history["step"]) for logger, _ in copies] == [0, 8, 8]
+    logger, guard = copies[-1]
+    fit(mlp(kerasmp.wrap("sgd")), *regression(), logger, guard)
+    assert (len(logger.history["step"]), len(callbacks[0].history["step"])) == (16, 8)
+    assert guard.patience == 7
+
+
+def test_a_deep_copy_follows_the_given_scaler():
+    model = mlp(kerasmp.wrap("sgd"))
+    logger = copy.deepcopy(kerasmp.LossScaleLogger(scaler=model.optimizer.scaler))
+    fit(model, *regression(), logger)
+    assert len(logger.history["step"]) == 8
+
+
+def test_a_callback_can_read_the_scaler_and_the_history_in_mid_epoch():
+    policy, logger, seen = kerasmp.set_global_policy("float32"), kerasmp.LossScaleLogger(), []
+
+    def read(batch, logs):
+        seen.append((int(policy.scaler.steps), len(logger.history["step"])))
+
+    fit(
+        mlp(kerasmp.wrap("sgd")),
+        *regression(),
+        logger,
+        keras.callbacks.LambdaCallback(on_train_batch_end=read),
+    )
+    assert seen == [(step, step) for step in range(1, 9)]
 
 
 @pytest.mark.parametrize("callback", [kerasmp.LossScaleLogger, kerasmp.NumericsGuard])

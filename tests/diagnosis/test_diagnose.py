@@ -7,10 +7,10 @@ import tensorflow as tf
 from keras import layers, ops
 
 import kerasmp
-from kerasmp.diagnosis import progress
 from kerasmp.conversion import layer_paths
-from tests.helpers import assert_same, fit, mlp, regression, values
+from kerasmp.diagnosis import progress
 from tests.conversion import zoo
+from tests.helpers import assert_same, fit, mlp, regression, values
 
 X = zoo.normal(16, 4)
 

@@ -108,7 +108,9 @@ def test_flan_t5_is_cured_by_one_call():
     assert all(map(fnmatch.fnmatch, causes, patterns))
 
     kerasmp.convert(model, "mixed_float16", keep_float32=report.keep_float32)
-    dense = [layer for layer in layer_paths.of(model).values() if isinstance(layer, keras.layers.Dense)]
+    dense = [
+        layer for layer in layer_paths.of(model).values() if isinstance(layer, keras.layers.Dense)
+    ]
     narrow = sum(layer.compute_dtype == "float16" for layer in dense)
     found = float(loss(y, model(x)))
     print(f"loss {found:.4f} against {expected:.4f}; {narrow} of {len(dense)} Dense in float16")

@@ -1,18 +1,20 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import kerasmp
-from kerasmp._internal import formats
+from kerasmp.optimizers import packing
 from tests.helpers import (
     assert_close,
-    assert_same,
+    compiled_feed,
     digits,
     feed,
     fit,
+    in_executions_of,
     make_gradients,
     make_variables,
+    numpy,
+    tensor,
     values,
 )
 
@@ -72,33 +74,16 @@ def test_hybrid_adafactor_matches_numpy(wrap):
     assert_close(weights, [f(w, g, 0.01) for f, w, g in zip(rules, start, grads, strict=True)])
 
 
-@pytest.mark.parametrize("name", ["compact_adam", "hybrid_adafactor"])
-def test_sparse_and_zero_gradients_act_as_their_dense_selves(name):
-    rows = tf.IndexedSlices(1e6 * tf.ones((3, 64)), tf.constant([2, 5, 2]), tf.constant([128, 64]))
-    results = []
-    for grad in (rows, tf.convert_to_tensor(rows)):
-        weights, optimizer = make_variables(SHAPES[:1]), kerasmp.get_optimizer(name)
-        for step in (tf.zeros((128, 64)), grad, grad):
-            optimizer.apply([step], weights)
-        results.append(weights)
-    assert_same(*results)
-
-
 def test_compact_adam_stays_near_adam_over_nine_decades_of_gradients():
-    sizes = tf.constant(np.logspace(-7, 2, 8192), "float32")
-    drift = tf.constant(np.random.default_rng(0).normal(0, 0.3, 8192), "float32")
+    rng = np.random.default_rng(0)
+    sizes, drift = np.logspace(-7, 2, 8192), rng.normal(0, 0.3, 8192)
     weights = [keras.Variable("zeros", (8192,)) for _ in range(2)]
     optimizers = kerasmp.CompactAdam(), keras.optimizers.Adam()
-
-    @tf.function
-    def train():
-        for step in tf.range(3000):
-            noise = tf.random.stateless_normal((8192,), (step, 1))
-            grad = (drift + noise) * sizes * tf.where(step < 500, 1.0, 0.1)
-            for optimizer, weight in zip(optimizers, weights):  # noqa: B905
-                optimizer.apply([grad], [weight])
-
-    train()
+    steps = [compiled_feed(o, [w]) for o, w in zip(optimizers, weights, strict=True)]
+    for number in range(3000):
+        grad = tensor((drift + rng.normal(size=8192)) * sizes * (1 if number < 500 else 0.1))
+        for step in steps:
+            step([grad])
     compact, adam = values(weights)
     error = np.linalg.norm(compact - adam) / np.linalg.norm(adam)
     print(f"relative error: {error:.4f}")
@@ -108,14 +93,16 @@ def test_compact_adam_stays_near_adam_over_nine_decades_of_gradients():
 @pytest.mark.parametrize("signed", [True, False])
 def test_packing_is_unbiased_and_never_makes_a_nan_pattern(signed):
     x = np.geomspace(1e-13, 1e5, 64).astype("float32") * ([1, -1] * 32 if signed else 1)
-    many = tf.constant(np.tile(x, (4096, 1)), "float32")
-    packed = formats.pack(many, formats.rounding_noise(many.shape, 3), signed=signed)
-    back = formats.unpack(packed, signed=signed).numpy().astype("float64")
-    np.testing.assert_allclose(back, many, rtol=2.0**-9 if signed else 2.0**-10)
+    many = tensor(np.tile(x, (4096, 1)), "float32")
+    packed = packing.pack(
+        many, packing.rounding_noise(tuple(many.shape), tensor(3, "int32")), signed=signed
+    )
+    back = numpy(packing.unpack(packed, signed=signed)).astype("float64")
+    np.testing.assert_allclose(back, numpy(many), rtol=2.0**-9 if signed else 2.0**-10)
     np.testing.assert_allclose(back.mean(0), x, rtol=6e-5)
-    ends = formats.pack(tf.constant([0, 1e-30, 1e30]), tf.constant([-1] * 3), signed=signed)
-    assert np.isfinite(ends).all()
-    zero, tiny, huge = formats.unpack(ends, signed=signed)
+    ends = packing.pack(tensor([0, 1e-30, 1e30]), tensor([-1] * 3, "int32"), signed=signed)
+    assert np.isfinite(numpy(ends)).all()
+    zero, tiny, huge = numpy(packing.unpack(ends, signed=signed))
     assert (zero == 0, tiny > 0, 1.3e5 < huge < 2**17) == (True, not signed, True)
 
 
@@ -143,7 +130,7 @@ def digits_accuracy(policy, optimizer):
         model = keras.Sequential([keras.Input((64,)), *layers])
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         wrapped = optimizer if policy == "float32" else kerasmp.wrap(optimizer)
-        model.compile(wrapped, loss, metrics=["accuracy"], steps_per_execution=42)
+        model.compile(wrapped, loss, metrics=["accuracy"], **in_executions_of(42))
     fit(model, x, y, batch_size=32, epochs=30)
     return model.evaluate(*test, verbose=0)[1]
 

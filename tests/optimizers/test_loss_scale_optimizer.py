@@ -3,26 +3,38 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import kerasmp
-from tests.helpers import assert_close, assert_same, feed, fit, mlp, regression, values
+from tests.helpers import (
+    BACKEND,
+    MODES,
+    assert_close,
+    assert_same,
+    feed,
+    fit,
+    gradients_of,
+    mlp,
+    numpy,
+    regression,
+    tensor,
+    values,
+)
 
 SGD, Adam, Stock = keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.LossScaleOptimizer
 
 
 def descend(optimizer, weight, loss_fn=lambda w: w):
-    with tf.GradientTape() as tape:
-        loss = optimizer.scale_loss(loss_fn(weight))
-    return optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+    grads = gradients_of(lambda: optimizer.scale_loss(loss_fn(1.0 * weight)), [weight])
+    return optimizer.apply_gradients(zip(grads, [weight], strict=True))
 
 
 @pytest.mark.parametrize(
     "mode",
-    [{}, {"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 3}],
+    MODES,
     ids=str,
 )
-def test_fit_follows_float32_in_every_mode(mode):
+def test_fit_follows_float32_in_every_mode(form, mode):
     x, y = regression()
     reference = mlp(Adam(0.01, global_clipnorm=0.1))
     fit(reference, x, y, epochs=2)
@@ -54,7 +66,7 @@ def test_learning_rate_callbacks_and_frozen_layers_work(callback):
     assert_close(models[0].weights, models[1].weights)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, True] if BACKEND == "tensorflow" else ["auto"])
 def test_an_embedding_trains_in_fit(jit_compile):
     ids, y = np.arange(32).reshape(16, 2) % 7, regression(16)[1]
     models = []
@@ -71,45 +83,29 @@ def test_never_calling_scale_loss_warns_once():
     weight, optimizer = keras.Variable(0.0), kerasmp.wrap("sgd")
     with pytest.warns(UserWarning, match="`scale_loss` was never called") as caught:
         for _ in range(3):
-            optimizer.apply([tf.ones(())], [weight])
+            optimizer.apply([ops.ones(())], [weight])
     assert len(caught) == 1
-
-
-@pytest.mark.parametrize("compile_", [lambda f: f, tf.function])
-def test_a_keras_2_loop_is_never_unscaled_twice(compile_):
-    weight, optimizer = tf.Variable(0.0), kerasmp.wrap(SGD(1.0))
-
-    @compile_
-    def gradients():
-        with tf.GradientTape() as tape:
-            loss = optimizer.get_scaled_loss(3 * weight)
-        return optimizer.get_unscaled_gradients(tape.gradient(loss, [weight]))
-
-    apply = compile_(lambda grads: optimizer.apply_gradients([(grads[0], weight)]))
-    assert [int(apply(gradients())) for _ in range(2)] == [1, 2]
-    assert int(descend(optimizer, weight)) == 3
-    assert (float(weight), float(optimizer.loss_scale)) == (-7, 2**15)
 
 
 def test_unscale_has_no_side_effect_and_edited_gradients_go_back_unscaled():
     weight, optimizer = keras.Variable(0.0), kerasmp.wrap(SGD(1.0), loss_scale=4)
     optimizer.scale_loss(1.0)
-    grads = optimizer.unscale([tf.constant(8.0, "float16"), None])
-    assert (float(grads[0]), grads[0].dtype, grads[1]) == (2, tf.float32, None)
-    optimizer.apply([tf.constant(8.0)], [weight])
+    grads = optimizer.unscale([tensor(8.0, "float16"), None])
+    assert (float(grads[0]), numpy(grads[0]).dtype, grads[1]) == (2, np.float32, None)
+    optimizer.apply([tensor(8.0)], [weight])
     optimizer.apply([grads[0] + 1], [weight], scaled=False)
     assert weight.numpy() == -5
 
 
 def test_a_float16_loss_is_scaled_in_float32():
-    assert float(kerasmp.wrap("sgd").scale_loss(tf.constant(4.0, "float16"))) == 2**17
+    assert float(kerasmp.wrap("sgd").scale_loss(tensor(4.0, "float16"))) == 2**17
 
 
 def test_two_optimizers_keep_a_tiny_gradient_and_two_scales():
     kerasmp.set_global_policy("mixed_float16")
     first, second = kerasmp.wrap(SGD(1.0)), kerasmp.wrap(SGD(1.0))
     a, b = keras.Variable(0.0), keras.Variable(0.0)
-    through_float16 = lambda w: tf.cast(tf.cast(w, "float16"), "float32")  # noqa: E731
+    through_float16 = lambda w: ops.cast(ops.cast(w, "float16"), "float32")  # noqa: E731
     descend(first, a, lambda w: through_float16(w) * 1e-8)
     descend(second, b, lambda w: through_float16(w) * 100)
     assert a.numpy() == pytest.approx(-1e-8, rel=1e-3, abs=0)
@@ -130,6 +126,7 @@ def test_a_wrapper_around_a_wrapper_unscales_once(nest):
     assert weight.numpy() == -1
 
 
+@pytest.mark.backends("tensorflow", "torch")  # On JAX, the stock `apply` cannot run eagerly.
 def test_a_stock_wrapper_around_ours_unscales_once_and_is_warned_of():
     weight = keras.Variable(0.0)
     with pytest.warns(UserWarning, match="stopped scaling"):
@@ -163,8 +160,8 @@ def test_it_takes_the_stock_constructor_and_has_the_stock_attributes():
     assert (optimizer.step_counter.numpy(), optimizer.name) == (1, "mine")
     assert optimizer.inner_optimizer is inner
     assert inner.loss_scale_factor is None
-    assert optimizer.check_finite([tf.ones(2), None])
-    assert not optimizer.check_finite([tf.constant([np.inf])])
+    assert optimizer.check_finite([ops.ones(2), None])
+    assert not optimizer.check_finite([tensor([np.inf])])
 
 
 def test_options_and_methods_reach_the_inner_optimizer():
@@ -204,14 +201,55 @@ def test_layers_in_float16_under_a_float32_policy_get_a_dynamic_scale():
 def test_bad_gradients_are_refused_and_change_nothing():
     weights, optimizer = [keras.Variable([1.0]), keras.Variable([1.0, 2.0])], kerasmp.wrap("adam")
     with pytest.raises(ValueError, match="needs a built optimizer"):
-        optimizer.apply([tf.ones(1)])
+        optimizer.apply([ops.ones(1)])
     optimizer.build(weights)
     before = values([*weights, *optimizer.variables])
     for grads, variables, message in [
-        ([tf.ones(1)], weights, "1 gradients and 2 variables"),
-        ([tf.ones(1), tf.ones(3)], weights, "same order"),
-        ([tf.ones(1)], [keras.Variable([0.0], name="stranger")], "Unknown variable: stranger"),
+        ([ops.ones(1)], weights, "1 gradients and 2 variables"),
+        ([ops.ones(1), ops.ones(3)], weights, "same order"),
+        ([ops.ones(1)], [keras.Variable([0.0], name="stranger")], "Unknown variable: stranger"),
     ]:
         with pytest.raises(ValueError, match=message):
             feed(optimizer, grads, variables)
     assert_same([*weights, *optimizer.variables], before)
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)
+
+    def call(self, x):
+        return self.out(self.hidden(x))
+
+
+def without_input():
+    return keras.Sequential([keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
+
+
+COPY_FIRST_VALUES = {
+    "ema": ("mixed_float16", lambda: SGD(0.1, use_ema=True, gradient_accumulation_steps=2)),
+    "masters": ("float16", lambda: Adam(0.01, use_ema=True)),
+}
+if hasattr(keras.optimizers, "ScheduleFreeAdamW"):
+    COPY_FIRST_VALUES["schedule-free"] = "bfloat16", keras.optimizers.ScheduleFreeAdamW
+
+
+@pytest.mark.parametrize(
+    ("make", "mode"), [(Subclassed, MODES[0]), *((without_input, mode) for mode in MODES[1:])]
+)
+@pytest.mark.parametrize("recipe", COPY_FIRST_VALUES)
+def test_a_model_that_fit_builds_trains_as_one_that_was_built_before(recipe, make, mode):
+    policy, inner = COPY_FIRST_VALUES[recipe]
+    kerasmp.set_global_policy(policy)
+    (x, y), models = regression(), []
+    for is_built in (False, True):
+        keras.utils.set_random_seed(0)
+        models.append(make())
+        if is_built:
+            models[-1](x[:8])
+        models[-1].compile(kerasmp.wrap(inner(), loss_scale=64), "mse", **mode)
+        callbacks = kerasmp.LossScaleLogger(param_norm=True), kerasmp.NumericsGuard()
+        fit(models[-1], x, y, *(callbacks if make is Subclassed else ()))
+    assert_same(models[0].weights, models[1].weights)
+    assert_same(*(model.optimizer.inner_optimizer.variables for model in models))

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import signal
 import zipfile
 
@@ -7,10 +8,10 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import kerasmp
 from tests.helpers import (
+    BACKEND,
     ROOT,
     assert_close,
     assert_same,
@@ -18,12 +19,18 @@ from tests.helpers import (
     mlp,
     python,
     regression,
+    saved_state,
     values,
 )
 from tests.programs import make_fixtures
 
 Adam, Stock = keras.optimizers.Adam, keras.optimizers.LossScaleOptimizer
 FIXTURES = ROOT / "tests" / "fixtures"
+
+
+CHECKPOINT = ["checkpoint"] if BACKEND == "tensorflow" else []
+if CHECKPOINT:
+    import tensorflow as tf
 
 
 def dynamic():
@@ -63,7 +70,7 @@ def restore(make, kind, path):
     return model
 
 
-@pytest.mark.parametrize("kind", ["keras", "built", "unbuilt", "checkpoint"])
+@pytest.mark.parametrize("kind", ["keras", "built", "unbuilt", *CHECKPOINT])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_resumed_run_follows_the_uninterrupted_one_exactly(recipe, kind, tmp_path):
     policy, optimizer = RECIPES[recipe]
@@ -75,8 +82,10 @@ def test_a_resumed_run_follows_the_uninterrupted_one_exactly(recipe, kind, tmp_p
     for each in (model, resumed):
         fit(each, *regression(seed=1))
     assert_same(resumed.weights, model.weights)
-    assert_same(resumed.optimizer.variables, model.optimizer.variables)
-    assert resumed.optimizer.get_config()["on_nonfinite"] == model.optimizer._on_nonfinite
+    assert_same(saved_state(resumed.optimizer), saved_state(model.optimizer))
+    assert resumed.optimizer.get_config()["on_nonfinite"] == (
+        "zero" if recipe == "compact" else "skip"
+    )
     assert int(resumed.optimizer.scaler.steps) == 16
 
 
@@ -115,7 +124,7 @@ def test_state_that_waits_for_the_build_can_be_saved_again_and_keeps_a_new_rate(
     [
         (True, "built"),
         (True, "unbuilt"),
-        (True, "checkpoint"),
+        *((True, kind) for kind in CHECKPOINT),
         (False, "built"),
         (False, "unbuilt"),
     ],
@@ -202,10 +211,12 @@ def test_set_weights_assigns_everything_or_nothing():
 def test_a_wrapped_model_can_be_pickled_and_exported(tmp_path):
     model, (x, y) = mlp(kerasmp.wrap("adam")), regression()
     fit(model, x, y, kerasmp.LossScaleLogger(), kerasmp.NumericsGuard())
-    assert_same(pickle.loads(pickle.dumps(model)).optimizer.variables, model.optimizer.variables)
-    model.export(tmp_path, verbose=False)
-    exported = tf.saved_model.load(str(tmp_path))
-    assert_close([exported.serve(x)], [model(x)])
+    copy = pickle.loads(pickle.dumps(model))
+    assert_same(saved_state(copy.optimizer), saved_state(model.optimizer))
+    if BACKEND == "tensorflow":
+        model.export(tmp_path, verbose=False)
+        exported = tf.saved_model.load(str(tmp_path))
+        assert_close([exported.serve(x)], [model(x)])
 
 
 def test_saved_layers_do_not_mention_kerasmp(tmp_path):
@@ -216,7 +227,7 @@ def test_saved_layers_do_not_mention_kerasmp(tmp_path):
     assert "kerasmp" not in json.dumps(config)
 
 
-@pytest.mark.parametrize("kind", ["keras", "unbuilt", "checkpoint"])
+@pytest.mark.parametrize("kind", ["keras", "unbuilt", *CHECKPOINT])
 @pytest.mark.parametrize("name", make_fixtures.RECIPES)
 def test_files_of_released_formats_open_whole(name, kind):
     suffix = {"keras": ".keras", "unbuilt": ".weights.h5", "checkpoint": ".ckpt"}[kind]
@@ -229,6 +240,34 @@ def test_files_of_released_formats_open_whole(name, kind):
     expected = json.loads((FIXTURES / f"{name}.json").read_text())
     found = make_fixtures.fingerprint(model)
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("name", ["v1_dynamic", "v1_masters", "v1_compact"])
+def test_a_checkpoint_has_the_keys_of_its_released_format(name, tmp_path):
+    model = make_fixtures.build(name, stock=False)
+    fit(model, *regression())
+    paths = save(model, "checkpoint", tmp_path), f"{FIXTURES / name}.ckpt"
+    ours, released = ({k for k, _ in tf.train.list_variables(p) if "optimizer" in k} for p in paths)
+    # Keras's own part differs between its versions.
+    own = lambda keys: {key for key in keys if not re.search(r"/_?(inner|variables|train)", key)}  # noqa: E731
+    assert own(ours) == own(released)
+    assert len(own(ours)) > 6
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+@pytest.mark.parametrize("writer", ["tensorflow", "jax", "torch"])
+def test_a_run_that_was_saved_on_any_backend_resumes_on_this_one(writer, suffix):
+    stem = FIXTURES / f"v1_from_{writer}"
+    kind = "keras" if suffix == ".keras" else "unbuilt"
+    model = restore(make_fixtures.portable, kind, f"{stem}{suffix}")
+    model.optimizer.build(model.trainable_variables)
+    expected = json.loads(stem.with_suffix(".json").read_text())
+    assert make_fixtures.fingerprint(model) == pytest.approx(expected["saved"], rel=1e-12)
+    fit(model, *regression(seed=1))
+    masters = [model.optimizer.master(weight) for weight in model.weights]
+    assert_close(masters, expected["masters_later"], 2e-3)
+    assert float(model.optimizer.scaler.scale) == expected["scale_later"]
 
 
 @pytest.mark.process

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import kerasmp
-from tests.helpers import fit, mlp, regression, values
+from tests.helpers import fit, mlp, regression, saved_state, values
 
 folder, kill_at = sys.argv[1], int(sys.argv[2])
 scaler = kerasmp.DynamicScaler(2**19, growth_steps=3)
@@ -27,4 +27,4 @@ watch = keras.callbacks.LambdaCallback(
 )
 callbacks = kerasmp.LossScaleLogger(), keras.callbacks.BackupAndRestore(folder), watch
 fit(model, *regression(), *callbacks, epochs=4)
-np.savez(f"{folder}.npz", *values([*model.weights, *model.optimizer.variables]))
+np.savez(f"{folder}.npz", *values([*model.weights, *saved_state(model.optimizer)]))

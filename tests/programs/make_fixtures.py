@@ -1,13 +1,15 @@
-"""Writes the missing files of `tests/fixtures`. A new format gets a new recipe."""
+"""Writes the missing files of `tests/fixtures`. A new format gets a new recipe.
+
+Run it on each backend.
+"""
 
 import json
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import kerasmp
-from tests.helpers import ROOT, fit, mlp, regression
+from tests.helpers import BACKEND, ROOT, fit, mlp, regression, saved_state
 
 Adam = keras.optimizers.Adam
 RECIPES = {
@@ -36,6 +38,13 @@ def build(name, stock):
         return model
 
 
+def portable():
+    """Has every kind of state, and an open window after eight steps."""
+    with kerasmp.Policy("float16").scope():
+        inner = keras.optimizers.AdamW(0.01, use_ema=True, gradient_accumulation_steps=3)
+        return mlp(kerasmp.wrap(inner, loss_scale=kerasmp.DynamicScaler(4, growth_steps=3)))
+
+
 def fingerprint(model):
     """A weighted sum of each kind of state, which any lost or misplaced value changes."""
     optimizer = model.optimizer
@@ -45,7 +54,7 @@ def fingerprint(model):
         "scale": [optimizer.dynamic_scale, optimizer.step_counter],
     }
     if isinstance(optimizer, kerasmp.LossScaleOptimizer):
-        groups["all"] = optimizer.variables
+        groups["all"] = saved_state(optimizer)
     return {key: _weighted_sum(variables) for key, variables in groups.items()}
 
 
@@ -54,13 +63,37 @@ def _weighted_sum(variables):
     return float(flat @ np.cos(np.arange(len(flat))))
 
 
+def write(model, stem):
+    fit(model, *regression())
+    model.save(f"{stem}.keras")
+    model.save_weights(f"{stem}.weights.h5")
+    return fingerprint(model)
+
+
+def write_released(name, stem):
+    import tensorflow as tf
+
+    model = build(name, stock=name == "stock")
+    saved = write(model, stem)
+    tf.train.Checkpoint(model=model).write(f"{stem}.ckpt")
+    return saved
+
+
+def write_portable(_, stem):
+    model = portable()
+    saved = write(model, stem)
+    fit(model, *regression(seed=1))
+    masters = [model.optimizer.master(weight).numpy().tolist() for weight in model.weights]
+    return {
+        "saved": saved,
+        "masters_later": masters,
+        "scale_later": float(model.optimizer.scaler.scale),
+    }
+
+
 if __name__ == "__main__":
-    for name in RECIPES:
-        stem = ROOT / "tests" / "fixtures" / name
-        if not stem.with_suffix(".json").exists():
-            model = build(name, stock=name == "stock")
-            fit(model, *regression())
-            model.save(f"{stem}.keras")
-            model.save_weights(f"{stem}.weights.h5")
-            tf.train.Checkpoint(model=model).write(f"{stem}.ckpt")
-            stem.with_suffix(".json").write_text(json.dumps(fingerprint(model), indent=1) + "\n")
+    writers = dict.fromkeys(RECIPES if BACKEND == "tensorflow" else (), write_released)
+    for name, writer in (writers | {f"v1_from_{BACKEND}": write_portable}).items():
+        path = ROOT / "tests" / "fixtures" / f"{name}.json"
+        if not path.exists():
+            path.write_text(json.dumps(writer(name, path.with_suffix(""))) + "\n")

@@ -1,6 +1,7 @@
 """A custom loop that runs on one device, on mirrored replicas, or as one of several workers."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -91,6 +92,11 @@ def train(strategy, name, folder):
 
 
 if __name__ == "__main__":
+    rank, *ports, folder = sys.argv[1:]
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+    task = {"type": "worker", "index": int(rank)}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
     workers = tf.distribute.MultiWorkerMirroredStrategy()
-    results = {name: train(workers, name, sys.argv[1]) for name in RECIPES}
-    Path(sys.argv[1], "results.json").write_text(json.dumps(results))
+    Path(folder, rank).mkdir()
+    results = {name: train(workers, name, Path(folder, rank)) for name in RECIPES}
+    Path(folder, f"results{rank}.json").write_text(json.dumps(results))

@@ -1,12 +1,15 @@
+import copy
 import math
-import types
+import pickle
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import kerasmp
+from kerasmp.backend import backend
+from tests.helpers import BACKEND, compiled, tensor
 
 
 class Run:
@@ -17,22 +20,33 @@ class Run:
         self.optimizer = optimizer or kerasmp.wrap(
             keras.optimizers.SGD(1e-3, **options), loss_scale=scaler
         )
-        self.optimizer.build([self.weight])
 
-        @tf.function(autograph=False)
-        def step(grad, loss, hidden):
+        def step(row):
+            grad, loss, hidden = ops.unstack(row, 3)
             self.optimizer.scale_loss(loss)
-            scale = tf.convert_to_tensor(self.optimizer.dynamic_scale)
+            scale = ops.convert_to_tensor(self.optimizer.dynamic_scale)
             # `hidden` times larger, an activation's gradient passes through float16 on the way.
-            overflows = tf.abs(grad) * hidden * scale > 65504
-            self.optimizer.apply([tf.where(overflows, np.inf, grad * scale)[None]], [self.weight])
-            return tf.convert_to_tensor(self.optimizer.dynamic_scale)
+            overflows = ops.abs(grad) * hidden * scale > 65504
+            self._apply([ops.where(overflows, np.inf, grad * scale)[None]])
 
-        self._step = step.get_concrete_function(*[tf.TensorSpec((), tf.float32)] * 3)
+        self._step = compiled(step, self.optimizer, [self.weight])
+
+    def _apply(self, grads):
+        if BACKEND != "jax":
+            return self.optimizer.apply(grads, [self.weight])
+        state = self.optimizer.variables
+        results = self.optimizer.stateless_apply(
+            [v.value for v in state], grads, [self.weight.value]
+        )
+        for variable, value in zip([self.weight, *state], keras.tree.flatten(results), strict=True):
+            variable.assign(value)
 
     def scales(self, grads, losses=1.0, hidden=0.0):
-        rows = np.stack(np.broadcast_arrays(grads, losses, hidden), 1).astype("float32")
-        return np.array([float(self._step(*map(tf.constant, row))) for row in rows])
+        scales = []
+        for row in np.stack(np.broadcast_arrays(grads, losses, hidden), 1):
+            self._step(tensor(row))
+            scales.append(float(self.optimizer.dynamic_scale.numpy()))
+        return np.array(scales)
 
 
 def test_without_recovery_the_scales_are_stock_keras_step_for_step():
@@ -74,18 +88,6 @@ def test_a_nan_loss_with_finite_gradients_is_applied_and_forgotten():
     assert run.weight.numpy() == pytest.approx(0.999)
 
 
-def test_the_bad_loss_flag_crosses_tf_functions():
-    weight, optimizer = keras.Variable([1.0]), kerasmp.wrap("sgd")
-    scale, apply = (
-        tf.function(optimizer.scale_loss),
-        tf.function(lambda g: optimizer.apply(g, [weight])),
-    )
-    for loss, expected in [(np.nan, 2**15), (1.0, 2**14), (np.inf, 2**14)]:
-        scale(tf.constant(loss))
-        apply([tf.constant([np.nan])])
-        assert float(optimizer.scaler.scale) == expected
-
-
 def test_a_rare_overflow_does_not_keep_the_scale_sinking():
     grads = np.where(np.arange(1000) % 50 == 49, np.inf, 1.0)
     assert Run("dynamic").scales(grads).min() == 2**13
@@ -99,19 +101,19 @@ def test_the_target_is_forgotten_when_the_gradients_have_really_grown():
     assert int(run.optimizer.scaler.skipped_steps) == 8
 
 
-def test_hysteresis_and_bounds():
+def test_hysteresis_and_bounds(form):
     scaler = kerasmp.DynamicScaler(16, growth_steps=1, hysteresis=2, min_scale=8, max_scale=32)
     grads = [np.inf, 1, 1, np.inf, np.inf, np.inf, np.inf]
     assert list(Run(scaler).scales(grads)) == [16, 32, 32, 32, 16, 8, 8]
 
 
-def test_a_static_scale_skips_but_never_moves():
+def test_a_static_scale_skips_but_never_moves(form):
     run = Run(128)
     assert set(run.scales([1.0, np.inf, 1.0])) == {128}
     assert run.weight.numpy() == pytest.approx(0.998)
 
 
-def test_logmax_follows_its_formula_and_ignores_clipping_and_zeros():
+def test_logmax_follows_its_formula_and_ignores_clipping_and_zeros(form):
     rng = np.random.default_rng(0)
     grads = np.exp2(rng.normal(-3, 1.5, 400) + np.linspace(0, 6, 400)) * (rng.random(400) > 0.1)
     grads[0] = 0
@@ -139,18 +141,17 @@ def test_the_logmax_ceiling_keeps_unseen_overflows_rare(hidden):
     assert 0 < int(run.optimizer.scaler.skipped_steps) < 25
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, True] if BACKEND != "torch" else [False])
 def test_logmax_scales_are_exact_powers_of_two(xla):
     scaler = kerasmp.LogMaxScaler()
-    state = {key: tf.constant(value) for key, value in scaler.initial_state().items()}
+    state = {key: ops.array(value) for key, value in scaler.initial_state().items()}
 
-    @tf.function(jit_compile=xla)
     def scale(max_abs):
-        stats = types.SimpleNamespace(finite=tf.constant(True), max_abs=max_abs)
-        return scaler.next_state(state, stats)["scale"]
+        return scaler.next_state(state, kerasmp.Stats(ops.array(True), lambda: max_abs))["scale"]
 
     for exponent in range(-14, 25):
-        assert float(scale(tf.constant(0.75 * 2.0 ** (16 - exponent)))) == 2.0**exponent
+        max_abs = tensor(0.75 * 2.0 ** (16 - exponent))
+        assert float(backend.compiled(scale, max_abs) if xla else scale(max_abs)) == 2.0**exponent
 
 
 class Inverse(kerasmp.LossScaler):
@@ -164,7 +165,7 @@ class Inverse(kerasmp.LossScaler):
         return {}
 
 
-def test_a_users_rule_gets_the_unscaled_maximum_and_the_bad_loss_rule():
+def test_a_users_rule_gets_the_unscaled_maximum_and_the_bad_loss_rule(form):
     scales = Run(Inverse()).scales([-2.0, 0.5, np.inf, np.nan], losses=[1, 1, 1, np.nan])
     assert list(scales) == [50, 200, 50, 50]
 
@@ -176,3 +177,17 @@ def test_a_rule_that_drops_a_key_is_refused_at_the_call():
 
     with pytest.raises(ValueError, match="must return the keys"):
         kerasmp.wrap("sgd", loss_scale=Forgetful())
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+@pytest.mark.parametrize("make", [kerasmp.DynamicScaler, kerasmp.LogMaxScaler, Inverse])
+def test_a_copy_of_a_scaler_has_its_values_and_goes_on_by_itself(make, duplicate):
+    run = Run(make())
+    run.scales([1.0, np.inf, 2.0])
+    twin = duplicate(run.optimizer.scaler)
+    scale, expected = float(run.optimizer.scaler.scale), run.scales([np.inf, 0.5])
+    assert (float(twin.scale), int(twin.steps), float(twin.grad_norm)) == (scale, 3, 2)
+    assert list(Run(twin).scales([np.inf, 0.5])) == list(expected)
+    assert int(twin.skipped_steps) == int(run.optimizer.scaler.skipped_steps) == 2

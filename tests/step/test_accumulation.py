@@ -1,17 +1,28 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import kerasmp
-from tests.helpers import assert_close, feed, fit, make_gradients, make_variables, mlp, regression
+from tests.helpers import (
+    BACKEND,
+    assert_close,
+    compiled,
+    feed,
+    fit,
+    make_gradients,
+    make_variables,
+    mlp,
+    regression,
+    tensor,
+)
 
 SGD, Adam = keras.optimizers.SGD, keras.optimizers.Adam
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, True] if BACKEND == "tensorflow" else ["auto"])
 @pytest.mark.parametrize("clipping", [{}, {"global_clipnorm": 0.05}], ids=str)
-def test_four_micro_batches_of_8_are_one_batch_of_32(clipping, jit_compile):
+def test_four_micro_batches_of_8_are_one_batch_of_32(form, clipping, jit_compile):
     scaler = kerasmp.DynamicScaler(4, growth_steps=3)  # It changes inside the windows.
     inner = SGD(0.1, momentum=0.9, gradient_accumulation_steps=4, **clipping)
     model = mlp(kerasmp.wrap(inner, loss_scale=scaler), jit_compile=jit_compile)
@@ -24,22 +35,22 @@ def test_four_micro_batches_of_8_are_one_batch_of_32(clipping, jit_compile):
     assert (int(scaler.steps), int(model.optimizer.iterations), float(scaler.scale)) == (12, 3, 64)
 
 
-def test_a_bad_micro_batch_is_dropped_and_the_norm_holds_between_windows():
+def test_a_bad_micro_batch_is_dropped_and_the_norm_holds_between_windows(form):
     weight = keras.Variable([0.0])
     optimizer, seen = kerasmp.wrap(SGD(1.0, gradient_accumulation_steps=2)), []
     for grad in [1.0, np.inf, 3.0, np.nan, 10.0, 20.0]:
-        feed(optimizer, [tf.constant([grad])], [weight])
+        feed(optimizer, [tensor([grad])], [weight])
         seen.append((weight.numpy()[0], float(optimizer.scaler.grad_norm)))
     expected = [(0, 0), (0, np.nan), (-2, 2), (-2, np.nan), (-2, 2), (-17, 15)]
     np.testing.assert_array_equal(seen, expected)
 
 
-@pytest.mark.parametrize("compile_", [lambda f: f, tf.function])
-def test_flush_applies_the_average_so_far_and_starts_a_new_window(compile_):
+@pytest.mark.parametrize("traced", [False, True])
+def test_flush_applies_the_average_so_far_and_starts_a_new_window(form, traced):
     ours, theirs, steps = make_variables(), make_variables(), make_gradients(5)
     optimizer, bare = kerasmp.wrap(Adam(0.1, gradient_accumulation_steps=3)), Adam(0.1)
     optimizer.flush()
-    flush = compile_(optimizer.flush)
+    flush = compiled(optimizer.flush, optimizer, ours) if traced else optimizer.flush
     for window in (steps[:2], steps[2:]):
         for grads in window:
             feed(optimizer, grads, ours)
@@ -50,7 +61,7 @@ def test_flush_applies_the_average_so_far_and_starts_a_new_window(compile_):
     assert (int(optimizer.iterations), int(optimizer.scaler.steps)) == (2, 5)
 
 
-def test_constraints_hold_from_the_first_micro_batch_as_in_keras():
+def test_constraints_hold_from_the_first_micro_batch_as_in_keras(form):
     results = []
     for wrap in (kerasmp.wrap, lambda optimizer: optimizer):
         weights, optimizer = make_variables(), wrap(SGD(0.5, gradient_accumulation_steps=2))
@@ -66,4 +77,4 @@ def test_a_window_set_after_building_is_refused():
     optimizer.build([weight])
     optimizer.gradient_accumulation_steps = 2
     with pytest.raises(ValueError, match="before the optimizer is built"):
-        feed(optimizer, [tf.ones(1)], [weight])
+        feed(optimizer, [ops.ones(1)], [weight])

@@ -1,10 +1,19 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import kerasmp
-from tests.helpers import assert_close, assert_same, feed, fit, mlp, regression, values
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    feed,
+    fit,
+    mlp,
+    regression,
+    tensor,
+    values,
+)
 
 
 def averaging(**options):
@@ -13,13 +22,13 @@ def averaging(**options):
 
 @pytest.mark.parametrize("warmup", [False, True])
 @pytest.mark.parametrize("window", [None, 2])
-def test_the_average_moves_once_an_update(window, warmup):
+def test_the_average_moves_once_an_update(form, window, warmup):
     weight = keras.Variable([0.0])
     optimizer = kerasmp.wrap(averaging(gradient_accumulation_steps=window), ema_warmup=warmup)
     average = 0.0
     for n in range(5):
         for _ in range(window or 1):
-            feed(optimizer, [tf.ones(1)], [weight])
+            feed(optimizer, [ops.ones(1)], [weight])
         momentum = 0 if n == 0 else min(0.9, (1 + n) / (10 + n)) if warmup else 0.9
         average = momentum * average + (1 - momentum) * -0.1 * (n + 1)
     with optimizer.ema_weights():
@@ -28,7 +37,7 @@ def test_the_average_moves_once_an_update(window, warmup):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_trained_weights_come_back_exactly_even_after_an_exception(dtype):
+def test_the_trained_weights_come_back_exactly_even_after_an_exception(form, dtype):
     weight, optimizer = keras.Variable([1.0], dtype=dtype), kerasmp.wrap(averaging())
     optimizer.build([weight])
     weight.assign([2.0])
@@ -37,7 +46,7 @@ def test_the_trained_weights_come_back_exactly_even_after_an_exception(dtype):
     optimizer.finalize_variable_values([weight])
     assert weight.numpy() == 2
     for _ in range(3):
-        feed(optimizer, [tf.constant([1.234])], [weight])
+        feed(optimizer, [tensor([1.234])], [weight])
     before = values([weight, optimizer.master(weight)])
     with pytest.raises(KeyError), optimizer.ema_weights():
         assert weight.numpy() > before[0]

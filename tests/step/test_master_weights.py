@@ -1,19 +1,23 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import kerasmp
 from tests.helpers import (
     HAS_MUON,
     assert_close,
     assert_same,
+    compiled,
+    compiled_feed,
     feed,
     fit,
+    gradients_of,
     make_gradients,
     make_variables,
     mlp,
     regression,
+    tensor,
     values,
 )
 
@@ -39,6 +43,7 @@ def test_a_penalty_too_small_for_float16_reaches_the_master_once():
     np.testing.assert_allclose(gradient, 1e-8, rtol=0, atol=1e-11)
 
 
+@pytest.mark.backends("tensorflow")
 def test_a_plain_regularizer_fails_with_the_message_that_the_docs_give():
     with pytest.raises(TypeError, match="Cannot convert a list containing a tensor of dtype"):
         fit(one_layer("l2", SGD()), np.zeros((1, 2)), np.zeros((1, 3)))
@@ -61,14 +66,13 @@ def test_an_activity_penalty_trains_and_survives_saving(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("make", [keras.Variable, tf.Variable])
-def test_updates_below_the_last_bit_add_up(dtype, make):
-    weight, optimizer = make(tf.constant([1.0], dtype)), kerasmp.wrap(SGD(1e-5))
-    expected = np.float32(1)
+def test_updates_below_the_last_bit_add_up(form, dtype):
+    weight, optimizer = keras.Variable(tensor([1.0], dtype)), kerasmp.wrap(SGD(1e-5))
+    expected, step = np.float32(1), compiled_feed(optimizer, [weight])
     for _ in range(400):
-        feed(optimizer, [tf.ones(1)], [weight])
+        step([ops.ones(1)])
         expected -= np.float32(1e-5)
-    assert_same([optimizer.master(weight), weight], [[expected], tf.cast([expected], dtype)])
+    assert_same([optimizer.master(weight), weight], [[expected], tensor([expected], dtype)])
     assert weight.numpy() < 1
 
 
@@ -79,22 +83,22 @@ def test_least_squares_in_pure_float16_reaches_the_exact_solution():
     x = keras.Variable("zeros", (10, 1), "float16")
     optimizer = kerasmp.wrap(keras.optimizers.Adam(0.05))
 
-    @tf.function
-    def train():
-        for _ in tf.range(6000):
-            with tf.GradientTape() as tape:
-                loss = optimizer.scale_loss(tf.reduce_mean(tf.square(tf.matmul(a, x) - b)))
-            optimizer.apply(tape.gradient(loss, [x]), [x])
+    def step():
+        error = lambda: ops.matmul(tensor(a, "float16"), x) - tensor(b, "float16")  # noqa: E731
+        grads = gradients_of(lambda: optimizer.scale_loss(ops.mean(ops.square(error()))), [x])
+        optimizer.apply(grads, [x])
 
-    train()
+    train = compiled(step, optimizer, [x])
+    for _ in range(3000):
+        train()
     exact = np.linalg.solve(a.astype("float64"), b.astype("float64"))
     np.testing.assert_allclose(x.numpy(), exact, rtol=0, atol=0.01)
 
 
-def test_write_back_saturates():
+def test_write_back_saturates(form):
     weight, optimizer = keras.Variable([6e4, -6e4], dtype="float16"), kerasmp.wrap(SGD(1e4))
     for _ in range(2):
-        feed(optimizer, [tf.constant([-1.0, 1.0])], [weight])
+        feed(optimizer, [tensor([-1.0, 1.0])], [weight])
     assert_same([weight, optimizer.master(weight)], [[65504, -65504], [8e4, -8e4]])
 
 
@@ -103,7 +107,7 @@ def test_write_back_saturates():
 def test_decay_its_exclusions_and_constraints_act_on_the_master(name, pattern):
     cls = getattr(keras.optimizers, name)
     ours = make_variables(dtype="float16")
-    theirs = [keras.Variable(tf.cast(v, "float32"), name=v.name) for v in ours]
+    theirs = [keras.Variable(ops.cast(v, "float32"), name=v.name) for v in ours]
     optimizers = kerasmp.wrap(cls(1e-3, weight_decay=0.1)), cls(1e-3, weight_decay=0.1)
     for optimizer, weights in zip(optimizers, (ours, theirs), strict=True):
         weights[0].constraint = keras.constraints.MaxNorm(1.0)
@@ -116,7 +120,7 @@ def test_decay_its_exclusions_and_constraints_act_on_the_master(name, pattern):
 
 
 @pytest.mark.parametrize("how", ["set_weights", "load_weights"])
-def test_a_stale_master_never_overwrites_new_weights(how, tmp_path):
+def test_a_stale_master_never_overwrites_new_weights(form, how, tmp_path):
     kerasmp.set_global_policy("float16")
     donor, model = mlp(), mlp(kerasmp.wrap(SGD(0.1), loss_scale=64))
     fit(model, *regression())
@@ -129,14 +133,6 @@ def test_a_stale_master_never_overwrites_new_weights(how, tmp_path):
     model.optimizer.learning_rate = 0.0
     fit(model, *regression())
     assert_same(model.weights, donor.weights)
-
-
-def test_rows_set_from_outside_survive_a_sparse_step():
-    table, optimizer = keras.Variable("zeros", (3, 1), "float16"), kerasmp.wrap(SGD(1.0))
-    optimizer.build([table])
-    table.assign([[5.0], [6.0], [7.0]])
-    feed(optimizer, [tf.IndexedSlices(tf.ones((2, 1)), tf.constant([1, 1]))], [table])
-    assert_same([table, optimizer.master(table)], [[[5], [4], [7]]] * 2)
 
 
 def test_early_stopping_restores_the_best_weights_for_good():
@@ -153,9 +149,9 @@ def test_early_stopping_restores_the_best_weights_for_good():
 
 def test_wrapping_the_inner_optimizer_again_keeps_its_masters():
     weight, first = keras.Variable([1.0], dtype="float16"), kerasmp.wrap(SGD(1e-5))
-    feed(first, [tf.ones(1)], [weight])
+    feed(first, [ops.ones(1)], [weight])
     second = kerasmp.wrap(first.inner_optimizer, loss_scale=2)
-    feed(second, [tf.ones(1)], [weight])
+    feed(second, [ops.ones(1)], [weight])
     assert_close([second.master(weight)], [[1 - 2e-5]], 1e-7)
 
 

@@ -1,12 +1,7 @@
 """Rule 4: any number of replicas train as one device would."""
 
-import contextlib
 import functools
 import json
-import os
-import socket
-import subprocess
-import sys
 import tempfile
 
 import keras
@@ -15,7 +10,16 @@ import pytest
 import tensorflow as tf
 
 import kerasmp
-from tests.helpers import ROOT, assert_close, assert_same, feed, fit, mlp, regression, values
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    feed,
+    fit,
+    in_two_processes,
+    mlp,
+    regression,
+    values,
+)
 from tests.programs import replicated
 
 
@@ -42,7 +46,7 @@ def assert_as_on_one_device(name, result):
 
 
 @pytest.mark.parametrize("name", replicated.RECIPES)
-def test_two_replicas_match_one_device_on_the_same_global_batch(strategy, name, tmp_path):
+def test_two_replicas_match_one_device_on_the_same_global_batch(form, strategy, name, tmp_path):
     assert_as_on_one_device(name, replicated.train(strategy, name, tmp_path))
 
 
@@ -59,31 +63,12 @@ def test_the_one_device_strategy_is_one_device(tmp_path):
 
 @pytest.mark.process
 def test_two_workers_match_one_device_and_only_the_chief_writes_logs(tmp_path):
-    with socket.socket() as first, socket.socket() as second:
-        for each in (first, second):
-            each.bind(("127.0.0.1", 0))
-        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second)]
-    folders, workers = [tmp_path / "chief", tmp_path / "other"], []
-    with contextlib.ExitStack() as stack:
-        for index, folder in enumerate(folders):
-            folder.mkdir()
-            config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-            worker = subprocess.Popen(
-                [sys.executable, "-m", "tests.programs.replicated", folder],
-                cwd=ROOT,
-                env=os.environ | {"TF_CONFIG": json.dumps(config), "no_proxy": "127.0.0.1"},
-                stderr=stack.enter_context(open(folder / "stderr", "w")),
-            )
-            stack.callback(worker.kill)
-            workers.append(worker)
-        for worker, folder in zip(workers, folders, strict=True):
-            assert worker.wait(240) == 0, (folder / "stderr").read_text()[-3000:]
-    chief, other = ((folder / "results.json").read_text() for folder in folders)
+    chief, other = in_two_processes("tests.programs.replicated", tmp_path)
     assert chief == other
     for name, result in json.loads(chief).items():
         assert_as_on_one_device(name, result)
     for log in ("board", "history.csv"):
-        assert [(folder / log).exists() for folder in folders] == [True, False]
+        assert [(tmp_path / rank / log).exists() for rank in "01"] == [True, False]
 
 
 @pytest.mark.parametrize("kind", ["keras", "weights.h5"])
@@ -111,7 +96,7 @@ def test_fit_and_a_resume_in_mid_window_match_one_device(strategy, kind, tmp_pat
     assert (int(model.optimizer.scaler.steps), float(model.optimizer.scaler.scale)) == (16, 2**15)
 
 
-def test_an_overflow_on_the_second_replica_makes_both_skip_and_back_off(strategy):
+def test_an_overflow_on_the_second_replica_makes_both_skip_and_back_off(form, strategy):
     with strategy.scope():
         weight, optimizer = keras.Variable([1.0]), kerasmp.wrap("adam")
 
@@ -124,7 +109,7 @@ def test_an_overflow_on_the_second_replica_makes_both_skip_and_back_off(strategy
     assert_same(optimizer.dynamic_scale.value.values, [2**14] * 2)
 
 
-def test_gradients_cross_the_wire_once_a_window(strategy, monkeypatch):
+def test_gradients_cross_the_wire_once_a_window(form, strategy, monkeypatch):
     with strategy.scope():
         weight = keras.Variable("zeros", (50,))
         optimizer = kerasmp.wrap(keras.optimizers.SGD(1.0, gradient_accumulation_steps=3))

@@ -42,7 +42,9 @@ class TensorFlow(Framework):
         def step() -> tf.Tensor:
             scaled_loss, given = optimizer.scale_loss(loss.value()), list(held)
             if indices is not None:
-                given = [tf.IndexedSlices(held[0], indices.value(), tf.constant(weights[0].shape))]
+                given = [
+                    tf.IndexedSlices(held[0], indices.value(), tf.constant(tuple(weights[0].shape)))
+                ]
             optimizer.apply(given, weights)
             return scaled_loss
 
