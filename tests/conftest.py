@@ -4,6 +4,7 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Spinning threads would starve the other workers.
 
 import keras
 import pytest

@@ -129,7 +129,7 @@ def replace_averages(optimizer: Optimizer, stand_in: Any) -> None:
 def slots_of(optimizer: Optimizer, variable: Any) -> list[keras.Variable]:
     """Adam's moments, or SGD's velocity if it has one."""
     if isinstance(optimizer, keras.optimizers.SGD):
-        slots = [optimizer.momentums] if optimizer.momentums else []
+        slots = [optimizer.momentums] if optimizer.momentum else []
     else:
         slots = [optimizer._momentums, optimizer._velocities]
         slots += [optimizer._velocity_hats] if optimizer.amsgrad else []

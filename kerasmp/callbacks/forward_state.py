@@ -19,7 +19,6 @@ _LIBRARIES = {"builtins", "jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorf
 # Seeds must move on, or a draw that gives NaN would come again at every step.
 _LEFT_ALONE = (
     keras.random.SeedGenerator,
-    keras.optimizers.Optimizer,
     keras.callbacks.Callback,
     keras.Metric,
     type,
@@ -38,6 +37,8 @@ def of(model: keras.Model) -> list[Variable]:
         seen[id(value)] = value
         if backend.is_variable(value):
             found.append(value)
+        elif isinstance(value, keras.optimizers.Optimizer):
+            constant += value.variables  # On JAX, a second one's travel among the model's.
         else:
             found += backend.state_in(value)
             pending += _contents(value)

@@ -76,7 +76,7 @@ class NumericsGuard(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._rollback and not (self._hook and self._hook.is_current()):
-            self._hook = hook = train_function_hook.current(self._rollback.model)
+            self._hook = hook = train_function_hook.current(self.model)
             hook.listen(self, Listener(self._check, lambda: None, self._rollback, self._traces))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -115,7 +115,7 @@ class NumericsGuard(keras.callbacks.Callback):
 def _explain(model: keras.Model, scaler: LossScaler) -> NonFiniteError:
     log = step_log.of(scaler)
     stuck = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped."
-    if weights := tuple(weight.path for weight in lint.nonfinite(model.weights)):
+    if weights := tuple(weight.path for weight in lint.nonfinite(model, model.weights)):
         return NonFiniteError(
             f"{stuck} The weights are not finite: {validation.listed(weights)}. No batch can undo "
             "that. Load a checkpoint from before, and check where these weights came from.",

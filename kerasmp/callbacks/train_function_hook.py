@@ -38,7 +38,7 @@ class TrainFunctionHook:
         self._shadowed = {name: vars(model)[name] for name in _NAMES if name in vars(model)}
         self._original = model.train_function
         self._to_epoch_logs = getattr(model, keras_private.EPOCH_LOGS_METHOD)
-        self._function: Callable[..., Any] | None = None
+        self._function = self._original
         self._listeners: dict[keras.callbacks.Callback, Listener] = {}
         self._last_logs: Any = None
         self._own_logs: Any = None
@@ -51,7 +51,6 @@ class TrainFunctionHook:
             self.remove()
             return self._original(*args)
         try:
-            self._function = self._function or self._wrapped_function()
             return backend.after_train_function(self._model, self._function(*args), self._extend)
         except StopIteration:  # The end of an epoch's data.
             raise
@@ -66,7 +65,8 @@ class TrainFunctionHook:
         return is_installed and self._fit is keras_private.running_fit()
 
     def listen(self, callback: keras.callbacks.Callback, listener: Listener) -> None:
-        self._listeners[callback], self._function = listener, None
+        self._listeners[callback] = listener
+        self._function = self._wrapped_function()
 
     def has_listener(self, kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in self._listeners)

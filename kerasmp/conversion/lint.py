@@ -72,11 +72,9 @@ def is_plain_regularizer(regularizer: object) -> bool:
 
 
 def spoiled_statistics(model: keras.Layer) -> str:
-    found = [
-        p
-        for p, layer in layer_paths.of(model).items()
-        if nonfinite(layer_paths.statistics_of(layer))
-    ]
+    statistics = {p: layer_paths.statistics_of(layer) for p, layer in layer_paths.of(model).items()}
+    spoiled = set(map(id, nonfinite(model, keras.tree.flatten(statistics))))
+    found = [path for path, own in statistics.items() if spoiled & set(map(id, own))]
     if not found:
         return ""
     return (
@@ -86,8 +84,11 @@ def spoiled_statistics(model: keras.Layer) -> str:
     )
 
 
-def nonfinite(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
-    floats = [variable for variable in variables if formats.is_float(variable.dtype)]
+def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[keras.Variable]:
+    # On JAX, a second optimizer's variables are among the model's, and its log may hold a NaN.
+    optimizers = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
+    others = {id(variable) for optimizer in optimizers for variable in optimizer.variables}
+    floats = [v for v in variables if formats.is_float(v.dtype) and id(v) not in others]
     return [v for v in floats if not np.isfinite(backend.to_numpy(v)).all()]
 
 

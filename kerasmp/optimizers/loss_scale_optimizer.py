@@ -93,7 +93,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         ValueError: As `wrap` does.
 
     >>> weight, optimizer = keras.Variable(1.0), LossScaleOptimizer(keras.optimizers.SGD(0.25), 8.0)
-    >>> float(optimizer.scale_loss(2 * weight))
+    >>> float(optimizer.scale_loss(2.0))  # Of the loss `2 * weight`.
     16.0
     >>> optimizer.apply([ops.array(16.0)], [weight])  # The gradient of that.
     >>> float(weight.numpy()), float(optimizer.scaler.grad_norm)

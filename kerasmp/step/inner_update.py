@@ -103,12 +103,12 @@ class InnerUpdate:
         inner, targets = self._inner, self._masters.targets
         rate = ops.cast(ops.convert_to_tensor(inner.learning_rate), "float32")
         decay = None if inner.weight_decay is None else inner.weight_decay * rate
-        dense = []
+        dense, has_slots = [], not _only_descends(inner)
         for index, grad, factor in zip(indices, grads, factors, strict=True):
             target = targets[index]
             own_decay = decay if decay is not None and keras_private.decays(inner, target) else None
             if backend.rows_of(grad) is None:
-                dense.append((target, self._slots(index), grad, factor, own_decay))
+                dense.append((target, self._slots(index) if has_slots else (), grad, factor, own_decay))
             else:
                 grad = gradients.multiply(grad, factor, limit)
                 self._run_sparse(index, grad, rate, own_decay, only_if)
@@ -190,7 +190,7 @@ def has_kernel(inner: Optimizer) -> bool:
         betas = inner.beta_1, inner.beta_2
         is_number = validation.is_number(inner.epsilon)
         return is_number and not inner.amsgrad and all(map(_survives_float32, betas))
-    return cls is SGD and bool(inner.momentum) == bool(inner.momentums)
+    return cls is SGD
 
 
 def _rule(inner: Optimizer, rate: Tensor) -> AdamRule | SGDRule:

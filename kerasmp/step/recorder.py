@@ -39,11 +39,11 @@ class ScalarRecorder:
                 "`stateless_apply` has already returned this step's state, so nothing can be added "
                 f"to it. Received: {', '.join(late)}. Call `record` before `stateless_apply`."
             )
-        for name in values:
-            self._log.register(name)
+        for name in list(values):
+            if backend.is_stateless and name not in late:
+                self._log.register(name)
+                self._held[name] = values.pop(name)
             self._follows_apply.setdefault(name, after)
-        if backend.is_stateless:
-            self._held |= {name: values.pop(name) for name in list(values) if name not in late}
         self._write(values)
 
     def write_held(self) -> None:

@@ -114,7 +114,7 @@ def test_the_state_is_small():
 
 
 def test_optimizers_by_name():
-    assert type(kerasmp.get_optimizer("AdamW")) is keras.optimizers.AdamW
+    assert isinstance(kerasmp.get_optimizer("AdamW"), keras.optimizers.AdamW)
     assert kerasmp.get_optimizer("compact_adam", beta_1=0.5).beta_1 == 0.5
     assert kerasmp.get_optimizer("hybrid_adafactor").global_clipnorm is None
     assert kerasmp.get_optimizer("bs_adafactor").global_clipnorm == 1

@@ -264,6 +264,7 @@ def test_a_run_that_was_saved_on_any_backend_resumes_on_this_one(writer, suffix)
     model.optimizer.build(model.trainable_variables)
     expected = json.loads(stem.with_suffix(".json").read_text())
     assert make_fixtures.fingerprint(model) == pytest.approx(expected["saved"], rel=1e-12)
+    model.jit_compile = BACKEND == "jax"  # Keras saves JAX's default, and PyTorch would compile.
     fit(model, *regression(seed=1))
     masters = [model.optimizer.master(weight) for weight in model.weights]
     assert_close(masters, expected["masters_later"], 2e-3)

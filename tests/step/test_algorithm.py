@@ -204,7 +204,7 @@ def test_any_combination_follows_a_float32_reference(form, seed):
     options = pick(*CLIPPING) | {"gradient_accumulation_steps": window}
     options["learning_rate"] = O.schedules.ExponentialDecay(0.02, 3, 0.7)
     ours = make_variables(dtype=policy.variable_dtype)
-    theirs = [keras.Variable(ops.cast(v, "float32")) for v in ours]
+    theirs = [keras.Variable(numpy(v).astype("float32")) for v in ours]
     bare = cls(**options)
     wrapped = kerasmp.wrap(
         cls(**options, use_ema=ema, ema_momentum=0.6),

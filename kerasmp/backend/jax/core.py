@@ -95,7 +95,7 @@ class JaxBackend(interface.Backend):
 
     def is_usable(self, held: Tensor) -> bool:
         if isinstance(held, jax.core.Tracer):
-            return private.is_alive(held)
+            return private.is_of_this_function(held)
         return not private.is_tracing()  # A trace would keep this one value for good.
 
     def require_current(self, scale: Variable) -> None:

@@ -21,15 +21,19 @@ def current_trace() -> Any:
 
 def is_tracing() -> bool:
     """Whether ops are being recorded, as under `jit` or `scan`. Plain `grad` runs them."""
-    trace = current_trace()
-    while hasattr(trace, "parent_trace") and not hasattr(trace, "frame"):
-        trace = trace.parent_trace
-    return hasattr(trace, "frame")
+    return hasattr(_traces_of_this_function()[-1], "frame")
 
 
-def is_alive(tracer: jax.core.Tracer) -> bool:
-    """False once the function in which it was made has been traced."""
-    return tracer._trace.is_valid()
+def is_of_this_function(tracer: jax.core.Tracer) -> bool:
+    return any(tracer._trace is trace for trace in _traces_of_this_function())
+
+
+def _traces_of_this_function() -> list[Any]:
+    """The current trace and those around it, up to the first that records or runs the ops."""
+    traces = [current_trace()]
+    while hasattr(traces[-1], "parent_trace") and not hasattr(traces[-1], "frame"):
+        traces.append(traces[-1].parent_trace)
+    return traces
 
 
 def keep_state(model: keras.Model, state: Sequence[Any]) -> None:
