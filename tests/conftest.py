@@ -1,6 +1,7 @@
 """One suite for every backend: KERAS_BACKEND chooses."""
 
 import os
+import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -20,6 +21,14 @@ if BACKEND == "tensorflow":
     )
 else:
     collect_ignore += ["diagnosis", "conversion/test_convert.py", "cli/test_model_commands.py"]
+
+if BACKEND == "jax":
+    import jax
+
+    # Many tests compile the same programs.
+    _CACHE = tempfile.TemporaryDirectory()
+    jax.config.update("jax_compilation_cache_dir", _CACHE.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def pytest_collection_modifyitems(items):

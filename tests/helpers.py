@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasmp._internal import keras_private
 from kerasmp.cli.digits import load as digits  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -116,7 +117,8 @@ def gradients_of(loss_fn, variables):
     import jax
 
     def pure(values):
-        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+        own = dict(zip(map(id, variables), values, strict=True))
+        with keras_private.scope_with((keras_private.scope_mapping() or {}) | own):
             return loss_fn()
 
     return jax.grad(pure)([variable.value for variable in variables])

@@ -86,7 +86,8 @@ def scoped_values(variables: Sequence[keras.Variable]) -> list[Any]:
 
 
 def scoped_value(variable: keras.Variable) -> Any:
-    return scoped_values([variable])[0]
+    mapping = scope_mapping()
+    return mapping.get(id(variable), variable._value) if mapping else variable._value
 
 
 # Optimizers

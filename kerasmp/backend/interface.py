@@ -166,7 +166,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
-        """`function() if condition else otherwise`. On an accelerator, the host waits for it."""
+        """`function() if condition else otherwise`, where `function` may write variables."""
+
+    def accelerator_branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        """The same for an accelerator, where the host waits for the condition."""
+        return self.branch(condition, function, otherwise)
 
     def fused_update(self, update: FusedUpdate) -> None:
         """Runs one kernel for each weight, if `has_fused_update`. The gradients stay intact."""
@@ -214,6 +218,10 @@ class Backend(abc.ABC):
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
         """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""
         return run
+
+    def before_train_function(self, model: keras.Model, args: Any, read: Callable[[], None]) -> None:
+        """Calls `read`, which may read the optimizers' variables, given that function's arguments."""
+        read()
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
         """The result of a `train_function`, with `edit(logs)` as its logs. `edit` may read the

@@ -48,7 +48,7 @@ class TrainFunctionHook:
 
     def __call__(self, *args: Any) -> Any:
         if not self.is_current():
-            self.remove()
+            backend.before_train_function(self._model, args, self.remove)
             return self._original(*args)
         try:
             return backend.after_train_function(self._model, self._function(*args), self._extend)

@@ -12,7 +12,7 @@ from kerasmp.conversion import batches, dataflow, layer_paths, reloading
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap
 from kerasmp.policy import Policy, as_policy, global_policy
-from kerasmp.scalers.rules import StaticScaler
+from kerasmp.scalers.rules import is_unscaled
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
 
@@ -120,8 +120,7 @@ def _wrap_optimizer(model: keras.Layer, policy: Policy) -> None:
     options = {}
     if isinstance(optimizer, LossScaleOptimizer):
         # The static 1 that served bfloat16 would let float16's gradients underflow.
-        unscaled = isinstance(optimizer.scaler, StaticScaler) and optimizer.initial_scale == 1
-        if not (unscaled and policy.compute_dtype == "float16"):
+        if not (is_unscaled(optimizer.scaler) and policy.compute_dtype == "float16"):
             return
         config = optimizer.get_config()
         options = {key: config[key] for key in ("on_nonfinite", "ema_warmup", "jit_compile")}

@@ -14,7 +14,7 @@ from kerasmp.optimizers import serialization, unwrapping
 from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
 from kerasmp.policy import Policy, adopt, as_policy, global_policy
 from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
-from kerasmp.scalers.rules import StaticScaler
+from kerasmp.scalers.rules import StaticScaler, is_unscaled
 from kerasmp.step import ema, gradients, master_weights, step_log
 from kerasmp.step.pending import PendingLoss
 from kerasmp.step.recorder import ScalarRecorder
@@ -235,7 +235,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         runner = self._built("`apply`")
         indices, grads = runner.match(grads, variables)
         scaled = validation.flag("scaled", scaled) and self._scales
-        if scaled and not (self._pending.has_seen_a_loss or self._warned):
+        if scaled and not (self._pending.has_seen_a_loss or self._warned or is_unscaled(self.scaler)):
             self._warned = True
             warnings.warn(
                 "`scale_loss` was never called, so these gradients are divided by a scale that "

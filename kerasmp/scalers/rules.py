@@ -1,4 +1,4 @@
-"""The built-in scalers. Each is a pure rule, written in `keras.ops` for any backend."""
+"""The built-in scalers. Each is a pure rule, for any backend."""
 
 import math
 import statistics
@@ -8,7 +8,10 @@ import keras
 from keras import ops
 
 from kerasmp._internal import validation
+from kerasmp.backend import backend
 from kerasmp.scalers.base import LossScaler, State, Stats
+
+where = backend.where  # On PyTorch, `ops.where` would cost more than the rest of a small step.
 
 # The floor keeps a run of bad steps from taking the scale to 0, from where 0/0 follows. It is
 # below 1 because some models' gradients overflow float16 unscaled.
@@ -114,27 +117,27 @@ class DynamicScaler(LossScaler):
 
     def next_state(self, state: State, stats: Stats) -> State:
         finite, scale = stats.finite, state["scale"]
-        finite_steps = ops.where(finite, state["finite_steps"] + 1, 0)
-        overflows = ops.where(finite, 0, state["overflows"] + 1)
-        target = ops.where(finite, ops.maximum(state["target"], scale), state["target"])
+        finite_steps = where(finite, state["finite_steps"] + 1, 0)
+        overflows = where(finite, 0, state["overflows"] + 1)
+        target = where(finite & (scale > state["target"]), scale, state["target"])
 
         quick = (scale < target * self.backoff_factor) & (
             finite_steps >= self.recovery_steps if self.recovery_steps else False
         )
         grow = quick | (finite_steps >= self.growth_steps)
-        backoff = ops.where(overflows >= self.hysteresis, self.backoff_factor, 1.0)
-        scale = scale * ops.where(grow, self.growth_factor, backoff)
+        backoff = where(overflows >= self.hysteresis, self.backoff_factor, 1.0)
+        scale = scale * where(grow, self.growth_factor, backoff)
 
         # Two quick growths in a row that overflow at once mean that the gradients have grown.
         failed = state["failed_trials"]
-        failed = ops.where(state["on_trial"], ops.where(finite, 0, failed + 1), failed)
+        failed = where(state["on_trial"], where(finite, 0, failed + 1), failed)
         return {
             "scale": ops.clip(scale, self.min_scale, self.max_scale),
-            "finite_steps": ops.where(grow, 0, finite_steps),
+            "finite_steps": where(grow, 0, finite_steps),
             "overflows": overflows,
-            "target": ops.where(failed >= 2, 0.0, target),
+            "target": where(failed >= 2, 0.0, target),
             "on_trial": quick,
-            "failed_trials": ops.where(failed >= 2, 0, failed),
+            "failed_trials": where(failed >= 2, 0, failed),
         }
 
     def get_config(self) -> dict[str, Any]:
@@ -202,13 +205,13 @@ class LogMaxScaler(LossScaler):
     def next_state(self, state: State, stats: Stats) -> State:
         finite, max_abs = stats.finite, stats.max_abs
         seen = finite & (max_abs > 0)
-        x = ops.log(ops.where(seen, max_abs, 1.0)) / math.log(2)
+        x = ops.log(where(seen, max_abs, 1.0)) / math.log(2)
         observations = state["observations"] + ops.cast(seen, state["observations"].dtype)
 
         def weight(decay: float) -> Any:
             """The newest observation's share in a bias-corrected moving average."""
             n = ops.maximum(ops.cast(observations, "float32"), 1.0)
-            return ops.where(
+            return where(
                 seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0
             )
 
@@ -218,15 +221,15 @@ class LogMaxScaler(LossScaler):
         surprise = x - state["slow_mean"]
         variance = (1 - slow) * (state["variance"] + slow * surprise * surprise)
 
-        finite_steps = ops.where(finite, state["finite_steps"] + 1, 0)
+        finite_steps = where(finite, state["finite_steps"] + 1, 0)
         relax = finite_steps >= 1000
-        ceiling = ops.where(relax, state["ceiling"] * 2, state["ceiling"])
-        ceiling = ops.where(finite, ceiling, state["scale"] / 2)
+        ceiling = where(relax, state["ceiling"] * 2, state["ceiling"])
+        ceiling = where(finite, ceiling, state["scale"] / 2)
         ceiling = ops.clip(ceiling, self.min_scale, self.max_scale)
 
         z = -statistics.NormalDist().inv_cdf(self.overflow_probability)
         wanted = ops.power(2.0, ops.floor(16 - mean - z * ops.sqrt(variance)))
-        wanted = ops.where(observations > 0, wanted, state["scale"])
+        wanted = where(observations > 0, wanted, state["scale"])
         return {
             "scale": ops.clip(wanted, self.min_scale, ceiling),
             "observations": observations,
@@ -234,7 +237,7 @@ class LogMaxScaler(LossScaler):
             "slow_mean": state["slow_mean"] + slow * surprise,
             "variance": variance,
             "ceiling": ceiling,
-            "finite_steps": ops.where(relax, 0, finite_steps),
+            "finite_steps": where(relax, 0, finite_steps),
         }
 
     def get_config(self) -> dict[str, Any]:
@@ -244,6 +247,11 @@ class LogMaxScaler(LossScaler):
             "min_scale": self.min_scale,
             "max_scale": self.max_scale,
         }
+
+
+def is_unscaled(scaler: LossScaler) -> bool:
+    """Whether the scale is a static 1, as bfloat16's is."""
+    return isinstance(scaler, StaticScaler) and scaler.get_config()["scale"] == 1
 
 
 def get(loss_scale: Any, compute_dtype: str) -> LossScaler:

@@ -25,9 +25,10 @@ ApplySums = Callable[[Sequence[int], Shards, Tensor], Tensor]
 class GradientAccumulator:
     """Sums micro-batches until a window is full."""
 
-    def __init__(self, inner: Optimizer, replicas: Replicas, apply_sums: ApplySums) -> None:
+    def __init__(self, inner: Optimizer, replicas: Replicas, form: forms.Form, apply_sums: ApplySums) -> None:
         self._inner = inner
         self._replicas = replicas
+        self._form = form
         self._apply_sums = apply_sums
         self._count = keras_private.micro_batches(inner)
         self._sums = keras_private.accumulators(inner)
@@ -57,12 +58,12 @@ class GradientAccumulator:
     def close_if(
         self, condition: Tensor, indices: Sequence[int] | None, otherwise: Tensor
     ) -> Tensor:
-        """Applies the window and starts the next. None stands for the variables fed so far.
-
-        This is a branch in both forms: an update for each micro-batch costs more than the wait.
-        """
+        """Applies the window and starts the next. None stands for the variables fed so far."""
         chosen = indices or sorted(self._fed) or range(len(self._sums))
-        return backend.branch(condition, lambda: self._close(chosen), otherwise)
+        applied = self._form.branch(condition, lambda: self._close(chosen), otherwise)
+        # Inside the branch, XLA would copy the sums that it both reads and clears.
+        self._form.when(condition, lambda only_if: self._replicas.each(lambda: self._clear(only_if)))
+        return applied
 
     def _add(self, grads: CheckedGradients, shard: list[Gradient], only_if: Gate) -> None:
         unscale = 1 / grads.divisor
@@ -84,9 +85,8 @@ class GradientAccumulator:
             backend.write(self._count, last // size)
             applied = self._apply_sums(indices, sums, ops.cast(last % size + 1, "float32"))
         backend.write(self._count, backend.read(self._count) * size)
-        self._replicas.each(self._clear)
         return applied
 
-    def _clear(self) -> None:
+    def _clear(self, only_if: Gate) -> None:
         for total in self._sums:
-            backend.write(total, ops.zeros(total.shape, total.dtype))
+            forms.write(total, ops.zeros(total.shape, total.dtype), only_if)

@@ -40,7 +40,7 @@ class Step:
         self._form = form = forms.for_device_of(scaler.state["scale"])
         self.masters = masters
         self.average = MovingAverage(inner, masters, replicas, form, warmup=ema_warmup)
-        self._accumulator = GradientAccumulator(inner, replicas, self._apply_sums)
+        self._accumulator = GradientAccumulator(inner, replicas, form, self._apply_sums)
         self._update = InnerUpdate(inner, masters, replicas, may_compile=may_compile)
         self._checker = GradientChecker(masters, replicas, form, on_nonfinite)
         self._scaler = scaler

@@ -25,6 +25,10 @@ class Branching:
         """`usual if condition else other()`, for structures of tensors."""
         return backend.branch(~condition, other, usual)
 
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        """A real branch in both forms, for work that costs more than the wait."""
+        return backend.branch(condition, function, otherwise)
+
 
 @final
 class Selecting:
@@ -33,6 +37,9 @@ class Selecting:
 
     def unless(self, condition: Tensor, usual: T, other: Callable[[], T]) -> T:
         return keras.tree.map_structure(lambda a, b: backend.where(condition, a, b), usual, other())
+
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        return backend.accelerator_branch(condition, function, otherwise)
 
 
 Form = Branching | Selecting

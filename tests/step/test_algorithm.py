@@ -222,16 +222,16 @@ def test_any_combination_follows_a_float32_reference(form, seed):
             feed(wrapped, [grads[0], grads[1] * pick(np.inf, np.nan), grads[2]], ours)
             assert_same(watched, before)
             continue
-        updates = int(bare.iterations.numpy())
+        updates = int(bare.iterations)
         feed(wrapped, grads, ours)
         bare.apply(
             [ops.zeros(v.shape) + g if window else g for g, v in zip(grads, theirs, strict=True)],
             theirs,
         )
-        if bare.iterations.numpy() > updates:
+        if int(bare.iterations) > updates:
             now = values(theirs)
             average = [0.6 * a + 0.4 * w for a, w in zip(average or now, now, strict=True)]
-    assert wrapped.iterations.numpy() == bare.iterations.numpy() > 1
+    assert int(wrapped.iterations) == int(bare.iterations) > 1
     assert_close(map(wrapped.master, ours), theirs, 1e-5)
     assert_same(ours, [ops.cast(wrapped.master(v), v.dtype) for v in ours])
     if ema:

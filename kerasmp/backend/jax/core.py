@@ -4,6 +4,7 @@ The step is written as if variables could change. Inside a `keras.StatelessScope
 go to the scope's mapping, which makes the same code a pure function.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -13,7 +14,7 @@ import keras
 from jax import numpy as jnp
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.backend import interface
+from kerasmp.backend import interface, stacking
 from kerasmp.backend.interface import F, Gradient, StepWrapper, T, Tensor, Variable
 from kerasmp.backend.jax import private
 from kerasmp.backend.replicas import Replicas
@@ -46,7 +47,14 @@ class JaxBackend(interface.Backend):
         return jnp.concatenate([jnp.asarray(value, "float32").ravel() for value in values])
 
     def norms(self, tensors: Sequence[Tensor], factor: float = 1.0) -> Tensor:
-        return jnp.sqrt(self.vector([jnp.sum(jnp.square(tensor * factor)) for tensor in tensors]))
+        def one_by_one(some: list[Tensor]) -> Tensor:
+            return self.vector([jnp.sum(jnp.square(tensor * factor)) for tensor in some])
+
+        def stacked(alike: list[Tensor]) -> Tensor:
+            rows = jnp.stack(alike).reshape(len(alike), -1) * factor
+            return jnp.sum(jnp.square(rows), 1).astype("float32")
+
+        return jnp.sqrt(stacking.measure(tensors, one_by_one, stacked))
 
     def as_gradient(self, value: Any) -> Gradient:
         return formats.to_float32(keras.ops.convert_to_tensor(value, sparse=False))
@@ -54,8 +62,10 @@ class JaxBackend(interface.Backend):
     def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
         value = keras_private.scoped_value(variable)
         if value is None:  # In mid-epoch, `fit` has taken the values out of the variables.
+            value = _LAST_STATE.get({}).get(id(variable))
+        if value is None:
             _sync_running_fit(variable)
-            value = variable.value
+            value = keras_private.storage(variable)
         return value if rows is None else value[rows]
 
     def snapshot(self, variable: Variable) -> Tensor:
@@ -99,7 +109,7 @@ class JaxBackend(interface.Backend):
         return not private.is_tracing()  # A trace would keep this one value for good.
 
     def require_current(self, scale: Variable) -> None:
-        if private.is_tracing() and not isinstance(self.read(scale), jax.core.Tracer):
+        if private.is_tracing() and not isinstance(keras_private.scoped_value(scale), jax.core.Tracer):
             raise ValueError(
                 "Under `jax.jit`, the loss scale must come from the optimizer's state, or its "
                 "first value would be kept for good. Make this call inside `with "
@@ -135,12 +145,14 @@ class JaxBackend(interface.Backend):
 
         return wrapped_step
 
+    def before_train_function(self, model: keras.Model, args: Any, read: Callable[[], None]) -> None:
+        _reading(model, args[0], read)
+
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
         logs, state = result
         # The old state's buffers are gone, so `fit` must have the new one even if `edit` raises.
         private.keep_state(model, state)
-        with keras_private.scope_with(_mapping([_optimizer_variables(model)], [state[2]])):
-            return edit(logs), state
+        return _reading(model, state, lambda: edit(logs)), state
 
     def accelerators(self) -> list[interface.Accelerator]:
         return [_accelerator(d) for d in jax.local_devices() if d.platform != "cpu"]
@@ -153,18 +165,28 @@ _WRITE_UNDER_JIT = (
     "Variables cannot change under `jax.jit`. Use `optimizer.stateless_apply` there, and call "
     "`apply`, `flush` and `master` outside."
 )
+# The optimizer's values by their variables' ids, while callbacks look at a step's result.
+_LAST_STATE = contextvars.ContextVar[dict[int, Tensor]]("last_state")
 _copy = jax.jit(jnp.copy)
 _jitted = functools.cache(jax.jit)
 
 
+def _reading(model: keras.Model, state: Any, function: Callable[[], T]) -> T:
+    token = _LAST_STATE.set(_mapping([_optimizer_variables(model)], [state[2]]))
+    try:
+        return function()
+    finally:
+        _LAST_STATE.reset(token)
+
+
 def _sync_running_fit(variable: Variable) -> None:
-    if frame := keras_private.running_fit():
+    if (frame := keras_private.running_fit()) and not private.is_tracing():
         with keras_private.scope_with(None):
             frame.f_locals["self"].jax_state_sync()
     if keras_private.storage(variable) is None:
         raise ValueError(
             f"{variable.path} has no value here, because `fit` holds the state. In a callback, "
-            "reach the optimizer through `self.model`."
+            "reach the optimizer through `self.model`; in `train_step`, through a `StatelessScope`."
         )
 
 

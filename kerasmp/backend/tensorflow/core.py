@@ -127,6 +127,14 @@ class TensorFlowBackend(interface.Backend):
     def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
         return programs.branch(condition, function, otherwise)
 
+    def accelerator_branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        if not private.inside_xla():
+            return tf.cond(condition, function, lambda: otherwise)
+        # The other arm of a conditional would copy every weight and slot. A loop that runs once
+        # or never has no such arm.
+        body = lambda *_: (tf.constant(False), function())  # noqa: E731
+        return tf.while_loop(lambda is_due, _: is_due, body, (condition, otherwise))[1]
+
     def fused_update(self, update: interface.FusedUpdate) -> None:
         kernels.update(update)
 

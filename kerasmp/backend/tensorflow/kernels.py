@@ -1,44 +1,33 @@
-"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops.
-
-On small tensors an op costs more to start than to run, so those of one shape are taken together.
-"""
+"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops."""
 
 import collections
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
+from kerasmp.backend import stacking
 from kerasmp.backend.interface import AdamRule, FusedUpdate, Gate, SGDRule
 from kerasmp.backend.tensorflow import private, programs
 
-_SMALL, _FEWEST_IN_A_STACK = 4096, 32
 _SMALLEST_BATCH, _LARGEST_BATCH = 12, 24
 _CHEAP_TO_COPY = 1024
 _CACHEABLE = range(2**16, 2**21 + 1)  # Enough elements to pay for a branch, few enough for a cache.
 
 
 def norms(tensors: Sequence[tf.Tensor], factor: float) -> tf.Tensor:
-    def small_kind(tensor: tf.Tensor) -> Hashable:
-        size = tensor.shape.num_elements() or 0
-        return programs.signature(tensor) if 0 < size <= _SMALL else None
-
     def times_factor(tensor: tf.Tensor) -> tf.Tensor:
         return tensor if factor == 1 else tensor * factor
 
-    alike = _grouped(tensors, small_kind)
-    stacks = [group for kind, group in alike.items() if kind and len(group) >= _FEWEST_IN_A_STACK]
-    stacked = [index for group in stacks for index in group]
-    alone = sorted(set(range(len(tensors))) - set(stacked))
-    halves = [tf.cast(tf.nn.l2_loss(times_factor(tensors[i])), tf.float32) for i in alone]
-    squares = [2 * tf.stack(halves)] if halves else []
-    for group in stacks:
-        rows = tf.reshape(tf.stack([tensors[i] for i in group]), (len(group), -1))
-        squares.append(tf.cast(tf.reduce_sum(tf.square(times_factor(rows)), 1), tf.float32))
-    found = tf.sqrt(tf.concat(squares, 0))
-    return tf.gather(found, np.argsort(alone + stacked)) if stacks else found
+    def one_by_one(some: list[tf.Tensor]) -> tf.Tensor:
+        return 2 * tf.stack([_float32(tf.nn.l2_loss(times_factor(tensor))) for tensor in some])
+
+    def stacked(alike: list[tf.Tensor]) -> tf.Tensor:
+        rows = tf.reshape(tf.stack(alike), (len(alike), -1))
+        return _float32(tf.reduce_sum(tf.square(times_factor(rows)), 1))
+
+    return tf.sqrt(stacking.measure(tensors, one_by_one, stacked))
 
 
 class _Row(NamedTuple):
@@ -71,11 +60,14 @@ def update(plan: FusedUpdate) -> None:
     compiles = plan.may_compile and _can_compile(rows)
     # One program for all rows would take too long to compile. But deep models repeat a few shapes,
     # so a small program serves many times.
-    for group in _grouped(rows, programs.signature).values():
+    alike = collections.defaultdict(list)
+    for row in rows:
+        alike[programs.signature(row)].append(row)
+    for group in alike.values():
         size = len(group) // math.ceil(len(group) / _LARGEST_BATCH)
-        pays = not copies or rows[group[0]].weight.shape.num_elements() <= _CHEAP_TO_COPY
+        pays = not copies or group[0].weight.shape.num_elements() <= _CHEAP_TO_COPY
         for start in range(0, len(group), size):
-            batch = [rows[index] for index in group[start : start + size]]
+            batch = group[start : start + size]
             if compiles and pays and len(batch) >= max(size, _SMALLEST_BATCH):
                 programs.compiled(_update_batch, _columns(batch), shared, may_branch)
             else:
@@ -193,10 +185,3 @@ def _gated(grad: tf.Tensor, factor: Any, gate: tf.Tensor) -> tf.Tensor:
 
 def _float32(value: Any) -> tf.Tensor:
     return tf.cast(value, tf.float32)
-
-
-def _grouped(items: Sequence[Any], key: Callable[[Any], Hashable]) -> dict[Hashable, list[int]]:
-    groups = collections.defaultdict(list)
-    for index, item in enumerate(items):
-        groups[key(item)].append(index)
-    return groups

@@ -37,10 +37,11 @@ def signature(structure: Any) -> Hashable:
 
 
 def branch(condition: tf.Tensor, function: Callable[[], T], otherwise: T) -> T:
+    """On one CPU, a switch for each tensor would cost more than the ops behind it."""
     graph = tf.compat.v1.get_default_graph()
     known = len(graph.get_operations())
     result = tf.cond(condition, function, lambda: otherwise)
-    if not (tf.executing_eagerly() or tf.distribute.has_strategy() or _has_gpu()):
+    if not (tf.executing_eagerly() or tf.distribute.has_strategy()):
         for op in graph.get_operations()[known:]:
             if op.type in ("If", "StatelessIf"):
                 private.keep_whole(op)
@@ -60,10 +61,6 @@ def xla_works() -> bool:
         except tf.errors.OpError:
             return False
     return True
-
-
-def _has_gpu() -> bool:
-    return bool(tf.config.list_logical_devices("GPU"))
 
 
 @functools.cache

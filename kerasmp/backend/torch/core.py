@@ -144,7 +144,8 @@ _16_BITS = frozenset({torch.float16, torch.bfloat16})
 
 def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:
     """A module's buffer serves as a variable too."""
-    return variable if torch.is_tensor(variable) else keras_private.scoped_value(variable)
+    is_buffer = isinstance(variable, torch.Tensor)
+    return variable if is_buffer else keras_private.scoped_value(variable)
 
 
 def _world_size() -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kerasmp._internal import keras_private
+from kerasmp.backend import stacking
 from kerasmp.backend.interface import AdamRule, FusedUpdate
 from kerasmp.backend.torch import private
 
@@ -15,12 +16,22 @@ _AT_ONCE_ON_A_CPU, _AT_ONCE_ELSEWHERE = 2**18, 2**25
 
 
 def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
-    if factor == 1:
-        found = private.foreach_norm(tensors)
-    else:
-        parts = (private.foreach_mul(tensors[part], factor) for part in _parts(tensors))
-        found = [norm for part in parts for norm in private.foreach_norm(part)]
-    return torch.stack(found).float()
+    def times_factor(some: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return some if factor == 1 else private.foreach_mul(some, factor)
+
+    def one_by_one(some: list[torch.Tensor]) -> torch.Tensor:
+        # On a CPU, `norm` runs on one core, and `dot` on all.
+        flat = (times_factor([tensor.reshape(-1)])[0] for tensor in some)
+        return torch.stack([torch.dot(values, values) for values in flat]).sqrt().float()
+
+    def stacked(alike: list[torch.Tensor]) -> torch.Tensor:
+        (rows,) = times_factor([torch.stack(alike).reshape(len(alike), -1)])
+        return torch.linalg.vector_norm(rows, dim=1).float()
+
+    if tensors[0].is_cpu:
+        return stacking.measure(tensors, one_by_one, stacked)
+    parts = (private.foreach_norm(times_factor(tensors[part])) for part in _parts(tensors))
+    return torch.stack([norm for part in parts for norm in part]).float()
 
 
 def update(plan: FusedUpdate) -> None:

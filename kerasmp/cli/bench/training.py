@@ -55,7 +55,8 @@ def _small_fit(framework: Framework, steps_per_execution: int) -> Callable[..., 
 
 def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     native = hardware.fastest_policy()[0].removeprefix("mixed_")
-    dtype = "float16" if native == "float32" else native
+    emulated = "float16" if framework.has_float16_attention else "bfloat16"
+    dtype = emulated if native == "float32" else native
     recipes: dict[str, tuple[str, Callable[..., Any]]] = {"float32": ("float32", Adam)}
     for each in dict.fromkeys(["float16", dtype]):
         recipes[f"stock, mixed_{each}"] = f"mixed_{each}", Adam  # `compile` wraps it if need be.
@@ -76,8 +77,10 @@ def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
         ("a small CNN", _cnn, (max(32 // shrink, 1), 32, 32, 3)),
     ]:
         contenders, held = {}, {}
-        for name, recipe in recipes.items():
-            contenders[name], held[name] = _training_step(framework, build, shape, *recipe)
+        for name, (policy, make) in recipes.items():
+            is_float16 = keras.DTypePolicy(policy).compute_dtype == "float16"
+            if framework.has_float16_attention or not (is_float16 and build is _transformer):
+                contenders[name], held[name] = _training_step(framework, build, shape, policy, make)
         result = race(f"Training step: {title}, batch {shape}", contenders, min(rounds, 11))
         for name, contender in contenders.items():
             if extra := framework.peak_bytes(contender.step):

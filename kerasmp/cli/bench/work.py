@@ -59,6 +59,7 @@ class Framework(abc.ABC):
     # For kerasmp's time over a peer's, by suite and peer.
     targets: ClassVar[dict[str, dict[str, float]]]
     steps_per_execution = 50  # For the long `fit`.
+    has_float16_attention = True
     has_xla_switch = False
     has_sparse_gradients = False
 

@@ -41,7 +41,7 @@ def test_rows_set_from_outside_survive_a_sparse_step(form):
     ("shapes", "batches"),
     # A batch for each shape that repeats.
     [
-        ([(300, 300)] * 12 + [(400, 200)], int(programs.CPU_BRANCHES_UPDATE_IN_PLACE)),
+        ([(300, 300)] * 13 + [(400, 200)], int(programs.CPU_BRANCHES_UPDATE_IN_PLACE)),
         ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2),
     ],
 )

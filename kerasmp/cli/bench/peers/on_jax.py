@@ -18,6 +18,7 @@ from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 class Jax(Framework):
     peer = "optax"
     small_tensors = 200
+    has_float16_attention = jax.default_backend() != "cpu"
     targets: ClassVar = {
         "step": {"stock": 0.40, "optax": 0.40},
         "many": {"stock": 0.85, "optax": 0.85},
