@@ -54,7 +54,7 @@ def layout_of(variable: Any) -> dict[str, Any]:
 
 
 def float32_twin(variable: Any, value: Any) -> keras.Variable:
-    """Has the variable's name and path too: weight decay, Muon and MultiOptimizer choose by them."""
+    """It has the name and path too: weight decay, Muon and MultiOptimizer choose by them."""
     value = keras.ops.cast(value, "float32")
     twin = keras.Variable(value, autocast=False, name="master", **layout_of(variable))
     twin._name, twin._path = variable.name, path_of(variable)
@@ -69,7 +69,7 @@ def scope_mapping() -> dict[int, Any] | None:
 
 @contextlib.contextmanager
 def scope_with(mapping: dict[int, Any] | None) -> Iterator[Any]:
-    """A `StatelessScope` that reads and writes `mapping`, which it yields. None leaves any scope."""
+    """A `StatelessScope` that reads and writes `mapping`, and yields it. None leaves any scope."""
     with keras.StatelessScope(initialize_variables=False) as scope:
         scope.state_mapping = mapping
         if mapping is None:

@@ -219,8 +219,10 @@ class Backend(abc.ABC):
         """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""
         return run
 
-    def before_train_function(self, model: keras.Model, args: Any, read: Callable[[], None]) -> None:
-        """Calls `read`, which may read the optimizers' variables, given that function's arguments."""
+    def before_train_function(
+        self, model: keras.Model, args: Any, read: Callable[[], None]
+    ) -> None:
+        """Calls `read`, which may read the optimizers' variables, given the function's `args`."""
         read()
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:

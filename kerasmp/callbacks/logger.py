@@ -192,7 +192,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         memo[id(self)] = twin = LossScaleLogger.__new__(LossScaleLogger)
         if self._given is not None:
             memo.setdefault(id(self._given), self._given)
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
     def _follow(self, scaler: LossScaler) -> StepLog:

@@ -235,7 +235,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         runner = self._built("`apply`")
         indices, grads = runner.match(grads, variables)
         scaled = validation.flag("scaled", scaled) and self._scales
-        if scaled and not (self._pending.has_seen_a_loss or self._warned or is_unscaled(self.scaler)):
+        if scaled and not (
+            self._pending.has_seen_a_loss or self._warned or is_unscaled(self.scaler)
+        ):
             self._warned = True
             warnings.warn(
                 "`scale_loss` was never called, so these gradients are divided by a scale that "

@@ -211,9 +211,7 @@ class LogMaxScaler(LossScaler):
         def weight(decay: float) -> Any:
             """The newest observation's share in a bias-corrected moving average."""
             n = ops.maximum(ops.cast(observations, "float32"), 1.0)
-            return where(
-                seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0
-            )
+            return where(seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0)
 
         fast, slow = ops.minimum(weight(0.99), 1.0), ops.minimum(weight(0.999), 1.0)
         mean = state["mean"] + fast * (x - state["mean"])

@@ -25,7 +25,9 @@ ApplySums = Callable[[Sequence[int], Shards, Tensor], Tensor]
 class GradientAccumulator:
     """Sums micro-batches until a window is full."""
 
-    def __init__(self, inner: Optimizer, replicas: Replicas, form: forms.Form, apply_sums: ApplySums) -> None:
+    def __init__(
+        self, inner: Optimizer, replicas: Replicas, form: forms.Form, apply_sums: ApplySums
+    ) -> None:
         self._inner = inner
         self._replicas = replicas
         self._form = form
@@ -48,7 +50,7 @@ class GradientAccumulator:
 
     def filled(self) -> Tensor:
         """The micro-batches in the open window."""
-        return backend.read(self._count) % self.size
+        return backend.read(self._count) % self.size if self.size > 1 else 0.0
 
     def add(self, grads: CheckedGradients, only_if: Gate) -> None:
         self._fed.update(grads.indices)
@@ -62,7 +64,7 @@ class GradientAccumulator:
         chosen = indices or sorted(self._fed) or range(len(self._sums))
         applied = self._form.branch(condition, lambda: self._close(chosen), otherwise)
         # Inside the branch, XLA would copy the sums that it both reads and clears.
-        self._form.when(condition, lambda only_if: self._replicas.each(lambda: self._clear(only_if)))
+        self._form.when(condition, self._clear)
         return applied
 
     def _add(self, grads: CheckedGradients, shard: list[Gradient], only_if: Gate) -> None:
@@ -88,5 +90,8 @@ class GradientAccumulator:
         return applied
 
     def _clear(self, only_if: Gate) -> None:
-        for total in self._sums:
-            forms.write(total, ops.zeros(total.shape, total.dtype), only_if)
+        def clear() -> None:
+            for total in self._sums:
+                forms.write(total, ops.zeros(total.shape, total.dtype), only_if)
+
+        self._replicas.each(clear)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import final
 
+from keras import ops
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats, keras_private
@@ -51,7 +52,9 @@ class Step:
     def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
         scaler, given = self._scaler.scaler, self._pending.take()
         number, scale, position = scaler.steps, scaler.scale, self._accumulator.filled()
-        divisor = backend.where(given.is_unscaled | (not scaled), 1.0, scale)
+        divisor = (
+            backend.where(given.is_unscaled, 1.0, scale) if scaled else ops.ones((), "float32")
+        )
 
         if self._accumulator.size == 1:
             raw = self._checker.check(indices, self._replicas.sum(grads), divisor, summed=True)

@@ -96,7 +96,7 @@ class MovingAverage:
     def _copy(self, pairs: Pairs, only_if: Gate = None) -> None:
         self._for_each(pairs, lambda to, source: forms.write(to, backend.read(source), only_if))
 
-    def _for_each(self, pairs: Pairs, function: Callable[[Any, Any], None]) -> None:
+    def _for_each(self, pairs: Pairs, function: Callable[[Any, Any], Any]) -> None:
         self._replicas.each(lambda: [function(*pair) for pair in pairs])
 
     def _parts(self) -> list[tuple[Optimizer, Pairs]]:

@@ -108,7 +108,9 @@ class InnerUpdate:
             target = targets[index]
             own_decay = decay if decay is not None and keras_private.decays(inner, target) else None
             if backend.rows_of(grad) is None:
-                dense.append((target, self._slots(index) if has_slots else (), grad, factor, own_decay))
+                dense.append(
+                    (target, self._slots(index) if has_slots else (), grad, factor, own_decay)
+                )
             else:
                 grad = gradients.multiply(grad, factor, limit)
                 self._run_sparse(index, grad, rate, own_decay, only_if)

@@ -192,6 +192,8 @@ def _spread(values: Tensor, indices: Sequence[int], size: int) -> Tensor:
     ):
         first, *rest = run
         length = 1 + len(rest)
-        is_gap = shift is None
-        pieces.append(ops.zeros(length, "float32") if is_gap else values[first + shift :][:length])
+        if shift is None:
+            pieces.append(ops.zeros(length, "float32"))
+        else:
+            pieces.append(values[first + shift : first + shift + length])
     return backend.vector(pieces)

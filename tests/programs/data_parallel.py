@@ -57,7 +57,9 @@ def assert_as_on_one_device(name, result, expected):
     assert result["skipped"] == [step in (BAD_LOSS, OVERFLOW) for step in range(8)]
     tolerance = 2e-3 if name in ("masters, ema, window", "compact") else 2e-5
     for key, value in expected.items():
-        np.testing.assert_allclose(result[key], value, tolerance, tolerance, err_msg=f"{name}: {key}")
+        np.testing.assert_allclose(
+            result[key], value, tolerance, tolerance, err_msg=f"{name}: {key}"
+        )
 
 
 def join_jax(rank, address):

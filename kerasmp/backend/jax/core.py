@@ -109,7 +109,9 @@ class JaxBackend(interface.Backend):
         return not private.is_tracing()  # A trace would keep this one value for good.
 
     def require_current(self, scale: Variable) -> None:
-        if private.is_tracing() and not isinstance(keras_private.scoped_value(scale), jax.core.Tracer):
+        if private.is_tracing() and not isinstance(
+            keras_private.scoped_value(scale), jax.core.Tracer
+        ):
             raise ValueError(
                 "Under `jax.jit`, the loss scale must come from the optimizer's state, or its "
                 "first value would be kept for good. Make this call inside `with "
@@ -145,7 +147,9 @@ class JaxBackend(interface.Backend):
 
         return wrapped_step
 
-    def before_train_function(self, model: keras.Model, args: Any, read: Callable[[], None]) -> None:
+    def before_train_function(
+        self, model: keras.Model, args: Any, read: Callable[[], None]
+    ) -> None:
         _reading(model, args[0], read)
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:

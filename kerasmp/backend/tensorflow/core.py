@@ -90,7 +90,7 @@ class TensorFlowBackend(interface.Backend):
         storage = private.local(variable)
         if tf.executing_eagerly():  # Callbacks ask after every step, and `value` costs twice this.
             return tf.raw_ops.ReadVariableOp(resource=storage.handle, dtype=storage.dtype)
-        return storage.read_value()
+        return storage.value()
 
     def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
         for copy in private.copies(variable):

@@ -1,7 +1,6 @@
 """Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops."""
 
 import collections
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,11 @@ from kerasmp.backend import stacking
 from kerasmp.backend.interface import AdamRule, FusedUpdate, Gate, SGDRule
 from kerasmp.backend.tensorflow import private, programs
 
-_SMALLEST_BATCH, _LARGEST_BATCH = 12, 24
+_SMALL_BATCHES, _LARGE_BATCHES = range(12, 25), range(12, 33)  # For small and large tensors.
 _CHEAP_TO_COPY = 1024
+# TensorFlow keeps a megabyte or two for each graph that calls a program, even when the graph is
+# gone. From these sizes on a program saves a millisecond a step, and the model is far larger.
+_ENOUGH_TENSORS, _ENOUGH_ELEMENTS = 96, 2**22
 _CACHEABLE = range(2**16, 2**21 + 1)  # Enough elements to pay for a branch, few enough for a cache.
 
 
@@ -31,44 +33,49 @@ def norms(tensors: Sequence[tf.Tensor], factor: float) -> tf.Tensor:
 
 
 class _Row(NamedTuple):
-    """One weight's part of an update."""
+    """One weight's part of an update. A trace that was given variables would die with them, so it
+    has their handles."""
 
-    weight: tf.Variable
-    slots: list[tf.Variable]
+    weight: tf.Tensor
+    slots: list[tf.Tensor]
     grad: tf.Tensor
     factor: tf.Tensor
     decay: tf.Tensor | None
 
 
 def update(plan: FusedUpdate) -> None:
+    weights = list(map(private.local, plan.weights))
     rows = [
-        _Row(private.local(weight), list(map(private.local, slots)), *rest)
-        for weight, slots, *rest in zip(
-            plan.weights, plan.slots, plan.grads, plan.factors, plan.decays, strict=True
+        _Row(w.handle, [private.local(s).handle for s in slots], _shaped(g, w), *rest)
+        for w, slots, g, *rest in zip(
+            weights, plan.slots, plan.grads, plan.factors, plan.decays, strict=True
         )
     ]
     shared = _Shared.of(plan)
     # The branching form on a CPU. There, a branch for each row keeps its loops in the cache.
-    on_cpu = programs.is_on_cpu(rows[0].weight)
+    on_cpu = programs.is_on_cpu(weights[0])
     copies = on_cpu and not programs.CPU_BRANCHES_UPDATE_IN_PLACE
     may_branch = on_cpu and plan.only_if is None
     if private.inside_xla():
         for row in rows:
-            fits = row.weight.shape.num_elements() in _CACHEABLE
+            fits = row.grad.shape.num_elements() in _CACHEABLE
             _update_row(row, shared, may_branch and fits and not copies)
         return
-    compiles = plan.may_compile and _can_compile(rows)
+    compiles = plan.may_compile and _can_compile(weights)
     # One program for all rows would take too long to compile. But deep models repeat a few shapes,
-    # so a small program serves many times.
+    # so a small program serves many times. Its size leaves the fewest calls in all.
     alike = collections.defaultdict(list)
     for row in rows:
         alike[programs.signature(row)].append(row)
     for group in alike.values():
-        size = len(group) // math.ceil(len(group) / _LARGEST_BATCH)
-        pays = not copies or group[0].weight.shape.num_elements() <= _CHEAP_TO_COPY
+        elements = group[0].grad.shape.num_elements()
+        sizes = _LARGE_BATCHES if elements in _CACHEABLE else _SMALL_BATCHES
+        size = min(sizes, key=lambda size: sum(divmod(len(group), size)))
+        is_enough = len(group) >= _ENOUGH_TENSORS or len(group) * elements >= _ENOUGH_ELEMENTS
+        pays = is_enough and (not copies or elements <= _CHEAP_TO_COPY)
         for start in range(0, len(group), size):
             batch = group[start : start + size]
-            if compiles and pays and len(batch) >= max(size, _SMALLEST_BATCH):
+            if compiles and pays and len(batch) == size:
                 programs.compiled(_update_batch, _columns(batch), shared, may_branch)
             else:
                 for row in batch:
@@ -93,10 +100,10 @@ class _Shared(NamedTuple):
         return cls(kernel, settings, _float32(plan.limit) if plan.limit else None, plan.only_if)
 
 
-def _can_compile(rows: Sequence[_Row]) -> bool:
+def _can_compile(weights: Sequence[tf.Variable]) -> bool:
     return (
         not (tf.executing_eagerly() or tf.distribute.has_strategy())
-        and len({row.weight.device for row in rows}) == 1
+        and len({weight.device for weight in weights}) == 1
         and not private.determinism_enabled()
         and programs.xla_works()
     )
@@ -122,7 +129,7 @@ def _update_row(row: _Row, shared: _Shared, in_branch: bool) -> None:
     weight, slots, grad, factor, decay = row
     gate = shared.only_if
     if decay is not None:
-        _descend(weight, [], weight.value(), 1.0, gate, rate=decay)
+        _descend(weight, [], _read(weight), 1.0, gate, rate=decay)
     if shared.limit is not None:
         grad, factor = tf.clip_by_value(grad * factor, -shared.limit, shared.limit), 1.0
     shared.kernel(weight, slots, grad, factor, gate, **shared.settings)
@@ -145,16 +152,16 @@ def _sgd_settings(rule: SGDRule) -> tuple[Callable[..., None], dict[str, Any]]:
 
 
 def _adam(weight: Any, slots: Any, grad: Any, factor: Any, gate: Gate, **settings: Any) -> None:
-    m, v = (slot.handle for slot in slots)
+    m, v = slots
     grad = grad * factor if gate is None else _gated(grad, factor, gate)
-    tf.raw_ops.ResourceApplyAdam(var=weight.handle, m=m, v=v, grad=grad, **settings)
+    tf.raw_ops.ResourceApplyAdam(var=weight, m=m, v=v, grad=grad, **settings)
 
 
 def _descend(weight: Any, _slots: Any, grad: Any, factor: Any, gate: Gate, rate: Any) -> None:
     if gate is None:
-        tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=rate * factor, delta=grad)
+        tf.raw_ops.ResourceApplyGradientDescent(var=weight, alpha=rate * factor, delta=grad)
     else:
-        weight.assign_sub(_gated(grad, rate * factor, gate), read_value=False)
+        tf.raw_ops.AssignSubVariableOp(resource=weight, value=_gated(grad, rate * factor, gate))
 
 
 def _momentum(
@@ -163,8 +170,8 @@ def _momentum(
     (velocity,), size = slots, rate * factor
     if gate is None:
         tf.raw_ops.ResourceApplyKerasMomentum(
-            var=weight.handle,
-            accum=velocity.handle,
+            var=weight,
+            accum=velocity,
             lr=size,
             grad=grad,
             momentum=kept,
@@ -173,14 +180,23 @@ def _momentum(
         return
     # That kernel always moves the weight by the velocity, so no setting holds it still.
     change = _gated(grad, size, gate)
-    new = velocity.value() * tf.where(gate, kept, 1.0) - change
-    velocity.assign(new, read_value=False)
-    weight.assign_add(tf.where(gate, new * kept - change if ahead else new, 0.0), read_value=False)
+    new = _read(velocity) * tf.where(gate, kept, 1.0) - change
+    tf.raw_ops.AssignVariableOp(resource=velocity, value=new)
+    move = tf.where(gate, new * kept - change if ahead else new, 0.0)
+    tf.raw_ops.AssignAddVariableOp(resource=weight, value=move)
 
 
 def _gated(grad: tf.Tensor, factor: Any, gate: tf.Tensor) -> tf.Tensor:
     """`grad * factor`, or zeros even where the gradient is Inf or NaN."""
     return tf.math.multiply_no_nan(grad, tf.where(gate, factor, 0.0))
+
+
+def _shaped(grad: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
+    return grad if grad.shape == weight.shape else tf.ensure_shape(grad, weight.shape)
+
+
+def _read(handle: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
 
 
 def _float32(value: Any) -> tf.Tensor:

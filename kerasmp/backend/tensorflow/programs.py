@@ -1,7 +1,7 @@
 """Graphs, branches and XLA programs.
 
 XLA never frees a program, and each takes megabytes. So a program here belongs to no model: it takes
-the variables as arguments, and serves every model that has the same shapes.
+variables' handles as arguments, and serves every model that has the same shapes.
 """
 
 import functools

@@ -44,7 +44,7 @@ class TorchBackend(interface.Backend):
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
-    def vector(self, values: Sequence[Tensor | float]) -> Tensor:
+    def vector(self, values: Sequence[Any]) -> Tensor:
         device = next((v.device for v in values if torch.is_tensor(v)), None)
         # Unlike `torch.tensor`, `full` does not wait for the device.
         tensors = [v if torch.is_tensor(v) else torch.full((), v, device=device) for v in values]

@@ -43,7 +43,10 @@ def test_a_stateless_loop_follows_fit_and_the_logger_has_its_steps(form, how):
     fit(twin, x, y, expected)
     model, optimizer = mlp(), make()
     step, carry, _ = make_step(model, optimizer)
-    logger, batches = kerasmp.LossScaleLogger(scaler=optimizer.scaler), (x.reshape(8, 8, 4), y.reshape(8, 8, 1))
+    logger, batches = (
+        kerasmp.LossScaleLogger(scaler=optimizer.scaler),
+        (x.reshape(8, 8, 4), y.reshape(8, 8, 1)),
+    )
     if how == "scan":
         carry, _ = jax.lax.scan(step, carry, batches)
     else:
@@ -129,8 +132,13 @@ def test_two_optimizers_get_a_logger_each():
     model, optimizer = TwoOptimizers(), kerasmp.wrap(O.SGD(1.0), loss_scale=2)
     optimizer.build([model.a])
     model.compile(optimizer)
-    first, second = kerasmp.LossScaleLogger(), kerasmp.LossScaleLogger(scaler=model.other.scaler, prefix="g_")
-    logs = fit(model, np.float32([1, 2, 3]), None, first, kerasmp.NumericsGuard(), second, batch_size=1)
+    first, second = (
+        kerasmp.LossScaleLogger(),
+        kerasmp.LossScaleLogger(scaler=model.other.scaler, prefix="g_"),
+    )
+    logs = fit(
+        model, np.float32([1, 2, 3]), None, first, kerasmp.NumericsGuard(), second, batch_size=1
+    )
     assert (logs["loss_scale"], logs["g_loss_scale"]) == ([2], [8])
     assert [list(each.history["grad_norm"]) for each in (first, second)] == [[1, 2, 3], [2, 4, 6]]
     assert_same([model.a, model.b], [-6, -12])
@@ -139,7 +147,9 @@ def test_two_optimizers_get_a_logger_each():
 @pytest.mark.parametrize(("window", "branches"), [(None, 0), (2, 1)])
 def test_the_accelerator_form_has_no_branch_but_the_windows(selecting, window, branches):
     kerasmp.set_global_policy("bfloat16")
-    inner = O.Lion(clipnorm=1.0, use_ema=True, ema_overwrite_frequency=2, gradient_accumulation_steps=window)
+    inner = O.Lion(
+        clipnorm=1.0, use_ema=True, ema_overwrite_frequency=2, gradient_accumulation_steps=window
+    )
     step, carry, _ = make_step(mlp(), kerasmp.wrap(inner, loss_scale="logmax", on_nonfinite="zero"))
     program = jax.jit(step).lower(carry, regression(8)).as_text()
     assert program.count("stablehlo.case") + program.count("stablehlo.while") == branches

@@ -1,6 +1,7 @@
 """What only TensorFlow has: sparse gradients, its own variables, graphs and XLA."""
 
 import functools
+import gc
 import re
 
 import keras
@@ -39,10 +40,10 @@ def test_rows_set_from_outside_survive_a_sparse_step(form):
 
 @pytest.mark.parametrize(
     ("shapes", "batches"),
-    # A batch for each shape that repeats.
+    # Batches for a shape that makes up much of the work.
     [
-        ([(300, 300)] * 13 + [(400, 200)], int(programs.CPU_BRANCHES_UPDATE_IN_PLACE)),
-        ([(3, 2), (5,)] * 17 + [(n,) for n in range(6, 40)], 2),
+        ([(600, 600)] * 13 + [(400, 200)], int(programs.CPU_BRANCHES_UPDATE_IN_PLACE)),
+        ([(3, 2)] * 97 + [(5,)] * 13, 4),
     ],
 )
 @pytest.mark.parametrize(
@@ -269,8 +270,7 @@ def test_the_accelerator_form_has_no_branch_but_the_windows_and_no_float64(
 
 @pytest.mark.parametrize("cls", [O.AdamW, functools.partial(O.SGD, momentum=0.9)])
 def test_the_accelerator_form_holds_batches_and_xla_still_in_a_bad_step(selecting, cls):
-    shapes = [(3, 2)] * 12
-    for jit_compile in ("auto", True):
+    for jit_compile, shapes in [("auto", [(3, 2)] * 96), (True, [(3, 2)])]:
         steps, weights = make_gradients(2, shapes), make_variables(shapes)
         optimizer = kerasmp.wrap(cls(0.1, weight_decay=0.1), jit_compile=jit_compile)
         feed(optimizer, steps[0], weights)
@@ -289,6 +289,16 @@ def test_xla_is_recognised(xla):
     assert bool(tf.function(lambda: tf.constant(private.inside_xla()), jit_compile=xla)()) == xla
 
 
+def test_a_program_outlives_the_model_that_it_was_first_made_for():
+    shapes = [(2,)] * 96
+    for rate in (1.0, 2.0):
+        weights, optimizer = [keras.Variable("zeros", s) for s in shapes], kerasmp.wrap(SGD(rate))
+        optimizer.apply([tf.ones(2)] * 96, weights, scaled=False)
+        assert_same(weights, [[-rate] * 2] * 96)
+        del weights, optimizer
+        gc.collect()
+
+
 @pytest.mark.process
 def test_a_search_over_models_and_settings_does_not_leak():
     program = """
@@ -296,7 +306,7 @@ import gc, keras, numpy as np, psutil, kerasmp
 def megabytes_after(widths):
     for width in widths:
         keras.backend.clear_session()
-        hidden = [keras.layers.Dense(4) for _ in range(13)]
+        hidden = [keras.layers.Dense(4) for _ in range(3)]
         model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(width)])
         adam = keras.optimizers.AdamW(1e-3 / width, beta_1=0.9 - width / 100, clipvalue=width)
         model.compile(kerasmp.wrap(adam), "mse")
@@ -306,4 +316,4 @@ def megabytes_after(widths):
 before = megabytes_after(range(5, 9))
 print(megabytes_after(range(9, 17)) - before)
 """
-    assert float(python("-c", program).stdout) < 24  # A program for each model would take 64.
+    assert float(python("-c", program).stdout) < 16  # A program for each model would take 64.

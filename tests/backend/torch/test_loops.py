@@ -7,7 +7,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kerasmp
-from tests.helpers import assert_close, assert_same, feed, fit, make_gradients, make_variables, mlp, regression, values
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    feed,
+    fit,
+    make_gradients,
+    make_variables,
+    mlp,
+    regression,
+    values,
+)
 
 O = keras.optimizers  # noqa: E741
 
@@ -65,7 +75,10 @@ def test_the_guard_restores_a_torch_modules_buffers():
     for keep in (np.arange(64), np.r_[0:16, 24:64]):
         keras.utils.set_random_seed(0)
         norm = torch.nn.BatchNorm1d(4)
-        stack = [keras.layers.TorchModuleWrapper(norm, output_shape=(None, 4)), keras.layers.Dense(1)]
+        stack = [
+            keras.layers.TorchModuleWrapper(norm, output_shape=(None, 4)),
+            keras.layers.Dense(1),
+        ]
         model = keras.Sequential([keras.Input((4,)), *stack])
         model.compile(kerasmp.wrap("sgd"), "mse")
         fit(model, x[keep], y[keep], kerasmp.NumericsGuard())
@@ -79,7 +92,9 @@ class HostReads(TorchDispatchMode):
         self.count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__.startswith(("_local_scalar_dense", "is_nonzero", "nonzero", "equal"))
+        self.count += func.__name__.startswith(
+            ("_local_scalar_dense", "is_nonzero", "nonzero", "equal")
+        )
         return func(*args, **(kwargs or {}))
 
 
@@ -87,12 +102,18 @@ class HostReads(TorchDispatchMode):
     ("make", "options", "reads"),
     [
         (lambda: O.AdamW(global_clipnorm=1.0, use_ema=True, ema_overwrite_frequency=2), {}, 0),
-        (lambda: O.SGD(momentum=0.9, clipnorm=1.0), {"loss_scale": "logmax", "on_nonfinite": "zero"}, 0),
+        (
+            lambda: O.SGD(momentum=0.9, clipnorm=1.0),
+            {"loss_scale": "logmax", "on_nonfinite": "zero"},
+            0,
+        ),
         (kerasmp.CompactAdam, {"loss_scale": 8}, 0),
         (lambda: O.Adam(gradient_accumulation_steps=2), {}, 1),
     ],
 )
-def test_the_accelerator_form_reads_nothing_on_the_host_but_a_windows_end(selecting, make, options, reads):
+def test_the_accelerator_form_reads_nothing_on_the_host_but_a_windows_end(
+    selecting, make, options, reads
+):
     weights, optimizer = make_variables(dtype="float16"), kerasmp.wrap(make(), **options)
     first, second = make_gradients(2)
     feed(optimizer, first, weights)
@@ -106,7 +127,10 @@ def test_a_compiled_fit_follows_an_eager_one():
     x, y = regression(32)
     x[9, 0], results = np.nan, []
     for jit_compile in (True, False):
-        model, logger = mlp(kerasmp.wrap("adam"), jit_compile=jit_compile), kerasmp.LossScaleLogger()
+        model, logger = (
+            mlp(kerasmp.wrap("adam"), jit_compile=jit_compile),
+            kerasmp.LossScaleLogger(),
+        )
         fit(model, x, y, logger, kerasmp.NumericsGuard())
         fit(model, *regression(16))
         results.append([*model.weights, logger.history["skipped"]])
