@@ -29,4 +29,6 @@ def of(value: Any) -> Hashable:
 def of_options(holder: Any) -> Hashable:
     """`of` for an object's class and public attributes."""
     options = getattr(holder, "__dict__", {})
-    return id(type(holder)), of({name: v for name, v in options.items() if not name.startswith("_")})
+    return id(type(holder)), of(
+        {name: v for name, v in options.items() if not name.startswith("_")}
+    )

@@ -8,6 +8,8 @@ import keras
 
 @dataclasses.dataclass(frozen=True)
 class Format:
+    """The range and the precision of a floating-point dtype."""
+
     name: str
     largest: float
     smallest_normal: float

@@ -13,6 +13,8 @@ OpWatcher = Callable[[str, Sequence[Any], Sequence[Any]], None]
 
 
 class Inspector(abc.ABC):
+    """The operations for that. Only TensorFlow has them."""
+
     dtype_errors: tuple[type[Exception], ...]  # What an op may raise for its inputs' dtypes.
 
     @abc.abstractmethod

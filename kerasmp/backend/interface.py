@@ -31,6 +31,8 @@ StepWrapper = Callable[[Callable[[], Any], Any], Any]
 
 
 class AdamRule(NamedTuple):
+    """The settings of one update by Keras's Adam."""
+
     step_size: Tensor  # The learning rate, with the bias correction.
     beta_1: float
     beta_2: float
@@ -38,6 +40,8 @@ class AdamRule(NamedTuple):
 
 
 class SGDRule(NamedTuple):
+    """The settings of one update by Keras's SGD."""
+
     rate: Tensor
     momentum: float
     nesterov: bool
@@ -58,12 +62,16 @@ class FusedUpdate(NamedTuple):
 
 
 class Accelerator(NamedTuple):
+    """A GPU or a TPU, as far as the choice of a policy needs it."""
+
     name: str
     is_tpu: bool = False
     capability: tuple[int, int] | None = None  # CUDA's.
 
 
 class Backend(abc.ABC):
+    """The operations. Each framework's folder has a `core.py` that implements them."""
+
     name: str
     version: str
     count_dtype = "int64"
@@ -181,11 +189,7 @@ class Backend(abc.ABC):
         return function(*args)
 
     def step_runner(
-        self,
-        run: RunStep,
-        replicas: Replicas,
-        jit_compile: bool | str,
-        settings: Callable[[], Any],
+        self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> RunStep:
         """`run`, made fast. `settings()` is a key for the Python values that a trace would freeze,
         or None where they cannot be known."""
@@ -236,8 +240,8 @@ class Backend(abc.ABC):
     def accelerators(self) -> list[Accelerator]:
         """The GPUs or TPUs that training would use."""
 
-    def event_file(self, folder: str, suffix: str) -> event_files.EventFile:
-        return event_files.TensorBoardEventFile(folder, suffix)
+    def event_file(self, folder: str) -> event_files.EventFile:
+        return event_files.TensorBoardEventFile(folder)
 
     def inspector(self) -> Inspector:
         """What `convert` and `diagnose` look inside a model with."""
@@ -249,6 +253,8 @@ class Backend(abc.ABC):
 
 
 class _Element:
+    """One number of a vector, read from the device only when it is made a float."""
+
     def __init__(self, vector: Tensor, index: int) -> None:
         self._vector, self._index = vector, index
 

@@ -18,6 +18,7 @@ class Replicas(abc.ABC):
     """A method's body is what holds where the framework has already combined the gradients."""
 
     count = 1  # Of the replicas whose gradients `sum` has to add up.
+    can_compile = True  # Whether the step can be a traced function of its own.
 
     @property
     @abc.abstractmethod

@@ -1,11 +1,15 @@
 """Finds the variables that a model's forward pass or its loss may write.
 
 Keras's lists are not enough: they lack a stateful RNN's states, and any variable of the framework's
-own. So this follows the model's attributes, into the user's own objects and closures too.
+own. So this follows the model's attributes, into the user's own objects, and from their code to the
+closures and globals that it names.
 """
 
+import contextlib
 import functools
 import inspect
+import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +19,7 @@ from kerasmp._internal import keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Variable
 
-_LIBRARIES = {"builtins", "jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorflow", "torch"}
+_LIBRARIES = {"jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorflow", "torch"}
 # Seeds must move on, or a draw that gives NaN would come again at every step.
 _LEFT_ALONE = (
     keras.random.SeedGenerator,
@@ -38,7 +42,9 @@ def of(model: keras.Model) -> list[Variable]:
         if backend.is_variable(value):
             found.append(value)
         elif isinstance(value, keras.optimizers.Optimizer):
-            constant += value.variables  # On JAX, a second one's travel among the model's.
+            # On JAX, a second one's variables travel among the model's.
+            trained = keras_private.built_on(getattr(value, "inner_optimizer", value))
+            constant += [*value.variables, *trained]
         else:
             found += backend.state_in(value)
             pending += _contents(value)
@@ -67,10 +73,23 @@ def _contents(value: Any) -> Iterable[Any]:
     if inspect.ismethod(value):
         return [value.__self__]
     if inspect.isfunction(value):
-        return [] if _is_library(value) else inspect.getclosurevars(value).nonlocals.values()
-    is_open = isinstance(value, keras.Layer | keras.Loss) or not _is_library(type(value))
-    return getattr(value, "__dict__", {}).values() if is_open else ()
+        return [] if _is_library(value) else _named_by(value)
+    own_classes = [cls for cls in type(value).__mro__ if not _is_library(cls)]
+    if not (own_classes or isinstance(value, keras.Layer | keras.Loss | types.SimpleNamespace)):
+        return ()
+    methods = filter(inspect.isfunction, (v for cls in own_classes for v in vars(cls).values()))
+    return [*getattr(value, "__dict__", {}).values(), *methods]
+
+
+def _named_by(function: Any) -> list[Any]:
+    names = function.__code__.co_names
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            found.append(cell.cell_contents)
+    return found
 
 
 def _is_library(definition: Any) -> bool:
-    return (definition.__module__ or "builtins").partition(".")[0] in _LIBRARIES
+    package = (definition.__module__ or "builtins").partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names

@@ -71,7 +71,7 @@ class NumericsGuard(keras.callbacks.Callback):
         step_logs = list(map(step_log.of, self._scalers))
         if not self._rollback or (self._rollback.model, self._rollback.logs) != (model, step_logs):
             self._rollback = Rollback(model, step_logs)
-        self._rollback.clear_flags()
+        self._rollback.begin_fit()
         self._until_check = 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

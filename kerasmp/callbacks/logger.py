@@ -9,7 +9,7 @@ from typing import Any, final
 
 import keras
 
-from kerasmp._internal import validation
+from kerasmp._internal import keras_private, validation
 from kerasmp.backend import backend, hardware
 from kerasmp.callbacks import plots, train_function_hook
 from kerasmp.callbacks.guard import NumericsGuard
@@ -131,6 +131,8 @@ class LossScaleLogger(keras.callbacks.Callback):
             self._warn_once(message, message)
         if lint.computes_in(model, "float16"):
             hardware.warn_once_if_float16_is_emulated()
+        if keras_private.running_fit():  # From here on, the hook notices if the `fit` is cut short.
+            self.on_train_batch_begin(0)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._at_epoch_begin = self._history.steps, self._history.skipped
@@ -205,7 +207,7 @@ class LossScaleLogger(keras.callbacks.Callback):
             _WRITING[self._history] = ScalarWriter(os.fspath(self._log_dir), self._prefix)
             write = _WRITING[self._history].write
         self._scaler, self._log = scaler, log
-        log.wants_param_norm |= self._param_norm
+        log.wants_param_norm |= self._param_norm and not keras_private.running_fit()
         self._history.follow(log, write)
         return log
 

@@ -59,7 +59,8 @@ class Rollback:
         metrics = keras_private.single_metrics(self.model)
         return [metric.name for metric, flag in zip(metrics, flags, strict=False) if flag]
 
-    def clear_flags(self) -> None:
+    def begin_fit(self) -> None:
+        self._state = None  # Layers may have been frozen or thawed since the last.
         backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
 
     def _flag(self, mended: Tensor, count: int) -> None:

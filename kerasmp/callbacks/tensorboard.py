@@ -1,6 +1,7 @@
 """Writes a history's steps for TensorBoard."""
 
-import zlib
+import itertools
+import re
 from typing import final
 
 from kerasmp.backend import backend
@@ -15,7 +16,7 @@ class ScalarWriter:
     """
 
     def __init__(self, folder: str, prefix: str) -> None:
-        self._file = backend.event_file(folder, f".kerasmp-{zlib.crc32(prefix.encode()):08x}")
+        self._file = backend.event_file(folder)
         self._prefix = prefix
         self._next_step: int | None = None
 
@@ -34,12 +35,13 @@ class ScalarWriter:
         self._file.close()
 
     def _steps_so_far(self) -> int:
-        # Each file goes on from those before it, and a name starts with its time in seconds.
-        by_time: dict[str, list[str]] = {}
-        for path in self._file.earlier_files():
-            by_time.setdefault(path.rpartition("tfevents.")[2].partition(".")[0], []).append(path)
-        for time in sorted(by_time, reverse=True):
-            events = (event for path in by_time[time] for event in self._file.events_in(path))
-            if found := max((e.step + 1 for e in events if e.HasField("summary")), default=0):
+        # Each file goes on from those before it, and its name has its time in seconds.
+        matches = (re.search(r"tfevents\.(\d+)", name) for name in self._file.names_in_folder())
+        files = sorted(((int(match[1]), match.string) for match in matches if match), reverse=True)
+        tag = self._prefix + "loss_scale"
+        for _, alike in itertools.groupby(files, key=lambda file: file[0]):
+            events = (event for _, name in alike for event in self._file.events_in(name))
+            ours = (e.step for e in events if any(value.tag == tag for value in e.summary.value))
+            if found := max(ours, default=-1) + 1:
                 return found
         return 0

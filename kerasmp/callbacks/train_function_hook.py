@@ -20,6 +20,8 @@ _NAMES = "train_function", keras_private.EPOCH_LOGS_METHOD
 
 
 class Listener(NamedTuple):
+    """What one callback wants of the hook."""
+
     after_call: Callable[[], dict[str, Any]]  # Returns values to add to the logs.
     on_removal: Callable[[], None]  # However the `fit` has ended.
     step_wrapper: StepWrapper | None
@@ -103,8 +105,9 @@ class TrainFunctionHook:
             return self._original
         wrappers = [own.step_wrapper for own in wrapping if own.step_wrapper]
         key, traces = (self._original, *wrappers), wrapping[0].traces
+        for outdated in [known for known in traces if known[0] is not self._original]:
+            del traces[outdated]
         if key not in traces:
-            traces.clear()
             traces[key] = _train_function_with(self._model, wrappers)
         return traces[key]
 

@@ -99,7 +99,10 @@ class Assignment:
         return formats.is_16_bit(self.layers[path].compute_dtype)
 
     def _mend(self, path: str) -> bool:
-        """Tries the layer itself, then the layers whose results it mixes, then all inside it."""
+        """Moves something to float32 after the layer at `path` has raised. False if nothing is left.
+
+        It tries the layer itself, then the layers whose results it mixes, then all inside it.
+        """
         inside = set(map(id, layer_paths.of(self.layers[path]).values()))
         everything = [p for p, layer in self.layers.items() if id(layer) in inside]
         attempts = [path], plan.first_clash(self._flow, path, self._is_narrow), everything
@@ -122,7 +125,7 @@ def _is_about_dtypes(error: Exception) -> bool:
 
 
 def _narrow_inputs(layers: layer_paths.Layers) -> list[keras.KerasTensor]:
-    """A Sequential that is built without an Input takes that of its first layer's policy."""
+    """The 16-bit Inputs: a Sequential without one makes it in its first layer's dtype."""
     sequentials = [layer for layer in layers.values() if isinstance(layer, keras.Sequential)]
     inputs = keras.tree.flatten([keras_private.symbolic_inputs(layer) for layer in sequentials])
     return [tensor for tensor in inputs if tensor is not None and formats.is_16_bit(tensor.dtype)]
@@ -131,12 +134,12 @@ def _narrow_inputs(layers: layer_paths.Layers) -> list[keras.KerasTensor]:
 def _require_convertible(layers: layer_paths.Layers) -> None:
     if quantized := [path for path, layer in layers.items() if layer.quantization_mode]:
         raise ValueError(
-            f"Quantized layers cannot change their policy. Received: {validation.listed(quantized)}. "
-            "Convert the float model first, and quantize it afterwards."
+            "Quantized layers cannot change their policy. Received: "
+            f"{validation.listed(quantized)}. Convert the float model first, and then quantize it."
         )
     narrow = [path for path, layer in layers.items() if formats.is_16_bit(layer.variable_dtype)]
     if narrow := [path for path in narrow if keras_private.own_weights(layers[path])]:
         raise ValueError(
-            f"A mixed policy needs float32 weights, and those of {validation.listed(narrow)} have 16 "
-            "bits. Build the model again in float32, and copy them over with `set_weights`."
+            f"A mixed policy needs float32 weights, and those of {validation.listed(narrow)} have "
+            "16 bits. Build the model again in float32, and copy them over with `set_weights`."
         )

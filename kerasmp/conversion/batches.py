@@ -15,13 +15,15 @@ ENDLESS_BATCHES = 100
 
 
 class Batch(NamedTuple):
+    """The three parts of one training step's data. The last two may be None."""
+
     x: Any
     y: Any
     sample_weight: Any
 
 
 class Batches:
-    """Can be gone through more than once. `count` is how many there are, at most."""
+    """The user's data as batches, which can be gone through again. `count` is their most."""
 
     def __init__(
         self, model: keras.Layer, x: Any, y: Any, batch_size: int, most: int | None = None

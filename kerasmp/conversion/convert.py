@@ -91,7 +91,7 @@ def require_model(model: Any) -> keras.Layer:
 
 
 def require_built(model: Any, x: Any) -> None:
-    """A first call makes the weights, as it would in `fit`."""
+    """Builds the model by calling it on `x`, as `fit` would, unless it is built already."""
     if not require_model(model).built:
         if x is None:
             raise dataflow.needs_x(model, "it is not built")

@@ -84,7 +84,8 @@ def _match(layers: Layers, entry: Any) -> list[str]:
         known = [n for p, layer in layers.items() for n in (p, layer.name, type(layer).__name__)]
         raise ValueError(
             f"An entry of `keep_float32` matches no layer. Received: {entry!r}."
-            f"{validation.suggestion(word, known, most=3)} `kerasmp.summary(model)` lists the paths."
+            f"{validation.suggestion(word, known, most=3)} "
+            "`kerasmp.summary(model)` lists the paths."
         )
     return found
 

@@ -53,21 +53,21 @@ def narrow_probabilities(model: keras.Layer) -> list[str]:
 
 def probability_advice(found: list[str]) -> str:
     return (
-        f"The final softmax or sigmoid is computed in 16 bits, by {validation.listed(found)}. Small "
-        "probabilities become 0, so a confident mistake can get a wrong loss and no gradient. Give "
-        'that layer `dtype="float32"`, or call `kerasmp.convert`.'
+        f"The final softmax or sigmoid is computed in 16 bits, by {validation.listed(found)}. "
+        "Small probabilities become 0, so a confident mistake can get a wrong loss and no "
+        'gradient. Give that layer `dtype="float32"`, or call `kerasmp.convert`.'
     )
 
 
 def penalty_advice(found: list[str]) -> str:
     return (
-        f"The regularizer of {validation.listed(found)} gives a 16-bit penalty, which Keras cannot add "
-        "to the loss. Wrap it: `kerasmp.Float32Regularizer(regularizer)`."
+        f"The regularizer of {validation.listed(found)} gives a 16-bit penalty, which Keras "
+        "cannot add to the loss. Wrap it: `kerasmp.Float32Regularizer(regularizer)`."
     )
 
 
 def is_plain_regularizer(regularizer: object) -> bool:
-    """Keras's own regularizers compute in the dtype that they are given."""
+    """Whether it is one of Keras's own, which compute in the dtype that they are given."""
     return type(regularizer).__module__.startswith("keras.")
 
 

@@ -85,7 +85,7 @@ def first_clash(flow: Flow, path: str, is_narrow: Callable[[str], bool]) -> set[
 
 
 def _output_layers(layers: layer_paths.Layers, flow: Flow) -> list[str]:
-    """Those that make the outputs, and all from a final softmax or sigmoid on."""
+    """The layers that make the outputs, and all from a final softmax or sigmoid on."""
     last = list(flow.outputs)
     for output in flow.outputs:
         way = list(upstream([output], _only_arranges))

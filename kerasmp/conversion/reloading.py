@@ -24,6 +24,8 @@ def prepare(layer: keras.Layer) -> None:
 
 
 class _ConfigWithoutPolicy:
+    """Stands in for a layer's `get_config`, and leaves out the policy that `convert` set."""
+
     def __init__(self, layer: keras.Layer) -> None:
         self._layer, self._policy = layer, layer.dtype_policy
 

@@ -19,6 +19,8 @@ _HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
 
 
 class Line(NamedTuple):
+    """One layer's row of the table."""
+
     path: str
     kind: str
     compute_dtype: str

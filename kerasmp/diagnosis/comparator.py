@@ -17,6 +17,8 @@ _LOSS_FLOOR = 0.1  # A loss near 0 is held to the tolerance of a loss of this si
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
+    """A finding, with the layer that the search for a cure should start from."""
+
     finding: Finding
     path: str
     makers: frozenset[str] = frozenset()  # The layers that feed the faulty op.
@@ -31,7 +33,7 @@ class RunComparator:
         self._outputs, self._loss = TOLERANCES[format.name]
 
     def distance(self, run: Run, reference: Run) -> float:
-        """At most 1 if the run is finite and close."""
+        """How far a run is from its reference, in tolerances: at most 1 if it is close."""
         if not run.finite or first_nonfinite(run):
             return math.inf
         distance = (

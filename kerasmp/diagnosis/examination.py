@@ -199,7 +199,10 @@ class Examination:
                     search.keep_more(fault, reference)
 
     def _lower_scale(self, case: Case, reference: Run, scale: float) -> bool:
-        """A gradient inside a layer can be larger than any that was seen between layers."""
+        """Tries smaller loss scales, and recommends the first that works. False if none does.
+
+        A gradient inside a layer can be larger than any that was seen between layers.
+        """
         lower = [scale / 16**n for n in (1, 2, 3)] if self._format is formats.FLOAT16 else []
         for attempt in (max(attempt, MIN_SCALE) for attempt in lower):
             if not self._comparator.gradient_fault(
@@ -246,7 +249,7 @@ class Examination:
 
 
 def _finite_rows(batch: Batch) -> Batch:
-    """The rest of the batch can still show other faults."""
+    """The batch without its rows of bad data, since the rest can still show other faults."""
     floats = [np.isfinite(as_numpy(tensor)) for tensor in calls.floats_in(batch)]
     good = np.all([finite.reshape(len(finite), -1).all(1) for finite in floats], 0)
     rows = np.flatnonzero(good)

@@ -76,7 +76,7 @@ def origin_of_nonfinite(run: Run) -> Event | None:
 
 
 def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden: bool) -> Finding:
-    """`hidden`: the layer's output is finite all the same."""
+    """The finding for an op whose result left the range. If `hidden`, the layer's did not."""
     reached = [e for e in reference.watcher.events if event.path in e.touched]
     twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or reached
     size = max((e.peak for e in twins if math.isfinite(e.peak)), default=None)

@@ -159,7 +159,7 @@ class Float32Search:
         yield narrow[: self._guess_size]
 
     def _still_narrow(self, found: Iterable[str]) -> set[str]:
-        """Those that are layers, and that 16 bits would make a difference to."""
+        """Those of the paths that are layers in 16 bits, and whose policy makes a difference."""
         layers = {p: self._layers[p] for p in found if p in self._layers and p not in self.keep}
         return {
             path

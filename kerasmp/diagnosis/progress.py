@@ -7,6 +7,8 @@ QUIET_SECONDS = 3.0
 
 
 class Progress:
+    """Counts runs, and shows the current `stage`."""
+
     def __init__(self) -> None:
         self.stage = ""
         self._start = self._last = time.monotonic()

@@ -60,7 +60,7 @@ def fragment(report: Plain) -> str:
 
 
 def page(report: Plain, title: str) -> str:
-    """One file that needs nothing else."""
+    """The report as an HTML page that needs no other file."""
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'

@@ -43,7 +43,10 @@ def _places(size: int, count: int) -> np.ndarray:
 
 
 def relative_error(found: list[np.ndarray], reference: list[np.ndarray], limit: float) -> float:
-    """The worst of several tensors. Masks and other values at or below `-limit` do not count."""
+    """The largest relative error, by norm, among pairs of arrays.
+
+    A mask's values, at or below `-limit`, do not count.
+    """
     if [a.shape for a in found] != [b.shape for b in reference]:
         return math.inf
     worst = 0.0

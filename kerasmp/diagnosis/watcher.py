@@ -57,7 +57,10 @@ class _Mark:
 
 
 class Watcher:
-    """`limit` is the largest magnitude that is in range. Inf and NaN are beyond any."""
+    """Collects the events and the calls of one run.
+
+    `limit` is the largest magnitude that is in range. Inf and NaN are beyond any.
+    """
 
     def __init__(self, operations: Mapping[str, keras.Operation], limit: float) -> None:
         self.calls: dict[tuple[str, int], Call] = {}
@@ -193,7 +196,7 @@ def _events(marks: Iterable[_Mark]) -> list[Event]:
 
 
 def _is_mask(tensor: Tensor, limit: float) -> bool:
-    """Out of range on the negative side only, as the -1e9 of an attention mask is."""
+    """Whether it is out of range on the negative side only, as an attention mask's -1e9 is."""
     return bool(statistics.as_numpy(tensor).astype(np.float32).max() <= limit)
 
 

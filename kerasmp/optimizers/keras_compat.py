@@ -53,7 +53,7 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        # Keras saves and loads each optimizer that `dir` shows; `serialization.py` does so for this one.
+        # Keras saves and loads each optimizer that `dir` shows; the wrapper has its own way.
         return [name for name in super().__dir__() if name != "inner_optimizer"]
 
     def _is_inner(self, name: str) -> bool:

@@ -16,6 +16,7 @@ from kerasmp.policy import Policy, adopt, as_policy, global_policy
 from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
 from kerasmp.step import ema, gradients, master_weights, step_log
+from kerasmp.step.algorithm import Step
 from kerasmp.step.pending import PendingLoss
 from kerasmp.step.recorder import ScalarRecorder
 from kerasmp.step.runner import StepRunner
@@ -130,6 +131,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
         require_usable(scaler)
         replicas = backend.replicas_of(inner)
+        if jit_compile is True and not replicas.can_compile:
+            warnings.warn("`jit_compile=True` has no effect under a strategy.", stacklevel=3)
 
         with replicas.creating():
             super().__init__(inner, name, **kwargs)
@@ -435,9 +438,10 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         variables = keras_private.built_on(inner) if inner.built else variables
         variables = list(map(master_weights.require_trainable, variables))
         backend.prepare(variables)
+        jit_compile = self._replicas.can_compile and self._jit_compile
         with self._replicas.creating():
             masters = master_weights.build(inner, variables, self._replicas)
-            self._runner = StepRunner(
+            step = Step(
                 inner,
                 masters,
                 self._scaler_variables,
@@ -445,8 +449,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
                 self._log,
                 on_nonfinite=self._on_nonfinite,
                 ema_warmup=self._ema_warmup,
-                jit_compile=self._jit_compile,
+                may_compile=jit_compile == "auto",
             )
+            self._runner = StepRunner(step, inner, self.scaler, self._log, jit_compile)
             self.built = True
             for index, master in masters.own.items():
                 backend.checkpoint_as(self, f"master_{index}", master)

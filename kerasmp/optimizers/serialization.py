@@ -87,7 +87,7 @@ class StateSerializer:
             )
 
     def finish_loading(self, masters: MasterWeights) -> None:
-        """Called once the optimizer is built."""
+        """Puts a state that was loaded before the build into the slots that now exist."""
         self._masters, saved, self._waiting = masters, self._waiting, None
         if saved is None:
             return
@@ -209,7 +209,7 @@ def _family(cls: type) -> str:
 
 
 def _family_named(name: str) -> str:
-    """Stock files hold no class, only a name. A default one, such as `adamax_1`, gives it away."""
+    """The family behind a default name, such as `adamax_1`: stock files hold no class."""
     cls = class_named(re.sub(r"_\d+$", "", name))
     return _family(cls) if cls else ""
 

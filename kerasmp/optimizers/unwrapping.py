@@ -39,7 +39,7 @@ def choose_scaler(policy: Policy, loss_scale: Any, wrapper: Wrapper | None) -> L
 
 
 def like_stock(initial_scale: float | None, growth_steps: int | None) -> rules.DynamicScaler:
-    """The scaler for the stock constructor's arguments, which know no bounds."""
+    """A scaler for the stock constructor's arguments, with bounds widened to admit them."""
     scale = validation.positive(
         "initial_scale", 2.0**15 if initial_scale is None else initial_scale
     )

@@ -19,6 +19,8 @@ Pairs = list[tuple[Variable, Variable]]  # Each weight, or its master, with its 
 
 @final
 class MovingAverage:
+    """Moves the averages with each update, and puts them in the weights' place on request."""
+
     def __init__(
         self,
         inner: Optimizer,

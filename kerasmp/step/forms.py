@@ -17,6 +17,8 @@ from kerasmp.backend.interface import Gate, T, Tensor, Variable
 
 @final
 class Branching:
+    """The form for a CPU: work that has no effect is not done."""
+
     def when(self, condition: Tensor, change: Callable[[Gate], None]) -> None:
         """Has `change` take effect only if the condition holds. It must obey the gate it gets."""
         backend.branch(condition, lambda: change(None), None)
@@ -32,6 +34,8 @@ class Branching:
 
 @final
 class Selecting:
+    """The form for an accelerator, with the same methods."""
+
     def when(self, condition: Tensor, change: Callable[[Gate], None]) -> None:
         change(condition)
 

@@ -36,6 +36,8 @@ class CheckedGradients:
 
 @final
 class GradientChecker:
+    """Measures gradients so that all replicas come to the same verdict, and repairs them."""
+
     def __init__(
         self, masters: MasterWeights, replicas: Replicas, form: Form, on_nonfinite: str
     ) -> None:

@@ -15,7 +15,7 @@ def multiply(grad: Gradient, factor: Tensor, limit: float | None = None) -> Grad
     """`grad * factor`, with each element then clamped to `±limit`."""
     values = backend.values_of(grad)
     values = values * ops.cast(factor, formats.dtype_name(values.dtype))
-    return backend.with_values(grad, _clamp(values, limit) if limit else values)
+    return backend.with_values(grad, ops.clip(values, -limit, limit) if limit else values)
 
 
 def norms(grads: Sequence[Gradient], divisor: Tensor | float, form: Form) -> Tensor:
@@ -82,7 +82,7 @@ def zero(values: Tensor, limit: Tensor) -> Tensor:
 def saturate(values: Tensor, limit: Tensor) -> Tensor:
     """NaN becomes 0, and the rest is clamped to `±limit`."""
     limit = ops.cast(limit, formats.dtype_name(values.dtype))
-    return _clamp(backend.where(ops.isnan(values), 0, values), limit)
+    return ops.clip(backend.where(ops.isnan(values), 0, values), -limit, limit)
 
 
 REPAIRS: dict[str, Callable[[Any, Any], Any] | None] = {
@@ -90,7 +90,3 @@ REPAIRS: dict[str, Callable[[Any, Any], Any] | None] = {
     "zero": zero,
     "saturate": saturate,
 }
-
-
-def _clamp(values: Tensor, limit: Any) -> Tensor:
-    return ops.clip(values, -limit, limit)

@@ -70,7 +70,11 @@ class MasterWeights:
 
     def _refresh(self, index: int, rows: Tensor | None, only_if: Gate) -> None:
         coarse, fine = (backend.read(v, rows) for v in (self.variables[index], self.own[index]))
-        is_new = forms.both(only_if, formats.saturate(fine, coarse.dtype) != coarse)
+        # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding.
+        was, now = (
+            backend.bitcast(x, "int16") for x in (formats.saturate(fine, coarse.dtype), coarse)
+        )
+        is_new = forms.both(only_if, was != now)
         backend.write(
             self.own[index], backend.where(is_new, formats.to_float32(coarse), fine), rows
         )

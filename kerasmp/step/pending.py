@@ -12,6 +12,8 @@ from kerasmp.backend.replicas import Replicas
 
 
 class StepInput(NamedTuple):
+    """What one step has been told before `apply`."""
+
     loss: Tensor  # NaN if none was given.
     bad_loss: Tensor
     is_unscaled: Tensor

@@ -8,12 +8,10 @@ from keras.optimizers import Optimizer
 from kerasmp._internal import fingerprint, keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gradient
-from kerasmp.scalers.base import ScalerVariables
+from kerasmp.scalers.base import LossScaler
 from kerasmp.step import ema
 from kerasmp.step.algorithm import Step
 from kerasmp.step.arguments import GradientMatcher
-from kerasmp.step.master_weights import MasterWeights
-from kerasmp.step.pending import PendingLoss
 from kerasmp.step.step_log import StepLog
 
 
@@ -28,30 +26,17 @@ class StepRunner:
 
     def __init__(
         self,
+        step: Step,
         inner: Optimizer,
-        masters: MasterWeights,
-        scaler: ScalerVariables,
-        pending: PendingLoss,
+        scaler: LossScaler,
         log: StepLog,
-        *,
-        on_nonfinite: str,
-        ema_warmup: bool,
         jit_compile: bool | str,
     ) -> None:
-        self.step = Step(
-            inner,
-            masters,
-            scaler,
-            pending,
-            log,
-            on_nonfinite=on_nonfinite,
-            ema_warmup=ema_warmup,
-            may_compile=jit_compile == "auto",
-        )
-        self.match = GradientMatcher(inner, masters)
-        self.run = backend.step_runner(self._run, log.replicas, jit_compile, self._settings)
+        self.step = step
+        self.match = GradientMatcher(inner, step.masters)
+        self.run = backend.step_runner(self._run, jit_compile, self._settings)
         self._inner = inner
-        self._scaler = scaler.scaler
+        self._scaler = scaler
         self._log = log
 
     def flush(self) -> None:

@@ -156,8 +156,10 @@ def in_closure(variable):
     return lambda: variable
 
 
+GLOBAL = {}
 HIDING_PLACES = {
     "object": (lambda v: Box({"deep": [v]}), lambda box: box.contents["deep"][0]),
+    "global": (lambda v: GLOBAL.update(v=v), lambda _: GLOBAL["v"]),
     "closure": (in_closure, lambda get: get()),
 }
 

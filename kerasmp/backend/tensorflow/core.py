@@ -139,13 +139,9 @@ class TensorFlowBackend(interface.Backend):
         kernels.update(update)
 
     def step_runner(
-        self,
-        run: interface.RunStep,
-        replicas: Replicas,
-        jit_compile: bool | str,
-        settings: Callable[[], Any],
+        self, run: interface.RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> interface.RunStep:
-        return StepCompiler(run, replicas, jit_compile, settings)
+        return StepCompiler(run, jit_compile, settings)
 
     def current_trace(self) -> Any:
         return tf.compat.v1.get_default_graph()
@@ -178,8 +174,8 @@ class TensorFlowBackend(interface.Backend):
     def compiled(self, function: Callable[..., T], *args: Any) -> T:
         return programs.compiled(function, *args) if programs.xla_works() else function(*args)
 
-    def event_file(self, folder: str, suffix: str) -> TensorFlowEventFile:
-        return TensorFlowEventFile(folder, suffix)
+    def event_file(self, folder: str) -> TensorFlowEventFile:
+        return TensorFlowEventFile(folder)
 
     def inspector(self) -> TensorFlowInspector:
         return _INSPECTOR

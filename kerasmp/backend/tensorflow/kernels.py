@@ -102,7 +102,7 @@ class _Shared(NamedTuple):
 
 def _can_compile(weights: Sequence[tf.Variable]) -> bool:
     return (
-        not (tf.executing_eagerly() or tf.distribute.has_strategy())
+        not tf.executing_eagerly()
         and len({weight.device for weight in weights}) == 1
         and not private.determinism_enabled()
         and programs.xla_works()

@@ -34,7 +34,8 @@ def copies(variable: Any) -> Sequence[tf.Variable]:
     """The current replica's own copy of a variable; outside a replica, all of them."""
     variable = keras_private.storage(variable)
     is_distributed = isinstance(variable, distributed.DistributedVariable)
-    if is_distributed and values_util.get_current_replica_id_as_int() is None:
+    replica = values_util.get_current_replica_id_as_int() if tf.distribute.has_strategy() else None
+    if is_distributed and replica is None:
         return variable.values
     return [local(variable)]
 

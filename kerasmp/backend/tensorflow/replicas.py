@@ -24,6 +24,8 @@ _SUPPORTED = (
 
 @final
 class OneDevice(Replicas):
+    """No strategy."""
+
     is_chief = True
 
     def require_step_context(self) -> None:
@@ -39,6 +41,10 @@ class OneDevice(Replicas):
 
 @final
 class Replicated(Replicas):
+    """The replicas of a strategy, on one worker or several."""
+
+    can_compile = False
+
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
         self.count = strategy.num_replicas_in_sync

@@ -1,15 +1,12 @@
 """Chooses how TensorFlow runs a step: op by op, as a graph, or as one XLA program."""
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, final
 
 import tensorflow as tf
 
 from kerasmp.backend.interface import Gradient, RunStep
-from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.tensorflow import private, programs
-from kerasmp.backend.tensorflow.replicas import OneDevice
 
 # A loop that changes an option at every step must not trace at every step.
 _MOST_GRAPHS = 8
@@ -17,15 +14,13 @@ _MOST_GRAPHS = 8
 
 @final
 class StepCompiler:
-    def __init__(
-        self, run: RunStep, replicas: Replicas, jit_compile: bool | str, settings: Callable[[], Any]
-    ) -> None:
+    """A `RunStep` that joins its caller's graph, or for an eager caller keeps graphs of its own."""
+
+    def __init__(self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]) -> None:
         self._run = run
-        self._jit_compile = jit_compile if isinstance(replicas, OneDevice) else False
+        self._jit_compile = jit_compile
         self._settings = settings
         self._graphs: dict[Hashable, Callable[..., None]] = {}  # For eager callers.
-        if jit_compile is True and not self._jit_compile:
-            warnings.warn("`jit_compile=True` has no effect under a strategy.", stacklevel=2)
 
     def __call__(self, indices: Sequence[int], grads: list[Gradient], scaled: bool) -> None:
         def run(grads: list[Gradient]) -> None:

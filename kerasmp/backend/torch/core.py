@@ -108,11 +108,7 @@ class TorchBackend(interface.Backend):
         kernels.update(update)
 
     def step_runner(
-        self,
-        run: interface.RunStep,
-        replicas: Replicas,
-        jit_compile: bool | str,
-        settings: Callable[[], Any],
+        self, run: interface.RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> interface.RunStep:
         return torch.no_grad()(run)
 

@@ -12,6 +12,8 @@ import numpy as np
 
 @dataclasses.dataclass
 class Contender:
+    """One of the things that are timed against each other."""
+
     step: Callable[[], Any]  # Returns once the device has finished.
     weights: Callable[[], np.ndarray] | None = None  # To check that all did the same work.
     times_itself: bool = False  # `step` returns its seconds.
@@ -29,6 +31,8 @@ class Timing:
 
 @dataclasses.dataclass
 class Ratio:
+    """One time over another, and the most that it should be."""
+
     what: str
     ratio: float
     target: float | None = None
@@ -36,6 +40,8 @@ class Ratio:
 
 @dataclasses.dataclass
 class Result:
+    """One table of the benchmark."""
+
     title: str
     timings: dict[str, Timing]
     ratios: list[Ratio] = dataclasses.field(default_factory=list)

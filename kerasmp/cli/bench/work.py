@@ -54,6 +54,8 @@ class Work:
 
 
 class Framework(abc.ABC):
+    """How the benchmark runs a step on one backend, and what it holds the times against."""
+
     peer: str  # The name of the best optimizer outside Keras.
     small_tensors: int  # How many the suite of that kind has.
     # For kerasmp's time over a peer's, by suite and peer.

@@ -15,6 +15,8 @@ import torch
 
 
 class GradScalerStep:
+    """Trains weights that start at 0, on the same scaled gradients at every step."""
+
     def __init__(self, grads: list[np.ndarray], scale: float, device: str) -> None:
         self._held = [torch.from_numpy(grad).to(device) for grad in grads]
         self._weights = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in self._held]
