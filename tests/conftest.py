@@ -25,7 +25,8 @@ else:
 if BACKEND == "jax":
     import jax
 
-    # Many tests compile the same programs.
+    # Compiling is most of the tests' time, and many compile the same programs.
+    jax.config.update("jax_disable_most_optimizations", True)
     _CACHE = tempfile.TemporaryDirectory()
     jax.config.update("jax_compilation_cache_dir", _CACHE.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -99,7 +99,7 @@ class Assignment:
         return formats.is_16_bit(self.layers[path].compute_dtype)
 
     def _mend(self, path: str) -> bool:
-        """Moves something to float32 after the layer at `path` has raised. False if nothing is left.
+        """Moves something to float32 after the layer at `path` has raised. False if all is there.
 
         It tries the layer itself, then the layers whose results it mixes, then all inside it.
         """

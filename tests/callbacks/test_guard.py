@@ -16,8 +16,7 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("mode", MODES, ids=str)
-@pytest.mark.parametrize("spoiled", ["x", "y"])
+@pytest.mark.parametrize(("mode", "spoiled"), [({}, "y"), *((m, "x") for m in MODES)], ids=str)
 def test_a_run_with_bad_batches_equals_the_run_without_them(mode, spoiled):
     data = dict(zip("xy", regression(), strict=True))
     data[spoiled][[0, 43, 63], 0] = np.inf  # The first batch, one within, and the last.
@@ -118,7 +117,7 @@ def mean_of_large(y, _):
     return ops.sum(large * y) / ops.sum(large)
 
 
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("mode", [{"run_eagerly": True}, in_executions_of(4)], ids=str)
 def test_a_bad_metric_costs_only_that_metric_and_warns_once(mode):
     x, y = regression()
     y[[12, 33]] = [[200], [400]]

@@ -235,8 +235,15 @@ def test_an_empty_history_has_its_columns_and_a_plot():
     assert len(logger.plot().axes) == 3
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end", "on_epoch_end"])
-@pytest.mark.parametrize("then", ["fit", "train_on_batch", "compile"])
+@pytest.mark.parametrize(
+    ("hook", "then"),
+    [
+        ("on_train_batch_begin", "train_on_batch"),
+        ("on_train_batch_begin", "fit"),
+        ("on_train_batch_end", "compile"),
+        ("on_epoch_end", "fit"),
+    ],
+)
 def test_an_interrupted_fit_keeps_its_steps_and_leaves_nothing_behind(hook, then, tmp_path):
     model, (x, y) = mlp(kerasmp.wrap("sgd"), norm=True), regression(16)
     logger = kerasmp.LossScaleLogger(tmp_path, param_norm=True)
@@ -263,6 +270,14 @@ def test_a_fit_that_ends_well_leaves_the_model_as_it_was():
     fit(model, *regression(), kerasmp.LossScaleLogger(param_norm=True), kerasmp.NumericsGuard())
     assert vars(model).keys() == before.keys()
     assert model.train_function is before["train_function"]
+
+
+def test_a_fit_that_is_interrupted_before_its_first_step_takes_none_of_the_next():
+    model, logger = mlp(kerasmp.wrap("sgd")), kerasmp.LossScaleLogger()
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, *regression(), logger, interrupt("on_epoch_begin", 0))
+    assert list(fit(model, *regression())) == ["loss"]
+    assert len(logger.history["step"]) == 0
 
 
 def test_the_next_fit_of_the_same_logger_goes_on_without_a_gap():

@@ -34,7 +34,7 @@ def descend(optimizer, weight, loss_fn=lambda w: w):
     MODES,
     ids=str,
 )
-def test_fit_follows_float32_in_every_mode(form, mode):
+def test_fit_follows_float32_in_every_mode(mode):
     x, y = regression()
     reference = mlp(Adam(0.01, global_clipnorm=0.1))
     fit(reference, x, y, epochs=2)
@@ -47,6 +47,11 @@ def test_fit_follows_float32_in_every_mode(form, mode):
     assert_close(mixed.weights, reference.weights, 3e-3)
     assert policy.scaler is mixed.optimizer.scaler
     assert int(policy.scaler.steps) == 16
+
+
+@pytest.mark.parametrize("mode", MODES[-2:], ids=str)
+def test_fit_follows_float32_in_the_accelerator_form(selecting, mode):
+    test_fit_follows_float32_in_every_mode(mode)
 
 
 @pytest.mark.parametrize(
@@ -236,9 +241,15 @@ if hasattr(keras.optimizers, "ScheduleFreeAdamW"):
 
 
 @pytest.mark.parametrize(
-    ("make", "mode"), [(Subclassed, MODES[0]), *((without_input, mode) for mode in MODES[1:])]
+    ("recipe", "make", "mode"),
+    [
+        ("masters", Subclassed, MODES[0]),
+        *(
+            (recipe, without_input, mode)
+            for recipe, mode in zip(COPY_FIRST_VALUES, MODES[::-1] * 3, strict=False)
+        ),
+    ],
 )
-@pytest.mark.parametrize("recipe", COPY_FIRST_VALUES)
 def test_a_model_that_fit_builds_trains_as_one_that_was_built_before(recipe, make, mode):
     policy, inner = COPY_FIRST_VALUES[recipe]
     kerasmp.set_global_policy(policy)

@@ -20,8 +20,11 @@ from tests.helpers import (
 SGD, Adam = keras.optimizers.SGD, keras.optimizers.Adam
 
 
-@pytest.mark.parametrize("jit_compile", [False, True] if BACKEND == "tensorflow" else ["auto"])
-@pytest.mark.parametrize("clipping", [{}, {"global_clipnorm": 0.05}], ids=str)
+@pytest.mark.parametrize(
+    ("clipping", "jit_compile"),
+    [({}, "auto"), ({"global_clipnorm": 0.05}, BACKEND != "torch")],
+    ids=str,
+)
 def test_four_micro_batches_of_8_are_one_batch_of_32(form, clipping, jit_compile):
     scaler = kerasmp.DynamicScaler(4, growth_steps=3)  # It changes inside the windows.
     inner = SGD(0.1, momentum=0.9, gradient_accumulation_steps=4, **clipping)

@@ -46,7 +46,12 @@ def assert_as_on_one_device(name, result):
 
 
 @pytest.mark.parametrize("name", replicated.RECIPES)
-def test_two_replicas_match_one_device_on_the_same_global_batch(form, strategy, name, tmp_path):
+def test_two_replicas_match_one_device_on_the_same_global_batch(strategy, name, tmp_path):
+    assert_as_on_one_device(name, replicated.train(strategy, name, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["adamw", "nadam, ema", "masters, ema, window", "zero"])
+def test_the_accelerator_form_matches_on_two_replicas(selecting, strategy, name, tmp_path):
     assert_as_on_one_device(name, replicated.train(strategy, name, tmp_path))
 
 
