@@ -147,11 +147,9 @@ def _train_function_with(model: keras.Model, wrappers: list[StepWrapper]) -> Cal
     with keras_private.patched(model, train_step=step, train_function=None):
         model.make_train_function(force=True)
         function = model.train_function
-    if type(model).make_train_function is keras.Model.make_train_function:
-        return function
 
     def call(*args: Any) -> Any:
-        # A model's own `make_train_function` may look `train_step` up only when it is traced.
+        # A model's own function, or Keras's for PyTorch before 3.16, looks `train_step` up late.
         with keras_private.patched(model, train_step=step):
             return function(*args)
 
