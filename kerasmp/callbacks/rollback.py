@@ -88,7 +88,8 @@ def _with_current_results(
     for metric, is_undone in zip(metrics, undone, strict=True):
         result = metric.result() if metric.variables else {}
         for key, value in (result if isinstance(result, dict) else {metric.name: result}).items():
-            if ops.is_tensor(logs.get(key)):
-                value = ops.cast(value, formats.dtype_name(logs[key].dtype))
-                logs[key] = backend.where(is_undone, value, logs[key])
+            old = logs.get(key)
+            if ops.is_tensor(old) or isinstance(old, float):  # An eager step may have read it.
+                dtype = formats.dtype_name(old.dtype) if ops.is_tensor(old) else "float32"
+                logs[key] = backend.where(is_undone, ops.cast(value, dtype), old)
     return logs

@@ -1,6 +1,6 @@
 """Writes the missing files of `tests/fixtures`. A new format gets a new recipe.
 
-Run it on each backend.
+Run it on each backend, with the oldest Keras: that cannot open the files of a newer one.
 """
 
 import json

@@ -273,6 +273,14 @@ def test_a_variable_that_is_not_real_is_refused_for_that_reason(dtype):
         kerasmp.wrap("sgd").apply([np.ones(2, dtype)], [weight], scaled=False)
 
 
+class Shrink(keras.constraints.Constraint):
+    def __init__(self, rates):
+        self._rates = rates
+
+    def __call__(self, w):
+        return w * self._rates[1]
+
+
 @pytest.mark.parametrize("jit_compile", ["auto", True])
 def test_an_eager_loop_sees_objects_that_are_changed_in_place(jit_compile):
     results = []
@@ -286,7 +294,7 @@ def test_an_eager_loop_sees_objects_that_are_changed_in_place(jit_compile):
             lambda: setattr(norm, "max_value", 0.5),  # noqa: B023
             lambda: norm.axis.append(1),  # noqa: B023
             lambda: schedule.values.__setitem__(0, 2.0),  # noqa: B023
-            lambda: setattr(weights[1], "constraint", lambda w: w * rates[1]),  # noqa: B023
+            lambda: setattr(weights[1], "constraint", Shrink(rates)),  # noqa: B023
             lambda: rates.__setitem__(1, 0.7),  # noqa: B023
         ]
         for change, grads in zip(changes, make_gradients(6), strict=True):
