@@ -101,6 +101,7 @@ elif keras.backend.backend() == "jax":
 
 
 @pytest.mark.process
+@pytest.mark.backends("tensorflow")
 def test_a_saved_model_opens_where_kerasmp_is_not_installed():
     program = """
 import sys

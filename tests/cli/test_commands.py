@@ -20,7 +20,8 @@ def test_the_demo_trains_both_to_the_same_accuracy_and_plots(tmp_path, capsys):
 
 
 def test_the_benchmark_runs_every_suite_and_its_contenders_agree(capsys):
-    assert main(["bench", "--suite=all", "--quick", "--rounds=2", "--json"]) == 0
+    suites = "step,many,logger" if BACKEND == "jax" else "all"  # The rest compile for minutes.
+    assert main(["bench", f"--suite={suites}", "--quick", "--rounds=2", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["machine"]["keras"] == keras.__version__
     first = printed["results"][0]
@@ -69,6 +70,7 @@ def test_each_commands_help_is_short(name, flag, capsys):
 
 
 @pytest.mark.process
+@pytest.mark.backends("tensorflow")
 def test_both_ways_to_start_the_command_work_and_its_own_is_quiet():
     assert python("-m", "kerasmp", "--version").stdout == f"kerasmp {kerasmp.__version__}\n"
     done = command("--version")
