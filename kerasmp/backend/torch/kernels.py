@@ -38,6 +38,8 @@ def update(plan: FusedUpdate) -> None:
     rule, gate = plan.rule, plan.only_if
     weights = keras_private.scoped_values(plan.weights)
     slots = [keras_private.scoped_values(column) for column in zip(*plan.slots, strict=True)]
+    columns = [weights, plan.grads, *slots], [plan.factors, plan.decays]
+    (weights, all_grads, *slots), (factors, decays) = _in_pieces(*columns)
     options: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
     options["found_inf"] = None if gate is None else (~gate).float()
     if (decay := next((d for d in plan.decays if d is not None), None)) is not None:
@@ -55,9 +57,9 @@ def update(plan: FusedUpdate) -> None:
 
     for part in _parts(weights):
         # The kernels could unscale too, but they would write that into the caller's gradients.
-        grads = _multiplied(plan.grads[part], plan.factors[part], plan.limit)
+        grads = _multiplied(all_grads[part], factors[part], plan.limit)
         if decay is not None:
-            pairs = zip(weights[part], plan.decays[part], strict=True)
+            pairs = zip(weights[part], decays[part], strict=True)
             if decayed := [weight for weight, own in pairs if own is not None]:
                 private.foreach_mul_(decayed, kept)
         state = [column[part] for column in slots]
@@ -66,6 +68,19 @@ def update(plan: FusedUpdate) -> None:
         else:
             private.foreach_mul_(grads, -rule.rate)
             private.fused_sgd_(weights[part], grads, state[0] if state else [], **options)
+
+
+def _in_pieces(tensors: list[Any], others: list[Any]) -> tuple[list[Any], list[Any]]:
+    """On a CPU, cuts large tensors into flat views, and repeats their entries in `others`.
+
+    A large temporary copy would be new memory at each step, and cost more than the update.
+    """
+    weights, most = tensors[0], _AT_ONCE_ON_A_CPU
+    if not weights[0].is_cpu or max(map(torch.numel, weights)) <= most:
+        return tensors, others
+    cut = [[tensor.reshape(-1).split(most) for tensor in column] for column in tensors]
+    repeated = [[x for x, pieces in zip(c, cut[0], strict=True) for _ in pieces] for c in others]
+    return [[piece for pieces in column for piece in pieces] for column in cut], repeated
 
 
 def _multiplied(

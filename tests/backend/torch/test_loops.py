@@ -18,6 +18,7 @@ from tests.helpers import (
     regression,
     values,
 )
+from tests.step.test_algorithm import compare
 
 O = keras.optimizers  # noqa: E741
 
@@ -67,6 +68,17 @@ def test_a_weight_that_is_laid_out_otherwise_follows_bare():
             feed(optimizer, [grad], [weight])
         results.append([weight])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("cls", [O.AdamW, lambda **options: O.SGD(momentum=0.9, **options)])
+def test_tensors_that_are_updated_in_pieces_follow_bare(form, cls):
+    def make():
+        optimizer = cls(learning_rate=0.01, weight_decay=0.5, clipnorm=100.0)
+        optimizer.exclude_from_weight_decay(var_names=["w2"])
+        return optimizer
+
+    shapes = [(700, 800), (), (600, 500), (0, 2), (3,)]
+    compare(make, make_gradients(2, shapes), lambda: make_variables(shapes))
 
 
 def test_the_guard_restores_a_torch_modules_buffers():
