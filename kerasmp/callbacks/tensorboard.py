@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 from typing import final
 
 from kerasmp.backend import backend
@@ -39,9 +40,11 @@ class ScalarWriter:
         matches = (re.search(r"tfevents\.(\d+)", name) for name in self._file.names_in_folder())
         files = sorted(((int(match[1]), match.string) for match in matches if match), reverse=True)
         tag = self._prefix + "loss_scale"
-        for _, alike in itertools.groupby(files, key=lambda file: file[0]):
+        for second, alike in itertools.groupby(files, key=lambda file: file[0]):
             events = (event for _, name in alike for event in self._file.events_in(name))
             ours = (e.step for e in events if any(value.tag == tag for value in e.summary.value))
             if found := max(ours, default=-1) + 1:
+                # TensorBoard reads files by name, and names of the same second sort at random.
+                time.sleep(min(max(second + 1 - time.time(), 0), 1))
                 return found
         return 0

@@ -61,7 +61,6 @@ def update(plan: FusedUpdate) -> None:
             fits = row.grad.shape.num_elements() in _CACHEABLE
             _update_row(row, shared, may_branch and fits and not copies)
         return
-    compiles = plan.may_compile and _can_compile(weights)
     # One program for all rows would take too long to compile. But deep models repeat a few shapes,
     # so a small program serves many times. Its size leaves the fewest calls in all.
     alike = collections.defaultdict(list)
@@ -73,9 +72,10 @@ def update(plan: FusedUpdate) -> None:
         size = min(sizes, key=lambda size: sum(divmod(len(group), size)))
         is_enough = len(group) >= _ENOUGH_TENSORS or len(group) * elements >= _ENOUGH_ELEMENTS
         pays = is_enough and (not copies or elements <= _CHEAP_TO_COPY)
+        compiles = pays and plan.may_compile and _can_compile(weights)
         for start in range(0, len(group), size):
             batch = group[start : start + size]
-            if compiles and pays and len(batch) == size:
+            if compiles and len(batch) == size:
                 programs.compiled(_update_batch, _columns(batch), shared, may_branch)
             else:
                 for row in batch:
