@@ -19,8 +19,6 @@ if BACKEND == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-else:
-    collect_ignore += ["diagnosis", "conversion/test_convert.py", "cli/test_model_commands.py"]
 
 if BACKEND == "jax":
     import jax

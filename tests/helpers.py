@@ -36,6 +36,13 @@ def numpy(value):
     )
 
 
+def strict_add(a, b):
+    """As TensorFlow's own `+`, which does not promote, on any backend."""
+    if a.dtype != b.dtype:
+        raise TypeError(f"cannot add {a.dtype} and {b.dtype}")
+    return a + b
+
+
 def in_executions_of(steps):
     """The option for `compile`, where this Keras has it."""
     return {"steps_per_execution": steps if "steps_per_execution" in MODES[-1] else 1}

@@ -11,7 +11,7 @@ import pytest
 
 import kerasmp
 from kerasmp.cli.main import main
-from tests.helpers import BACKEND, ROOT, mlp, python
+from tests.helpers import ROOT, python
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
@@ -22,8 +22,6 @@ TIERS = "_version _internal backend scalers policy regularizer step optimizers c
 TIERS = [*TIERS.split(), "callbacks", "cli"]
 FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "optax", "torch"}
 WITH_EXAMPLES = [module for module, path in MODULES.items() if ">>>" in path.read_text()]
-if BACKEND != "tensorflow":
-    WITH_EXAMPLES = [m for m in WITH_EXAMPLES if not (".diagnosis." in m or m.endswith(".convert"))]
 
 
 def imports(module):
@@ -117,18 +115,6 @@ print(model.layers[0].compute_dtype)
 @pytest.mark.backends("jax")  # Keras's NumPy backend needs JAX.
 def test_a_backend_that_cannot_train_gets_an_error_that_says_so():
     assert "backend='numpy'" in python("-c", "import kerasmp", KERAS_BACKEND="numpy").stderr
-
-
-@pytest.mark.backends("jax", "torch")
-def test_what_needs_tensorflow_says_so_and_the_summary_does_not_need_it():
-    model = mlp()
-    for call in (
-        lambda: kerasmp.convert(model, "float32"),
-        lambda: kerasmp.diagnose(model, [[1.0] * 4]),
-    ):
-        with pytest.raises(NotImplementedError, match="KERAS_BACKEND=tensorflow"):
-            call()
-    assert "Weights: 196 bytes" in str(kerasmp.summary(model))
 
 
 def test_a_feature_without_its_extra_names_the_extra(monkeypatch, capsys):

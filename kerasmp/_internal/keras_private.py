@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import keras
@@ -13,6 +14,7 @@ from keras.src.backend.common import global_state
 from keras.src.models.functional import Functional
 from keras.src.saving import saving_lib
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
+from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 from keras.src.utils.naming import to_snake_case
 
 
@@ -35,12 +37,35 @@ def default_name(cls: type) -> str:
     return to_snake_case(cls.__name__)
 
 
+def plain_message(error: BaseException) -> str:
+    """An error's own text, without the configs and arguments that Keras puts around it."""
+    text = re.split(r"Exception encountered(?:: | when calling .*\n)", str(error))[-1]
+    text = re.split(r"Full object config|\n\nconfig=|\n\nArguments received by", text)[0]
+    return re.sub(r"\x1b\[\dm|\{\{.*?\}\} ?", "", text).strip()
+
+
 # Variables
 
 
 def storage(variable: Any) -> Any:
     """The framework's own object behind a variable: a `tf.Variable`, an array or a parameter."""
     return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def stored_in(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
+    """Inside, `value` is the variable's `storage`. Afterwards the former one is."""
+    return patched(variable, _value=value)
+
+
+@contextlib.contextmanager
+def global_seeds(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Inside, the draws of `keras.random` that are given no seed come from `generator`."""
+    before = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("global_seed_generator", before)
 
 
 def path_of(variable: Any) -> str:
@@ -208,6 +233,36 @@ def saved_name(store: Any, child: str = "") -> str:
         return ""
 
 
+# Data
+
+
+def is_sparse(value: Any) -> bool:
+    return _sparse_kind(value) is not None
+
+
+def sliceable(sparse: Any) -> Any:
+    """An object that gives rows of a sparse matrix of any kind, for a slice."""
+    return array_slicing.convert_to_sliceable(sparse)
+
+
+def as_sparse(value: Any, kind: str) -> Any:
+    """A sparse matrix as one of the kind "tf" or "jax", or as "dense". Other values stay."""
+    own = _sparse_kind(value)
+    if own in (None, kind):
+        return value
+    if kind == "dense":
+        return type(sliceable(value)).convert_to_torch_compatible(value)
+    return getattr(data_adapter_utils, f"{own}_sparse_to_{kind}_sparse")(value)
+
+
+def _sparse_kind(value: Any) -> str | None:
+    if data_adapter_utils.is_scipy_sparse(value):
+        return "scipy"
+    if data_adapter_utils.is_tensorflow_sparse(value):
+        return "tf"
+    return "jax" if data_adapter_utils.is_jax_sparse(value) else None
+
+
 # Layers and models
 
 
@@ -231,16 +286,12 @@ def operation_nodes(layer: keras.Layer) -> list[keras.Operation]:
     return [operation for operation in operations if not isinstance(operation, keras.Layer)]
 
 
-def producer(tensor: keras.KerasTensor) -> tuple[keras.Operation, list[keras.KerasTensor]]:
-    """The layer or operation that made a symbolic tensor, and its inputs in that call."""
-    operation, node, _ = tensor._keras_history
-    return operation, list(operation._inbound_nodes[node].input_tensors)
-
-
 def own_attributes(layer: keras.Layer) -> dict[str, Any]:
     """A layer's attributes, without the lists in which Keras and TensorFlow track its children."""
     books = ("_self_", "_layers", "_operations", "_nodes", "_functional", "_compiled_trainable")
-    return {name: value for name, value in vars(layer).items() if not name.startswith(books)}
+    own = dict(vars(layer))
+    own = own.pop("_modules", {}) | own  # PyTorch keeps the attributes that are layers there.
+    return {name: value for name, value in own.items() if not name.startswith(books)}
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -257,12 +308,30 @@ def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
     return list(layer._trainable_variables)
 
 
-def own_losses(layer: keras.Layer) -> list[Any]:
-    return layer._get_own_losses()
+def is_autocast(variable: Any) -> bool:
+    """Whether a layer reads it in the layer's compute dtype."""
+    return getattr(variable, "_autocast", False)
 
 
-def draws_random_numbers(layer: keras.Layer) -> bool:
-    return bool(layer._seed_generators)
+def is_rematerialized(layer: keras.Layer) -> bool:
+    return bool(layer._remat_mode)
+
+
+def without_remat(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    return patched(layer, _remat_mode=None)
+
+
+def keeping_losses(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Afterwards the layer has the added losses that it had before."""
+    return patched(layer, _losses=[], _loss_ids=set(), _losses_override=[])
+
+
+def has_own(layer: keras.Layer, method: str) -> bool:
+    """Whether the user's class or object replaces that method of `keras.Model`."""
+    inherited = getattr(
+        keras.Model if isinstance(layer, keras.Model) else keras.Layer, method, None
+    )
+    return method in vars(layer) or getattr(type(layer), method, inherited) is not inherited
 
 
 def call(layer: keras.Layer, x: Any, training: bool) -> Any:
@@ -286,13 +355,14 @@ def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
 
 def set_symbolic_dtype(tensor: keras.KerasTensor, dtype: str) -> None:
     tensor._dtype = dtype
-    operation, _ = producer(tensor)
+    operation = tensor._keras_history.operation
     if isinstance(operation, keras.layers.InputLayer):
         operation._dtype = dtype
 
 
-def build_shape(layer: keras.Layer) -> Any:
-    return next(iter((layer._build_shapes_dict or {}).values()), None)
+def build_shapes(layer: keras.Layer) -> dict[str, Any]:
+    """The shapes that it was built on, for each argument of `call` that held tensors."""
+    return layer._build_shapes_dict or {}
 
 
 def logits_of(tensor: Any) -> Any | None:
@@ -330,25 +400,45 @@ def recompute_normalization(layer: keras.layers.Normalization) -> None:
         type(layer).build(layer, layer._build_input_shape)
 
 
-def replace_optimizer(model: keras.Model, optimizer: Optimizer) -> None:
-    model.optimizer = optimizer
-    if hasattr(model, "_compile_config"):
-        model._compile_config.config["optimizer"] = optimizer
+def replace_optimizer(holder: keras.Layer, name: str, optimizer: Optimizer) -> None:
+    setattr(holder, name, optimizer)
+    if name == "optimizer" and hasattr(holder, "_compile_config"):
+        holder._compile_config.config["optimizer"] = optimizer
 
 
-def loss_function(model: keras.Model, loss: Any) -> Callable[..., Any]:
-    """`model.compute_loss` under `loss` (None: the compiled one), leaving the compiled state be."""
-    weights = None
-    if loss is None and getattr(model, "_compile_loss", None) is not None:
-        loss, weights = model.loss, model._compile_config.config["loss_weights"]
-    names = getattr(model, "output_names", None)
-    fresh = None if loss is None else CompileLoss(loss, weights, output_names=names)
+def compiled_afresh(model: keras.Model, loss: Any) -> dict[str, Any]:
+    """The attributes of a model that was just compiled, with `loss` in place of its own if given.
 
-    def compute(x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool) -> Any:
-        with patched(model, _compile_loss=fresh):
-            return model._compute_loss(x, y, y_pred, sample_weight, training=training)
+    They are for `patched`: the model's own loss and metrics would be built by their first use.
+    """
+    config = model._compile_config.config if hasattr(model, "_compile_config") else {}
+    weights = config.get("loss_weights") if loss is None else None
+    loss = model.loss if loss is None else loss
+    metrics = config.get("metrics"), config.get("weighted_metrics")
+    names = {"output_names": getattr(model, "output_names", None)}
+    return {
+        "compiled": True,
+        "optimizer": getattr(model, "optimizer", None) or keras.optimizers.SGD(),
+        "_loss_tracker": keras.metrics.Mean(name="loss"),
+        "_compile_loss": None if loss is None else CompileLoss(loss, weights, **names),
+        "_compile_metrics": CompileMetrics(*metrics, **names) if any(metrics) else None,
+    }
 
-    return compute
+
+def compute_loss(model: keras.Model, batch: Any, y_pred: Any, training: bool) -> Any:
+    return model._compute_loss(batch.x, batch.y, y_pred, batch.sample_weight, training=training)
+
+
+def build_metrics(model: keras.Model, data: Any) -> None:
+    """Makes the variables of the compiled loss and metrics, as `fit` does on JAX."""
+    model._symbolic_build(data_batch=data)
+
+
+def would_compile(model: keras.Model) -> bool:
+    """Whether `fit` would compile the step. A model that is not compiled yet gets the default."""
+    if not model.compiled:
+        return model._resolve_auto_jit_compile()
+    return bool(model.jit_compile) and not model.run_eagerly
 
 
 # `fit`

@@ -1,9 +1,10 @@
-"""All that differs between TensorFlow, JAX and PyTorch. `interface.py` lists it."""
+"""All that differs between the frameworks. `interface.py` and `inspection.py` list it."""
 
 import importlib
 
 import keras
 
+from kerasmp.backend.inspection import Inspector
 from kerasmp.backend.interface import Backend
 
 if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
@@ -13,4 +14,6 @@ if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         "Set KERAS_BACKEND to tensorflow, jax or torch before Keras is imported."
     )
 
-backend: Backend = importlib.import_module(f"{__name__}.{keras.backend.backend()}.core").BACKEND
+_FOLDER = f"{__name__}.{keras.backend.backend()}"
+backend: Backend = importlib.import_module(f"{_FOLDER}.core").BACKEND
+inspector: Inspector = importlib.import_module(f"{_FOLDER}.inspector").INSPECTOR

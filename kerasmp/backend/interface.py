@@ -13,7 +13,6 @@ from keras import ops
 
 from kerasmp._internal import keras_private
 from kerasmp.backend import event_files
-from kerasmp.backend.inspection import Inspector
 from kerasmp.backend.replicas import Replicas
 
 T = TypeVar("T")
@@ -242,14 +241,6 @@ class Backend(abc.ABC):
 
     def event_file(self, folder: str) -> event_files.EventFile:
         return event_files.TensorBoardEventFile(folder)
-
-    def inspector(self) -> Inspector:
-        """What `convert` and `diagnose` look inside a model with."""
-        raise NotImplementedError(
-            "`convert` and `diagnose` need the TensorFlow backend, whose ops they watch. Received: "
-            f"backend={self.name!r}. Run them with KERAS_BACKEND=tensorflow: a model that is saved "
-            "there loads here, and `dtype=` sets a layer's policy on any backend."
-        )
 
 
 class _Element:

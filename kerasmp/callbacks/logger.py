@@ -73,6 +73,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._live = validation.flag("live", live)
         self._history = History(param_norm=param_norm)
         self._at_epoch_begin = (0, 0)
+        self._is_linted = False
         self._warned: set[str] = set()
         # These belong to a run, and to no copy of the logger.
         self._log: StepLog | None = None
@@ -127,8 +128,8 @@ class LossScaleLogger(keras.callbacks.Callback):
         # Room for several optimizer steps in each of an execution's training steps.
         if log.reserve(8 * model.steps_per_execution):
             model.make_train_function(force=True)
-        for message in lint.before_training(model):
-            self._warn_once(message, message)
+        self._is_linted = False
+        self._lint()
         if lint.computes_in(model, "float16"):
             hardware.warn_once_if_float16_is_emulated()
         if keras_private.running_fit():  # From here on, the hook notices if the `fit` is cut short.
@@ -174,6 +175,8 @@ class LossScaleLogger(keras.callbacks.Callback):
                 "gradients were not finite. Add `kerasmp.NumericsGuard()` to stop such a run and "
                 "name the cause, or look for it with `kerasmp.diagnose(model, x, y)`.",
             )
+        if self.model is not None and not self._is_linted:
+            self._lint()
         if self.model is not None and (message := lint.spoiled_statistics(self.model)):
             self._warn_once("statistics", message)
 
@@ -238,6 +241,11 @@ class LossScaleLogger(keras.callbacks.Callback):
         values = backend.log_values(self._following().latest(), len(_IN_LOGS))
         pairs = (*zip(_IN_LOGS, values, strict=True), *self._history.last_scalars.items())
         return {self._prefix + name: value for name, value in pairs}
+
+    def _lint(self) -> None:
+        self._is_linted = self.model.built  # Otherwise its first step builds it.
+        for message in lint.before_training(self.model, lint.flow_if_mixed(self.model)):
+            self._warn_once(message, message)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -11,7 +11,6 @@ import numpy as np
 from absl import flags
 
 from kerasmp._internal import files, keras_private, validation
-from kerasmp.backend import backend
 from kerasmp.cli import inputs
 from kerasmp.conversion import layer_paths
 from kerasmp.conversion.convert import convert, mixed_or_float32
@@ -29,7 +28,6 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, source: str, target: str) -> int:
     if not values.policy:
         raise ValueError("`--policy` is required, such as `--policy mixed_float16`.")
-    backend.inspector()
     policy = mixed_or_float32(values.policy)
     if Path(target).suffix.lower() != ".keras":
         raise validation.invalid("OUT.keras", target, 'a file name that ends in ".keras"')

@@ -11,7 +11,6 @@ from pathlib import Path
 from absl import flags
 
 from kerasmp._internal import files
-from kerasmp.backend import backend
 from kerasmp.cli import data_files, inputs
 from kerasmp.conversion.convert import mixed_or_float32
 from kerasmp.diagnosis import render
@@ -33,7 +32,6 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, model_path: str) -> int:
     if not values.data:
         raise ValueError("`--data` is required: a batch to run the model on, as .npz or .npy.")
-    backend.inspector()
     policy = mixed_or_float32(values.policy)
     if values.html:
         inputs.require_other_file(values.html, model_path, values.data)

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,9 +39,7 @@ def blaming(problem: str, *, with_cause: bool = True) -> Iterator[None]:
     except MemoryError as error:
         raise ValueError(f"{problem.partition(',')[0]}: the memory ran out.") from error
     except Exception as error:
-        # Keras puts the whole config of the model before the cause, and of the layer after it.
-        cause = str(error).split("Exception encountered: ")[-1]
-        cause = re.split(r"Full object config|\n\nconfig=", cause)[0].strip()
+        cause = keras_private.plain_message(error)
         raise ValueError(f"{problem}: {cause}" if with_cause else f"{problem}.") from error
 
 

@@ -1,15 +1,13 @@
-"""Gives each layer its policy, and mends the dtype clashes that a mixture of them causes."""
+"""Gives each layer its policy, and can take that back."""
 
 import contextlib
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import keras
 
 from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.conversion import calls, layer_paths, plan
+from kerasmp.backend import inspector
+from kerasmp.conversion import layer_paths, plan
 from kerasmp.conversion.dataflow import Flow
 
 
@@ -21,7 +19,6 @@ class Assignment:
         self.layers = layer_paths.of(model)
         self.reasons: plan.Reasons = {}
         _require_convertible(self.layers)
-        self._flow = Flow()
         self._policies = {
             p: keras_private.policy_attribute(layer) for p, layer in self.layers.items()
         }
@@ -30,10 +27,11 @@ class Assignment:
             (layer, name, value)
             for layer in self.layers.values()
             for name, value in vars(layer).items()
-            if backend.inspector().is_dense(value) and formats.is_16_bit(value.dtype)
+            if inspector.is_dense(value) and formats.is_16_bit(value.dtype)
         ]
 
     def undo(self) -> None:
+        self.reasons = {}
         for path, policy in self._policies.items():
             keras_private.set_policy(self.layers[path], policy)
         for tensor, dtype in self._inputs:
@@ -62,66 +60,30 @@ class Assignment:
                 keras_private.recompute_normalization(layer)
 
     def set_mixed(self, policy: str, flow: Flow, kept: set[str]) -> None:
-        """Gives the policy to all layers that the plan does not keep in float32. Only a call of
-        the model under `mending` shows which others fail in it."""
+        """Gives the policy to all layers that the plan does not keep in float32. Only
+        `mending.mend` shows which others fail in it."""
         self.set_float32()
-        self._flow, self.reasons = flow, plan.float32_layers(self.layers, flow, kept)
+        self.reasons = plan.float32_layers(self.layers, flow, kept)
         for path, layer in self.layers.items():
             if path not in self.reasons:
                 _set(layer, policy)
 
-    def keep_in_float32(self, reasons: plan.Reasons) -> bool:
-        """Moves these layers to float32. False if they all were there already."""
-        narrow = list(filter(self._is_narrow, reasons))
+    def keep_in_float32(self, reasons: plan.Reasons) -> list[str]:
+        """Moves these layers to float32. Returns those that were not there already."""
+        narrow = list(filter(self.is_narrow, reasons))
         for path in narrow:
             _set(self.layers[path], "float32")
             self.reasons[path] = reasons[path]
-        return bool(narrow)
+        return narrow
 
-    @contextlib.contextmanager
-    def mending(self) -> Iterator[None]:
-        """A call of the model inside moves to float32 each layer that fails for its dtype."""
-        with calls.hooked(self.layers, self._call_and_mend):
-            yield
-        for path, layer in self.layers.items():
-            if any(formats.is_16_bit(loss.dtype) for loss in keras_private.own_losses(layer)):
-                self.keep_in_float32({path: "adds a loss"})
-
-    def _call_and_mend(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        try:
-            return call(*args, **kwargs)
-        except backend.inspector().dtype_errors as error:
-            if not (_is_about_dtypes(error) and self._mend(path)):
-                raise
-        return self.layers[path](*args, **kwargs)
-
-    def _is_narrow(self, path: str) -> bool:
+    def is_narrow(self, path: str) -> bool:
         return formats.is_16_bit(self.layers[path].compute_dtype)
-
-    def _mend(self, path: str) -> bool:
-        """Moves something to float32 after the layer at `path` has raised. False if all is there.
-
-        It tries the layer itself, then the layers whose results it mixes, then all inside it.
-        """
-        inside = set(map(id, layer_paths.of(self.layers[path]).values()))
-        everything = [p for p, layer in self.layers.items() if id(layer) in inside]
-        attempts = [path], plan.first_clash(self._flow, path, self._is_narrow), everything
-        return any(
-            self.keep_in_float32(dict.fromkeys(attempt, "needs float32")) for attempt in attempts
-        )
 
 
 def _set(layer: keras.Layer, policy: str) -> None:
     # A layer of strings, integers or float64 has its dtype for a reason of its own.
     if layer.compute_dtype in formats.FORMATS:
         keras_private.set_policy(layer, keras.DTypePolicy(policy))
-
-
-def _is_about_dtypes(error: Exception) -> bool:
-    # Keras appends the call's arguments, with their dtypes, to any error.
-    return bool(
-        re.search(r"float16|\bhalf\b|DT_HALF|DT_BFLOAT", str(error).split("Arguments rec")[0])
-    )
 
 
 def _narrow_inputs(layers: layer_paths.Layers) -> list[keras.KerasTensor]:

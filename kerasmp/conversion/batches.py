@@ -1,73 +1,161 @@
-"""Batches of tensors from arrays, dicts of arrays, a `tf.data.Dataset` or a `PyDataset`."""
+"""Batches of tensors from whatever `fit` takes. The data is read once, and no further than needed."""
 
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
 from kerasmp._internal import keras_private, validation
-from kerasmp.backend import backend
+from kerasmp.backend import inspector
 
 # A dataset that does not tell its length may have no end.
 ENDLESS_BATCHES = 100
 
 
-class Batch(NamedTuple):
-    """The three parts of one training step's data. The last two may be None."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """What one `train_step` is given, and its three parts. The last two may be None."""
 
-    x: Any
-    y: Any
-    sample_weight: Any
+    data: Any
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        # A model's own step may take any tuple.
+        is_standard = not isinstance(self.data, tuple | list) or len(self.data) <= 3
+        parts = keras.utils.unpack_x_y_sample_weight(self.data if is_standard else (self.data,))
+        return dict(zip(("x", "y", "sample_weight"), parts, strict=True))
+
+    @property
+    def x(self) -> Any:
+        return self.parts["x"]
+
+    @property
+    def y(self) -> Any:
+        return self.parts["y"]
+
+    @property
+    def sample_weight(self) -> Any:
+        return self.parts["sample_weight"]
+
+    @property
+    def size(self) -> int:
+        shapes = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self.data))
+        return next((shape[0] for shape in shapes if len(shape)), 1)
 
 
 class Batches:
-    """The user's data as batches, which can be gone through again. `count` is their most."""
+    """The user's data, to be gone through once. `first` is part of that pass.
+
+    Attributes:
+        length: The number of batches in the data, if it tells.
+        most: How many are read at most.
+    """
 
     def __init__(
-        self, model: keras.Layer, x: Any, y: Any, batch_size: int, most: int | None = None
+        self,
+        model: keras.Layer,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int,
+        most: int | None = None,
     ) -> None:
         self._model = model
-        self._batch_size = batch_size
-        is_native = backend.inspector().is_dataset(x)
-        self._dataset = x if is_native or isinstance(x, keras.utils.PyDataset) else None
-        if self._dataset is None:
-            self._arrays = _arrays(x, y)
-            length: int | None = -(-len(keras.tree.flatten(self._arrays)[0]) // batch_size)
-        elif y is not None:
-            raise ValueError("`y` must be None when `x` is a dataset. Let it yield `(x, y)` pairs.")
-        elif is_native:
-            length = backend.inspector().dataset_length(x)
-        else:
-            length = x.num_batches
-        self.count = (most or ENDLESS_BATCHES) if length is None else min(length, most or length)
+        items, self.length = _items({"x": x, "y": y, "sample_weight": sample_weight}, batch_size)
+        self.most = most or (ENDLESS_BATCHES if self.length is None else self.length)
+        self._rest = map(self._batch, itertools.islice(items, self.most))
+        if (first := next(self._rest, None)) is None:
+            raise ValueError("`x` is empty. Pass at least one sample.")
+        self.first = first
 
     def __iter__(self) -> Iterator[Batch]:
-        empty = True
-        for item in itertools.islice(self._items(), self.count):
-            empty = False
-            parts = keras.utils.unpack_x_y_sample_weight(item)
-            x, y, sample_weight = (keras.tree.map_structure(_tensor, part) for part in parts)
-            yield Batch(_fitted(self._model, x), y, sample_weight)
-        if empty:
-            raise ValueError("`x` is empty. Pass at least one sample.")
+        return itertools.chain([self.first], self._rest)
 
-    def _items(self) -> Iterator[Any]:
-        if isinstance(self._dataset, keras.utils.PyDataset):
-            return map(self._dataset.__getitem__, itertools.count())
-        if self._dataset is not None:
-            return iter(self._dataset)
-        return map(self._slice, itertools.count(0, self._batch_size))
-
-    def _slice(self, start: int) -> Any:
-        rows = slice(start, start + self._batch_size)
-        return keras.tree.map_structure(lambda a: None if a is None else a[rows], self._arrays)
+    def _batch(self, item: Any) -> Batch:
+        batch = Batch(tuple(item) if isinstance(item, list) else item)
+        # A KerasHub task's `fit` does this. A dict is what its preprocessor has made already.
+        if getattr(self._model, "preprocessor", None) and not _has_inputs(self._model, batch.x):
+            preprocess = getattr(self._model, "preprocess_samples", None)
+            batch = Batch(preprocess(*batch.parts.values())) if preprocess else batch
+        batch = as_batch(batch.data)
+        if keras_private.has_own(self._model, "train_step"):
+            return batch
+        x = _fitted(self._model, batch.x)
+        return Batch(keras.utils.pack_x_y_sample_weight(x, batch.y, batch.sample_weight))
 
 
-def sample(model: keras.Layer, x: Any) -> Any:
-    """A few rows of `x`, enough to call the model on."""
-    return next(iter(Batches(model, x, None, batch_size=2))).x
+def as_batch(data: Any) -> Batch:
+    """A batch of this backend's tensors, from one of arrays."""
+    return Batch(keras.tree.map_structure(_tensor, data))
+
+
+def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int | None]:
+    x = parts["x"]
+    is_indexed = isinstance(x, keras.utils.PyDataset)
+    is_plain = isinstance(x, dict | list | tuple | str | bytes) or hasattr(x, "shape")
+    if is_plain or not (is_indexed or isinstance(x, Iterable)):
+        return _slices(parts, batch_size)
+    for name in ("y", "sample_weight"):
+        if parts[name] is not None:
+            raise ValueError(
+                f"`{name}` must be None when `x` is a dataset or a generator. Let that yield "
+                "`(x, y)` or `(x, y, sample_weight)`."
+            )
+    if is_indexed:
+        numbers = itertools.islice(itertools.count(), x.num_batches)
+        return map(x.__getitem__, numbers), x.num_batches
+    with contextlib.suppress(TypeError):
+        return x, len(x)
+    return x, None
+
+
+def _slices(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int]:
+    x, y, weights = (
+        None if value is None and name != "x" else _arrays(name, value)
+        for name, value in parts.items()
+    )
+    if weights is not None and keras.tree.is_nested(y) and not keras.tree.is_nested(weights):
+        weights = keras.tree.map_structure(lambda _, one=weights: one, y)
+    data = keras.utils.pack_x_y_sample_weight(x, y, weights)
+    lengths = [array.shape[0] for array in keras.tree.flatten(data) if array is not None]
+    if len(set(lengths)) != 1:
+        raise ValueError(f"All arrays must have the same number of samples. Received: {lengths}.")
+    data = keras.tree.map_structure(
+        lambda a: keras_private.sliceable(a) if keras_private.is_sparse(a) else a, data
+    )
+
+    def rows_from(start: int) -> Any:
+        rows = slice(start, start + batch_size)
+        return keras.tree.map_structure(lambda a: None if a is None else a[rows], data)
+
+    starts = range(0, lengths[0], batch_size)
+    return map(rows_from, starts), len(starts)
+
+
+def _arrays(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _arrays(name, item) for key, item in value.items()}
+    is_list = isinstance(value, list | tuple)
+    if is_list and value and all(len(getattr(item, "shape", ())) for item in value):
+        return [_arrays(name, item) for item in value]
+    if keras.ops.is_tensor(value) or keras_private.is_sparse(value):
+        array = value
+    else:
+        array = np.asarray(value if is_list or hasattr(value, "__array__") else None)
+    if not len(array.shape):
+        expected = "an array of samples, a list or dict of arrays, a dataset or a generator"
+        raise validation.invalid(name, value, expected)
+    return array
+
+
+def _has_inputs(model: keras.Layer, x: Any) -> bool:
+    expected = keras_private.symbolic_inputs(model)
+    return isinstance(x, dict) and isinstance(expected, dict) and set(expected) <= set(x)
 
 
 def _fitted(model: keras.Layer, x: Any) -> Any:
@@ -102,26 +190,5 @@ def _fits(given: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
     return any(validation.shapes_agree(variant, wanted) for variant in variants)
 
 
-def _arrays(x: Any, y: Any) -> tuple[Any, Any]:
-    def array(name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: array(name, item) for key, item in value.items()}
-        is_list = isinstance(value, list | tuple)
-        if is_list and value and all(hasattr(item, "shape") and item.shape for item in value):
-            return [array(name, item) for item in value]
-        if is_list or hasattr(value, "__array__"):
-            value = value if keras.ops.is_tensor(value) else np.asarray(value)
-            if len(value.shape):
-                return value
-        expected = "an array of samples, a list or dict of arrays, a tf.data.Dataset or a PyDataset"
-        raise validation.invalid(name, value, expected)
-
-    arrays = array("x", x), None if y is None else array("y", y)
-    lengths = [len(a) for a in keras.tree.flatten(arrays) if a is not None]
-    if len(set(lengths)) != 1:
-        raise ValueError(f"All arrays must have the same number of samples. Received: {lengths}.")
-    return arrays
-
-
 def _tensor(value: Any) -> Any:
-    return None if value is None else backend.inspector().as_tensor(value)
+    return None if value is None else inspector.as_tensor(value)

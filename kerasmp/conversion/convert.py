@@ -1,18 +1,16 @@
 """Puts a built model under another policy, in place."""
 
-import contextlib
 import weakref
 from typing import Any, TypeVar
 
 import keras
 
 from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.conversion import batches, dataflow, layer_paths, reloading
+from kerasmp.conversion import layer_paths, mending, probes, reloading, wrapping
 from kerasmp.conversion.assignment import Assignment
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap
+from kerasmp.conversion.batches import Batch, Batches
+from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.policy import Policy, as_policy, global_policy
-from kerasmp.scalers.rules import is_unscaled
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
 
@@ -26,7 +24,7 @@ def convert(
     """Puts a built or pretrained model under a mixed or float32 policy, in place, and returns it.
 
     The weights are kept. These stay float32: the outputs, a final softmax or sigmoid, preprocessing
-    layers, whatever carries ids, and layers that cannot run in 16 bits. A compiled optimizer is
+    layers, whatever carries ids, and layers that cannot run in 16 bits. The model's optimizers are
     wrapped. If the conversion fails, the model is as it was.
 
     Args:
@@ -34,7 +32,8 @@ def convert(
         policy: "mixed_float16", "mixed_bfloat16", "float32", "auto", or a `Policy` of one of them.
         keep_float32: Layer names, layer paths, glob patterns on paths, or layer classes. An entry
             means that layer itself; "block/*" means its children.
-        x: A batch of inputs, for a subclassed model that cannot be called on zeros.
+        x: Inputs, as for `fit`, for a model that cannot be called on zeros. A model's own
+            `train_step` is run on them; if it needs targets, pass a dataset or a generator.
 
     Returns:
         The same model.
@@ -42,7 +41,6 @@ def convert(
     Raises:
         ValueError: If an entry of `keep_float32` matches no layer, if the model has quantized or
             16-bit weights, or if it cannot be called without `x`.
-        NotImplementedError: On JAX and PyTorch.
 
     >>> model = keras.Sequential(
     ...     [keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2, "softmax")]
@@ -50,26 +48,33 @@ def convert(
     >>> [layer.compute_dtype for layer in convert(model, "mixed_float16").layers]
     ['float16', 'float32']
     """
-    backend.inspector()
     policy = mixed_or_float32(policy)
-    x = None if x is None else batches.sample(require_model(model), x)
-    require_built(model, x)
+    require_model(model)
+    batch = None if x is None else Batches(model, x, batch_size=2, most=1).first
+    sandbox = built_sandbox(model, batch)
     assignment = Assignment(model)
     kept = layer_paths.matching(assignment.layers, keep_float32)
     with assignment.undone_on_error():
         assignment.set_float32()
         if policy.name != "float32":
-            _set_mixed(assignment, policy.name, kept, x)
-            _wrap_optimizer(model, policy)
+            survey = probes.survey(sandbox, assignment.layers, batch)
+            assignment.set_mixed(policy.name, survey.flow, kept)
+            mending.mend(assignment, survey.flow, survey.probes)
+            wrapping.wrap_optimizers(model, policy, survey.step)
+    publish(assignment)
+    return model
+
+
+def publish(assignment: Assignment) -> None:
+    """Makes the layers' new policies count: in `summary`, in saved files and in `fit`."""
     for path, layer in assignment.layers.items():
         REASONS[layer] = assignment.reasons.get(path, "")
         reloading.prepare(layer)
         if isinstance(layer, keras.Model):
             layer.train_function = layer.test_function = layer.predict_function = None
-    for output in keras_private.symbolic_outputs(model):
+    for output in keras_private.symbolic_outputs(assignment.model):
         if formats.is_16_bit(output.dtype):
             keras_private.set_symbolic_dtype(output, "float32")
-    return model
 
 
 def mixed_or_float32(value: Policy | str) -> Policy:
@@ -90,40 +95,11 @@ def require_model(model: Any) -> keras.Layer:
     return model
 
 
-def require_built(model: Any, x: Any) -> None:
-    """Builds the model by calling it on `x`, as `fit` would, unless it is built already."""
-    if not require_model(model).built:
-        if x is None:
-            raise dataflow.needs_x(model, "it is not built")
-        keras_private.call(model, x, training=False)
-
-
-def _set_mixed(assignment: Assignment, policy: str, kept: set[str], x: Any) -> None:
-    model = assignment.model
-    found, probe = dataflow.first_trace(model, assignment.layers, x)
-    assignment.set_mixed(policy, found, kept)
-
-    def call_and_mend(x: Any, training: bool) -> None:
-        with assignment.mending():
-            keras_private.call(model, x, training)
-
-    probe(lambda x: call_and_mend(x, training=False))
-    # Some models train only with further arguments; that is no fault of the conversion.
-    with contextlib.suppress(*backend.inspector().dtype_errors):
-        probe(lambda x: call_and_mend(x, training=True))
-
-
-def _wrap_optimizer(model: keras.Layer, policy: Policy) -> None:
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is None:
-        return
-    options = {}
-    if isinstance(optimizer, LossScaleOptimizer):
-        # The static 1 that served bfloat16 would let float16's gradients underflow.
-        if not (is_unscaled(optimizer.scaler) and policy.compute_dtype == "float16"):
-            return
-        config = optimizer.get_config()
-        options = {key: config[key] for key in ("on_nonfinite", "ema_warmup", "jit_compile")}
-        optimizer = optimizer.inner_optimizer
-    with backend.replicas_of(optimizer).creating():
-        keras_private.replace_optimizer(model, wrap(optimizer, policy=policy, **options))
+def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> Sandbox:
+    """A sandbox for the model, whose layers are first built on the batch if they need it."""
+    sandbox = Sandbox(model, loss)
+    if batch is not None:
+        sandbox.build(batch)
+    elif not (model.built or sandbox.has_own_step):
+        raise probes.NeedsBatchError(model, "it is not built")
+    return sandbox

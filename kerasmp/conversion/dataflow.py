@@ -4,15 +4,20 @@ One call under watch gives this for any model alike: Functional, subclassed or a
 """
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.backend import backend
+from kerasmp.backend import inspector
+from kerasmp.backend.inspection import Context
 from kerasmp.backend.interface import Tensor
 from kerasmp.conversion import calls, layer_paths
+
+# Runs a model without changing it, inside the context manager that its argument makes.
+Probe = Callable[[Callable[[], Context]], None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,24 +27,35 @@ class Node:
     op: str
     stack: tuple[str, ...]  # The layers that were running, outermost first. Empty for an input.
     inputs: list["Node"]  # Only those that are floats and depend on the model's inputs.
-    is_float: bool = True
+    dtype: str
     uses_weights: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return formats.is_float(self.dtype) or self.dtype == "variant"  # As in a TensorArray.
 
     @property
     def owner(self) -> str:
         return self.stack[-1] if self.stack else layer_paths.ROOT
 
 
-@dataclasses.dataclass
 class Flow:
-    """The ops of one call, in the order in which they ran."""
+    """The ops of one or more calls, in the order in which they ran."""
 
-    nodes: list[Node] = dataclasses.field(default_factory=list)
-    outputs: list[Node] = dataclasses.field(default_factory=list)
-    # For each layer, the stack of each of its calls and the values that the call was given.
-    entries: dict[str, list[tuple[tuple[str, ...], list[Node]]]] = dataclasses.field(
-        default_factory=dict
-    )
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.outputs: list[Node] = []  # What a loss or a `train_step` is given to compute with.
+        # For each layer, the stack of each of its calls and the values that the call was given.
+        self.entries: dict[str, list[tuple[tuple[str, ...], list[Node]]]] = defaultdict(list)
+        self.losses: dict[str, list[Node]] = defaultdict(list)  # By the layer that adds them.
+
+    def extend(self, other: "Flow") -> None:
+        self.nodes += other.nodes
+        self.outputs += other.outputs
+        for path, entries in other.entries.items():
+            self.entries[path] += entries
+        for path, losses in other.losses.items():
+            self.losses[path] += losses
 
 
 def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator[Node]:
@@ -54,109 +70,78 @@ def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator
                 pending += node.inputs
 
 
-class Probe:
-    """Calls a model without changing it: traced, where it has a graph, or else eagerly on `x`."""
+def trace(layers: layer_paths.Layers, probe: Probe) -> Flow:
+    recorder = _Recorder(layers)
+    probe(recorder.watching)
+    return recorder.flow
 
-    def __init__(self, model: keras.Layer, x: Any) -> None:
-        self._model = model
-        self._x = x
 
-    def __call__(self, run: Callable[[Any], None]) -> None:
-        if any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(self._x)):
-            backend.inspector().trace(lambda x: self._run(run, x), self._x)
+class _Recorder(calls.Watcher):
+    """Ops outside all layers, those of a `train_step` or of a backward pass, are left out."""
+
+    def __init__(self, layers: layer_paths.Layers) -> None:
+        super().__init__(layers)
+        self.flow = Flow()
+        self._known: dict[int, Node] = {}
+        self._weights = self.weight_ids()
+        self._of_plain_layers: set[Node] = set()
+
+    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        ids = [inspector.tensor_id(value) for value in inputs if inspector.is_dense(value)]
+        weighted = op in calls.READS_A_WEIGHT or not self._weights.isdisjoint(ids)
+        outputs = list(filter(inspector.is_dense, outputs))
+        if not (self.stack and any(i in self._known for i in ids)):
+            self._weights.update(map(inspector.tensor_id, outputs if weighted else ()))
+            return
+        sources = self._nodes_of(inputs)
+        for output in outputs:
+            self._add(output, Node(op, tuple(self.stack), sources, _dtype(output), weighted))
+
+    def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        layer, given = self._operations[path], calls.tensors_in((args, kwargs))
+        is_outermost = len(self.stack) == 1
+        for tensor in given if is_outermost else ():
+            self._enter(tensor)
+        self.flow.entries[path].append((tuple(self.stack), self._nodes_of(given)))
+        outputs = call(*args, **kwargs)
+        # A layer that passes its input on, as Dropout does, still casts it: give it an op.
+        results = calls.floats_in(outputs)
+        if not keras_private.is_graph(layer) and any(r is t for r in results for t in given):
+            outputs = calls.map_floats(inspector.identity, outputs)
+        for tensor in calls.floats_in(outputs):
+            is_known = inspector.tensor_id(tensor) in self._known
+            if not is_known and (is_outermost or _has_opaque_input(args, kwargs)):
+                self._add(tensor, Node("Opaque", tuple(self.stack), [], _dtype(tensor), True))
+        if is_outermost:
+            self.flow.outputs += (nodes := self._nodes_of(calls.floats_in(outputs)))
+            self._of_plain_layers.update(() if isinstance(layer, keras.Model) else nodes)
+        return outputs
+
+    def on_loss(self, path: str, loss: Tensor) -> None:
+        self.flow.losses[path] += self._nodes_of([loss])
+
+    def _enter(self, tensor: Tensor) -> None:
+        """Where a step hands one plain layer's result straight to the next, that is no output."""
+        node = self._known.get(inspector.tensor_id(tensor))
+        if node in self._of_plain_layers:
+            self.flow.outputs = [output for output in self.flow.outputs if output is not node]
         else:
-            self._run(run, self._x)
+            self._known[inspector.tensor_id(tensor)] = Node("Input", (), [], _dtype(tensor))
 
-    def _run(self, run: Callable[[Any], None], x: Any) -> None:
-        with backend.inspector().harmless(self._model):
-            run(x)
+    def _add(self, tensor: Tensor, node: Node) -> None:
+        self._known[inspector.tensor_id(tensor)] = node
+        self.flow.nodes.append(node)
 
-
-def trace(model: keras.Layer, layers: layer_paths.Layers, probe: Probe) -> Flow:
-    flow, stack = Flow(), list[str]()
-    known: dict[int, Node] = {}
-    weights: set[int] = set()
-
-    def nodes_of(tensors: Iterable[Any]) -> list[Node]:
-        found = (
-            known.get(backend.inspector().tensor_id(t))
-            for t in tensors
-            if backend.inspector().is_dense(t)
-        )
+    def _nodes_of(self, values: Iterable[Any]) -> list[Node]:
+        found = (self._known.get(inspector.tensor_id(v)) for v in values if inspector.is_dense(v))
         return [node for node in found if node is not None and node.is_float]
 
-    def on_op(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        ids = [backend.inspector().tensor_id(tensor) for tensor in calls.tensors_in(list(inputs))]
-        weighted = any(i in weights for i in ids) or op in ("ReadVariableOp", "ResourceGather")
-        outputs = calls.tensors_in(list(outputs))
-        if not any(i in known for i in ids):
-            weights.update(map(backend.inspector().tensor_id, outputs if weighted else ()))
-            return
-        for output in outputs:
-            # A TensorArray carries floats in a variant.
-            is_float = (
-                formats.is_float(output.dtype) or formats.dtype_name(output.dtype) == "variant"
-            )
-            node = Node(op, tuple(stack), nodes_of(inputs), is_float, weighted)
-            known[backend.inspector().tensor_id(output)] = node
-            flow.nodes.append(node)
 
-    def on_call(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        stack.append(path)
-        try:
-            given = calls.floats_in((args, kwargs))
-            flow.entries.setdefault(path, []).append((tuple(stack), nodes_of(given)))
-            outputs = call(*args, **kwargs)
-            # A layer that passes its input on, as Dropout does, still casts it: give it an op.
-            if not keras_private.is_graph(layers[path]) and any(
-                out is tensor for out in calls.floats_in(outputs) for tensor in given
-            ):
-                outputs = calls.map_floats(backend.inspector().identity, outputs)
-            return outputs
-        finally:
-            stack.pop()
-
-    def run(x: Any) -> None:
-        for tensor in calls.tensors_in(x):
-            known[backend.inspector().tensor_id(tensor)] = Node(
-                "Input", (), [], formats.is_float(tensor.dtype)
-            )
-        with calls.hooked(layers, on_call), backend.inspector().watching_ops(on_op):
-            flow.outputs = nodes_of(calls.floats_in(keras_private.call(model, x, training=False)))
-
-    probe(run)
-    return flow
+def _dtype(tensor: Tensor) -> str:
+    return formats.dtype_name(tensor.dtype)
 
 
-def first_trace(model: keras.Layer, layers: layer_paths.Layers, x: Any) -> tuple[Flow, Probe]:
-    """The flow, and the probe that gave it: on `x`, or else on the first blank input that works."""
-    if x is not None:
-        probe = Probe(model, x)
-        return trace(model, layers, probe), probe
-    failure = None
-    for blank in _blank_inputs(model):
-        probe = Probe(model, blank)
-        try:
-            return trace(model, layers, probe), probe
-        except Exception as error:  # The user's layers can raise anything.
-            failure = error
-    reason = "it cannot be called on zeros" if failure else "it does not know its input's shape"
-    raise needs_x(model, reason) from failure
-
-
-def _blank_inputs(model: keras.Layer) -> Iterator[Any]:
-    def zeros(shape: Sequence[int | None], dtype: str = "float32") -> Tensor:
-        return keras.ops.zeros([size or 2 for size in shape], dtype)
-
-    if (inputs := keras_private.symbolic_inputs(model)) is not None:
-        yield inputs
-        yield keras.tree.map_structure(lambda tensor: zeros(tensor.shape, tensor.dtype), inputs)
-    elif (shapes := keras_private.build_shape(model)) is not None:
-        yield keras.tree.map_shape_structure(zeros, shapes)
-
-
-def needs_x(model: keras.Layer, reason: str) -> ValueError:
-    return ValueError(
-        f"`convert` must call {model.name!r} once to find its outputs, and {reason}. "
-        "Pass a batch of inputs: `convert(model, policy, x=batch)`."
-    )
+def _has_opaque_input(args: Any, kwargs: Any) -> bool:
+    """Whether a sparse or ragged tensor is among the arguments. Its parts are not followed."""
+    leaves = keras.tree.flatten((args, kwargs))
+    return any(keras.ops.is_tensor(leaf) and not inspector.is_dense(leaf) for leaf in leaves)

@@ -1,5 +1,6 @@
-"""Common mistakes that show without running the model."""
+"""Common mistakes that show without data."""
 
+import contextlib
 from collections.abc import Iterable
 
 import keras
@@ -7,13 +8,22 @@ import numpy as np
 
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend
-from kerasmp.conversion import layer_paths
+from kerasmp.conversion import layer_paths, plan, probes
+from kerasmp.conversion.dataflow import Flow
+from kerasmp.conversion.sandbox import Sandbox
 
-_PROBABILITIES = (keras.activations.softmax, keras.activations.sigmoid)
+
+def flow_if_mixed(model: keras.Layer) -> Flow:
+    """The model's flow in inference. It is empty if no layer is 16-bit, or if data is needed."""
+    layers = layer_paths.of(model)
+    if any(formats.is_16_bit(layer.compute_dtype) for layer in layers.values()):
+        with contextlib.suppress(probes.NeedsBatchError):
+            return probes.survey(Sandbox(model), layers, modes=(False,)).flow
+    return Flow()
 
 
-def before_training(model: keras.Model) -> list[str]:
-    softmaxes = narrow_probabilities(model)
+def before_training(model: keras.Model, flow: Flow) -> list[str]:
+    softmaxes = narrow_probabilities(layer_paths.of(model), flow)
     penalised = [
         path for path, layer in layer_paths.of(model).items() if _has_16_bit_penalty(layer)
     ]
@@ -42,13 +52,12 @@ def policy_set_too_late(model: keras.Layer) -> str:
     )
 
 
-def narrow_probabilities(model: keras.Layer) -> list[str]:
+def narrow_probabilities(layers: layer_paths.Layers, flow: Flow) -> list[str]:
     """The layers that compute a final softmax or sigmoid in 16 bits."""
-    last = {id(layer) for layer in last_layers(model) if _gives_probabilities(layer)}
-    layers = layer_paths.of(model).items()
-    return [
-        p for p, layer in layers if id(layer) in last and formats.is_16_bit(layer.compute_dtype)
-    ]
+    found = {node.owner for node in plan.final_probabilities(flow) if formats.is_16_bit(node.dtype)}
+    # A graph's own ops are mostly the casts for its layers.
+    inner = [path for path in layers if path in found and not keras_private.is_graph(layers[path])]
+    return inner or sorted(found)
 
 
 def probability_advice(found: list[str]) -> str:
@@ -96,26 +105,3 @@ def _has_16_bit_penalty(layer: keras.Layer) -> bool:
     penalties = [(layer.activity_regularizer, layer.compute_dtype)]
     penalties += [(w.regularizer, w.dtype) for w in keras_private.own_weights(layer) if w.trainable]
     return any(is_plain_regularizer(r) and formats.is_16_bit(dtype) for r, dtype in penalties)
-
-
-def _gives_probabilities(layer: keras.Layer) -> bool:
-    if isinstance(layer, keras.layers.Softmax):
-        return True
-    return any(getattr(layer, "activation", None) is function for function in _PROBABILITIES)
-
-
-def last_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers that compute the outputs. A subclassed model has no graph: its last one serves."""
-    outputs = keras_private.symbolic_outputs(layer)
-    if not outputs:
-        inside = layer_paths.children(layer)
-        return [layer, *(last_layers(inside[-1]) if inside else ())]
-    found, pending = [], list(outputs)
-    while pending:
-        operation, inputs = keras_private.producer(pending.pop())
-        if isinstance(operation, keras.Layer):
-            found += last_layers(operation)
-        computes = getattr(operation, "weights", None) or _gives_probabilities(operation)
-        if len(inputs) == 1 and not computes:
-            pending += inputs
-    return found

@@ -13,7 +13,7 @@ Reasons = dict[str, str]  # Why each layer is float32, by path.
 _PROBABILITY_OPS = {"Softmax", "LogSoftmax", "Sigmoid"}
 _ARRANGING_OPS = {
     *("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose", "ConcatV2", "Pack"),
-    *("StridedSlice", "Unpack", "Split", "Mean", "Max", "AddV2", "AddN"),
+    *("StridedSlice", "Unpack", "Split", "Mean", "Sum", "Max", "AddV2", "AddN", "BroadcastTo"),
     *("ResizeBilinear", "ResizeNearestNeighbor"),
 }
 _TO_INTEGER_OPS = {"Cast", "Bucketize"}
@@ -27,7 +27,7 @@ def float32_layers(layers: layer_paths.Layers, flow: Flow, kept: Iterable[str]) 
         ("kept", sorted(kept)),
         ("preprocessing", preprocessing(layers)),
         ("ids", id_carriers(layers, flow)),
-        ("output", _output_layers(layers, flow)),
+        ("output", output_layers(layers, flow)),
     ]:
         for path in found:
             reasons.setdefault(path, reason)
@@ -84,13 +84,23 @@ def first_clash(flow: Flow, path: str, is_narrow: Callable[[str], bool]) -> set[
     return set()
 
 
-def _output_layers(layers: layer_paths.Layers, flow: Flow) -> list[str]:
-    """The layers that make the outputs, and all from a final softmax or sigmoid on."""
-    last = list(flow.outputs)
+def final_probabilities(flow: Flow) -> list[Node]:
+    """Each softmax or sigmoid whose result is only arranged into an output, and that arranging."""
+    found = []
     for output in flow.outputs:
-        way = list(upstream([output], _only_arranges))
-        if any(node.op in _PROBABILITY_OPS for node in way):
-            last += [node for node in way if _only_arranges(node) or node.op in _PROBABILITY_OPS]
+        if any(map(_gives_probabilities, way := list(upstream([output], _only_arranges)))):
+            found += [node for node in way if _only_arranges(node) or _gives_probabilities(node)]
+    return found
+
+
+def output_layers(layers: layer_paths.Layers, flow: Flow) -> list[str]:
+    """The layers that make the outputs, and all from a final softmax or sigmoid on."""
+    return makers(layers, [*flow.outputs, *final_probabilities(flow)])
+
+
+def makers(layers: layer_paths.Layers, values: Iterable[Node]) -> list[str]:
+    """The layers that must be float32 for these values to be."""
+    last = list(values)
     found: set[str] = set()
     while last:
         end = last.pop()
@@ -101,6 +111,14 @@ def _output_layers(layers: layer_paths.Layers, flow: Flow) -> list[str]:
             last += [n for n in way if end.owner in n.stack[:-1] and n.owner not in found]
     # A graph's own ops follow their inputs, whatever its policy.
     return [path for path in found if not keras_private.is_graph(layers[path])]
+
+
+def _gives_probabilities(node: Node) -> bool:
+    # JAX has no op for a softmax or its logarithm: they end in `exp(x) / sum` and `x - log(sum)`.
+    operands = [source.op for source in node.inputs]
+    is_quotient = node.op == "RealDiv" and operands[:1] == ["Exp"] and len(operands) == 2
+    is_difference = node.op == "Sub" and operands == ["Sub", "Log"]
+    return node.op in _PROBABILITY_OPS or is_quotient or is_difference
 
 
 def _only_arranges(node: Node) -> bool:

@@ -37,7 +37,7 @@ class Summary:
         policy: The name of the policy that the layers are held against.
         lines: For each layer, its `path`, `kind`, `compute_dtype`, `variable_dtype`, `bytes` and
             `note`.
-        advice: The mistakes that show without running the model, in words.
+        advice: The mistakes that show without data, in words.
 
     >>> summary(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])).lines[1].bytes
     40
@@ -97,8 +97,8 @@ def summary(model: keras.Layer) -> Summary:
         warnings.warn(message, stacklevel=2)
 
     # After a reload, the usual reasons can still be seen in the model.
-    last = set(map(id, lint.last_layers(model))) if narrow else set()
-    reasons = {path: "output" for path, layer in layers.items() if id(layer) in last}
+    flow = lint.flow_if_mixed(model)
+    reasons = dict.fromkeys(plan.output_layers(layers, flow), "output")
     reasons |= dict.fromkeys(plan.preprocessing(layers), "preprocessing")
     lines, counted = [], set[int]()
     for path, layer in layers.items():
@@ -112,4 +112,4 @@ def summary(model: keras.Layer) -> Summary:
         size = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in weights)
         dtypes = layer.compute_dtype, layer.variable_dtype
         lines.append(Line(path, type(layer).__name__, *dtypes, size, note))
-    return Summary(policy.name, lines, lint.before_training(model))
+    return Summary(policy.name, lines, lint.before_training(model, flow))

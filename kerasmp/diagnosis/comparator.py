@@ -2,17 +2,22 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+
+import numpy as np
 
 from kerasmp._internal import formats
-from kerasmp.diagnosis import findings
+from kerasmp.diagnosis import findings, gaps
 from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.runs import Run
+from kerasmp.diagnosis.gaps import Gap, Gaps
+from kerasmp.diagnosis.range_watcher import LOSS, Call, Event
+from kerasmp.diagnosis.runs import Case, Run
 from kerasmp.diagnosis.statistics import relative_error
-from kerasmp.diagnosis.watcher import Call, Event
 
-# How far the outputs (by their norm) and the loss may be off. Rounding alone stays well below.
-TOLERANCES = {"float16": (0.03, 0.01), "bfloat16": (0.15, 0.05), "float32": (0.03, 0.01)}
-_LOSS_FLOOR = 0.1  # A loss near 0 is held to the tolerance of a loss of this size.
+# A 16-bit run rounds at every layer, and the nudge is given once.
+_NUDGE_IN_EPSILONS = 2
+_MOVEMENTS_ALLOWED = 3
+OTHER_DRAWS = 10_007, 10_009  # Added to a case's seed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,80 +27,175 @@ class Fault:
     finding: Finding
     path: str
     makers: frozenset[str] = frozenset()  # The layers that feed the faulty op.
+    is_backward: bool = False
 
 
 class RunComparator:
-    """Compares runs with their `reference`: the same case in float32."""
+    """Compares the runs of one case with its `reference`: the same case in float32.
 
-    def __init__(self, format: formats.Format) -> None:
-        self.noise = 0.0  # The `distance` of two float32 runs of a model that draws random numbers.
+    `rerun(case, nudge)` makes another such run, with its input off by so much.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        reference: Run,
+        format: formats.Format,
+        rerun: Callable[[Case, float], Run],
+    ) -> None:
+        self.case = case
+        self.reference = reference
         self._format = format
-        self._outputs, self._loss = TOLERANCES[format.name]
+        self._allowed = gaps.TOLERANCES[format.name]
+        self._rerun = rerun
 
-    def distance(self, run: Run, reference: Run) -> float:
+    def for_format(self, format: formats.Format) -> "RunComparator":
+        return RunComparator(self.case, self.reference, format, self._rerun)
+
+    def distance(self, run: Run, *, whole_step: bool = True) -> float:
         """How far a run is from its reference, in tolerances: at most 1 if it is close."""
         if not run.finite or first_nonfinite(run):
             return math.inf
-        distance = (
-            relative_error(run.outputs, reference.outputs, self._format.largest) / self._outputs
-        )
-        if run.loss is not None and reference.loss is not None:
-            allowed = self._loss * max(abs(reference.loss), _LOSS_FLOOR)
-            distance = max(distance, abs(run.loss - reference.loss) / allowed)
-        return distance / (1 + 3 * self.noise)
+        distance = max(gap.ratio for gap in self._gaps(run, self._forward_gaps).values())
+        if distance > 1 or not whole_step:
+            return distance
+        return max([distance, *(gap.ratio for gap in self._gaps(run, self._step_gaps).values())])
 
-    def fault(self, run: Run, reference: Run) -> Fault:
+    def is_repeatable(self) -> bool:
+        """False if the model draws random numbers that no seed here reaches."""
+        return self._is_same(self.case)
+
+    def depends_on_draws(self) -> bool:
+        return not self._is_same(self.case._replace(seed=self.case.seed + OTHER_DRAWS[0]))
+
+    def fault(self, run: Run) -> Fault:
         """The first cause in a run that is not close."""
+        if self.distance(run, whole_step=False) > 1:
+            return self._forward_fault(run)
+        if path := run.first_bad_gradient:
+            return Fault(findings.gradient_overflows(path, run.scale), path, is_backward=True)
+        off = [key for key, gap in self._gaps(run, self._step_gaps).items() if gap.ratio > 1]
+        if numbers := [int(str(name)) for kind, name in off if kind == "gradient"]:
+            return self._gradient_fault(run, numbers)
+        name = str(off[0][1])
+        finding = findings.metric_error(name, run.metrics[name], self.reference.metrics[name])
+        return Fault(finding, LOSS)
+
+    def _is_same(self, case: Case) -> bool:
+        return all(gap.ratio < 0.1 for gap in self._forward_gaps(self._rerun(case, 0.0)).values())
+
+    def _forward_gaps(self, run: Run) -> Gaps:
+        return gaps.of_forward_pass(run, self.reference, self._format, self.case.training)
+
+    def _step_gaps(self, run: Run) -> Gaps:
+        return gaps.of_rest_of_step(run, self.reference, self._format, self.case.batch.size)
+
+    def _gaps(self, run: Run, measure: Callable[[Run], Gaps]) -> Gaps:
+        """With room for how far float32 itself moves. That takes runs, so only where it matters."""
+        found = measure(run)
+        if not any(1 < gap.ratio < math.inf for gap in found.values()):
+            return found
+        noise = measure(self._rerun(self.case, 0.0))
+        nudge = _NUDGE_IN_EPSILONS * self._format.epsilon
+        matters = any(gap.allowed < gap.error <= gap.most for gap in found.values())
+        nudged = [measure(self._rerun(self.case, sign * nudge)) for sign in (1, -1) if matters]
+
+        def widened(key: tuple[str, object], gap: Gap) -> Gap:
+            moved = max([0.0, *(other[key].error for other in nudged if key in other)])
+            allowed = min(gap.allowed + _MOVEMENTS_ALLOWED * moved, gap.most)
+            return gap._replace(allowed=allowed + _MOVEMENTS_ALLOWED * noise[key].error)
+
+        return {key: widened(key, gap) if key in noise else gap for key, gap in found.items()}
+
+    def _forward_fault(self, run: Run) -> Fault:
+        expected, limit = self.reference.calls, self._format.largest
         errors = {
-            key: relative_error(
-                call.samples, reference.watcher.calls[key].samples, self._format.largest
-            )
-            for key, call in run.watcher.calls.items()
-            if key in reference.watcher.calls
+            key: relative_error(call.samples, expected[key].samples, limit)
+            for key, call in run.calls.items()
+            if key in expected
         }
-        for key, call in run.watcher.calls.items():
+        for key, call in run.calls.items():
             if call.harmful:
-                return self._at(_origin(call), reference, hidden=False)
+                return self._at(_origin(call), hidden=False)
             # A mask's -Inf is in many a healthy layer, so a constant is not blamed for an error.
             suspects = [event for event in call.inside if event.source != "constant"]
-            if suspects and errors.get(key, 0) > self._outputs:
-                return self._at(suspects[0], reference, hidden=True)
+            if suspects and errors.get(key, 0) > self._allowed.outputs:
+                return self._at(suspects[0], hidden=True)
         if event := findings.origin_of_nonfinite(run):
-            return self._at(event, reference, hidden=False)
-        for event in run.watcher.events:  # The samples can miss a few wrong values.
-            if event.source != "constant":
-                return self._at(event, reference, hidden=True)
+            return self._at(event, hidden=False)
+        suspects = [event for event in run.events if event.source != "constant"]
+        off = [key for key, gap in self._gaps(run, self._forward_gaps).items() if gap.ratio > 1]
+        if off and all(kind == "state" for kind, _ in off):
+            path = str(off[0][1])
+            event = next((event for event in suspects if path in event.touched), None)
+            return Fault(findings.state_error(path, event, self._format), path)
+        if suspects:  # The samples can miss a few wrong values.
+            return self._at(suspects[0], hidden=True)
+        if max(errors.values(), default=0) < self._allowed.outputs and (
+            jump := self._jump_in_backward_pass(run, inner=True)
+        ):
+            return Fault(findings.inner_gradient_error(jump[0]), jump[0], frozenset(jump), True)
+        return self._precision_fault(run, errors)
 
+    def _precision_fault(self, run: Run, errors: dict[tuple[str, int], float]) -> Fault:
         jumps, before = {}, 0.0
         for key, error in errors.items():
             jumps[key], before = min(error, 1.0) - before, min(error, 1.0)
+        if not jumps:
+            return Fault(findings.precision_loss(LOSS, math.inf, self._format, ()), LOSS)
         # The first large jump, since a later one may only amplify it.
-        least = min(self._outputs, max(jumps.values()))
+        least = min(self._allowed.outputs, max(jumps.values()))
         key = next(key for key, jump in jumps.items() if jump >= least)
-        call = run.watcher.calls[key]
-        if call.inside:
-            return self._at(call.inside[0], reference, hidden=True)
-        finding = findings.precision_loss(call.path, errors[key], self._format)
+        call = run.calls[key]
+        # Such as the NaN with which JAX fills the branch of a `where` that is not taken.
+        usual = {(e.path, e.op) for e in self.reference.events if not math.isfinite(e.peak)}
+        if unusual := [event for event in call.inside if (event.path, event.op) not in usual]:
+            return self._at(unusual[0], hidden=True)
+        finding = findings.precision_loss(call.path, errors[key], self._format, self._rows(run))
         return Fault(finding, call.path, call.makers)
 
-    def gradient_fault(self, run: Run, reference: Run, scale: float) -> Fault | None:
-        if path := run.first_bad_gradient:
-            return Fault(findings.gradient_overflows(path), path)
-        # Random draws make the gradients of two runs incomparable.
-        for path in () if self.noise else reference.gradient_peaks:
-            norm = reference.weight_gradient_norms.get(path, 0.0)
-            if norm and (left := run.weight_gradient_norms.get(path, 0.0) / norm) < 0.5:
-                return Fault(findings.gradient_vanishes(path, left, scale), path)
+    def _gradient_fault(self, run: Run, numbers: list[int]) -> Fault:
+        places = {passed.path: place for place, passed in enumerate(run.passes.values())}
+        number = min(numbers, key=lambda n: places.get(run.gradients[n].path, len(places)))
+        found, expected = run.gradients[number], self.reference.gradients[number]
+        norm = float(np.linalg.norm(expected.sketch)) or 1e-30
+        error = float(np.linalg.norm(found.sketch - expected.sketch)) / norm
+        left = float(np.linalg.norm(found.sketch)) / norm
+        jump = self._jump_in_backward_pass(run, inner=False)
+        if not jump or places[jump[1]] > places.get(found.path, len(places)):
+            jump = found.path, found.path
+        finding = findings.gradient_error(found.path, error, left, run.scale)
+        return Fault(finding, jump[0], frozenset([jump[1], found.path]), is_backward=True)
+
+    def _jump_in_backward_pass(self, run: Run, *, inner: bool) -> tuple[str, str] | None:
+        """The layer that first hands on a wrong gradient, and the layer that it hands it to."""
+        before = None
+        for key, passed in run.passes.items():
+            if key in self.reference.passes and not (inner and passed.is_scaled):
+                expected = self.reference.passes[key].sample
+                if relative_error([passed.sample], [expected], math.inf) > self._allowed.change:
+                    return before or passed.path, passed.path
+                before = passed.path
         return None
 
-    def _at(self, event: Event, reference: Run, *, hidden: bool) -> Fault:
-        finding = findings.out_of_range(event, reference, self._format, hidden=hidden)
+    def _rows(self, run: Run) -> tuple[int, ...]:
+        """Those whose outputs are off, against the outputs' usual size."""
+        rows: set[int] = set()
+        for found, expected in zip(run.outputs, self.reference.outputs, strict=False):
+            if found.shape == expected.shape and len(found) == self.case.batch.size:
+                usual = np.linalg.norm(expected) / math.sqrt(len(expected))
+                errors = np.linalg.norm(found - expected, axis=1)
+                rows.update(np.flatnonzero(errors > self._allowed.outputs * usual).tolist())
+        return tuple(sorted(rows))
+
+    def _at(self, event: Event, *, hidden: bool) -> Fault:
+        finding = findings.out_of_range(event, self.reference, self._format, hidden=hidden)
         return Fault(finding, event.path, event.makers)
 
 
 def first_nonfinite(run: Run) -> str | None:
     """The layer in which the first Inf or NaN that left a layer was made."""
-    return next((_origin(call).path for call in run.watcher.calls.values() if call.harmful), None)
+    return next((_origin(call).path for call in run.calls.values() if call.harmful), None)
 
 
 def _origin(call: Call) -> Event:

@@ -4,11 +4,12 @@ import contextlib
 from typing import Any
 
 import keras
+import numpy as np
 
-from kerasmp._internal import keras_private, validation
-from kerasmp.conversion import batches
+from kerasmp._internal import validation
 from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.convert import mixed_or_float32, require_built, require_model
+from kerasmp.conversion.batches import Batches
+from kerasmp.conversion.convert import built_sandbox, mixed_or_float32, require_model
 from kerasmp.diagnosis.examination import Examination
 from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
@@ -24,20 +25,24 @@ def diagnose(
     policy: Policy | str = "mixed_float16",
     batch_size: int = 32,
     max_batches: int | None = None,
+    sample_weight: Any = None,
 ) -> Report:
     """Runs a model under a policy and in float32, says what differs and why, and finds a cure.
 
-    A float32 model is examined as `convert` would leave it, and one that already has the policy as
-    it is. Either way it is left unchanged.
+    It runs inference and the real training step, the model's own if it has one, with the same random
+    draws on both sides. A float32 model is examined as `convert` would leave it, and one that
+    already has the policy as it is. Either way it is left unchanged, and so are its optimizers.
 
     Args:
         model: Any Keras model.
-        x: Arrays, a dict of arrays, a `tf.data.Dataset` or a `PyDataset`.
+        x: As in `fit`: arrays, sparse matrices, a dataset, a `DataLoader` or a generator, or raw
+            data for a KerasHub task. It is read once.
         y: The targets of arrays. With targets and a loss, the gradients are examined too.
         loss: As in `compile`. The compiled loss by default.
         policy: A mixed policy; or "float32", to look only for faults that precision does not cause.
         batch_size: For arrays. Use that of training, since gradients shrink as it grows.
         max_batches: All by default, or 100 of a dataset that does not tell its length.
+        sample_weight: The weights of the samples of arrays, as in `fit`.
 
     Returns:
         A `Report`.
@@ -45,7 +50,6 @@ def diagnose(
     Raises:
         ValueError: If the data is empty or does not fit the model, or if the model has quantized
             or 16-bit weights.
-        NotImplementedError: On JAX and PyTorch.
 
     >>> big = keras.initializers.Constant(300.0)
     >>> model = keras.Sequential([
@@ -59,28 +63,16 @@ def diagnose(
     """
     policy = mixed_or_float32(policy)
     most = None if max_batches is None else validation.count("max_batches", max_batches)
-    data = batches.Batches(
-        require_model(model), x, y, validation.count("batch_size", batch_size), most
-    )
-    first = next(iter(data))
-    loss_function = _loss_function(model, loss, has_targets=first.y is not None)
-    require_built(model, first.x)
+    size = validation.count("batch_size", batch_size)
+    data = Batches(require_model(model), x, y, sample_weight, batch_size=size, most=most)
+    if loss is not None and data.first.y is None:
+        raise ValueError("`loss` needs targets. Pass `y`, or a dataset that yields `(x, y)` pairs.")
+    if loss is not None and not isinstance(model, keras.Model):
+        raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
+    sandbox = built_sandbox(model, data.first, loss)
     assignment = Assignment(model)
-    with contextlib.closing(Progress()) as progress:
+    with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
         try:
-            return Examination(assignment, policy, loss_function, progress).report(data)
+            return Examination(sandbox, assignment, policy.name, data.first, progress).report(data)
         finally:
             assignment.undo()
-
-
-def _loss_function(model: keras.Layer, loss: Any, *, has_targets: bool) -> Any:
-    if loss is not None and not has_targets:
-        raise ValueError("`loss` needs targets. Pass `y`, or a dataset that yields `(x, y)` pairs.")
-    if not isinstance(model, keras.Model):
-        if loss is not None:
-            raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
-        return None
-    has_own = type(model).compute_loss is not keras.Model.compute_loss
-    if has_targets and (loss is not None or model.loss is not None or has_own):
-        return keras_private.loss_function(model, loss)
-    return None

@@ -1,258 +1,209 @@
-"""The course of a diagnosis: float32 first, then the forward pass, then the gradients."""
+"""The course of a diagnosis. For each batch: float32, the forward pass, the rest of the step.
 
+The data is read once. The cure only grows, so it also holds for the batches that came before.
+"""
+
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
-
-import keras
-import numpy as np
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.backend.interface import Tensor
-from kerasmp.conversion import calls, dataflow, layer_paths
+from kerasmp.conversion import probes, wrapping
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch, Batches
-from kerasmp.diagnosis import findings
-from kerasmp.diagnosis.comparator import RunComparator, first_nonfinite
+from kerasmp.conversion.sandbox import Sandbox
+from kerasmp.diagnosis import cases, findings, verdict
+from kerasmp.diagnosis.comparator import OTHER_DRAWS, RunComparator, first_nonfinite
 from kerasmp.diagnosis.existing_policy import ExistingPolicy
-from kerasmp.diagnosis.float32_search import Float32Search, narrow_share
+from kerasmp.diagnosis.findings import FindingList
+from kerasmp.diagnosis.float32_search import Float32Search
+from kerasmp.diagnosis.loss_scales import LossScales
 from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
-from kerasmp.diagnosis.runs import Case, Run, Runner
-from kerasmp.diagnosis.statistics import LayerStatistics, as_numpy
-from kerasmp.policy import Policy
-from kerasmp.scalers.rules import MAX_SCALE, MIN_SCALE
-
-_HEADROOM = 8  # Between the largest scaled gradient seen and the format's largest number.
-_KEPT_CASES = 4  # Those that needed a cure are kept, to check a smaller one against.
+from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf, unit_scale
+from kerasmp.diagnosis.statistics import LayerStatistics
 
 
 class Examination:
-    """One call of `diagnose`."""
+    """One call of `diagnose`. It changes the layers' policies; `assignment` can undo that."""
 
     def __init__(
         self,
+        sandbox: Sandbox,
         assignment: Assignment,
-        policy: Policy,
-        loss: Callable[..., Tensor] | None,
+        policy: str,
+        first: Batch,
         progress: Progress,
     ) -> None:
+        self._sandbox = sandbox
         self._assignment = assignment
         self._policy = policy
         self._progress = progress
-        self._format = formats.FORMATS[policy.compute_dtype]
-        self._runner = Runner(assignment.model, assignment.layers, self._format)
-        self._runner.loss = loss
-        self._comparator = RunComparator(self._format)
+        self._format = formats.FORMATS[policy.removeprefix("mixed_")]
+        self._runner = Runner(sandbox, assignment.layers, self._format, progress.tick)
+        self._existing = ExistingPolicy(assignment, self._format, self._runner)
+        self._scales = LossScales(sandbox.model, self._format)
+        self._found = FindingList()
         self._tally: dict[str, LayerStatistics] = {}
-        self._gradient_peaks: dict[str, float] = {}
         self._first_nonfinite: str | None = None
-        self._notes: list[str] = []
-        self._hard: list[tuple[Case, Run]] = []
-        self._scale: float | None = None
+        self._last: RunComparator | None = None  # Of a case that was sound in float32.
+        self._first_fault: RunComparator | None = None
+        self._fails_in_step = False  # Whether that fault lies behind the forward pass.
+        assignment.set_float32()
+        # As `convert` will, so that the layers are planned as it will plan them.
+        try:
+            self._survey, self._needs_x = probes.survey(sandbox, assignment.layers), False
+        except probes.NeedsBatchError:
+            self._survey, self._needs_x = probes.survey(sandbox, assignment.layers, first), True
+        self._search = Float32Search(assignment, self._survey, policy, self._runner, self._found)
+        self._search.keep = self._existing.kept_by_hand(self._survey.flow)
+        self._cases, self._notes = cases.choose(sandbox, self._survey.flow, first, self._try)
 
     def report(self, data: Batches) -> Report:
-        self._prepare(next(iter(data)))
-        healthy: list[tuple[Case, Run]] = []
-        for case in self._cases(data, "comparing with float32"):
-            if reference := self._forward(case):
-                healthy = [*healthy[:_KEPT_CASES], (case, reference)]
-        self._progress.stage = "making the cure smaller"
-        if self._hard:
-            self._search.prune(self._hard)
-            self._search.round_up()
-        if healthy and self._policy.name != "float32":
-            self._recommend_scale()
-            if self._hard or self._runner.loss:
-                self._confirm(healthy if len(healthy) <= _KEPT_CASES else self._again(data))
-            self._advise(*(self._hard or healthy)[0])
-        found = sorted(self._search.findings, key=lambda finding: not finding.blocking)
+        count = 0
+        for count, batch in enumerate(data, 1):
+            total = data.most if data.length is None else min(data.most, data.length)
+            self._progress.stage = f"batch {count} of {total}"
+            self._examine_batch(batch, count - 1)
+        if count == data.most != data.length:
+            rest = "the data may have more" if data.length is None else f"it has {data.length}"
+            self._notes.append(f"It stopped after {count} batches, and {rest}: see `max_batches`.")
+        cure = self._conclude(self._first_fault or self._last) if self._last else ""
         return Report(
-            model=self._assignment.model.name,
-            policy=self._policy.name,
-            findings=found,
+            model=self._sandbox.model.name,
+            policy=self._policy,
+            findings=self._found.blocking_first(),
             first_nonfinite=self._first_nonfinite,
             keep_float32=[] if self._search.failed else self._search.entries(),
-            loss_scale=self._scale,
+            loss_scale=self._scales.recommended,
             layers=self._tally,
             notes=self._notes,
+            batches=count,
+            cure=cure,
         )
 
-    def _prepare(self, first: Batch) -> None:
-        assignment = self._assignment
-        self._existing = ExistingPolicy(assignment, self._policy)
-        assignment.set_float32()
-        self._flow = dataflow.trace(
-            assignment.model, assignment.layers, dataflow.Probe(assignment.model, first.x)
-        )
-        self._search = self._new_search(self._policy.name, self._comparator)
-        self._search.keep = self._existing.kept_by_hand(self._flow)
-        if first.y is not None and self._runner.loss is None:
-            self._notes.append("There are targets but no loss, so gradients were not examined.")
-
-    def _new_search(self, policy: str, comparator: RunComparator) -> Float32Search:
-        return Float32Search(
-            self._assignment, self._flow, policy, self._runner, comparator, self._progress.tick
-        )
-
-    def _cases(self, data: Batches, stage: str) -> Iterator[Case]:
-        # BatchNormalization computes other things in training; dropout is always off.
-        layers = self._assignment.layers.values()
-        trains = self._runner.loss is not None and any(map(layer_paths.statistics_of, layers))
-        self._modes = [False, True] if trains else [False]
-        for number, batch in enumerate(data):
-            self._progress.stage = f"{stage}, batch {number + 1} of {data.count}"
-            if finding := findings.bad_input(batch, number):
-                self._search.note(finding)
-                batch = _finite_rows(batch)
-            if keras.tree.flatten(batch.x)[0].shape[0] != 0:
-                yield from (Case(batch, training) for training in self._modes)
-
-    def _again(self, data: Batches) -> Iterator[tuple[Case, Run]]:
-        for case in self._cases(data, "confirming"):
-            if not findings.float32_fails(reference := self._in_float32(case)):
-                yield case, reference
-
-    def _in_float32(self, case: Case, tally: dict[str, LayerStatistics] | None = None) -> Run:
-        self._progress.tick()
-        self._assignment.set_float32()
-        scale = 1.0 if case.training == self._modes[-1] else None
-        return self._runner.run(case, limit=self._format.largest, scale=scale, tally=tally)
-
-    def _forward(self, case: Case) -> Run | None:
-        """Examines and cures one case. Returns its float32 run, if that is sound."""
-        search = self._search
-        reference = self._in_float32(
-            case, self._tally if case.training == self._modes[-1] else None
-        )
-        if reference.watcher.narrow_loss_op:
-            search.note(findings.narrow_loss(reference.watcher.narrow_loss_op))
-            self._runner.loss, self._modes = None, [False]
-            reference = self._in_float32(case)
-        if findings.float32_fails(reference):
-            # Again without a limit, or a value that is merely large would take the blame.
-            reference = self._runner.run(case, scale=1.0)
-            if finding := findings.float32_fails(reference):
-                search.note(finding)
-            self._first_nonfinite = self._first_nonfinite or (
-                finding.layer if finding and not reference.finite else None
-            )
-            return None
-        for path, size in reference.gradient_peaks.items():
-            self._gradient_peaks[path] = max(size, self._gradient_peaks.get(path, 0.0))
-        if reference.watcher.saw_random_ops and not self._comparator.noise:
-            self._comparator.noise = self._comparator.distance(self._in_float32(case), reference)
-        if self._policy.name == "float32" or search.failed:
-            return reference
-
-        self._progress.tick()
-        found, existing = self._existing.examine(
-            case, reference, self._flow, self._runner, self._comparator
-        )
-        for finding in found:
-            search.note(finding)
-        run = search.run(case)
-        self._first_nonfinite = self._first_nonfinite or first_nonfinite(existing or run)
-        if self._comparator.distance(run, reference) > 1:
-            search.treat(case, reference, run)
-            self._hard = [*self._hard[: _KEPT_CASES - 1], (case, reference)]
-        return reference
-
-    def _recommend_scale(self) -> None:
-        if self._runner.loss is None:
-            return
-        if self._format is not formats.FLOAT16:
-            self._scale = 1.0
-            return
-        wide = self._search.keep | set(self._assignment.reasons)
-        # A model's output, and so its gradient, is that of its last layer.
-        wide |= {
-            path for path, layer in self._assignment.layers.items() if keras_private.is_graph(layer)
-        }
-        peaks = {path: size for path, size in self._gradient_peaks.items() if path not in wide}
-        room = self._format.largest / _HEADROOM / max([1e-30, *peaks.values()])
-        self._scale = min(max(2.0 ** math.floor(math.log2(room)), MIN_SCALE), MAX_SCALE)
-        for path, size in peaks.items():
-            if size > self._format.largest:
-                self._search.note(findings.gradient_needs_small_scale(path, size, self._scale))
-                break
-        for path in peaks:
-            grads = self._tally[path].gradients
-            if grads.underflow > 0.5 and grads.peak < self._format.smallest_normal:
-                self._search.note(findings.gradient_needs_scale(path, grads.underflow, self._scale))
-                break
-
-    def _confirm(self, cases: Iterator[tuple[Case, Run]] | list[tuple[Case, Run]]) -> None:
-        """Runs the cure on all the data, now with gradients, and adds to it where it must."""
-        search = self._search
+    def _conclude(self, comparator: RunComparator) -> str:
         self._progress.stage = "confirming"
-        for case, reference in cases:
-            while not search.failed:
-                scale = self._scale if reference.gradient_peaks else None
-                run = search.run(case, scale=scale)
-                if self._comparator.distance(run, reference) > 1:
-                    search.keep_more(self._comparator.fault(run, reference), reference)
-                elif scale is None or not (
-                    fault := self._comparator.gradient_fault(run, reference, scale)
-                ):
-                    break
-                elif not (run.first_bad_gradient and self._lower_scale(case, reference, scale)):
-                    search.keep_more(fault, reference)
+        search, found, scales = self._search, self._found, self._scales
+        found.move_to(None)
+        found.extend(scales.findings(self._tally, self._wide()), curable=False)
+        cure, notes = verdict.recommend(search, comparator, scales.converted, found)
+        if not found.has_error:
+            scale_of: ScaleOf | None = scales.converted
+            if self._existing.has_policy:
+                self._assignment.undo()
+                scale_of = scales.as_it_is
+            else:
+                search.assign(set() if found.has_curable else None)
+            if found.has_curable and not self._fails_in_step:
+                scale_of = None  # The forward pass is enough, and compiles much faster.
+            notes += verdict.confirm_compiled(
+                self._assignment, self._runner, comparator, scale_of, found
+            )
+        self._notes = notes + self._notes
+        return verdict.as_call(*cure, self._needs_x) if cure else ""
 
-    def _lower_scale(self, case: Case, reference: Run, scale: float) -> bool:
-        """Tries smaller loss scales, and recommends the first that works. False if none does.
+    def _examine_batch(self, batch: Batch, number: int) -> None:
+        self._found.move_to(number)
+        if finding := findings.bad_input(batch, number):
+            self._found.add(finding, curable=False)
+            batch, rows = cases.finite_rows(batch)
+            self._found.move_to(number, rows)
+            if not rows:
+                return
+        for mode in range(len(self._cases)) if batch.size else ():
+            is_last = mode == len(self._cases) - 1
+            case = self._cases[mode]._replace(batch=batch, seed=number)
+            comparator = self._comparator(case, self._tally if is_last else None)
+            if op := comparator.reference.narrow_loss_op:
+                self._found.add(findings.narrow_loss(op), curable=False)
+                self._cases = [c._replace(with_loss=False, has_step=False) for c in self._cases]
+                comparator = self._comparator(case._replace(with_loss=False, has_step=False))
+            if self._is_sound(comparator) and self._policy != "float32":
+                self._last = comparator
+                self._examine_case(comparator)
 
-        A gradient inside a layer can be larger than any that was seen between layers.
-        """
-        lower = [scale / 16**n for n in (1, 2, 3)] if self._format is formats.FLOAT16 else []
-        for attempt in (max(attempt, MIN_SCALE) for attempt in lower):
-            if not self._comparator.gradient_fault(
-                self._search.run(case, scale=attempt), reference, attempt
-            ):
-                self._scale = attempt
-                return True
+    def _examine_case(self, comparator: RunComparator) -> None:
+        search, case, faults = self._search, comparator.case, self._found.curable_count
+        self._note_unscaled_steps(comparator.reference)
+        search.assign()
+        self._scales.update(comparator.reference, self._wide())
+        if search.failed:
+            return
+        run = search.run(case, self._scales.converted)
+        if self._is_off_by_chance(comparator, run):
+            return
+        found, existing = self._existing.examine(
+            comparator, self._survey.flow, self._scales.as_it_is
+        )
+        self._found.extend(found)
+        self._first_nonfinite = self._first_nonfinite or first_nonfinite(existing or run)
+        is_forward_off = comparator.distance(existing or run, whole_step=False) > 1
+        if comparator.distance(run, whole_step=False) > 1:
+            search.treat(comparator, run, None)
+            self._scales.update(comparator.reference, self._wide())
+            run = search.run(case, self._scales.converted)
+        for _ in self._scales.lowering() if run.first_bad_gradient and run.finite else ():
+            if not (lower := search.run(case, self._scales.converted)).first_bad_gradient:
+                run = lower
+                break
+        if comparator.distance(run) > 1:
+            search.treat(comparator, run, self._scales.converted)
+        if self._first_fault is None and self._found.curable_count > faults:
+            self._first_fault, self._fails_in_step = comparator, not is_forward_off
+
+    def _is_off_by_chance(self, comparator: RunComparator, run: Run) -> bool:
+        """A rounded draw can fall on the other side of a threshold, and drop another sample."""
+        case, has_cause = comparator.case, any(e.source != "constant" for e in run.events)
+        if has_cause or not 1 < comparator.distance(run) < math.inf:
+            return False
+        if not comparator.is_repeatable():
+            note = "Its random draws cannot be repeated, so only large errors would show."
+            self._notes += [] if note in self._notes else [note]
+        if not comparator.depends_on_draws():
+            return False
+        others = (self._comparator(case._replace(seed=case.seed + n)) for n in OTHER_DRAWS)
+        return any(
+            c.distance(self._search.run(c.case, self._scales.converted)) <= 1 for c in others
+        )
+
+    def _is_sound(self, comparator: RunComparator) -> bool:
+        if not findings.float32_fails(comparator.reference):
+            return True
+        # Again without a limit, or a value that is merely large would take the blame.
+        self._assignment.set_float32()
+        reference = self._runner.run(comparator.case, unit_scale, is_reference=True)
+        if finding := findings.float32_fails(reference):
+            self._found.add(finding, curable=False)
+            self._first_nonfinite = self._first_nonfinite or (
+                None if reference.finite else finding.layer
+            )
         return False
 
-    def _advise(self, case: Case, reference: Run) -> None:
-        search = self._search
-        if not (search.keep or search.failed) or not any(f.blocking for f in search.findings):
-            return
-        run = search.run(case)
-        narrow, weighted = narrow_share(self._assignment.layers, self._assignment.reasons)
-        if search.failed:
-            self._notes.append("No choice of float32 layers cures it.")
-        else:
-            losses = (
-                ""
-                if run.loss is None
-                else f"the loss is {run.loss:.4g} (float32: {reference.loss:.4g}), and "
-            )
-            self._notes.append(
-                f"Checked by a run: {losses}{narrow} of the {weighted} layers with weights still "
-                f"compute in {self._format.name}."
-            )
-        if self._format is not formats.FLOAT16:
-            return
-        self._progress.stage = "trying bfloat16"
-        comparator = RunComparator(formats.BFLOAT16)
-        comparator.noise = self._comparator.noise
-        if (
-            comparator.distance(self._new_search("mixed_bfloat16", comparator).run(case), reference)
-            > 1
-        ):
-            return
-        advice = "it has float32's range, and was close on the batch that failed first."
-        if narrow and not search.failed:
-            self._notes.append(f"mixed_bfloat16 needs no list: {advice}")
-        else:
-            message = f"The cure leaves nothing in float16, so only mixed_bfloat16 helps: {advice}"
-            search.note(findings.Finding("needs_bfloat16", None, None, message))
+    def _note_unscaled_steps(self, reference: Run) -> None:
+        unaware = reference.stand_ins.unaware if reference.stand_ins else ()
+        for optimizer in self._sandbox.optimizers:
+            if id(optimizer) in unaware:
+                is_harmful = wrapping.fixed_scale(optimizer) != 1
+                if is_harmful or self._format is formats.FLOAT16:
+                    self._found.add(findings.loss_not_scaled(blocking=is_harmful), curable=False)
 
+    def _comparator(
+        self, case: Case, tally: dict[str, LayerStatistics] | None = None
+    ) -> RunComparator:
+        def run(case: Case, nudge: float, tally: dict[str, LayerStatistics] | None = None) -> Run:
+            self._assignment.set_float32()
+            limit = self._format.largest
+            return self._runner.run(
+                case, unit_scale, is_reference=True, limit=limit, tally=tally, nudge=nudge
+            )
 
-def _finite_rows(batch: Batch) -> Batch:
-    """The batch without its rows of bad data, since the rest can still show other faults."""
-    floats = [np.isfinite(as_numpy(tensor)) for tensor in calls.floats_in(batch)]
-    good = np.all([finite.reshape(len(finite), -1).all(1) for finite in floats], 0)
-    rows = np.flatnonzero(good)
-    return keras.tree.map_structure(
-        lambda t: None if t is None else keras.ops.take(t, rows, axis=0), batch
-    )
+        return RunComparator(case, run(case, 0.0, tally), self._format, functools.cache(run))
+
+    def _try(self, case: Case) -> None:
+        self._runner.probe(case, unit_scale)(contextlib.nullcontext)
+
+    def _wide(self) -> set[str]:
+        """The layers whose gradients are float32. A model's output is that of its last layer."""
+        layers = self._assignment.layers
+        return {p for p in layers if p in self._search.wide or keras_private.is_graph(layers[p])}

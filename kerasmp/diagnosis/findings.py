@@ -2,17 +2,21 @@
 
 import dataclasses
 import math
+import textwrap
+from collections.abc import Iterable, Sequence
 
 import keras
 import numpy as np
 
-from kerasmp._internal import formats, validation
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import inspector
 from kerasmp.conversion import calls
 from kerasmp.conversion.batches import Batch
+from kerasmp.conversion.mending import Failure
+from kerasmp.diagnosis.range_watcher import LOSS, Event
 from kerasmp.diagnosis.runs import Run
-from kerasmp.diagnosis.statistics import as_numpy
-from kerasmp.diagnosis.watcher import LOSS, Event
 
+_ERRORS = "dtype_error", "regularizer"
 _SINGULAR_AT_ZERO = ("Rsqrt", "RealDiv", "Reciprocal", "Log")
 
 
@@ -23,9 +27,11 @@ class Finding:
     Args:
         kind: A word for programs, such as "activation_overflow".
         layer: The layer's path, or None where no layer is at fault.
-        op: The TensorFlow op, or None where no single one is.
+        op: The op, by TensorFlow's name on every backend, or None where no single one is.
         message: What happens there, and what helps.
         blocking: False for a risk that does no harm on this data, or that kerasmp's defaults avoid.
+        batch: The first batch that shows it, from 0. None if it is about all the data.
+        rows: The rows of that batch that show it, if it lies in single ones.
 
     >>> Finding("bad_input", None, None, "`x` holds a NaN.").blocking
     True
@@ -36,20 +42,66 @@ class Finding:
     op: str | None
     message: str
     blocking: bool = True
+    batch: int | None = None
+    rows: tuple[int, ...] = ()
+
+
+class FindingList:
+    """One finding for each kind and layer, with the batch that was current when it first came."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, str | None], Finding] = {}
+        self._batch: int | None = None
+        self._rows: Sequence[int] | None = None
+        self._incurable: set[tuple[str, str | None]] = set()
+
+    @property
+    def curable_count(self) -> int:
+        """The blocking findings against which `convert` can help."""
+        return sum(f.blocking and key not in self._incurable for key, f in self._found.items())
+
+    @property
+    def has_curable(self) -> bool:
+        return self.curable_count > 0
+
+    @property
+    def has_error(self) -> bool:
+        """Whether the model raises under the policy."""
+        return any(f.blocking and f.kind in _ERRORS for f in self._found.values())
+
+    def move_to(self, batch: int | None, rows: Sequence[int] | None = None) -> None:
+        """`rows` are those of the user's batch that are examined, if not all."""
+        self._batch, self._rows = batch, rows
+
+    def add(self, finding: Finding, *, curable: bool = True) -> None:
+        key = finding.kind, finding.layer
+        if key not in self._found or finding.blocking > self._found[key].blocking:
+            rows = tuple(self._rows[row] for row in finding.rows) if self._rows else finding.rows
+            batch = self._batch if finding.batch is None else finding.batch
+            self._found[key] = dataclasses.replace(finding, batch=batch, rows=rows)
+            self._incurable.update([] if curable else [key])
+
+    def extend(self, findings: Iterable[Finding], *, curable: bool = True) -> None:
+        for finding in findings:
+            self.add(finding, curable=curable)
+
+    def blocking_first(self) -> list[Finding]:
+        return sorted(self._found.values(), key=lambda finding: not finding.blocking)
 
 
 def bad_input(batch: Batch, number: int) -> Finding | None:
-    for name, part in batch._asdict().items():
+    counts, rows = {}, set()
+    for name, part in batch.parts.items():
         for tensor in calls.floats_in(part):
-            bad = ~np.isfinite(as_numpy(tensor))
-            if bad.any():
-                where = f"first in sample {np.argwhere(bad)[0][0]}" if bad.ndim else "a scalar"
-                message = (
-                    f"`{name}` holds {bad.sum()} NaN or Inf value(s) in batch {number} ({where}). "
-                    "No dtype can help: clean the data."
-                )
-                return Finding("bad_input", None, None, message)
-    return None
+            if (bad := ~np.isfinite(inspector.as_numpy(tensor))).any():
+                counts[name] = counts.get(name, 0) + int(bad.sum())
+                rows.update(np.nonzero(bad)[0].tolist() if bad.ndim else ())
+    if not counts:
+        return None
+    held = " and ".join(f"`{name}` holds {count}" for name, count in counts.items())
+    where = f"first in sample {min(rows)}" if rows else "a scalar"
+    message = f"{held} NaN or Inf value(s) in batch {number} ({where}). No dtype can help: "
+    return Finding("bad_input", None, None, message + "clean the data.", rows=tuple(sorted(rows)))
 
 
 def float32_fails(reference: Run) -> Finding | None:
@@ -60,7 +112,7 @@ def float32_fails(reference: Run) -> Finding | None:
             f"{op or 'The model'} gives Inf or NaN in float32 too, so precision is not the cause. "
             "Look for a log or root of a negative number, a division by zero, or bad weights."
         )
-        return Finding("float32_nan", layer, op, message)
+        return Finding("float32_nan", layer, op, message, rows=event.rows if event else ())
     if reference.first_bad_gradient:
         message = (
             "The loss is finite, but this gradient is Inf or NaN in float32 too. Look for an "
@@ -77,13 +129,13 @@ def origin_of_nonfinite(run: Run) -> Event | None:
 
 def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden: bool) -> Finding:
     """The finding for an op whose result left the range. If `hidden`, the layer's did not."""
-    reached = [e for e in reference.watcher.events if event.path in e.touched]
+    reached = [e for e in reference.events if event.path in e.touched]
     twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or reached
     size = max((e.peak for e in twins if math.isfinite(e.peak)), default=None)
     beyond = f"beyond {format.name}'s largest number, {format.largest:,.6g}"
     if size:
         beyond = f"{size:,.0f}, {beyond}" if size < 1e8 else f"{size:.3g}, {beyond}"
-    tiny = reference.watcher.tiny_constants.get(event.path)
+    tiny = reference.tiny_constants.get(event.path)
     if tiny and (size is None or event.op in _SINGULAR_AT_ZERO):
         kind = "constant_out_of_range"
         message = f"The constant {tiny:.3g} rounds to 0, and {event.op} then gives Inf or NaN."
@@ -109,15 +161,69 @@ def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden
             message += " It becomes Inf, and the op then gives NaN, as 0 * Inf does."
     if hidden:
         message += " The layer's output is still finite, but wrong."
-    return Finding(kind, event.path, event.op, message)
+    return Finding(kind, event.path, event.op, message, rows=event.rows)
 
 
-def precision_loss(path: str, error: float, format: formats.Format) -> Finding:
+def precision_loss(
+    path: str, error: float, format: formats.Format, rows: tuple[int, ...]
+) -> Finding:
     message = (
         f"Nothing overflows, but the result is {error:.1%} off float32's from here on: "
         f"{format.name} has too few digits for it, or its values underflow."
     )
-    return Finding("precision_loss", path, None, message)
+    return Finding("precision_loss", path, None, message, rows=rows)
+
+
+def state_error(path: str, event: Event | None, format: formats.Format) -> Finding:
+    cause = f"{event.op} overflows" if event else f"it has too few digits in {format.name}"
+    message = f"Its outputs are right, but what it writes into its own state is not: {cause}."
+    return Finding("state_error", path, event.op if event else None, message)
+
+
+def metric_error(name: str, found: float, expected: float) -> Finding:
+    message = f"The metric {name!r} reads {found:.4g}, and {expected:.4g} in float32."
+    return Finding("metric_error", None, None, message)
+
+
+def raises(error: Exception) -> str:
+    first_line = keras_private.plain_message(error).partition("\n")[0].rstrip(".")
+    return f"it raises {type(error).__name__}: {textwrap.shorten(first_line, 240)}."
+
+
+def fails(failure: Failure, format: formats.Format, *, blocking: bool) -> Finding:
+    if failure.error is None:
+        what = "It adds a 16-bit loss, which can overflow, and which TensorFlow cannot add up."
+    else:
+        what = f"In {format.name} {raises(failure.error)}"
+    cause = {
+        "call": "Look for a float32 constant or `dtype`, or an op with no 16-bit kernel here.",
+        "step": "The loss or the `train_step` computes with its 16-bit result.",
+        "remat": "Under `RematScope`, Keras repeats the call in the backward pass without the "
+        "policy. Make the model outside that scope to have 16 bits.",
+        "loss": "Cast its operands to float32.",
+    }[failure.cause]
+    moved = validation.listed(failure.moved)
+    cure = f"It works with {moved} in float32" + ("." if blocking else ", as `convert` leaves it.")
+    return Finding("dtype_error", failure.path, None, f"{what} {cause} {cure}", blocking)
+
+
+def compiled_differs(what: str) -> Finding:
+    message = (
+        f"Op by op the model is close to float32. But compiled, as `fit` runs it, {what} "
+        "Compile it with `jit_compile=False`."
+    )
+    return Finding("compiled_differs", None, None, message)
+
+
+def loss_not_scaled(*, blocking: bool) -> Finding:
+    effect = "so small gradients can round to 0; it was examined without a loss scale"
+    if blocking:
+        effect = "but its optimizer divides the gradients by the scale, so it barely learns"
+    message = (
+        f"The `train_step` does not call `scale_loss`, {effect}. "
+        "Take the gradients of `optimizer.scale_loss(loss)`."
+    )
+    return Finding("loss_not_scaled", None, None, message, blocking)
 
 
 def narrow_loss(op: str) -> Finding:
@@ -133,8 +239,8 @@ def rounded_ids(
 ) -> Finding | None:
     for tensor in calls.floats_in(batch.x) if carriers else ():
         ids, rounded = (
-            as_numpy(tensor),
-            as_numpy(keras.ops.cast(tensor, format.name)).astype(np.float32),
+            inspector.as_numpy(tensor),
+            inspector.as_numpy(keras.ops.cast(tensor, format.name)).astype(np.float32),
         )
         wrong = (ids == np.round(ids)) & (rounded != ids)
         if wrong.any():
@@ -143,7 +249,8 @@ def rounded_ids(
                 f"turns {ids[wrong][0]:.0f} into {rounded[wrong][0]:.0f}. Feed them as integers, "
                 "or use `kerasmp.convert`, which keeps those layers in float32."
             )
-            return Finding("ids_rounded", carriers[-1], "Cast", message, blocking)
+            rows = tuple(np.unique(np.nonzero(wrong)[0]).tolist())
+            return Finding("ids_rounded", carriers[-1], "Cast", message, blocking, rows=rows)
     return None
 
 
@@ -164,13 +271,25 @@ def gradient_needs_scale(path: str, share: float, scale: float) -> Finding:
     return Finding("gradient_underflow", path, None, message, blocking=False)
 
 
-def gradient_overflows(path: str) -> Finding:
-    message = "Its gradient is Inf or NaN at every loss scale tried, and finite in float32."
+def gradient_overflows(path: str, scale: float) -> Finding:
+    message = f"Its gradient is finite in float32, but Inf or NaN at a loss scale of {scale:,g}."
     return Finding("gradient_overflow", path, None, message)
 
 
-def gradient_vanishes(path: str, left: float, scale: float) -> Finding:
+def gradient_error(path: str, error: float, left: float, scale: float) -> Finding:
+    if left < 0.05:
+        message = f"Only {left:.0%} of its weights' gradient is left at a loss scale of {scale:,g}."
+        return Finding("gradient_underflow", path, None, message)
     message = (
-        f"Only {left:.0%} of its weights' gradient is left, even at a loss scale of {scale:g}."
+        f"Its weights' gradient is {error:.0%} off float32's at a loss scale of {scale:,g}, more "
+        "than rounding the input explains. A long sum in 16 bits does this, or an underflow."
     )
-    return Finding("gradient_underflow", path, None, message)
+    return Finding("gradient_error", path, None, message)
+
+
+def inner_gradient_error(path: str) -> Finding:
+    message = (
+        "The loss is off because a gradient that it is computed from goes wrong here, as in a "
+        "gradient penalty. No loss scale protects such an inner gradient."
+    )
+    return Finding("gradient_error", path, None, message)

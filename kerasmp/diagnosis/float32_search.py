@@ -1,113 +1,148 @@
 """Searches for a small set of layers that must stay in float32. Every claim is checked by a run."""
 
 import collections
+import contextlib
+import dataclasses
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
-from kerasmp._internal import keras_private
-from kerasmp.backend import backend
-from kerasmp.conversion import layer_paths
+from kerasmp._internal import formats, keras_private
+from kerasmp.conversion import mending, plan
 from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.dataflow import Flow
+from kerasmp.conversion.probes import Survey
+from kerasmp.diagnosis import findings
 from kerasmp.diagnosis.comparator import Fault, RunComparator
-from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.runs import Case, Run, Runner
+from kerasmp.diagnosis.findings import FindingList
+from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf
 
 _PRUNING_RUNS = 20
 
 
 class Float32Search:
-    """Grows `keep` until the runs are close to float32, and then shrinks it as far as it can."""
+    """Grows `keep` until a case's runs are close to float32, and gives back what is not needed.
+
+    Attributes:
+        wide: All the layers that were float32 in the last run: `keep`, and `convert`'s own choice.
+    """
 
     def __init__(
         self,
         assignment: Assignment,
-        flow: Flow,
+        survey: Survey,
         policy: str,
         runner: Runner,
-        comparator: RunComparator,
-        tick: Callable[[], None],
+        found: FindingList,
     ) -> None:
+        self.policy = policy
         self.keep: set[str] = set()
-        self.findings: list[Finding] = []
+        self.wide: set[str] = set()
         self.failed = False
         self._assignment = assignment
         self._layers = assignment.layers
-        self._flow = flow
-        self._policy = policy
+        self._survey = survey
         self._runner = runner
-        self._comparator = comparator
-        self._tick = tick
+        self._found = found
         self._certain: set[str] = set()  # They hold activations that float32 shows to be too large.
         self._guess_size = 1
-        self._mended: dict[tuple[frozenset[str], bool], dict[str, str]] = {}
+        self._failures: dict[str, tuple[mending.Failure, int]] = {}  # With the case's number.
+        self._mended: dict[frozenset[str], plan.Reasons] = {}
+        self._always_mended: plan.Reasons = {}  # They fail whatever the other layers' policies.
 
-    def run(self, case: Case, keep: set[str] | None = None, scale: float | None = None) -> Run:
-        """A run of the model as `convert` would leave it."""
-        self._tick()
+    def for_policy(self, policy: str) -> "Float32Search":
+        return Float32Search(self._assignment, self._survey, policy, self._runner, FindingList())
+
+    def assign(self, keep: set[str] | None = None) -> None:
+        """Gives the layers the policies that `convert` would, as far as they are known yet."""
         keep = self.keep if keep is None else keep
-        self._assignment.set_mixed(self._policy, self._flow, keep)
-        key = frozenset(keep), case.training
-        if key not in self._mended:
-            with backend.inspector().harmless(self._assignment.model), self._assignment.mending():
-                keras_private.call(self._assignment.model, case.batch.x, case.training)
-            self._mended[key] = dict(self._assignment.reasons)
-        self._assignment.keep_in_float32(self._mended[key])
-        return self._runner.run(case, scale=scale)
+        self._assignment.set_mixed(self.policy, self._survey.flow, keep)
+        self._assignment.keep_in_float32(
+            self._always_mended | self._mended.get(frozenset(keep), {})
+        )
+        self.wide = set(self._assignment.reasons)
 
-    def treat(self, case: Case, reference: Run, run: Run) -> Run:
-        """Adds to `keep` until the forward pass is close, starting from `run`, which is not."""
-        while self._comparator.distance(run, reference) > 1 and self.keep_more(
-            self._comparator.fault(run, reference), reference
-        ):
-            run = self.run(case)
-        return run
+    def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
+        keep = self.keep if keep is None else keep
+        self.assign(keep)
+        with contextlib.suppress(Exception):  # If it is not the policy's, it is raised again below.
+            run = self._runner.run(case, scale_of)
+            if not (run.adds_narrow_loss or self._runner.has_remat):
+                return run
+        probe = self._runner.probe(case, scale_of)
+        for failure in mending.mend(self._assignment, self._survey.flow, [probe]):
+            self._failures.setdefault(failure.path, (failure, case.seed))
+            if failure.moved == [failure.path] or failure.cause == "remat":
+                self._always_mended |= dict.fromkeys(failure.moved, "needs float32")
+        self._mended[frozenset(keep)] = dict(self._assignment.reasons)
+        self.wide = set(self._assignment.reasons)
+        return self._runner.run(case, scale_of)
 
-    def keep_more(self, fault: Fault, reference: Run) -> bool:
-        """Takes the mildest step that is left against a fault. False if there is none."""
-        self.note(fault.finding)
-        for attempt in self._attempts(fault, reference):
-            if new := self._still_narrow(attempt):
-                self.keep |= new
-                return True
-        self.failed = True
-        return False
+    def treat(self, comparator: RunComparator, run: Run, scale_of: ScaleOf | None) -> None:
+        """Cures a run that is not close: its whole step, or without `scale_of` its forward pass."""
 
-    def note(self, finding: Finding) -> None:
-        if not any((f.kind, f.layer) == (finding.kind, finding.layer) for f in self.findings):
-            self.findings.append(finding)
+        def distance(run: Run) -> float:
+            return comparator.distance(run, whole_step=scale_of is not None)
 
-    def prune(self, cases: Sequence[tuple[Case, Run]]) -> None:
+        before, self._guess_size = set(self.keep), 1
+        while distance(run) > 1:
+            fault = comparator.fault(run)
+            self._found.add(fault.finding)
+            attempts = map(self._still_narrow, self._attempts(fault, comparator.reference))
+            if not (new := next(filter(None, attempts), None)):
+                self.failed = True
+                return
+            self.keep |= new
+            run = self.run(comparator.case, scale_of)
+        allowed = min(1.0, max(0.25, 1.5 * distance(run)))
+        self._prune(
+            self.keep - before,
+            lambda keep: distance(self.run(comparator.case, scale_of, keep)) <= allowed,
+        )
+        self.assign()
+
+    def finish(self, case: Case, scale_of: ScaleOf) -> None:
+        """Completes `keep`, also with the layers that raise where `convert` would not see it."""
+        self._round_up()
+        if not self._failures:
+            return
+        self.run(case, scale_of)
+        self._assignment.set_mixed(self.policy, self._survey.flow, self.keep)
+        mending.mend(self._assignment, self._survey.flow, self._survey.probes)
+        unseen = self.wide - set(self._assignment.reasons)
+        self.keep |= unseen
+        format = formats.FORMATS[self.policy.removeprefix("mixed_")]
+        for path, (failure, batch) in self._failures.items():
+            blocking = not unseen.isdisjoint(failure.moved)
+            is_penalty = failure.cause == "loss" and self._layers[path].activity_regularizer
+            if blocking or (path in self._always_mended and not is_penalty):
+                finding = findings.fails(failure, format, blocking=blocking)
+                self._found.add(dataclasses.replace(finding, batch=batch))
+
+    def narrow_share(self) -> tuple[int, int]:
+        """How many of the layers with weights compute in 16 bits, and how many there are."""
+        weighted = {p for p, layer in self._layers.items() if keras_private.own_weights(layer)}
+        return len(weighted - self.wide - self.keep), len(weighted)
+
+    def _prune(self, new: set[str], is_close: Callable[[set[str]], bool]) -> None:
         """Gives back to 16 bits what the cure does not need: by class, the heaviest first."""
         by_class = collections.defaultdict(list)
         for path in self._layers:
-            if path in self.keep - self._certain:
+            if path in new - self._certain and len(new) > 1:
                 by_class[type(self._layers[path])].append(path)
-        if self.failed or not by_class or len(self.keep) == 1:
-            return
-
-        def distance(keep: set[str]) -> float:
-            return max(
-                self._comparator.distance(self.run(case, keep), reference)
-                for case, reference in cases
-            )
-
-        allowed = min(1.0, max(0.25, 1.5 * distance(self.keep)))
         total = self._size(list(self._layers))
         queue = collections.deque(sorted(by_class.values(), key=self._size, reverse=True))
         for _ in range(_PRUNING_RUNS):
             if not queue:
                 break
             group = queue.popleft()
-            if distance(self.keep - set(group)) <= allowed:
+            if is_close(self.keep - set(group)):
                 self.keep -= set(group)
             # Many runs are not worth spending on many layers that hold next to no weights.
             elif len(group) > 1 and (len(group) <= 4 or self._size(group) > total / 100):
                 queue.extend([group[len(group) // 2 :], group[: len(group) // 2]])
 
-    def round_up(self) -> None:
+    def _round_up(self) -> None:
         """Completes a numbered series that is mostly kept and costs little, such as norms.
 
         That shortens the list, and spares the rest of them an overflow on other data.
@@ -142,17 +177,17 @@ class Float32Search:
         def kind(event_path: str, op: str) -> tuple[type, str]:
             return type(self._runner.operations.get(event_path)), op
 
-        events = reference.watcher.events if fault.finding.op else []
+        events = reference.events if fault.finding.op else []
         kinds = {kind(e.path, e.op) for e in events if fault.path in e.touched}
         alike = [e for e in events if kind(e.path, e.op) in kinds]
         self._certain.update(p for e in alike if e.source != "constant" for p in e.touched)
         yield {fault.path}.union(*(event.touched for event in alike))
         yield fault.makers
         # Nothing points anywhere: take the layers that ran last before it, twice as many each time.
-        order = [path for path, _ in reference.watcher.calls]
+        order = [path for path, _ in reference.calls]
         place = order.index(fault.path) if fault.path in order else len(order)
         nearest = [*reversed(order[:place]), *order[place:]]
-        if fault.finding.kind.startswith("gradient"):  # Gradients come from the other side.
+        if fault.is_backward:  # Gradients come from the other side.
             nearest = [*order[place:], *reversed(order[:place])]
         narrow = [path for path in dict.fromkeys(nearest) if self._still_narrow([path])]
         self._guess_size *= 2
@@ -164,16 +199,10 @@ class Float32Search:
         return {
             path
             for path, layer in layers.items()
-            if path not in self._assignment.reasons
+            if path not in self.wide
             and (keras_private.casts_inputs(layer) or not keras_private.is_graph(layer))
         }
 
     def _size(self, group: list[str]) -> int:
         weights = [w for path in group for w in keras_private.own_weights(self._layers[path])]
         return sum(math.prod(weight.shape) for weight in weights)
-
-
-def narrow_share(layers: layer_paths.Layers, float32: Iterable[str]) -> tuple[int, int]:
-    """How many of the layers with weights compute in 16 bits, and how many there are."""
-    weighted = {path for path, layer in layers.items() if keras_private.own_weights(layer)}
-    return len(weighted - set(float32)), len(weighted)

@@ -1,6 +1,5 @@
 """A report, given as its `to_dict()`, for a terminal, a browser and a picture."""
 
-import json
 import math
 import textwrap
 from html import escape
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasmp._internal import formats, plotting, tables
+from kerasmp._internal import formats, plotting, tables, validation
 
 Plain = dict[str, Any]
 
@@ -101,20 +100,26 @@ def figure(report: Plain) -> Any:
 
 def _headline(report: Plain) -> str:
     verdict = "is safe" if report["ok"] else "is NOT safe"
-    return f"{report['model']} {verdict} under {report['policy']} on this data."
+    batches = f"{report['batches']} batch{'es' * (report['batches'] != 1)}"
+    return f"{report['model']} {verdict} under {report['policy']} on this data ({batches})."
 
 
 def _title(finding: Plain) -> str:
     where = f" in {finding['layer']}" if finding["layer"] else ""
     op = f" ({finding['op']})" if finding["op"] else ""
-    return f"{'' if finding['blocking'] else 'Remark: '}{finding['kind']}{where}{op}"
+    return (
+        f"{'' if finding['blocking'] else 'Remark: '}{finding['kind']}{where}{op}{_place(finding)}"
+    )
+
+
+def _place(finding: Plain) -> str:
+    rows = validation.listed(map(str, finding["rows"]))
+    rows = f", row{'s' * (len(finding['rows']) > 1)} {rows}" if rows else ""
+    return "" if finding["batch"] is None else f": batch {finding['batch']}{rows}"
 
 
 def _cure(report: Plain) -> list[str]:
-    if not report["keep_float32"] or report["ok"]:
-        return []
-    entries = [f"    {json.dumps(entry, ensure_ascii=False)}," for entry in report["keep_float32"]]
-    return [f'kerasmp.convert(model, "{report["policy"]}", keep_float32=[', *entries, "])"]
+    return report["cure"].split("\n") if report["cure"] else []
 
 
 def _remarks(report: Plain) -> list[str]:

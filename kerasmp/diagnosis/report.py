@@ -22,6 +22,8 @@ class Report:
         loss_scale: The recommended scale, where there is a loss.
         layers: The statistics of each layer's activations and gradients, by path.
         notes: How the cure fared, and what was not examined.
+        batches: How many batches were examined. A note says so if the data may have more.
+        cure: The `convert` call that is recommended, as source code; empty if none is.
 
     >>> import keras, kerasmp
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -37,6 +39,8 @@ class Report:
     loss_scale: float | None
     layers: dict[str, LayerStatistics]
     notes: list[str]
+    batches: int = 0
+    cure: str = ""
 
     @property
     def ok(self) -> bool:
@@ -46,7 +50,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain values, for JSON."""
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        plain["findings"] = [dataclasses.asdict(finding) for finding in self.findings]
+        plain["findings"] = [dataclasses.asdict(f) | {"rows": list(f.rows)} for f in self.findings]
         plain["layers"] = {
             path: {
                 "activations": layer.activations.to_dict(),

@@ -1,168 +1,282 @@
-"""One watched run of a model on a batch: forward, through the loss and, if asked, backward."""
+"""One run of a model on a batch, forward or a whole training step, and what is kept of it."""
 
 import contextlib
 import dataclasses
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
-from kerasmp.conversion import calls, layer_paths
+from kerasmp.backend import backend, inspector
+from kerasmp.backend.interface import Gradient, Tensor, Variable
+from kerasmp.conversion import calls, layer_paths, probes
 from kerasmp.conversion.batches import Batch
+from kerasmp.conversion.dataflow import Probe
+from kerasmp.conversion.sandbox import Sandbox
+from kerasmp.conversion.stand_ins import StandIns
 from kerasmp.diagnosis import statistics
+from kerasmp.diagnosis.range_watcher import LOSS, Call, Event, RangeWatcher
 from kerasmp.diagnosis.statistics import LayerStatistics
-from kerasmp.diagnosis.watcher import LOSS, Event, Watcher
-from kerasmp.step import gradients
-from kerasmp.step.forms import Branching
+from kerasmp.diagnosis.taps import LayerTaps, Pass
 
-_OUTPUT_SAMPLE = 2**16
+ScaleOf = Callable[[Optimizer], float]
 
 
 class Case(NamedTuple):
-    """A batch, and the mode in which the model is called on it."""
+    """A batch, and how the model is run on it."""
 
     batch: Batch
     training: bool
+    seed: int
+    with_loss: bool  # In a forward pass.
+    has_step: bool  # Whether `train_step` can be run on it,
+    needs_step: bool  # and whether a forward pass cannot stand in for that.
+
+
+class WeightGradient(NamedTuple):
+    """One weight's unscaled gradient, as an optimizer got it."""
+
+    path: str
+    update: int  # The number of that `apply` call in the step.
+    sketch: np.ndarray
+    peak: float
+    size: int
+
+
+class StateChange(NamedTuple):
+    """What a run wrote into one variable."""
+
+    path: str
+    sketch: np.ndarray  # Of the change.
+    size: float  # The norm of the value.
+    is_autocast: bool
 
 
 @dataclasses.dataclass
 class Run:
-    """What is kept of one run."""
+    """What is kept of one run. A compiled one has only the first five."""
 
-    watcher: Watcher
     outputs: list[np.ndarray]
-    loss: float | None
-    finite: bool  # The outputs and the loss.
-    at_the_end: list[Event]  # Those that reach the outputs or the loss.
-    # By layer, in the order of the backward pass, and unscaled.
-    gradient_peaks: dict[str, float] = dataclasses.field(default_factory=dict)
-    weight_gradient_norms: dict[str, float] = dataclasses.field(default_factory=dict)
-    first_bad_gradient: str | None = None
+    losses: dict[str, float]
+    metrics: dict[str, float]
+    state: dict[int, StateChange]
+    gradients: list[WeightGradient]
+    stand_ins: StandIns | None = None
+    scale: float = 1.0
+    calls: dict[tuple[str, int], Call] = dataclasses.field(default_factory=dict)
+    events: list[Event] = dataclasses.field(default_factory=list)
+    at_the_end: list[Event] = dataclasses.field(default_factory=list)  # Of the outputs and losses.
+    passes: dict[tuple[str, int], Pass] = dataclasses.field(default_factory=dict)
+    tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
+    narrow_loss_op: str | None = None
+    adds_narrow_loss: bool = False
+
+    @property
+    def finite(self) -> bool:
+        """Of the outputs and the losses. A mask's -Inf may be an output of a sub-model."""
+        is_sound = all((output < math.inf).all() for output in self.outputs)
+        return is_sound and all(map(math.isfinite, self.losses.values()))
+
+    @property
+    def first_bad_gradient(self) -> str | None:
+        """The layer that spoils a weight's gradient, if one is not finite."""
+        bad = [grad.path for grad in self.gradients if not math.isfinite(grad.peak)]
+        before = LOSS
+        for passed in self.passes.values() if bad else ():
+            # A bad gradient at a layer's output was made by the layer that it left just before.
+            if not math.isfinite(passed.peak):
+                return before
+            if passed.path in bad:
+                return passed.path
+            before = passed.path
+        return bad[0] if bad else None
 
 
 class Runner:
     """Runs a model under whatever policies its layers have at that moment."""
 
     def __init__(
-        self, model: keras.Layer, layers: layer_paths.Layers, format: formats.Format
+        self,
+        sandbox: Sandbox,
+        layers: layer_paths.Layers,
+        format: formats.Format,
+        tick: Callable[[], None],
     ) -> None:
-        self.loss: Callable[..., Tensor] | None = None
+        self.has_remat = any(map(keras_private.is_rematerialized, layers.values()))
         self.operations: dict[str, keras.Operation] = dict(layers)
         for path, layer in layers.items():
             prefix = "" if path == layer_paths.ROOT else f"{path}/"
             for node in keras_private.operation_nodes(layer):
                 self.operations[layer_paths.unique(prefix + node.name, self.operations)] = node
-        self._model = model
+        self._sandbox = sandbox
         self._layers = layers
         self._format = format
+        self._tick = tick
+        self._owned = {path: _variables_of(layer) for path, layer in layers.items()}
+        self._before: dict[int, np.ndarray] = {}
+        self._written: dict[int, Variable] = {}
 
     def run(
         self,
         case: Case,
+        scale_of: ScaleOf | None = None,
         *,
+        is_reference: bool = False,
         limit: float = math.inf,
-        scale: float | None = None,
         tally: dict[str, LayerStatistics] | None = None,
+        nudge: float = 0.0,
     ) -> Run:
-        """With a `scale`, takes the gradients too. With a `tally`, adds the statistics to it."""
-        x, y, sample_weight = case.batch
-        watcher, backward = Watcher(self.operations, limit), _Backward(self._format, tally)
-        with_gradients = scale is not None and self.loss is not None
-        tape = backend.inspector().gradient_tape()
+        """The training step, if the case has one and there is a `scale_of`; else the forward pass.
 
-        def on_output(path: str, tensor: Tensor) -> Tensor:
-            if tally is not None:
-                tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
-            return backward.tap(path, tensor) if with_gradients else tensor
+        Only a reference, which must come first, is searched for the variables that it writes.
+        """
+        self._tick()
+        gradients, scales = list[WeightGradient](), [1.0]
 
-        watcher.on_output = on_output
-        watcher.mark_inputs(case.batch)
-        with (
-            backend.inspector().harmless(self._model),
-            tape if with_gradients else contextlib.nullcontext(),
-        ):
-            with (
-                calls.hooked(self.operations, watcher.on_call),
-                backend.inspector().watching_ops(watcher.on_op),
-            ):
-                outputs = keras_private.call(self._model, x, case.training)
-                watcher.stack.append(LOSS)
-                loss = self.loss and self.loss(x, y, outputs, sample_weight, case.training)
-            scaled = formats.to_float32(loss) * scale if with_gradients else None
+        def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
+            scales.append(scale)
+            with watcher.paused():
+                for path, grad in self._unscaled(pairs, scale):
+                    gradients.append(_weight_gradient(path, len(scales), grad))
 
-        ends = calls.floats_in([outputs, loss])
-        run = Run(
-            watcher,
-            [statistics.sample(tensor, _OUTPUT_SAMPLE) for tensor in calls.floats_in(outputs)],
-            None if loss is None else float(keras.ops.sum(formats.to_float32(loss))),
-            all(math.isfinite(statistics.peak(tensor)) for tensor in ends),
-            watcher.events_of(ends),
+        stand_ins = (
+            StandIns(scale_of or unit_scale, on_gradients) if _steps(case, scale_of) else None
         )
-        if with_gradients and run.finite and scale is not None:
-            backward.finish(run, tape, scaled, scale, self._layers)
-        return run
+        taps = LayerTaps(self._layers, self._format, stand_ins, tally, nudge, not case.training)
+        state = self._sandbox.state if is_reference else list(self._written.values())
+        for variable in state:
+            if id(variable) not in self._before:
+                self._before[id(variable)] = statistics.sketch(backend.read(variable))
+        with (
+            self._sandbox.entered(case.seed, stand_ins),
+            inspector.op_by_op(),
+            inspector.exact_float32() if is_reference else contextlib.nullcontext(),
+        ):
+            watcher = RangeWatcher(self.operations, limit, case.batch.size, taps)
+            watcher.mark_inputs(case.batch.data)
+            with watcher.watching():
+                _, losses, logs = self._execute(case, stand_ins)
+            changes = self._changes(state, map(backend.read, state))
+            numbers = _numbers(losses, logs)
+        return Run(
+            watcher.outputs,
+            *numbers,
+            changes,
+            gradients,
+            stand_ins,
+            max(scales[1:], default=1.0),
+            watcher.calls,
+            watcher.events,
+            watcher.reaching_outputs + watcher.events_of([losses, logs]),
+            taps.passes,
+            watcher.tiny_constants,
+            None if case.needs_step else watcher.narrow_loss_op,
+            watcher.adds_narrow_loss,
+        )
 
+    def run_compiled(self, case: Case, scale_of: ScaleOf | None) -> Run:
+        """The same as one program, whose inside cannot be seen."""
+        state, places = list(self._written.values()), list[tuple[str, int]]()
 
-class _Backward:
-    """Notes each gradient as it passes, so that none outlives its use."""
+        def program(data: Any) -> Any:
+            grads = list[Tensor]()
+            places.clear()
 
-    def __init__(self, format: formats.Format, tally: dict[str, LayerStatistics] | None) -> None:
-        self._format = format
-        self._tally = tally
-        self._passed: list[tuple[tuple[str, int], float]] = []
-        self._taps: dict[str, int] = defaultdict(int)
+            def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
+                update = len(places)
+                for path, grad in self._unscaled(pairs, scale):
+                    places.append((path, update))
+                    grads.append(grad)
 
-    def tap(self, path: str, tensor: Tensor) -> Tensor:
-        key = path, self._taps[path]
-        self._taps[path] += 1
+            stand_ins = StandIns(scale_of or unit_scale, on_gradients)
+            with stand_ins.replacing(self._sandbox.optimizers):
+                steps = _steps(case, scale_of)
+                given = case._replace(batch=Batch(data))
+                outputs, losses, logs = self._execute(given, stand_ins if steps else None)
+            # What `scale_loss` was given may belong to an inner trace. The logs have the loss too.
+            return outputs, [] if steps else losses, logs, grads, [backend.read(v) for v in state]
 
-        def note(grad: Any) -> Any:
-            values = backend.values_of(grad)
-            self._passed.append((key, statistics.peak(values)))
-            if self._tally is not None:
-                self._tally[path].gradients.add(values, self._format)
-            return grad
-
-        tapped = backend.inspector().with_gradient_hook(tensor, note)
-        # Cross-entropy reads the logits, so a softmax's own output gets no gradient.
-        if (logits := keras_private.logits_of(tensor)) is not None:
-            keras_private.attach_logits(
-                tapped, backend.inspector().with_gradient_hook(logits, note)
+        with self._sandbox.entered(case.seed):
+            variables = self._sandbox.variables
+            results = inspector.run_compiled(program, case.batch.data, variables)
+            outputs, losses, logs, grads, values = results
+            return Run(
+                [statistics.sample_of_rows(t, case.batch.size) for t in calls.floats_in(outputs)],
+                *_numbers(losses, logs),
+                self._changes(state, values),
+                [_weight_gradient(*place, grad) for place, grad in zip(places, grads, strict=True)],
             )
-        return tapped
 
-    def finish(
-        self, run: Run, tape: Any, loss: Tensor, scale: float, layers: layer_paths.Layers
-    ) -> None:
-        weights = {
-            path: [
-                backend.inspector().differentiable(w)
-                for w in keras_private.own_weights(layer)
-                if w.trainable
-            ]
-            for path, layer in layers.items()
+    def probe(self, case: Case, scale_of: ScaleOf | None) -> Probe:
+        """The same run for `mending`, which watches it in its own way."""
+        stand_ins = StandIns() if _steps(case, scale_of) else None
+        return probes.in_sandbox(self._sandbox, lambda: self._execute(case, stand_ins), stand_ins)
+
+    def _execute(self, case: Case, stand_ins: StandIns | None) -> tuple[Any, list[Tensor], Any]:
+        """The outputs, the losses and the logs."""
+        if stand_ins:
+            return [], stand_ins.losses, self._sandbox.train(case.batch) or {}
+        outputs, loss = self._sandbox.forward(case.batch, case.training, case.with_loss)
+        return outputs, [] if loss is None else [loss], {}
+
+    def _unscaled(self, pairs: list[tuple[Gradient, Any]], scale: float) -> Any:
+        owners = {
+            id(keras_private.storage(variable)): path
+            for path, variables in self._owned.items()
+            for variable in variables
         }
-        grads = tape.gradient(loss, weights)
-        of_weights = {}
-        for path, own in grads.items():
-            if values := [backend.summed_rows(grad) for grad in own if grad is not None]:
-                of_weights[path] = float(np.max([statistics.peak(value) for value in values]))
-                norms = gradients.norms(list(map(formats.to_float32, values)), scale, Branching())
-                run.weight_gradient_norms[path] = float(gradients.global_norm(norms))
+        for grad, variable in pairs:
+            if grad is not None:
+                path = owners.get(id(keras_private.storage(variable)), layer_paths.ROOT)
+                yield path, backend.dense(grad) / scale
 
-        # A bad gradient at a layer's output was made by the layer that the pass left just before.
-        suspects, before = [], LOSS
-        for (path, _), size in self._passed:
-            suspects += [(before, size), (path, of_weights.get(path, 0.0))]
-            worst = np.max([size, of_weights.get(path, 0.0)]) / scale
-            run.gradient_peaks[path] = float(np.max([run.gradient_peaks.get(path, 0.0), worst]))
-            before = path
-        suspects += list(of_weights.items())
-        if not all(map(math.isfinite, of_weights.values())):
-            run.first_bad_gradient = next(p for p, size in suspects if not math.isfinite(size))
+    def _changes(self, variables: list[Variable], values: Any) -> dict[int, StateChange]:
+        owners = {id(v): path for path, variables in self._owned.items() for v in variables}
+        changes = {}
+        for variable, value in zip(variables, values, strict=True):
+            key, after = id(variable), statistics.sketch(value)
+            if key in self._written or not np.array_equal(after, self._before[key], True):
+                self._written[key] = variable
+                changes[key] = StateChange(
+                    owners.get(key, layer_paths.ROOT),
+                    after - np.nan_to_num(self._before[key], posinf=0, neginf=0),
+                    float(np.linalg.norm(after)),
+                    keras_private.is_autocast(variable),
+                )
+        return changes
+
+
+def _steps(case: Case, scale_of: ScaleOf | None) -> bool:
+    return case.needs_step or (case.has_step and scale_of is not None)
+
+
+def unit_scale(_: Optimizer) -> float:
+    return 1.0
+
+
+def _variables_of(layer: keras.Layer) -> list[Variable]:
+    attributes = keras_private.own_attributes(layer).values()
+    held = [v for a in attributes for v in (a if isinstance(a, list) else [a])]
+    return [*filter(backend.is_variable, held), *keras_private.own_weights(layer)]
+
+
+def _weight_gradient(path: str, update: int, grad: Tensor) -> WeightGradient:
+    size = math.prod(grad.shape)
+    return WeightGradient(path, update, statistics.sketch(grad), statistics.peak(grad), size)
+
+
+def _numbers(losses: list[Tensor], logs: Any) -> tuple[dict[str, float], dict[str, float]]:
+    """The losses and the metrics. A logged value counts as a loss if its name says so."""
+
+    def total(value: Any) -> float:
+        return float(np.sum(inspector.as_numpy(value) if inspector.is_dense(value) else value))
+
+    logged = logs.items() if isinstance(logs, dict) else ()
+    numbers = {str(name): total(v) for name, v in logged if calls.is_float(v) or type(v) is float}
+    found = {f"#{number}": total(loss) for number, loss in enumerate(losses)}
+    found |= {name: value for name, value in numbers.items() if "loss" in name}
+    return found, {name: value for name, value in numbers.items() if name not in found}

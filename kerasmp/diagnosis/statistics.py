@@ -1,4 +1,4 @@
-"""What is kept of a tensor: its peak, a small sample, and a histogram of its exponents."""
+"""What is kept of a tensor: its peak, a sample or a sketch, and a histogram of its exponents."""
 
 import dataclasses
 import functools
@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from kerasmp._internal.formats import Format
-from kerasmp.backend import backend
+from kerasmp.backend import inspector
 from kerasmp.backend.interface import Tensor
 
-
-def as_numpy(tensor: Tensor) -> np.ndarray:
-    return backend.inspector().as_numpy(tensor)
+_SKETCH = 4093  # A prime, so that no layer's width lines up with it.
+_ROW_SAMPLES = 2**16
 
 
 def peak(tensor: Tensor) -> float:
@@ -22,7 +21,7 @@ def peak(tensor: Tensor) -> float:
 
     Floats without their sign are ordered as their bits are, and NumPy is slow on 16-bit floats.
     """
-    values = as_numpy(tensor)
+    values = inspector.as_numpy(tensor)
     if not values.size:
         return 0.0
     size = values.dtype.itemsize
@@ -33,8 +32,42 @@ def peak(tensor: Tensor) -> float:
 
 def sample(tensor: Tensor, most: int) -> np.ndarray:
     """Values from the same places of any tensor of this size."""
-    flat = as_numpy(tensor).reshape(-1)
+    flat = inspector.as_numpy(tensor).reshape(-1)
     return (flat if flat.size <= most else flat[_places(flat.size, most)]).astype(np.float64)
+
+
+def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
+    """A matrix with a sample of each of the batch's rows, or with one row if it has none."""
+    values = inspector.as_numpy(tensor)
+    values = values.reshape(rows if values.shape[:1] == (rows,) else 1, -1)
+    most, size = max(_ROW_SAMPLES // len(values), 1), values.shape[1]
+    found = (values if size <= most else values[:, _places(size, most)]).astype(np.float64)
+    if not peak(tensor) < math.inf:  # The sample must not miss that.
+        found[:, 0] = np.where((values < math.inf).all(1), found[:, 0], math.nan)
+    return found
+
+
+def rows_beyond(tensor: Tensor, limit: float, rows: int) -> tuple[int, ...]:
+    """The batch's rows in which a magnitude is above the limit, or not finite."""
+    values = inspector.as_numpy(tensor)
+    if not values.ndim or len(values) % rows:
+        return ()
+    sizes = np.abs(values.astype(np.float32, copy=False)).reshape(rows, -1).max(1)
+    return tuple(np.flatnonzero(~(np.isfinite(sizes) & (sizes <= limit))).tolist())
+
+
+def sketch(tensor: Tensor) -> np.ndarray:
+    """A short vector to which every value adds, with a fixed random sign.
+
+    The distance between two sketches is that between their tensors, within a few percent.
+    """
+    flat = inspector.as_numpy(tensor).reshape(-1).astype(np.float32, copy=False)
+    if not (rows := flat.size // _SKETCH):
+        return flat.astype(np.float64)
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), rows)
+    folded = (signs @ flat[: rows * _SKETCH].reshape(rows, _SKETCH)).astype(np.float64)
+    folded[: flat.size % _SKETCH] += flat[rows * _SKETCH :]
+    return folded
 
 
 @functools.lru_cache(maxsize=64)
@@ -90,7 +123,7 @@ class Distribution:
         return max(self.max, -self.min, 0.0)
 
     def add(self, tensor: Tensor, format: Format) -> None:
-        flat = as_numpy(tensor).reshape(-1)
+        flat = inspector.as_numpy(tensor).reshape(-1)
         # In pieces, so that the temporary arrays stay small beside the tensor.
         for start in range(0, flat.size, 2**18):
             piece = flat[start : start + 2**18].astype(np.float32, copy=False)

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 from kerasmp._internal import keras_private
+from kerasmp.conversion.batches import Batch
 from tests.helpers import fit, mlp, regression
 
 Adam = keras.optimizers.Adam
@@ -76,14 +77,11 @@ def test_a_models_structure():
     assert len(keras_private.sublayers(inner)) == 3
     assert "Square" in [type(node).__name__ for node in keras_private.operation_nodes(model)]
     assert set(keras_private.symbolic_inputs(model)) == {"a", "b"}
-    operation, (logits,) = keras_private.producer(*keras_private.symbolic_outputs(model))
-    assert (type(operation).__name__, logits.shape) == ("Softmax", (None, 3))
     holders = {
         k for k, v in keras_private.own_attributes(block).items() if v in (block.norm, block.parts)
     }
     assert holders == {"norm", "parts"}
-    assert keras_private.build_shape(block) == (None, 8)
-    assert [keras_private.draws_random_numbers(x) for x in (block, block.drop)] == [False, True]
+    assert keras_private.build_shapes(block) == {"shape": (None, 8)}
     assert keras_private.default_name(layers.LayerNormalization) == "layer_normalization"
 
 
@@ -95,7 +93,10 @@ def test_a_layers_state():
         "moving_mean",
         "moving_variance",
     ]
-    assert (len(keras_private.own_weights(norm)), len(keras_private.own_losses(norm))) == (4, 1)
+    assert list(map(keras_private.is_autocast, keras_private.own_weights(norm))) == [False] * 4
+    with keras_private.keeping_losses(norm):
+        assert norm.losses == []
+    assert len(norm.losses) == 1
     keras_private.set_policy(norm, keras.DTypePolicy("mixed_float16"))
     assert keras.backend.standardize_dtype(norm(ops.ones((2, 2))).dtype) == "float16"
 
@@ -126,9 +127,8 @@ def test_compiled_state():
     model = mlp("sgd", loss_weights=3.0)
     ones = ops.ones((1, 1))
     for loss, expected in [(None, 12), ("mae", 2)]:
-        assert (
-            float(keras_private.loss_function(model, loss)(None, ones, 3 * ones, None, False))
-            == expected
-        )
-    keras_private.replace_optimizer(model, Adam())
+        with keras_private.patched(model, **keras_private.compiled_afresh(model, loss)):
+            found = keras_private.compute_loss(model, Batch((ones, ones)), 3 * ones, False)
+        assert (float(found), model._compile_loss.built) == (expected, False)
+    keras_private.replace_optimizer(model, "optimizer", Adam())
     assert model.get_compile_config()["optimizer"]["class_name"] == "Adam"

@@ -1,14 +1,13 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 import kerasmp
 from kerasmp._internal import keras_private
 from kerasmp.conversion import layer_paths
 from tests.conversion import zoo
-from tests.helpers import assert_close, assert_same, fit, mlp, regression, values
+from tests.helpers import assert_close, assert_same, fit, mlp, numpy, regression, strict_add, values
 
 
 def dtypes(model):
@@ -56,7 +55,7 @@ def test_an_application_converts_with_its_preprocessing_left_alone():
     kinds = {type(layer_paths.of(model)[path]).__name__ for path in wide(model)}
     assert kinds == {"Rescaling", "Activation"}
     assert len(wide(model)) == 2
-    assert model(np.zeros((1, 32, 32, 3))).dtype == tf.float32
+    assert model.outputs[0].dtype == "float32"
 
 
 def test_only_the_real_last_layer_of_a_subclassed_model_stays_float32():
@@ -86,7 +85,7 @@ def test_a_float16_softmax_is_warned_of_and_convert_gives_the_true_loss():
 def test_a_float_id_reaches_its_own_row(policy, built_under):
     kerasmp.set_global_policy(built_under)
     model, x = zoo.float_ids()
-    assert float(kerasmp.convert(model, policy)(x)[0, 0]) == 2909 % 16
+    assert numpy(kerasmp.convert(model, policy)(x))[0, 0] == 2909 % 16
 
 
 def test_a_model_built_in_16_bits_converts_to_true_float32():
@@ -128,15 +127,15 @@ def test_keep_float32_takes_names_paths_patterns_and_classes(entry, kept):
     model, x = zoo.subclassed()
     kerasmp.convert(model, "mixed_float16", keep_float32=[entry], x=x)
     assert wide(model) == kept | {"head"}
-    assert np.isfinite(model(x, training=True)).all()
+    assert np.isfinite(numpy(model(x, training=True))).all()
 
 
 class Caching(keras.Layer):
     def build(self, shape):
-        self.offset = tf.ones(shape[-1], self.compute_dtype)
+        self.offset = ops.ones(shape[-1], self.compute_dtype)
 
     def call(self, x):
-        return tf.add(x, self.offset)
+        return strict_add(x, self.offset)
 
 
 def test_layers_that_cannot_run_in_16_bits_stay_float32():
@@ -150,8 +149,8 @@ def test_layers_that_cannot_run_in_16_bits_stay_float32():
 
 class Fussy(keras.Layer):
     def call(self, x):
-        if x.dtype != "float32":
-            raise RuntimeError("no")
+        if self.compute_dtype != "float32":
+            raise KeyboardInterrupt
         return x
 
 
@@ -160,7 +159,7 @@ def test_a_conversion_that_fails_leaves_the_model_as_it_was():
     model = keras.Sequential([keras.Input((4,)), first, Fussy(), layers.Dense(1, name="out")])
     model.compile("sgd", "mse")
     before, optimizer = dtypes(model), model.optimizer
-    with pytest.raises(RuntimeError):
+    with pytest.raises(KeyboardInterrupt):
         kerasmp.convert(model, "mixed_float16")
     with pytest.raises(ValueError, match='Did you mean "out"'):
         kerasmp.convert(model, "mixed_float16", keep_float32=["outt"])
@@ -186,7 +185,7 @@ def test_a_subclassed_model_that_cannot_take_zeros_asks_for_x():
             self.dense = layers.Dense(2)
 
         def call(self, ids):
-            return self.dense(tf.one_hot(ids, 4))
+            return self.dense(ops.take(ops.eye(4), ops.bitwise_and(ids, 3), axis=0))
 
     model, ids = Lookup(), np.array([1, 2, 3])
     with pytest.raises(ValueError, match="not built"):

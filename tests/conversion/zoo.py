@@ -2,13 +2,14 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers, ops
+
+from tests.helpers import BACKEND, strict_add
 
 
 @keras.saving.register_keras_serializable("tests")
 class Block(keras.Layer):
-    """Its raw `+` fails unless both sides have one dtype."""
+    """Its sum fails unless both sides have one dtype."""
 
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -20,7 +21,7 @@ class Block(keras.Layer):
             layer.build(shape)
 
     def call(self, x):
-        return tf.add(x, self.drop(self.parts[1](self.parts[0](self.norm(x)))))
+        return strict_add(x, self.drop(self.parts[1](self.parts[0](self.norm(x)))))
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -91,7 +92,8 @@ def preprocessed():
     return keras.Sequential([keras.Input((6, 6, 1)), *stack]), x
 
 
-ALL = [sequential, subclassed, nested_and_shared, recurrent, attention, preprocessed]
+ALL = [sequential, subclassed, nested_and_shared, recurrent, preprocessed]
+ALL += [attention] if BACKEND != "jax" else []  # On a CPU, JAX has no float16 kernel for it.
 
 
 def float_ids():

@@ -1,16 +1,16 @@
+import itertools
 import json
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 import kerasmp
 from kerasmp.conversion import layer_paths
 from kerasmp.diagnosis import progress
 from tests.conversion import zoo
-from tests.helpers import assert_same, fit, mlp, regression, values
+from tests.helpers import assert_same, fit, mlp, numpy, regression, values
 
 X = zoo.normal(16, 4)
 
@@ -30,9 +30,9 @@ def found(report):
 
 
 def assert_cured(model, x, report):
-    expected = np.asarray(kerasmp.convert(model, "float32")(x))
+    expected = numpy(kerasmp.convert(model, "float32")(x))
     kerasmp.convert(model, report.policy, keep_float32=report.keep_float32)
-    assert np.linalg.norm(model(x) - expected) <= 0.02 * np.linalg.norm(expected)
+    assert np.linalg.norm(numpy(model(x)) - expected) <= 0.02 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -226,11 +226,6 @@ def test_it_says_when_only_bfloat16_helps():
     assert kerasmp.diagnose(model, X, policy="mixed_bfloat16").ok
 
 
-def test_a_model_that_draws_random_numbers_is_not_blamed_for_them():
-    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), dtype=x.dtype))
-    assert kerasmp.diagnose(chain(dense(1, "a"), noise), X, X[:, :2], loss="mse").ok
-
-
 class Pairs(keras.utils.PyDataset):
     def __init__(self, x, y):
         super().__init__()
@@ -247,7 +242,7 @@ class Pairs(keras.utils.PyDataset):
     "source",
     [
         lambda x, y: (x, y),
-        lambda x, y: (tf.data.Dataset.from_tensor_slices((x, y)).batch(2).repeat(),),
+        lambda x, y: (itertools.cycle(Pairs(x, y)[i] for i in range(8)),),
         lambda x, y: (Pairs(x, y),),
     ],
 )
@@ -297,7 +292,6 @@ def test_the_model_is_left_as_it_was(raises):
     assert_same(state, before)
     assert model.train_function is function
     assert model.get_config()["layers"][1]["config"]["dtype"]["config"]["name"] == "mixed_bfloat16"
-    assert not tf.config.functions_run_eagerly()
     assert not any("call" in vars(layer) for layer in layer_paths.of(model).values())
     model.train_function = None
     assert fit(model, X, X[:, :3]) == fit(twin, X, X[:, :3])

@@ -132,7 +132,7 @@ class JaxBackend(interface.Backend):
             )
 
         def wrapped_step(state: Any, data: Any) -> tuple[Any, Any]:
-            groups = _state_variables(model)
+            groups = private.state_variables(model)
 
             def run() -> Any:
                 nonlocal state
@@ -176,7 +176,7 @@ _jitted = functools.cache(jax.jit)
 
 
 def _reading(model: keras.Model, state: Any, function: Callable[[], T]) -> T:
-    token = _LAST_STATE.set(_mapping([_optimizer_variables(model)], [state[2]]))
+    token = _LAST_STATE.set(_mapping([getattr(model.optimizer, "variables", [])], [state[2]]))
     try:
         return function()
     finally:
@@ -192,16 +192,6 @@ def _sync_running_fit(variable: Variable) -> None:
             f"{variable.path} has no value here, because `fit` holds the state. In a callback, "
             "reach the optimizer through `self.model`; in `train_step`, through a `StatelessScope`."
         )
-
-
-def _optimizer_variables(model: keras.Model) -> list[Variable]:
-    return [] if model.optimizer is None else model.optimizer.variables
-
-
-def _state_variables(model: keras.Model) -> list[list[Variable]]:
-    """The variables behind the four lists of a `train_step`'s state."""
-    weights = [model.trainable_variables, model.non_trainable_variables]
-    return [*weights, _optimizer_variables(model), model.metrics_variables]
 
 
 def _mapping(groups: Sequence[Sequence[Variable]], state: Sequence[Any]) -> dict[int, Tensor]:

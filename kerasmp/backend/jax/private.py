@@ -1,11 +1,14 @@
 """Every use of a private name of JAX, or of Keras's JAX trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import keras
 from jax._src import core
+from jax._src.interpreters import pxla
+
+from kerasmp.backend.jax import small_ops
 
 _GROUPS = (
     "trainable_variables",
@@ -36,6 +39,55 @@ def _traces_of_this_function() -> list[Any]:
     return traces
 
 
+def state_variables(model: keras.Model) -> list[list[keras.Variable]]:
+    """The variables behind the four lists of a `train_step`'s state."""
+    weights = [model.trainable_variables, model.non_trainable_variables]
+    return [*weights, getattr(model.optimizer, "variables", []), model.metrics_variables]
+
+
 def keep_state(model: keras.Model, state: Sequence[Any]) -> None:
     """Hands `fit` the state of its last step, as it would take it from `train_function`."""
     model._jax_state = dict(zip(_GROUPS, state, strict=True))
+
+
+# Takes a primitive's name, its parameters, its arguments and its results.
+PrimitiveWatcher = Callable[[str, dict[str, Any], Sequence[Any], Sequence[Any]], None]
+
+
+def watching_primitives(watch: PrimitiveWatcher = lambda *_: None) -> Any:
+    """A context manager. Inside another such, it takes that one's place."""
+    trace = current_trace()
+    parent = trace.parent_trace if isinstance(trace, _WatchingTrace) else trace
+    return core.set_current_trace(_WatchingTrace(parent, watch))
+
+
+class _WatchingTrace(core.EvalTrace):
+    """Hands each primitive on to the trace that was current. `jax.grad` stacks its own on top."""
+
+    def __init__(self, parent: Any, watch: PrimitiveWatcher) -> None:
+        super().__init__()
+        self.parent_trace = parent
+        self._watch = watch
+        self._sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        with core.set_current_trace(self.parent_trace):
+            is_computing = self.parent_trace is core.eval_trace
+            if is_computing and (computed := small_ops.compute(primitive, args, params)):
+                # Unlike `jax.device_put`, this keeps a weak type, and takes a tenth of the time.
+                devices = list(self._sharding.device_set)
+                result = pxla.batched_device_put(computed[0], self._sharding, [computed[1]], devices, False)
+            else:
+                result = primitive.bind(*args, **params)
+            outputs = result if primitive.multiple_results else [result]
+            self._watch(primitive.name, params, args, outputs)
+        return result
+
+    def process_call(self, primitive: Any, function: Any, args: Any, params: Any, /) -> Any:
+        with core.set_current_trace(self):
+            return function.call_wrapped(*args)
+
+    def process_custom_jvp_call(self, primitive: Any, function: Any, *rest: Any, **_: Any) -> Any:
+        return self.process_call(primitive, function, rest[-1], None)
+
+    process_custom_vjp_call = process_custom_jvp_call

@@ -15,7 +15,6 @@ from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.tensorflow import kernels, private, programs, replicas
 from kerasmp.backend.tensorflow.event_file import TensorFlowEventFile
-from kerasmp.backend.tensorflow.inspector import TensorFlowInspector
 from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 
 
@@ -158,7 +157,8 @@ class TensorFlowBackend(interface.Backend):
             return tf.function(functools.partial(run), autograph=False).get_concrete_function()
         if not model.built:
             x = keras.utils.unpack_x_y_sample_weight(data)[0]
-            with contextlib.suppress(NotImplementedError), _INSPECTOR.harmless(model):
+            mapping = [(variable, private.local(variable)) for variable in model.variables]
+            with contextlib.suppress(NotImplementedError), keras.StatelessScope(mapping):
                 keras_private.call(model, x, training=False)
         return run
 
@@ -177,9 +177,5 @@ class TensorFlowBackend(interface.Backend):
     def event_file(self, folder: str) -> TensorFlowEventFile:
         return TensorFlowEventFile(folder)
 
-    def inspector(self) -> TensorFlowInspector:
-        return _INSPECTOR
 
-
-_INSPECTOR = TensorFlowInspector()
 BACKEND = TensorFlowBackend()

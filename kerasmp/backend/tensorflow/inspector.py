@@ -1,34 +1,39 @@
 """Looks inside a model while TensorFlow runs or traces it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasmp.backend.inspection import Inspector, OpWatcher
+from kerasmp._internal import keras_private
+from kerasmp.backend import inspection
+from kerasmp.backend.inspection import Context, OpWatcher
 from kerasmp.backend.tensorflow import private
+
+# The outputs that hold results. The others are reserved space, which may hold anything.
+_RESULTS = {"FusedBatchNorm": 3, "CudnnRNN": 3, "Empty": 0}
 
 
 @final
-class TensorFlowInspector(Inspector):
-    dtype_errors = (TypeError, ValueError, tf.errors.OpError)
-
+class TensorFlowInspector(inspection.Inspector):
     def is_dense(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor)
 
+    def has_values(self, tensor: Any) -> bool:
+        return not tf.is_symbolic_tensor(tensor)
+
     def as_tensor(self, value: Any) -> Any:
-        if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
-            return value
-        tensor = tf.convert_to_tensor(value)
-        return tf.cast(tensor, tf.float32) if tensor.dtype == tf.float64 else tensor
+        value = keras_private.as_sparse(value, "tf")
+        if not isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor):
+            value = tf.convert_to_tensor(np.asarray(value))
+        return tf.cast(value, tf.float32) if value.dtype == tf.float64 else value
 
     def as_numpy(self, tensor: Any) -> np.ndarray:
-        return np.asarray(
-            tensor if tensor.shape.rank else tensor.numpy()
-        )  # A bfloat16 scalar must.
+        # A bfloat16 scalar cannot be read without `numpy`.
+        return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 
     def tensor_id(self, tensor: Any) -> int:
         return private.tensor_id(tensor)
@@ -36,40 +41,59 @@ class TensorFlowInspector(Inspector):
     def identity(self, tensor: Any) -> Any:
         return tf.identity(tensor)
 
-    def is_dataset(self, value: Any) -> bool:
-        return isinstance(value, tf.data.Dataset)
+    def with_gradient_hook(self, tensor: Any, hook: Callable[[Any], None]) -> Any:
+        return private.with_gradient_hook(tensor, hook)
 
-    def dataset_length(self, dataset: Any) -> int | None:
-        return int(dataset.cardinality()) if dataset.cardinality() >= 0 else None
+    def watching_ops(self, watch: OpWatcher) -> Context:
+        def on_op(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+            results = _RESULTS.get(op.rstrip("V23"), len(outputs))
+            watch(op, keras.tree.flatten(list(inputs)), outputs[:results])
 
-    def watching_ops(self, watch: OpWatcher) -> contextlib.AbstractContextManager[None]:
-        return private.watching_ops(watch)
+        return private.watching_ops(on_op)
 
     @contextlib.contextmanager
-    def harmless(self, model: keras.Layer) -> Iterator[None]:
-        # A nested `tf.function` would hide its layers and reuse old traces. TensorFlow has only
-        # this one switch against that, for the whole process.
+    def op_by_op(self) -> Iterator[None]:
+        # TensorFlow has only this one switch, for the whole process.
         was_eager = tf.config.functions_run_eagerly()
-        mapping = [(variable, private.local(variable)) for variable in model.variables]
         tf.config.run_functions_eagerly(True)
         try:
-            with keras.StatelessScope(mapping, collect_losses=True), np.errstate(over="ignore"):
-                yield
+            yield
         finally:
             tf.config.run_functions_eagerly(was_eager)
+
+    @contextlib.contextmanager
+    def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for variable in variables:
+                own = private.local(variable)
+                if own is not keras_private.storage(variable):  # One replica stands for all.
+                    stack.enter_context(keras_private.stored_in(variable, own))
+                # The value shares the variable's memory until one of them is written.
+                stack.callback(own.assign, own.value(), read_value=False)
+            yield
+
+    @contextlib.contextmanager
+    def drawing(self, seed: int) -> Iterator[None]:
+        with private.stateless_draws(seed), private.float32_draws():
+            yield
+
+    @contextlib.contextmanager
+    def exact_float32(self) -> Iterator[None]:
+        was_on = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_on)
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         specs = keras.tree.map_structure(_spec, inputs)
         tf.function(lambda x: function(x), autograph=False).get_concrete_function(specs)
 
-    def gradient_tape(self) -> tf.GradientTape:
-        return tf.GradientTape()
-
-    def differentiable(self, variable: Any) -> tf.Variable:
-        return private.local(variable)
-
-    def with_gradient_hook(self, tensor: Any, hook: Callable[[Any], Any]) -> Any:
-        return private.with_gradient_hook(tensor, hook)
+    def run_compiled(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> Any:
+        return tf.function(lambda data: function(data), jit_compile=True)(data)
 
 
 def _spec(tensor: keras.KerasTensor) -> tf.TypeSpec:
@@ -78,3 +102,6 @@ def _spec(tensor: keras.KerasTensor) -> tf.TypeSpec:
     if getattr(tensor, "ragged", False):
         return tf.RaggedTensorSpec(tensor.shape, tensor.dtype)
     return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+INSPECTOR = TensorFlowInspector()

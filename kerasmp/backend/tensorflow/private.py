@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,13 +11,19 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.distribute import values as distributed
-from tensorflow.python.eager import lift_to_graph, record
+from tensorflow.python.eager import context, lift_to_graph, record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import config, op_callbacks
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import (
+    control_flow_util,
+    gen_random_ops,
+    gen_stateless_random_ops_v2,
+    nn_ops,
+)
 from tensorflow.python.types import core
 
-from kerasmp._internal import keras_private
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import inspection
 from kerasmp.backend.inspection import OpWatcher
 
 # Variables
@@ -129,11 +136,16 @@ def tensor_id(tensor: tf.Tensor) -> int:
     return tensor._id if hasattr(tensor, "numpy") else id(tensor)
 
 
-def with_gradient_hook(tensor: tf.Tensor, hook: Callable[[Any], Any]) -> tf.Tensor:
+def with_gradient_hook(tensor: tf.Tensor, hook: Callable[[Any], None]) -> tf.Tensor:
     """Unlike with `tf.custom_gradient`, the tape keeps no tensor alive for it."""
+
+    def backward(grad: Any) -> list[Any]:
+        hook(grad)
+        return [grad]
+
     with record.stop_recording():
         twin = tf.identity(tensor)
-    record.record_operation("Hook", [twin], [tensor], lambda grad: [hook(grad)])
+    record.record_operation("Hook", [twin], [tensor], backward)
     return twin
 
 
@@ -147,3 +159,59 @@ def watching_ops(watch: OpWatcher) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+# Random numbers
+
+
+@contextlib.contextmanager
+def stateless_draws(seed: int) -> Iterator[None]:
+    """Gives the common stateful samplers the seeds `[seed, 0]`, `[seed, 1]` and so on.
+
+    Their own state lies in cached kernels, where it can be neither read nor put back.
+    """
+    seeds = ([seed, count] for count in itertools.count())
+    random = tf.random
+
+    def floats(sampler: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda shape, dtype, **_: sampler(shape, next(seeds), dtype=dtype)
+
+    def integers(shape: Any, minval: Any, maxval: Any, **_: Any) -> Any:
+        return random.stateless_uniform(shape, next(seeds), minval, maxval, minval.dtype)
+
+    def shuffle(value: Any, **_: Any) -> Any:
+        return random.experimental.stateless_shuffle(value, next(seeds))
+
+    samplers = {
+        "random_uniform": floats(random.stateless_uniform),
+        "random_standard_normal": floats(random.stateless_normal),
+        "truncated_normal": floats(random.stateless_truncated_normal),
+        "random_uniform_int": integers,
+        "random_shuffle": shuffle,
+    }
+    # Each sampler would also take a seed from the context, which moves that on.
+    with (
+        keras_private.patched(gen_random_ops, **samplers),
+        keras_private.patched(context.context(), _internal_operation_seed=lambda: 0),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def float32_draws() -> Iterator[None]:
+    def dropout(x: Any, rate: Any, noise_shape: Any, uniform_sampler: Any, **kwargs: Any) -> Any:
+        # A rounded draw would fall on the other side of the rate now and then.
+        def sampler(shape: Any, dtype: Any) -> Any:
+            is_kept = uniform_sampler(shape=shape, dtype=tf.float32) >= tf.cast(rate, tf.float32)
+            return tf.cast(is_kept, dtype)
+
+        is_narrow = formats.is_16_bit(getattr(x, "dtype", None))
+        return original(x, rate, noise_shape, sampler if is_narrow else uniform_sampler, **kwargs)
+
+    original = nn_ops._dropout
+    names = [f"stateless_{n}_v2" for n in ("random_uniform", "random_normal", "truncated_normal")]
+    with (
+        inspection.drawing_in_float32(gen_stateless_random_ops_v2, names),
+        keras_private.patched(nn_ops, _dropout=dropout),
+    ):
+        yield

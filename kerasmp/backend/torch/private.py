@@ -1,6 +1,10 @@
-"""Every use of a private name of PyTorch: its kernels for lists of tensors."""
+"""Every use of a private name of PyTorch: its kernels for lists of tensors, and its dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 foreach_norm = torch._foreach_norm
 foreach_mul = torch._foreach_mul
@@ -9,3 +13,22 @@ foreach_clamp_min_ = torch._foreach_clamp_min_
 foreach_clamp_max_ = torch._foreach_clamp_max_
 fused_adam_ = torch._fused_adam_
 fused_sgd_ = torch._fused_sgd_
+
+unwatched = torch._C._DisableTorchDispatch
+without_modes = _python_dispatch._disable_current_modes
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False on the meta device, and for the arguments of a function under `vmap`."""
+    return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+class Dispatching(_python_dispatch.TorchDispatchMode):
+    """A context manager inside which every op is run by `run(op, args, kwargs)`."""
+
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(op, args, kwargs or {})

@@ -1,0 +1,83 @@
+"""Computes the simplest primitives on small arrays with NumPy.
+
+Run one by one, each primitive is compiled for each shape and dtype, at some 50 ms apiece. A small
+model's step has hundreds of those, and would take 20 seconds where this takes 2. As in XLA, 16-bit
+arithmetic is done in float32 and rounded once.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from kerasmp._internal import formats
+
+_MOST_ELEMENTS = 2**18
+_NUMPYS_OWN = {
+    **{name: name for name in ("add", "abs", "exp", "log", "log1p", "sqrt", "square", "tanh")},
+    **{"add_any": "add", "sub": "subtract", "mul": "multiply", "neg": "negative", "pow": "power"},
+    **{"max": "maximum", "min": "minimum", "and": "bitwise_and", "or": "bitwise_or"},
+    **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"},
+    **{"ge": "greater_equal", "is_finite": "isfinite"},
+}
+
+
+def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
+    summed, batched = dimension_numbers
+    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for i, j in zip((*summed[0], *batched[0]), (*summed[1], *batched[1]), strict=True):
+        right[j] = i
+    free = [axis for axis in (*left, *right) if axis not in (*summed[0], *batched[0])]
+    return np.einsum(a, left, b, right, [*batched[0], *free], optimize=True)
+
+
+def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **{k: lambda *a, f=getattr(np, name), **_: f(*a) for k, name in _NUMPYS_OWN.items()},
+    **dict.fromkeys(("convert_element_type", "copy", "stop_gradient"), lambda x, **_: x),
+    "div": lambda a, b: a / b,  # Of integers too: the cast back rounds towards zero, as XLA does.
+    "rsqrt": lambda x, **_: 1 / np.sqrt(x),
+    "logistic": lambda x, **_: 1 / (1 + np.exp(-x)),
+    "integer_pow": lambda x, y: x**y,
+    "select_n": lambda which, *cases: np.choose(which, cases),
+    "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes)),
+    "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
+        range(x.ndim) if dimensions is None else dimensions
+    ).reshape(new_sizes),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "broadcast_in_dim": _broadcast,
+    "dot_general": _dot,
+    "slice": _slice,
+}
+
+
+def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.ndarray] | None:
+    """The result's type and values, or None if that is for XLA."""
+    if primitive.name not in _RULES:
+        return None
+    types = list(map(jax.typeof, args))
+    result = primitive.abstract_eval(*types, **params)[0]
+    is_plain = all(isinstance(t.dtype, np.dtype) and t.dtype.itemsize for t in (*types, result))
+    is_small = all(0 < math.prod(t.shape) <= _MOST_ELEMENTS for t in (*types, result))
+    # How a long 16-bit sum is rounded, and whether an algorithm exists, is up to the device.
+    is_sum = primitive.name == "reduce_sum" and formats.is_16_bit(result.dtype)
+    is_chosen = not isinstance(params.get("precision"), tuple | None)
+    if not (is_plain and is_small) or is_sum or is_chosen:
+        return None
+    arrays = [np.asarray(arg).astype(t.dtype, copy=False) for arg, t in zip(args, types, strict=True)]
+    arrays = [a.astype(np.float32) if formats.is_16_bit(a.dtype) else a for a in arrays]
+    with np.errstate(all="ignore"):
+        return result, np.asarray(_RULES[primitive.name](*arrays, **params)).astype(result.dtype)

@@ -1,0 +1,123 @@
+"""The ways in which `convert` can call a model to look at it, with a batch or without one."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasmp._internal import keras_private
+from kerasmp.backend import inspection, inspector
+from kerasmp.conversion import dataflow, layer_paths
+from kerasmp.conversion.batches import Batch
+from kerasmp.conversion.dataflow import Flow, Probe
+from kerasmp.conversion.sandbox import Sandbox
+from kerasmp.conversion.stand_ins import StandIns
+
+
+class Survey(NamedTuple):
+    """The probes that work on a model as it is, and what they showed."""
+
+    probes: list[Probe]
+    flow: Flow
+    step: StandIns | None  # If the model's own `train_step` was among them.
+
+
+class NeedsBatchError(ValueError):
+    """The model cannot be called without data."""
+
+    def __init__(self, model: keras.Layer, reason: str) -> None:
+        super().__init__(
+            f"`convert` must call {model.name!r} once to find its outputs, and {reason}. "
+            "Pass a batch of inputs: `convert(model, policy, x=batch)`."
+        )
+
+
+def survey(
+    sandbox: Sandbox,
+    layers: layer_paths.Layers,
+    batch: Batch | None = None,
+    modes: tuple[bool, ...] = (False, True),
+) -> Survey:
+    """Calls the model in each mode of `training`; and with its own `train_step`, also that step
+    and each sub-model, whose results the step may use."""
+    model, probes, flow, errors = sandbox.model, list[Probe](), Flow(), list[Exception]()
+
+    def works(probe: Probe) -> bool:
+        try:
+            flow.extend(dataflow.trace(layers, probe))
+        except Exception as error:  # The user's layers can raise anything.
+            errors.append(error)
+            return False
+        probes.append(probe)
+        return True
+
+    def reaches(layer: keras.Layer, candidates: Iterator[Any] | list[Any]) -> bool:
+        for x in candidates if layer.built else ():
+            first, *others = (_call(sandbox, layer, x, training) for training in modes)
+            if works(first):
+                for probe in others:  # Some models train only with further arguments.
+                    works(probe)
+                return True
+        return False
+
+    is_reached = reaches(model, _blank_inputs(model) if batch is None else [batch.x])
+    step = None
+    if sandbox.has_own_step:
+        children = layer_paths.children(model)
+        parts = [c for c in children if isinstance(c, keras.Model) or not is_reached]
+        missed = [part for part in parts if not reaches(part, _blank_inputs(part))]
+        is_reached |= bool(probes) and not any(map(_has_weights_or_may_get_some, missed))
+        if batch is not None:
+            sandbox.prepare_step(batch)
+            stand_ins = StandIns()
+            if works(in_sandbox(sandbox, lambda: sandbox.train(batch), stand_ins)):
+                is_reached, step = True, stand_ins
+    if is_reached:
+        return Survey(probes, flow, step)
+    if batch is not None:
+        raise errors[-1]
+    reason = "it cannot be called on zeros" if errors else "it does not know its input's shape"
+    cause = errors[-1] if errors else None
+    raise NeedsBatchError(model, reason if model.built else "it is not built") from cause
+
+
+def in_sandbox(
+    sandbox: Sandbox, run: Callable[[], Any], stand_ins: StandIns | None = None
+) -> Probe:
+    def probe(around: Callable[[], inspection.Context]) -> None:
+        with sandbox.entered(stand_ins=stand_ins), inspector.op_by_op(), around():
+            run()
+
+    return probe
+
+
+def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe:
+    """Traced if `x` is symbolic, which computes nothing."""
+    if not any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(x)):
+        return in_sandbox(sandbox, lambda: keras_private.call(layer, x, training))
+
+    def call(around: Callable[[], inspection.Context], x: Any) -> None:
+        with inspector.op_by_op(), around():
+            keras_private.call(layer, x, training)
+
+    def probe(around: Callable[[], inspection.Context]) -> None:
+        with sandbox.entered():
+            inspector.trace(functools.partial(call, around), x)
+
+    return probe
+
+
+def _blank_inputs(layer: keras.Layer) -> Iterator[Any]:
+    if (inputs := keras_private.symbolic_inputs(layer)) is not None:
+        yield inputs
+        yield inspection.blank(inputs)
+    elif shapes := keras_private.build_shapes(layer):
+        with contextlib.suppress(TypeError, ValueError):  # An argument that was None.
+            first = next(iter(shapes.values()))
+            yield inspection.blank(keras.tree.map_shape_structure(keras.KerasTensor, first))
+
+
+def _has_weights_or_may_get_some(layer: keras.Layer) -> bool:
+    return bool(layer.weights) or not layer.built

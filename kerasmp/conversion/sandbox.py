@@ -1,0 +1,131 @@
+"""Runs a model forward, or through its real `train_step`, and leaves no trace of that."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, keras_private, reachable
+from kerasmp.backend import backend, inspector
+from kerasmp.backend.interface import Variable
+from kerasmp.conversion.batches import Batch
+from kerasmp.conversion.stand_ins import StandIns
+
+_SEED_STRIDE = 7919  # More than the draws of one generator in a step.
+
+
+class Sandbox:
+    """All that a model's code can reach: its sub-models, variables, optimizers and seeds.
+
+    `loss` takes the place of the compiled one.
+    """
+
+    def __init__(self, model: keras.Layer, loss: Any = None) -> None:
+        self.model = model
+        self.has_own_step = keras_private.has_own(model, "train_step")
+        self.has_loss = loss is not None or getattr(model, "loss", None) is not None
+        self.variables: list[Variable] = []
+        self.state: list[Variable] = []  # Those of floats, without the metrics'.
+        self.optimizers: list[Any] = []
+        is_model = isinstance(model, keras.Model)
+        self._compiled = keras_private.compiled_afresh(model, loss) if is_model else {}
+        self._global_seeds = keras.random.SeedGenerator(0, name="global_seeds")
+        self._layers: list[keras.Layer] = []
+        self._seeds: list[Variable] = []
+        self._unbuilt_metrics: list[keras.Metric] = []
+        self._collect()
+
+    @contextlib.contextmanager
+    def entered(self, seed: int | None = 0, stand_ins: StandIns | None = None) -> Iterator[None]:
+        """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
+        With None they are the user's own, as new layers need them."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._reset_new_metrics)
+            stack.enter_context(keras_private.patched(self.model, **self._compiled))
+            stack.enter_context(inspector.keeping(self.variables))
+            stack.enter_context((stand_ins or StandIns()).replacing(self.optimizers))
+            for layer in self._layers:
+                stack.enter_context(keras_private.keeping_losses(layer))
+            if seed is not None:
+                stack.enter_context(self._drawing(seed))
+            stack.enter_context(np.errstate(all="ignore"))
+            yield
+
+    def forward(self, batch: Batch, training: bool, with_loss: bool = False) -> tuple[Any, Any]:
+        """The outputs, and the loss or None."""
+        outputs = keras_private.call(self.model, batch.x, training)
+        if not with_loss:
+            return outputs, None
+        return outputs, keras_private.compute_loss(self.model, batch, outputs, training)
+
+    def train(self, batch: Batch) -> Any:
+        """The logs of the first step of an epoch."""
+        self.model.reset_metrics()
+        return inspector.train_step(self.model, batch.data)
+
+    def build(self, batch: Batch) -> None:
+        """Builds the model's layers, as `fit` would."""
+        is_called = not self.has_own_step or keras_private.has_own(self.model, "call")
+        # A model with its own step may be given data that its `call` does not take.
+        ignored = (Exception,) if self.has_own_step else ()
+        if is_called and not self.model.built:
+            with self.entered(seed=None), contextlib.suppress(*ignored):
+                self.forward(batch, training=False)
+            self._collect()
+        if self.has_own_step and not all(layer.built for layer in self._layers[1:]):
+            with self.entered(seed=None), contextlib.suppress(*ignored):
+                inspector.trace(lambda _: self.train(batch), None)
+            self._collect()
+
+    def use_default_step(self) -> None:
+        self._compiled["train_step"] = functools.partial(keras.Model.train_step, self.model)
+
+    def prepare_step(self, batch: Batch) -> None:
+        """A stateless step needs the metrics' variables before it starts."""
+        if backend.is_stateless:
+            with self.entered(), contextlib.suppress(Exception):  # The step will say what is wrong.
+                keras_private.build_metrics(self.model, batch.data)
+            self._collect()
+
+    def _collect(self) -> None:
+        with keras_private.patched(self.model, **self._compiled):
+            found = [*reachable.objects(self.model), self._global_seeds]
+        self._layers = [value for value in found if isinstance(value, keras.Layer)]
+        self._seeds = [v.state for v in found if isinstance(v, keras.random.SeedGenerator)]
+        self._unbuilt_metrics = [
+            m for m in found if isinstance(m, keras.Metric) and not m.variables
+        ]
+        self.optimizers = [
+            value
+            for value in found
+            if isinstance(value, keras.optimizers.Optimizer) or inspector.native_gradients(value)
+        ]
+        variables = [*filter(backend.is_variable, found), *self._seeds]
+        variables += [variable for value in found for variable in backend.state_in(value)]
+        self.variables = list({keras_private.variable_key(v): v for v in variables}.values())
+        of_metrics = {id(v) for m in found if isinstance(m, keras.Metric) for v in m.variables}
+        floats = [v for v in self.variables if formats.is_float(v.dtype)]
+        self.state = [variable for variable in floats if id(variable) not in of_metrics]
+
+    @contextlib.contextmanager
+    def _drawing(self, seed: int) -> Iterator[None]:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        for state in self._seeds if seed else ():
+            state.assign(state.value + seed * _SEED_STRIDE)
+        try:
+            with keras_private.global_seeds(self._global_seeds), inspector.drawing(seed):
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+    def _reset_new_metrics(self) -> None:
+        for metric in self._unbuilt_metrics:
+            if metric.variables:
+                metric.reset_state()

@@ -1,0 +1,85 @@
+"""Gives a converted model's optimizers the loss scale that its policy and its step call for."""
+
+import types
+from collections.abc import Iterator
+
+import keras
+from keras.optimizers import Optimizer
+
+from kerasmp._internal import keras_private, reachable
+from kerasmp.backend import backend
+from kerasmp.conversion import layer_paths
+from kerasmp.conversion.stand_ins import StandIns
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap
+from kerasmp.policy import Policy
+from kerasmp.scalers.rules import StaticScaler, is_unscaled
+
+_SCALING_NAMES = {"scale_loss", "get_scaled_loss", "train_step", "compute_loss_and_updates"}
+
+
+def wrap_optimizers(model: keras.Layer, policy: Policy, step: StandIns | None) -> None:
+    """`step` is what a run of the model's own `train_step` showed, if there was one."""
+    wrapped: dict[int, Optimizer] = {}
+    places = list(_places(model))
+    for _, _, optimizer in places:
+        if id(optimizer) not in wrapped:
+            scales = id(optimizer) not in step.unaware if step else _seems_to_scale(model)
+            wrapped[id(optimizer)] = _wrapped(optimizer, policy, scales)
+    for holder, name, optimizer in places:
+        keras_private.replace_optimizer(holder, name, wrapped[id(optimizer)])
+
+
+def fixed_scale(optimizer: Optimizer) -> float | None:
+    """The loss scale that an optimizer keeps to, or None if it adapts it."""
+    if isinstance(optimizer, LossScaleOptimizer):
+        scaler = optimizer.scaler
+        return scaler.get_config()["scale"] if isinstance(scaler, StaticScaler) else None
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return None
+    return optimizer.loss_scale_factor or 1.0
+
+
+def replaced_under_float16(model: keras.Layer) -> set[int]:
+    """The ids of the optimizers that a conversion to float16 would give a dynamic scale."""
+    return {id(o) for _, _, o in _places(model) if not _stays(o, "float16", scales=True)}
+
+
+def _places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
+    """A stateless step carries only the state of `optimizer`, so another cannot get more."""
+    has_more = keras_private.has_own(model, "train_step") and not backend.is_stateless
+    for holder in layer_paths.of(model).values() if has_more else [model]:
+        for name, value in vars(holder).items():
+            if isinstance(value, Optimizer) and (has_more or name == "optimizer"):
+                yield holder, name, value
+
+
+def _stays(optimizer: Optimizer, dtype: str, scales: bool) -> bool:
+    # The static 1 that served bfloat16 would let float16's gradients underflow.
+    is_ours = isinstance(optimizer, LossScaleOptimizer)
+    return is_ours and not (is_unscaled(optimizer.scaler) and dtype == "float16" and scales)
+
+
+def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
+    if _stays(optimizer, policy.compute_dtype, scales):
+        return optimizer
+    # Where the step never calls `scale_loss`, any other scale would shrink its gradients.
+    options = {} if scales else {"loss_scale": 1.0}
+    if isinstance(optimizer, LossScaleOptimizer):
+        config = optimizer.get_config()
+        options |= {key: config[key] for key in ("on_nonfinite", "ema_warmup", "jit_compile")}
+        optimizer = optimizer.inner_optimizer
+    with backend.replicas_of(optimizer).creating():
+        return wrap(optimizer, policy=policy, **options)
+
+
+def _seems_to_scale(model: keras.Layer) -> bool:
+    """Without a batch to run the step on: whether the model's code names the call."""
+    if not keras_private.has_own(model, "train_step"):
+        return True
+    pending = [value.__code__ for value in reachable.objects(model) if reachable.is_users(value)]
+    while pending:
+        code = pending.pop()
+        if _SCALING_NAMES & set(code.co_names):
+            return True
+        pending += [value for value in code.co_consts if isinstance(value, types.CodeType)]
+    return False

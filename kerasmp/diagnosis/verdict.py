@@ -1,0 +1,100 @@
+"""The end of a diagnosis: confirms the cure by a run, compiled too, and words the recommendation."""
+
+import json
+
+import keras
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend import inspector
+from kerasmp.conversion.assignment import Assignment
+from kerasmp.diagnosis import findings
+from kerasmp.diagnosis.comparator import RunComparator
+from kerasmp.diagnosis.findings import FindingList
+from kerasmp.diagnosis.float32_search import Float32Search
+from kerasmp.diagnosis.runs import Runner, ScaleOf, unit_scale
+
+_BFLOAT16 = "it has float32's range, and was close on the batch that failed first."
+
+
+def recommend(
+    search: Float32Search, comparator: RunComparator, scale_of: ScaleOf, found: FindingList
+) -> tuple[tuple[str, list[str]] | None, list[str]]:
+    """The policy and the `keep_float32` to convert with, if any help, and notes on them."""
+    if not search.failed:
+        search.finish(comparator.case, scale_of)
+    if not found.has_curable:
+        return None, []
+    if not (search.keep or search.failed):
+        return (search.policy, []), []
+    run, reference = search.run(comparator.case), comparator.reference
+    narrow, weighted = search.narrow_share()
+    notes = ["No choice of float32 layers cures it."]
+    if not search.failed:
+        losses = [
+            f"the loss is {loss:.4g} (float32: {reference.losses[name]:.4g}), and "
+            for name, loss in run.losses.items()
+        ]
+        notes = [
+            f"Checked by a run: {''.join(losses[:1])}{narrow} of the {weighted} layers with "
+            f"weights still compute in {search.policy.removeprefix('mixed_')}."
+        ]
+    is_useful = bool(narrow) and not search.failed
+    other = _in_bfloat16(search, comparator) if search.policy == "mixed_float16" else None
+    if is_useful:
+        notes += [f"mixed_bfloat16 needs no list: {_BFLOAT16}"] if other == [] else []
+        return (search.policy, search.entries()), notes
+    if other is None:
+        return None if search.failed else ("float32", []), notes
+    message = f"The cure leaves nothing in float16, so only mixed_bfloat16 helps: {_BFLOAT16}"
+    found.add(findings.Finding("needs_bfloat16", None, None, message))
+    return ("mixed_bfloat16", other), []
+
+
+def as_call(policy: str, keep: list[str], needs_x: bool) -> str:
+    entries = "".join(f"    {json.dumps(entry, ensure_ascii=False)},\n" for entry in keep)
+    arguments = f", keep_float32=[\n{entries}]" * bool(keep) + ", x=x" * needs_x
+    return f'kerasmp.convert(model, "{policy}"{arguments})'
+
+
+def confirm_compiled(
+    assignment: Assignment,
+    runner: Runner,
+    comparator: RunComparator,
+    scale_of: ScaleOf | None,
+    found: FindingList,
+) -> list[str]:
+    """Runs the model with its present policies as `fit` would compile it. Returns notes."""
+    model, case = assignment.model, comparator.case
+    if not (isinstance(model, keras.Model) and keras_private.would_compile(model)):
+        return []
+    try:
+        run = runner.run_compiled(case, scale_of)
+    except Exception as error:  # Either the compiler's or the user's code's.
+        assignment.set_float32()
+        try:
+            runner.run_compiled(case, scale_of)
+        except Exception:
+            return [f"No compiled run confirms this: {findings.raises(error)}"]
+        found.add(findings.compiled_differs(findings.raises(error)))
+        return []
+    if inspector.compiles_same_draws or not comparator.depends_on_draws():
+        is_close = comparator.distance(run) <= 1
+    else:
+        is_close = run.finite and not run.first_bad_gradient
+    if not found.has_curable and not is_close:
+        found.add(findings.compiled_differs("it is not close to float32."))
+    elif found.has_curable and is_close:
+        return [
+            "Compiled, as `fit` runs it, the model is close to float32 on the batch that failed "
+            "first. The fault shows op by op, as in a plain call; XLA may skip a rounding."
+        ]
+    return []
+
+
+def _in_bfloat16(search: Float32Search, comparator: RunComparator) -> list[str] | None:
+    """The `keep_float32` that bfloat16 needs, or None if it does not help."""
+    other, case = search.for_policy("mixed_bfloat16"), comparator.case
+    if comparator.for_format(formats.BFLOAT16).distance(other.run(case, unit_scale)) > 1:
+        return None
+    other.finish(case, unit_scale)
+    return other.entries() if other.narrow_share()[0] or not other.keep else None
