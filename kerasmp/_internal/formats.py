@@ -1,6 +1,7 @@
 """Number formats: their ranges, and casts between them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import keras
@@ -24,6 +25,7 @@ FLOAT32 = Format("float32", (2 - 2.0**-23) * 2.0**127, 2.0**-126, 2.0**-126, 2.0
 FORMATS = {format.name: format for format in (FLOAT16, BFLOAT16, FLOAT32)}
 
 
+@functools.lru_cache(typed=True)  # NumPy works a name out anew each time.
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype of NumPy, Keras or any framework, even one that Keras does not know."""
     return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")

@@ -99,7 +99,7 @@ class Inspector(abc.ABC):
         return None
 
 
-def blank(inputs: Any) -> Any:
+def zeros(inputs: Any) -> Any:
     """Zeros for a structure of `KerasTensor`s."""
     return keras.tree.map_structure(
         lambda tensor: keras.ops.zeros([size or 2 for size in tensor.shape], tensor.dtype), inputs

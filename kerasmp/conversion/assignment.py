@@ -41,10 +41,13 @@ class Assignment:
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
+        """An error takes back what was changed inside the block."""
+        before, reasons = Assignment(self.model), dict(self.reasons)
         try:
             yield
         except BaseException:
-            self.undo()
+            before.undo()
+            self.reasons = reasons
             raise
 
     def set_float32(self) -> None:

@@ -44,6 +44,11 @@ class _Mender:
         self._narrow_losses: list[str] = []
 
     def mend(self, probe: Probe) -> None:
+        self._mend_calls(probe)
+        if again := [p for p, x in self._layers.items() if keras_private.is_rematerialized(x)]:
+            self._mend_remat(probe, again)
+
+    def _mend_calls(self, probe: Probe) -> None:
         while True:
             self._makers, self._results, self._narrow_losses = {}, [], []
             try:
@@ -53,15 +58,21 @@ class _Mender:
             except Exception as error:
                 if not (self._mend_losses() or self._mend_step(error)):
                     raise
-        # Keras computes such a layer again in the backward pass, but outside its policy.
-        if again := [p for p, x in self._layers.items() if keras_private.is_rematerialized(x)]:
+
+    def _mend_remat(self, probe: Probe, again: list[str]) -> None:
+        """Keras calls such a layer again in the backward pass, but outside its policy."""
+        try:
+            probe(contextlib.nullcontext)
+        except Exception as error:
+            known = list(self.failures)
+            weighted = [path for path in again if self._layers[path].weights]
             try:
-                probe(contextlib.nullcontext)
-            except Exception as error:
-                weighted = [p for p in again if keras_private.own_weights(self._layers[p])]
-                if not self._move(None, "remat", error, [weighted, again]):
-                    raise
-                self.mend(probe)
+                with self._assignment.undone_on_error():
+                    self._move(None, "remat", error, [weighted, again])
+                    self._mend_calls(probe)
+                    probe(contextlib.nullcontext)
+            except Exception:  # It is not the policy's: Keras cannot trace every such layer.
+                self.failures = known
 
     def _call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._depth += 1

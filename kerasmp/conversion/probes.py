@@ -15,6 +15,8 @@ from kerasmp.conversion.dataflow import Flow, Probe
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.conversion.stand_ins import StandIns
 
+_SIZES = 2, 32, 256  # For an input's open axes. Convolutions need some room.
+
 
 class Survey(NamedTuple):
     """The probes that work on a model as it is, and what they showed."""
@@ -110,13 +112,23 @@ def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe
 
 
 def _blank_inputs(layer: keras.Layer) -> Iterator[Any]:
+    """Placeholders for a graph, which are only traced, and zeros. Known sizes trace much faster."""
     if (inputs := keras_private.symbolic_inputs(layer)) is not None:
-        yield inputs
-        yield inspection.blank(inputs)
+        is_open = any(None in tensor.shape[1:] for tensor in keras.tree.flatten(inputs))
+        for size in _SIZES if is_open else _SIZES[:1]:
+            yield keras.tree.map_structure(functools.partial(_sized, size=size), inputs)
     elif shapes := keras_private.build_shapes(layer):
         with contextlib.suppress(TypeError, ValueError):  # An argument that was None.
-            first = next(iter(shapes.values()))
-            yield inspection.blank(keras.tree.map_shape_structure(keras.KerasTensor, first))
+            inputs = keras.tree.map_shape_structure(keras.KerasTensor, next(iter(shapes.values())))
+    if inputs is not None:
+        yield inspection.zeros(keras.tree.map_structure(_sized, inputs))
+
+
+def _sized(tensor: keras.KerasTensor, size: int = _SIZES[0]) -> keras.KerasTensor:
+    if getattr(tensor, "ragged", False):
+        return tensor
+    shape = [own or (size if axis else 2) for axis, own in enumerate(tensor.shape)]
+    return keras.KerasTensor(shape, tensor.dtype, sparse=tensor.sparse)
 
 
 def _has_weights_or_may_get_some(layer: keras.Layer) -> bool:

@@ -17,7 +17,6 @@ from kerasmp.diagnosis.statistics import relative_error
 # A 16-bit run rounds at every layer, and the nudge is given once.
 _NUDGE_IN_EPSILONS = 2
 _MOVEMENTS_ALLOWED = 3
-OTHER_DRAWS = 10_007, 10_009  # Added to a case's seed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +44,7 @@ class RunComparator:
     ) -> None:
         self.case = case
         self.reference = reference
+        self.is_repeatable = True  # False once it has shown draws that no seed here reaches.
         self._format = format
         self._allowed = gaps.TOLERANCES[format.name]
         self._rerun = rerun
@@ -61,12 +61,11 @@ class RunComparator:
             return distance
         return max([distance, *(gap.ratio for gap in self._gaps(run, self._step_gaps).values())])
 
-    def is_repeatable(self) -> bool:
-        """False if the model draws random numbers that no seed here reaches."""
-        return self._is_same(self.case)
-
     def depends_on_draws(self) -> bool:
-        return not self._is_same(self.case._replace(seed=self.case.seed + OTHER_DRAWS[0]))
+        return _differs(self._forward_gaps(self._rerun(self.with_other_draws()[0], 0.0)))
+
+    def with_other_draws(self) -> list[Case]:
+        return [self.case._replace(seed=self.case.seed + offset) for offset in (10_007, 10_009)]
 
     def fault(self, run: Run) -> Fault:
         """The first cause in a run that is not close."""
@@ -81,9 +80,6 @@ class RunComparator:
         finding = findings.metric_error(name, run.metrics[name], self.reference.metrics[name])
         return Fault(finding, LOSS)
 
-    def _is_same(self, case: Case) -> bool:
-        return all(gap.ratio < 0.1 for gap in self._forward_gaps(self._rerun(case, 0.0)).values())
-
     def _forward_gaps(self, run: Run) -> Gaps:
         return gaps.of_forward_pass(run, self.reference, self._format, self.case.training)
 
@@ -96,6 +92,7 @@ class RunComparator:
         if not any(1 < gap.ratio < math.inf for gap in found.values()):
             return found
         noise = measure(self._rerun(self.case, 0.0))
+        self.is_repeatable &= not _differs(noise)
         nudge = _NUDGE_IN_EPSILONS * self._format.epsilon
         matters = any(gap.allowed < gap.error <= gap.most for gap in found.values())
         nudged = [measure(self._rerun(self.case, sign * nudge)) for sign in (1, -1) if matters]
@@ -196,6 +193,10 @@ class RunComparator:
 def first_nonfinite(run: Run) -> str | None:
     """The layer in which the first Inf or NaN that left a layer was made."""
     return next((_origin(call).path for call in run.calls.values() if call.harmful), None)
+
+
+def _differs(of_float32: Gaps) -> bool:
+    return any(gap.ratio > 0.1 for gap in of_float32.values())
 
 
 def _origin(call: Call) -> Event:

@@ -13,7 +13,7 @@ from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch, Batches
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.diagnosis import cases, findings, verdict
-from kerasmp.diagnosis.comparator import OTHER_DRAWS, RunComparator, first_nonfinite
+from kerasmp.diagnosis.comparator import RunComparator, first_nonfinite
 from kerasmp.diagnosis.existing_policy import ExistingPolicy
 from kerasmp.diagnosis.findings import FindingList
 from kerasmp.diagnosis.float32_search import Float32Search
@@ -22,6 +22,8 @@ from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
 from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf, unit_scale
 from kerasmp.diagnosis.statistics import LayerStatistics
+
+_NOT_REPEATABLE = "Its random draws cannot be repeated, so only large errors would show."
 
 
 class Examination:
@@ -122,6 +124,8 @@ class Examination:
             if self._is_sound(comparator) and self._policy != "float32":
                 self._last = comparator
                 self._examine_case(comparator)
+            if not (comparator.is_repeatable or _NOT_REPEATABLE in self._notes):
+                self._notes.append(_NOT_REPEATABLE)
 
     def _examine_case(self, comparator: RunComparator) -> None:
         search, case, faults = self._search, comparator.case, self._found.curable_count
@@ -154,17 +158,12 @@ class Examination:
 
     def _is_off_by_chance(self, comparator: RunComparator, run: Run) -> bool:
         """A rounded draw can fall on the other side of a threshold, and drop another sample."""
-        case, has_cause = comparator.case, any(e.source != "constant" for e in run.events)
+        has_cause = any(event.source != "constant" for event in run.events)
         if has_cause or not 1 < comparator.distance(run) < math.inf:
             return False
-        if not comparator.is_repeatable():
-            note = "Its random draws cannot be repeated, so only large errors would show."
-            self._notes += [] if note in self._notes else [note]
-        if not comparator.depends_on_draws():
-            return False
-        others = (self._comparator(case._replace(seed=case.seed + n)) for n in OTHER_DRAWS)
-        return any(
-            c.distance(self._search.run(c.case, self._scales.converted)) <= 1 for c in others
+        return comparator.depends_on_draws() and any(
+            other.distance(self._search.run(other.case, self._scales.converted)) <= 1
+            for other in map(self._comparator, comparator.with_other_draws())
         )
 
     def _is_sound(self, comparator: RunComparator) -> bool:

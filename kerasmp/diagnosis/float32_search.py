@@ -72,7 +72,7 @@ class Float32Search:
         probe = self._runner.probe(case, scale_of)
         for failure in mending.mend(self._assignment, self._survey.flow, [probe]):
             self._failures.setdefault(failure.path, (failure, case.seed))
-            if failure.moved == [failure.path] or failure.cause == "remat":
+            if not keep and (failure.moved == [failure.path] or failure.cause == "remat"):
                 self._always_mended |= dict.fromkeys(failure.moved, "needs float32")
         self._mended[frozenset(keep)] = dict(self._assignment.reasons)
         self.wide = set(self._assignment.reasons)
@@ -99,11 +99,11 @@ class Float32Search:
             self.keep - before,
             lambda keep: distance(self.run(comparator.case, scale_of, keep)) <= allowed,
         )
+        self._round_up()
         self.assign()
 
     def finish(self, case: Case, scale_of: ScaleOf) -> None:
-        """Completes `keep`, also with the layers that raise where `convert` would not see it."""
-        self._round_up()
+        """Adds to `keep` the layers that raise where `convert` would not see it."""
         if not self._failures:
             return
         self.run(case, scale_of)

@@ -191,6 +191,7 @@ class RangeWatcher(calls.Watcher):
 
     def _pass_on(self, path: str, tensor: Tensor) -> Tensor:
         mark, operation = self._mark(tensor), self._operations[path]
+        self._casts.pop(inspector.tensor_id(tensor), None)  # That one was the layer's own.
         if isinstance(operation, keras.Layer) and not layer_paths.children(operation):
             mark = dataclasses.replace(mark, makers=frozenset([path]))
         with self.paused():

@@ -7,6 +7,7 @@ from keras import layers, ops
 
 from kerasmp._internal import keras_private
 from kerasmp.conversion.batches import Batch
+from tests.conversion import zoo
 from tests.helpers import fit, mlp, regression
 
 Adam = keras.optimizers.Adam
@@ -59,10 +60,7 @@ def test_saving(tmp_path):
     assert names == ["mine"]
 
 
-@pytest.mark.backends("tensorflow")
 def test_a_models_structure():
-    from tests.conversion import zoo
-
     model, _ = zoo.nested_and_shared()
     inner, block = (
         layer for layer in keras_private.sublayers(model) if keras_private.sublayers(layer)

@@ -78,14 +78,6 @@ def test_both_ways_to_start_the_command_work_and_its_own_is_quiet():
 
 
 @pytest.mark.backends("jax", "torch")
-@pytest.mark.parametrize(
-    ("line", "reason"),
-    [
-        ("diagnose m.keras --data x.npy", "need the TensorFlow backend"),
-        ("convert a.keras b.keras --policy float32", "need the TensorFlow backend"),
-        ("bench --suite sparse", "no sparse gradients"),
-    ],
-)
-def test_what_the_backend_cannot_do_is_refused_with_the_reason(line, reason, capsys):
-    assert main(line.split()) == 2
-    assert reason in capsys.readouterr().err
+def test_a_suite_that_the_backend_cannot_run_is_refused_with_the_reason(capsys):
+    assert main(["bench", "--suite", "sparse"]) == 2
+    assert "no sparse gradients" in capsys.readouterr().err

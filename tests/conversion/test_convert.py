@@ -7,7 +7,7 @@ import kerasmp
 from kerasmp._internal import keras_private
 from kerasmp.conversion import layer_paths
 from tests.conversion import zoo
-from tests.helpers import assert_close, assert_same, fit, mlp, numpy, regression, strict_add, values
+from tests.helpers import BACKEND, assert_close, assert_same, fit, mlp, numpy, regression, strict_add, values
 
 
 def dtypes(model):
@@ -58,6 +58,12 @@ def test_an_application_converts_with_its_preprocessing_left_alone():
     assert model.outputs[0].dtype == "float32"
 
 
+def test_a_model_whose_image_size_is_open_needs_no_batch():
+    stack = [layers.Conv2D(2, 7, strides=8), layers.Conv2D(2, 7, name="out")]
+    model = keras.Sequential([keras.Input((None, None, 1)), *stack])
+    assert wide(kerasmp.convert(model, "mixed_float16")) == {"out"}
+
+
 def test_only_the_real_last_layer_of_a_subclassed_model_stays_float32():
     assert wide(kerasmp.convert(zoo.subclassed()[0], "mixed_float16")) == {"head"}
 
@@ -76,7 +82,8 @@ def test_a_float16_softmax_is_warned_of_and_convert_gives_the_true_loss():
     with pytest.warns(UserWarning, match="in 16 bits, by head"):
         fit(model, x, y, kerasmp.LossScaleLogger())
     kerasmp.convert(model, "mixed_float16")
-    assert model.evaluate(x, y, verbose=0) == pytest.approx(20)
+    expected = 20 if BACKEND == "tensorflow" else -np.log(1e-7)  # The others clip, in any dtype.
+    assert model.evaluate(x, y, verbose=0) == pytest.approx(expected)
     assert model.outputs[0].dtype == "float32"
 
 

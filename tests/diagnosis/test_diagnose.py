@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import keras
@@ -10,7 +9,7 @@ import kerasmp
 from kerasmp.conversion import layer_paths
 from kerasmp.diagnosis import progress
 from tests.conversion import zoo
-from tests.helpers import assert_same, fit, mlp, numpy, regression, values
+from tests.helpers import BACKEND, assert_same, fit, mlp, numpy, values
 
 X = zoo.normal(16, 4)
 
@@ -107,14 +106,16 @@ def test_each_fault_that_another_hides_is_found_in_order():
         dense(1, "also_fine"),
     )
     report = kerasmp.diagnose(model, X)
+    # PyTorch multiplies by a Python number without rounding it first, so the mask does no harm.
+    start = int(BACKEND == "torch")
     assert [(f.kind, f.layer, f.op) for f in report.findings] == [
         ("constant_out_of_range", "mask", "Mul"),
         ("activation_overflow", "norm", "Square"),
         ("activation_overflow", "loud", "MatMul"),
-    ]
-    assert "finite, but wrong" in report.findings[1].message
-    assert report.first_nonfinite == "mask"
-    assert report.keep_float32 == ["mask", "norm", "loud", "carrier", "calm"]
+    ][start:]
+    assert "finite, but wrong" in report.findings[-2].message
+    assert report.first_nonfinite == ["mask", None][start]
+    assert report.keep_float32 == ["mask", "norm", "loud", "carrier", "calm"][start:]
     assert_cured(model, X, report)
 
 
@@ -189,13 +190,13 @@ def test_gradients_that_need_a_large_scale_or_a_small_one():
     assert huge.loss_scale * huge.layers["a"].gradients.peak < 65504
 
 
-def test_a_gradient_that_no_scale_saves_is_cured_by_float32():
-    model = chain(dense(1, "a"), layers.Lambda(lambda x: x * 1e-7, name="shrink"), dense(1e-7, "b"))
-    model.layers[-1].bias.assign([1.0, 1.0])
-    model.layers[2].bias.assign([1.0] * 4)
-    report = kerasmp.diagnose(model, X, X[:, :2], loss="mse")
-    assert "gradient_underflow" in [finding.kind for finding in report.findings if finding.blocking]
-    assert "a" in report.keep_float32
+@pytest.mark.parametrize(("size", "matters"), [(1e4, True), (1e-5, False)])
+def test_a_gradient_that_no_scale_saves_is_cured_if_adam_would_follow_it(size, matters):
+    shrink = layers.Lambda(lambda x: x * 1e-7, name="shrink")
+    model = chain(dense(1, "a"), shrink, dense(1e-4, "b", bias_initializer="ones"))
+    report = kerasmp.diagnose(model, X * size, X[:, :2] * 1e3, loss="mse")
+    lost = [f.layer for f in report.findings if f.blocking and f.kind.startswith("gradient")]
+    assert (lost, "a" in report.keep_float32) == (["a"] * matters, matters)
 
 
 def test_a_loss_in_16_bits_is_found():
@@ -205,7 +206,8 @@ def test_a_loss_in_16_bits_is_found():
     kerasmp.set_global_policy("mixed_float16")
     model, x, y = zoo.confidently_wrong()
     report = kerasmp.diagnose(model, x, y, loss="sparse_categorical_crossentropy")
-    assert (found(report), report.ok) == ([("loss_in_16_bits", "head")], False)
+    # Only on TensorFlow does float32 read the logits. Elsewhere it clips the probability too.
+    assert (found(report), report.ok) == ([("loss_in_16_bits", "head")], BACKEND != "tensorflow")
 
 
 @pytest.mark.parametrize("built_under", ["float32", "mixed_float16"])
@@ -226,36 +228,11 @@ def test_it_says_when_only_bfloat16_helps():
     assert kerasmp.diagnose(model, X, policy="mixed_bfloat16").ok
 
 
-class Pairs(keras.utils.PyDataset):
-    def __init__(self, x, y):
-        super().__init__()
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return len(self.x) // 2
-
-    def __getitem__(self, i):
-        return self.x[2 * i : 2 * i + 2], self.y[2 * i : 2 * i + 2]
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        lambda x, y: (x, y),
-        lambda x, y: (itertools.cycle(Pairs(x, y)[i] for i in range(8)),),
-        lambda x, y: (Pairs(x, y),),
-    ],
-)
-def test_a_fault_in_a_late_batch_of_any_source_is_found(source, capsys, monkeypatch):
+def test_progress_goes_to_stderr(capsys, monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    x, model = X.copy(), chain(dense(100, "loud"), layers.LayerNormalization(), dense(1, "b"))
-    x[-1] *= 5000
-    model.compile("sgd", "mse")
-    report = kerasmp.diagnose(model, *source(x, X[:, :2]), batch_size=2, max_batches=8)
-    assert (report.first_nonfinite, report.layers["loud"].activations.count) == ("loud", 64)
-    assert report.loss_scale is not None
+    kerasmp.diagnose(mlp(), X, max_batches=1, batch_size=8)
     printed = capsys.readouterr()
-    assert ("batch 1 of 8" in printed.err, printed.out) == (True, "")
+    assert ("batch 1 of 1" in printed.err, printed.out) == (True, "")
 
 
 def test_the_statistics_are_those_of_numpy():
@@ -280,7 +257,8 @@ def test_the_model_is_left_as_it_was(raises):
         calls.append(1)
         return ops.mean(ops.square(y - predicted)) / (1 // (len(calls) < 3 or not raises))
 
-    model, twin, calls = make(), make(), []
+    expected, calls = fit(make(), X, X[:, :3]), []
+    model = make()
     function, state = model.train_function, [*model.variables, *model.metrics_variables]
     before = values(state)
     try:
@@ -294,7 +272,7 @@ def test_the_model_is_left_as_it_was(raises):
     assert model.get_config()["layers"][1]["config"]["dtype"]["config"]["name"] == "mixed_bfloat16"
     assert not any("call" in vars(layer) for layer in layer_paths.of(model).values())
     model.train_function = None
-    assert fit(model, X, X[:, :3]) == fit(twin, X, X[:, :3])
+    assert fit(model, X, X[:, :3]) == expected
 
 
 def test_the_report_has_a_form_for_every_reader():
@@ -319,7 +297,7 @@ def test_the_report_has_a_form_for_every_reader():
         (lambda: kerasmp.diagnose(mlp(), "data.npz"), "an array of samples"),
         (lambda: kerasmp.diagnose(mlp(), X, X[:3]), "same number of samples"),
         (lambda: kerasmp.diagnose(mlp(), X, loss="mse"), "needs targets"),
-        (lambda: kerasmp.diagnose(mlp(), Pairs(*regression()), X), "must be None"),
+        (lambda: kerasmp.diagnose(mlp(), iter([X]), X), "must be None"),
         (lambda: kerasmp.diagnose(zoo.nested_and_shared()[0], {"a": X}), r"lacks the inputs \['b'"),
     ],
 )

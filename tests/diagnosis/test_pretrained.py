@@ -9,6 +9,7 @@ import pytest
 
 import kerasmp
 from kerasmp.conversion import layer_paths
+from tests.helpers import BACKEND, numpy
 
 pytestmark = [
     pytest.mark.download,
@@ -94,17 +95,19 @@ def gelu_tanh(x):
 def test_flan_t5_is_cured_by_one_call():
     model, x, y = flan_t5()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
-    expected = float(loss(y, model(x)))
+    expected = float(numpy(loss(y, model(x))))
     assert expected < 2  # The weights are in their right places.
-    assert np.isnan(loss(y, kerasmp.convert(model, "mixed_float16")(x)))
+    assert not numpy(loss(y, kerasmp.convert(model, "mixed_float16")(x))) < 2 * expected
     kerasmp.convert(model, "float32")
 
     start = time.perf_counter()
     report = kerasmp.diagnose(model, x, y, loss=loss)
     print(report, f"\n{time.perf_counter() - start:.0f} s")
     causes = [f"{f.layer} {f.op}" for f in report.findings]
-    patterns = ["*encoder_layer_0/self_attention Mul", "*layer_norm Square", "*_projector MatMul"]
-    assert len(causes) >= 3
+    patterns = ["*encoder_layer_0/self_attention *", "*layer_norm Square", "*_projector MatMul"]
+    # PyTorch multiplies by a Python number without rounding it first, so the mask does no harm.
+    patterns = patterns[BACKEND == "torch" :]
+    assert len(causes) >= len(patterns)
     assert all(map(fnmatch.fnmatch, causes, patterns))
 
     kerasmp.convert(model, "mixed_float16", keep_float32=report.keep_float32)
@@ -112,31 +115,25 @@ def test_flan_t5_is_cured_by_one_call():
         layer for layer in layer_paths.of(model).values() if isinstance(layer, keras.layers.Dense)
     ]
     narrow = sum(layer.compute_dtype == "float16" for layer in dense)
-    found = float(loss(y, model(x)))
+    found = float(numpy(loss(y, model(x))))
     print(f"loss {found:.4f} against {expected:.4f}; {narrow} of {len(dense)} Dense in float16")
     assert found == pytest.approx(expected, rel=0.01)
-    assert narrow >= 0.85 * len(dense)
+    assert narrow >= 140
 
 
 def test_distilbert_is_healthy_converts_fine_tunes_and_reloads(tmp_path):
-    import huggingface_hub
     import keras_hub
-    import tokenizers
 
-    name = "distilbert/distilbert-base-uncased"
-    backbone = keras_hub.models.Backbone.from_preset(f"hf://{name}")
-    model = keras_hub.models.DistilBertTextClassifier(backbone, 2, preprocessor=None)
-    tokenizer = tokenizers.Tokenizer.from_file(
-        huggingface_hub.hf_hub_download(name, "tokenizer.json")
-    )
-    tokenizer.enable_padding()
+    preset = "hf://distilbert/distilbert-base-uncased"
+    model = keras_hub.models.TextClassifier.from_preset(preset, num_classes=2)
+    model.preprocessor.sequence_length = 8
     texts = ["a wonderful film", "dull and far too long", "i loved it", "a waste of time"]
-    ids = np.array([text.ids for text in tokenizer.encode_batch(texts)], "int32")
-    x, y = {"token_ids": ids, "padding_mask": (ids > 0).astype("int32")}, np.array([1, 0, 1, 0])
+    x, y = texts, np.array([1, 0, 1, 0])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(2e-5), loss, jit_compile=False)
+    model.compile(keras.optimizers.Adam(2e-5), loss)
 
     report = kerasmp.diagnose(model, x, y)
+    print(report)
     assert (report.ok, report.findings, report.keep_float32) == (True, [], [])
     before = model.evaluate(x, y, verbose=0, return_dict=True)["loss"]
     kerasmp.convert(model, "mixed_float16")
@@ -148,5 +145,20 @@ def test_distilbert_is_healthy_converts_fine_tunes_and_reloads(tmp_path):
     loaded = kerasmp.convert(
         keras.saving.load_model(tmp_path / "m.keras", compile=False), "mixed_float16"
     )
-    assert list(layer_paths.of(loaded)) == list(layer_paths.of(model))
-    np.testing.assert_array_equal(loaded(x), model(x))
+    assert list(layer_paths.of(loaded.backbone)) == list(layer_paths.of(model.backbone))
+    x = model.preprocessor(x)
+    np.testing.assert_array_equal(numpy(loaded(x)), numpy(model(x)))
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_a_resnet_is_healthy_on_photographs_that_its_preprocessor_scales(policy):
+    import keras_hub
+    import sklearn.datasets
+
+    model = keras_hub.models.ImageClassifier.from_preset("hf://timm/resnet18.a1_in1k")
+    photos = sklearn.datasets.load_sample_images().images
+    x = np.stack([photo[100:324, left : left + 224] for photo in photos for left in (50, 250)])
+    report = kerasmp.diagnose(model, x, np.array([663, 663, 985, 985]), policy=policy)
+    print(report)
+    assert (report.ok, report.keep_float32) == (True, [])
+    assert report.loss_scale is not None

@@ -102,7 +102,7 @@ class JaxInspector(inspection.Inspector):
         return jax.default_matmul_precision("highest")
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
-        jax.eval_shape(lambda: function(inspection.blank(inputs)))
+        jax.eval_shape(lambda: function(inspection.zeros(inputs)))
 
     def run_compiled(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]

@@ -71,7 +71,8 @@ class _WatchingTrace(core.EvalTrace):
         self._sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        with core.set_current_trace(self.parent_trace):
+        # The precision is in `params` by now. As a setting, it would have all compiled twice.
+        with core.set_current_trace(self.parent_trace), jax.default_matmul_precision(None):
             is_computing = self.parent_trace is core.eval_trace
             if is_computing and (computed := small_ops.compute(primitive, args, params)):
                 # Unlike `jax.device_put`, this keeps a weak type, and takes a tenth of the time.

@@ -14,7 +14,7 @@ import numpy as np
 
 from kerasmp._internal import formats
 
-_MOST_ELEMENTS = 2**18
+_MOST_ELEMENTS = 2**16
 _NUMPYS_OWN = {
     **{name: name for name in ("add", "abs", "exp", "log", "log1p", "sqrt", "square", "tanh")},
     **{"add_any": "add", "sub": "subtract", "mul": "multiply", "neg": "negative", "pow": "power"},
@@ -66,18 +66,34 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.ndarray] | None:
     """The result's type and values, or None if that is for XLA."""
+    if primitive.name == "random_bits":
+        return _random_bits(primitive, args[0], params)
     if primitive.name not in _RULES:
         return None
     types = list(map(jax.typeof, args))
-    result = primitive.abstract_eval(*types, **params)[0]
-    is_plain = all(isinstance(t.dtype, np.dtype) and t.dtype.itemsize for t in (*types, result))
-    is_small = all(0 < math.prod(t.shape) <= _MOST_ELEMENTS for t in (*types, result))
     # How a long 16-bit sum is rounded, and whether an algorithm exists, is up to the device.
-    is_sum = primitive.name == "reduce_sum" and formats.is_16_bit(result.dtype)
+    is_sum = primitive.name == "reduce_sum" and formats.is_16_bit(types[0].dtype)
     is_chosen = not isinstance(params.get("precision"), tuple | None)
-    if not (is_plain and is_small) or is_sum or is_chosen:
+    if is_sum or is_chosen or not all(map(_is_small, types)):
+        return None
+    if not _is_small(result := primitive.abstract_eval(*types, **params)[0]):
         return None
     arrays = [np.asarray(arg).astype(t.dtype, copy=False) for arg, t in zip(args, types, strict=True)]
     arrays = [a.astype(np.float32) if formats.is_16_bit(a.dtype) else a for a in arrays]
     with np.errstate(all="ignore"):
         return result, np.asarray(_RULES[primitive.name](*arrays, **params)).astype(result.dtype)
+
+
+def _random_bits(primitive: Any, key: Any, params: Any) -> tuple[Any, np.ndarray] | None:
+    """Each shape would take a second to compile, but has the first bits of any longer vector."""
+    if key.shape or str(key.dtype) != "key<fry>" or not jax.config.jax_threefry_partitionable:
+        return None
+    size = math.prod(params["shape"])
+    longer = primitive.bind(key, **params | {"shape": (max(_MOST_ELEMENTS, 2 ** size.bit_length()),)})
+    bits = np.asarray(longer)[:size].reshape(params["shape"])
+    return jax.typeof(bits), bits
+
+
+def _is_small(array_type: Any) -> bool:
+    is_numeric = isinstance(array_type.dtype, np.dtype) and array_type.dtype.itemsize > 0
+    return is_numeric and 0 < math.prod(array_type.shape) <= _MOST_ELEMENTS

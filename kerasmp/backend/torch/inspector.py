@@ -129,7 +129,7 @@ class TorchInspector(inspection.Inspector):
             matmul.allow_tf32, cudnn.allow_tf32 = before
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
-        function(inspection.blank(inputs))
+        function(inspection.zeros(inputs))
 
     def run_compiled(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
