@@ -1,8 +1,8 @@
 """Finds the objects that a model's code can reach.
 
 Keras's lists are not enough: they lack a stateful RNN's states, any variable of the framework's
-own, and all optimizers but one. So this follows the model's attributes, into the user's own objects,
-and from their code to the closures and globals that it names.
+own, and all optimizers but one. So this follows the model's attributes, into the user's own
+objects, and from their code to the closures and globals that it names.
 """
 
 import contextlib

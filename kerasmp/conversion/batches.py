@@ -1,4 +1,4 @@
-"""Batches of tensors from whatever `fit` takes. The data is read once, and no further than needed."""
+"""Batches of tensors from whatever `fit` takes. It is read once, and no further than needed."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,9 @@ class Batch:
 
     @property
     def size(self) -> int:
-        shapes = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self.data))
+        shapes: Iterable[Any] = (
+            getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(self.data)
+        )
         return next((shape[0] for shape in shapes if len(shape)), 1)
 
 

@@ -76,9 +76,10 @@ class Sandbox:
             with self.entered(seed=None), contextlib.suppress(*ignored):
                 self.forward(batch, training=False)
             self._collect()
+        # Only on TensorFlow may a step build layers. Tracing it makes them, and changes nothing.
         if self.has_own_step and not all(layer.built for layer in self._layers[1:]):
-            with self.entered(seed=None), contextlib.suppress(*ignored):
-                inspector.trace(lambda _: self.train(batch), None)
+            with self.entered(seed=None), inspector.op_by_op(), contextlib.suppress(*ignored):
+                inspector.trace(lambda _: self.train(batch), ())
             self._collect()
 
     def use_default_step(self) -> None:

@@ -55,7 +55,7 @@ class StandIns:
     def _methods(self, optimizer: Any) -> dict[str, Callable[..., Any]]:
         if gradients := inspector.native_gradients(optimizer):
             return {"step": lambda *_: self._on_gradients(gradients(), 1.0)}
-        methods = {
+        methods: dict[str, Callable[..., Any]] = {
             "scale_loss": self._scale_loss,
             "apply": self._apply,
             "stateless_apply": self._stateless_apply,

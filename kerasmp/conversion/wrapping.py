@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 from keras.optimizers import Optimizer
@@ -63,7 +64,7 @@ def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
     if _stays(optimizer, policy.compute_dtype, scales):
         return optimizer
     # Where the step never calls `scale_loss`, any other scale would shrink its gradients.
-    options = {} if scales else {"loss_scale": 1.0}
+    options: dict[str, Any] = {} if scales else {"loss_scale": 1.0}
     if isinstance(optimizer, LossScaleOptimizer):
         config = optimizer.get_config()
         options |= {key: config[key] for key in ("on_nonfinite", "ema_warmup", "jit_compile")}

@@ -55,7 +55,7 @@ def choose(
 
 
 def finite_rows(batch: Batch) -> tuple[Batch, list[int]]:
-    """The batch without its rows of bad data, which can still show other faults, and their places."""
+    """The rows that hold no bad data, since they can still show other faults, and their places."""
     good = np.ones(batch.size, bool)
     for tensor in calls.floats_in(batch.data):
         is_finite = np.isfinite(inspector.as_numpy(tensor))

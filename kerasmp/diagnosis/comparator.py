@@ -17,6 +17,7 @@ from kerasmp.diagnosis.statistics import relative_error
 # A 16-bit run rounds at every layer, and the nudge is given once.
 _NUDGE_IN_EPSILONS = 2
 _MOVEMENTS_ALLOWED = 3
+_JUMP = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class RunComparator:
         self.case = case
         self.reference = reference
         self.is_repeatable = True  # False once it has shown draws that no seed here reaches.
+        self.is_sensitive = False  # True once the outputs were let off for float32's own movement.
         self._format = format
         self._allowed = gaps.TOLERANCES[format.name]
         self._rerun = rerun
@@ -81,7 +83,7 @@ class RunComparator:
         return Fault(finding, LOSS)
 
     def _forward_gaps(self, run: Run) -> Gaps:
-        return gaps.of_forward_pass(run, self.reference, self._format, self.case.training)
+        return gaps.of_forward_pass(run, self.reference, self._format)
 
     def _step_gaps(self, run: Run) -> Gaps:
         return gaps.of_rest_of_step(run, self.reference, self._format, self.case.batch.size)
@@ -93,24 +95,43 @@ class RunComparator:
             return found
         noise = measure(self._rerun(self.case, 0.0))
         self.is_repeatable &= not _differs(noise)
+        # A small batch's statistics can amplify any rounding, a little at each layer. No cure
+        # helps there; but one does where a single layer loses the digits.
+        is_forward = gaps.OUTPUTS in found
+        is_excusable = not is_forward or not self._has_jump(run)
         nudge = _NUDGE_IN_EPSILONS * self._format.epsilon
-        matters = any(gap.allowed < gap.error <= gap.most for gap in found.values())
-        nudged = [measure(self._rerun(self.case, sign * nudge)) for sign in (1, -1) if matters]
+        nudged = [measure(self._rerun(self.case, sign * nudge)) for sign in (1, -1) if is_excusable]
 
         def widened(key: tuple[str, object], gap: Gap) -> Gap:
-            moved = max([0.0, *(other[key].error for other in nudged if key in other)])
-            allowed = min(gap.allowed + _MOVEMENTS_ALLOWED * moved, gap.most)
-            return gap._replace(allowed=allowed + _MOVEMENTS_ALLOWED * noise[key].error)
+            is_strict = key == gaps.OUTPUTS and not self.case.training
+            others = [noise] if is_strict else [noise, *nudged]
+            moved = max([0.0, *(other[key].error for other in others if key in other)])
+            return gap._replace(allowed=gap.allowed + _MOVEMENTS_ALLOWED * moved)
 
-        return {key: widened(key, gap) if key in noise else gap for key, gap in found.items()}
+        widest = {key: widened(key, gap) for key, gap in found.items()}
+        if is_forward and found[gaps.OUTPUTS].ratio > 1 >= widest[gaps.OUTPUTS].ratio:
+            self.is_sensitive |= self.is_repeatable
+        return widest
 
-    def _forward_fault(self, run: Run) -> Fault:
+    def _layer_errors(self, run: Run) -> dict[tuple[str, int], float]:
         expected, limit = self.reference.calls, self._format.largest
-        errors = {
+        return {
             key: relative_error(call.samples, expected[key].samples, limit)
             for key, call in run.calls.items()
             if key in expected
         }
+
+    def _has_jump(self, run: Run) -> bool:
+        """Whether one layer makes a small error a large one. A compiled run cannot tell."""
+        before = self._format.epsilon / 4
+        for error in self._layer_errors(run).values():
+            if error > max(self._allowed.outputs, _JUMP * before):
+                return True
+            before = max(before, error)
+        return False
+
+    def _forward_fault(self, run: Run) -> Fault:
+        errors = self._layer_errors(run)
         for key, call in run.calls.items():
             if call.harmful:
                 return self._at(_origin(call), hidden=False)

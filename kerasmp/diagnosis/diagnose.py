@@ -29,9 +29,9 @@ def diagnose(
 ) -> Report:
     """Runs a model under a policy and in float32, says what differs and why, and finds a cure.
 
-    It runs inference and the real training step, the model's own if it has one, with the same random
-    draws on both sides. A float32 model is examined as `convert` would leave it, and one that
-    already has the policy as it is. Either way it is left unchanged, and so are its optimizers.
+    It runs inference and the real training step, the model's own if it has one, with the same
+    random draws on both sides. A float32 model is examined as `convert` would leave it, and one
+    that already has the policy as it is. Either way it and its optimizers are left unchanged.
 
     Args:
         model: Any Keras model.

@@ -20,10 +20,15 @@ from kerasmp.diagnosis.float32_search import Float32Search
 from kerasmp.diagnosis.loss_scales import LossScales
 from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
-from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf, unit_scale
+from kerasmp.diagnosis.runs import Case, Run, Runner, unit_scale
 from kerasmp.diagnosis.statistics import LayerStatistics
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
 _NOT_REPEATABLE = "Its random draws cannot be repeated, so only large errors would show."
+_SENSITIVE = (
+    "In training, rounding the input alone moves float32's outputs about as far as the policy "
+    "does, so only large errors would show. Normalizing by a small batch does this."
+)
 
 
 class Examination:
@@ -70,7 +75,7 @@ class Examination:
         if count == data.most != data.length:
             rest = "the data may have more" if data.length is None else f"it has {data.length}"
             self._notes.append(f"It stopped after {count} batches, and {rest}: see `max_batches`.")
-        cure = self._conclude(self._first_fault or self._last) if self._last else ""
+        cure = self._conclude(self._first_fault or self._last, self._last) if self._last else ""
         return Report(
             model=self._sandbox.model.name,
             policy=self._policy,
@@ -84,26 +89,33 @@ class Examination:
             cure=cure,
         )
 
-    def _conclude(self, comparator: RunComparator) -> str:
+    def _conclude(self, comparator: RunComparator, last: RunComparator) -> str:
         self._progress.stage = "confirming"
         search, found, scales = self._search, self._found, self._scales
         found.move_to(None)
         found.extend(scales.findings(self._tally, self._wide()), curable=False)
-        cure, notes = verdict.recommend(search, comparator, scales.converted, found)
+        cure, notes = verdict.recommend(search, comparator, last, scales.converted, found)
         if not found.has_error:
-            scale_of: ScaleOf | None = scales.converted
-            if self._existing.has_policy:
-                self._assignment.undo()
-                scale_of = scales.as_it_is
-            else:
-                search.assign(set() if found.has_curable else None)
-            if found.has_curable and not self._fails_in_step:
-                scale_of = None  # The forward pass is enough, and compiles much faster.
-            notes += verdict.confirm_compiled(
-                self._assignment, self._runner, comparator, scale_of, found
-            )
+            notes += self._confirm_compiled(comparator)
         self._notes = notes + self._notes
         return verdict.as_call(*cure, self._needs_x) if cure else ""
+
+    def _confirm_compiled(self, comparator: RunComparator) -> list[str]:
+        """The verdict is on the model without the cure."""
+        has_fault = self._first_fault is not None
+        if self._existing.has_policy:
+            self._assignment.undo()
+        else:
+            self._search.assign(set())
+        scale_of = self._scales.as_it_is if self._existing.has_policy else self._scales.converted
+        # For a fault in the forward pass that is enough, and it compiles much faster.
+        steps = self._fails_in_step or not has_fault
+        outcome = verdict.compiled_outcome(
+            self._assignment, self._runner, comparator, scale_of if steps else None, has_fault
+        )
+        if isinstance(outcome, findings.Finding):
+            self._found.add(outcome, curable=False)
+        return [outcome] if isinstance(outcome, str) else []
 
     def _examine_batch(self, batch: Batch, number: int) -> None:
         self._found.move_to(number)
@@ -124,12 +136,13 @@ class Examination:
             if self._is_sound(comparator) and self._policy != "float32":
                 self._last = comparator
                 self._examine_case(comparator)
-            if not (comparator.is_repeatable or _NOT_REPEATABLE in self._notes):
-                self._notes.append(_NOT_REPEATABLE)
+            notes = [_NOT_REPEATABLE] * (not comparator.is_repeatable)
+            notes += [_SENSITIVE] * comparator.is_sensitive
+            self._notes += [note for note in notes if note not in self._notes]
 
     def _examine_case(self, comparator: RunComparator) -> None:
-        search, case, faults = self._search, comparator.case, self._found.curable_count
         self._note_unscaled_steps(comparator.reference)
+        search, case, faults = self._search, comparator.case, self._found.curable_count
         search.assign()
         self._scales.update(comparator.reference, self._wide())
         if search.failed:
@@ -185,7 +198,8 @@ class Examination:
             if id(optimizer) in unaware:
                 is_harmful = wrapping.fixed_scale(optimizer) != 1
                 if is_harmful or self._format is formats.FLOAT16:
-                    self._found.add(findings.loss_not_scaled(blocking=is_harmful), curable=False)
+                    finding = findings.loss_not_scaled(blocking=is_harmful)
+                    self._found.add(finding, curable=not isinstance(optimizer, LossScaleOptimizer))
 
     def _comparator(
         self, case: Case, tally: dict[str, LayerStatistics] | None = None

@@ -90,7 +90,7 @@ class FindingList:
 
 
 def bad_input(batch: Batch, number: int) -> Finding | None:
-    counts, rows = {}, set()
+    counts, rows = dict[str, int](), set[int]()
     for name, part in batch.parts.items():
         for tensor in calls.floats_in(part):
             if (bad := ~np.isfinite(inspector.as_numpy(tensor))).any():

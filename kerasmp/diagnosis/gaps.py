@@ -27,11 +27,10 @@ _ADAMS_EPSILON = 1e-7  # Adam moves a weight by a gradient above this, however s
 
 
 class Gap(NamedTuple):
-    """An error. Where float32 itself is sensitive, up to `most` is put down to that."""
+    """An error, and the largest that counts as close."""
 
     error: float
     allowed: float
-    most: float = math.inf
 
     @property
     def ratio(self) -> float:
@@ -40,17 +39,17 @@ class Gap(NamedTuple):
 
 # By the kind of thing, and its name or number.
 Gaps = dict[tuple[str, object], Gap]
+OUTPUTS = "outputs", 0
 
 
-def of_forward_pass(run: Run, reference: Run, format: formats.Format, training: bool) -> Gaps:
+def of_forward_pass(run: Run, reference: Run, format: formats.Format) -> Gaps:
     allowed = TOLERANCES[format.name]
     expected = reference.outputs[: len(run.outputs)]
     error = relative_error(run.outputs, expected, format.largest)
-    # A small batch's statistics can amplify any rounding. Inference has no such excuse.
-    gaps: Gaps = {("outputs", 0): Gap(error, allowed.outputs, allowed.outputs * (1 + 2 * training))}
+    gaps: Gaps = {OUTPUTS: Gap(error, allowed.outputs)}
     for name in run.losses.keys() & reference.losses.keys():
         room = allowed.loss * max(abs(reference.losses[name]), _NUMBER_FLOOR)
-        gaps["loss", name] = Gap(abs(run.losses[name] - reference.losses[name]), room, 3 * room)
+        gaps["loss", name] = Gap(abs(run.losses[name] - reference.losses[name]), room)
     return gaps | _of_state(run, reference, format)
 
 
@@ -86,7 +85,7 @@ def _of_state(run: Run, reference: Run, format: formats.Format) -> Gaps:
     gaps = Gaps()
     for path, (error, change, floor) in ((p, np.sqrt(s)) for p, s in squares.items()):
         room = TOLERANCES[format.name].change * change + floor
-        gaps["state", path] = Gap(error, room, 3 * room)
+        gaps["state", path] = Gap(error, room)
     return gaps
 
 

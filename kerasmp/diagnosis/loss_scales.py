@@ -40,9 +40,9 @@ class LossScales:
         """Takes in a float32 run's gradients. Those of the `wide` layers need not fit."""
         if not (reference.stand_ins and reference.stand_ins.scaling):
             return
-        scaled = [passed for passed in reference.passes.values() if passed.is_scaled]
-        for seen in (*scaled, *reference.gradients):
-            self._peaks[seen.path] = max(seen.peak, self._peaks.get(seen.path, 0.0))
+        peaks = [(seen.path, seen.peak) for seen in reference.passes.values() if seen.is_scaled]
+        for path, peak in peaks + [(grad.path, grad.peak) for grad in reference.gradients]:
+            self._peaks[path] = max(peak, self._peaks.get(path, 0.0))
         largest = max([1e-30, *(size for p, size in self._peaks.items() if p not in wide)])
         room = self._format.largest / _HEADROOM / largest
         self.recommended = min(max(2.0 ** math.floor(math.log2(room)), MIN_SCALE), self._ceiling)

@@ -142,7 +142,9 @@ class RangeWatcher(calls.Watcher):
                     self._casts[inspector.tensor_id(output)] = events[0]
             elif formats.dtype_name(output.dtype) == "variant":
                 events = inherited
-            self._marks[inspector.tensor_id(output)] = _Mark(source, tuple(events), makers, computed_by)
+            self._marks[inspector.tensor_id(output)] = _Mark(
+                source, tuple(events), makers, computed_by
+            )
             if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
                 self.narrow_loss_op = self.narrow_loss_op or op
         for event in inherited:

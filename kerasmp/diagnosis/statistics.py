@@ -64,7 +64,7 @@ def sketch(tensor: Tensor) -> np.ndarray:
     flat = inspector.as_numpy(tensor).reshape(-1).astype(np.float32, copy=False)
     if not (rows := flat.size // _SKETCH):
         return flat.astype(np.float64)
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), rows)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rows)
     folded = (signs @ flat[: rows * _SKETCH].reshape(rows, _SKETCH)).astype(np.float64)
     folded[: flat.size % _SKETCH] += flat[rows * _SKETCH :]
     return folded

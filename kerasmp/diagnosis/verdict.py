@@ -1,4 +1,4 @@
-"""The end of a diagnosis: confirms the cure by a run, compiled too, and words the recommendation."""
+"""The end of a diagnosis: the cure to recommend, and the compiled run that confirms a verdict."""
 
 import json
 
@@ -14,14 +14,25 @@ from kerasmp.diagnosis.float32_search import Float32Search
 from kerasmp.diagnosis.runs import Runner, ScaleOf, unit_scale
 
 _BFLOAT16 = "it has float32's range, and was close on the batch that failed first."
+_CLOSE_IF_COMPILED = (
+    "Compiled, as `fit` runs it, the model is close to float32 on the batch that failed first. "
+    "The fault shows op by op, as in a plain call; a compiler may skip a rounding."
+)
 
 
 def recommend(
-    search: Float32Search, comparator: RunComparator, scale_of: ScaleOf, found: FindingList
+    search: Float32Search,
+    comparator: RunComparator,
+    last: RunComparator,
+    scale_of: ScaleOf,
+    found: FindingList,
 ) -> tuple[tuple[str, list[str]] | None, list[str]]:
-    """The policy and the `keep_float32` to convert with, if any help, and notes on them."""
+    """The policy and the `keep_float32` to convert with, if any help, and notes on them.
+
+    `comparator` is that of the first fault, and `last` that of the last training step.
+    """
     if not search.failed:
-        search.finish(comparator.case, scale_of)
+        search.finish(last.case, scale_of)
     if not found.has_curable:
         return None, []
     if not (search.keep or search.failed):
@@ -39,7 +50,9 @@ def recommend(
             f"weights still compute in {search.policy.removeprefix('mixed_')}."
         ]
     is_useful = bool(narrow) and not search.failed
-    other = _in_bfloat16(search, comparator) if search.policy == "mixed_float16" else None
+    # For a mere aside, one case is enough.
+    cases = [comparator] if is_useful or last is comparator else [comparator, last]
+    other = _in_bfloat16(search, cases) if search.policy == "mixed_float16" else None
     if is_useful:
         notes += [f"mixed_bfloat16 needs no list: {_BFLOAT16}"] if other == [] else []
         return (search.policy, search.entries()), notes
@@ -56,17 +69,17 @@ def as_call(policy: str, keep: list[str], needs_x: bool) -> str:
     return f'kerasmp.convert(model, "{policy}"{arguments})'
 
 
-def confirm_compiled(
+def compiled_outcome(
     assignment: Assignment,
     runner: Runner,
     comparator: RunComparator,
     scale_of: ScaleOf | None,
-    found: FindingList,
-) -> list[str]:
-    """Runs the model with its present policies as `fit` would compile it. Returns notes."""
+    has_fault: bool,
+) -> findings.Finding | str | None:
+    """Runs the model as `fit` would compile it. A finding or a note, if that changes anything."""
     model, case = assignment.model, comparator.case
     if not (isinstance(model, keras.Model) and keras_private.would_compile(model)):
-        return []
+        return None
     try:
         run = runner.run_compiled(case, scale_of)
     except Exception as error:  # Either the compiler's or the user's code's.
@@ -74,27 +87,25 @@ def confirm_compiled(
         try:
             runner.run_compiled(case, scale_of)
         except Exception:
-            return [f"No compiled run confirms this: {findings.raises(error)}"]
-        found.add(findings.compiled_differs(findings.raises(error)))
-        return []
+            return f"No compiled run confirms this: in float32 too, {findings.raises(error)}"
+        return findings.compiled_differs(findings.raises(error))
     if inspector.compiles_same_draws or not comparator.depends_on_draws():
         is_close = comparator.distance(run) <= 1
+    elif has_fault and run.finite:
+        return None  # With other draws, a finite run may be right or wrong.
     else:
         is_close = run.finite and not run.first_bad_gradient
-    if not found.has_curable and not is_close:
-        found.add(findings.compiled_differs("it is not close to float32."))
-    elif found.has_curable and is_close:
-        return [
-            "Compiled, as `fit` runs it, the model is close to float32 on the batch that failed "
-            "first. The fault shows op by op, as in a plain call; XLA may skip a rounding."
-        ]
-    return []
-
-
-def _in_bfloat16(search: Float32Search, comparator: RunComparator) -> list[str] | None:
-    """The `keep_float32` that bfloat16 needs, or None if it does not help."""
-    other, case = search.for_policy("mixed_bfloat16"), comparator.case
-    if comparator.for_format(formats.BFLOAT16).distance(other.run(case, unit_scale)) > 1:
+    if is_close != has_fault:
         return None
-    other.finish(case, unit_scale)
+    return _CLOSE_IF_COMPILED if is_close else findings.compiled_differs("it is not.")
+
+
+def _in_bfloat16(search: Float32Search, comparators: list[RunComparator]) -> list[str] | None:
+    """The `keep_float32` that bfloat16 needs, or None if it does not help."""
+    other = search.for_policy("mixed_bfloat16")
+    for comparator in comparators:
+        run = other.run(comparator.case, unit_scale)
+        if comparator.for_format(formats.BFLOAT16).distance(run) > 1:
+            return None
+    other.finish(comparators[-1].case, unit_scale)
     return other.entries() if other.narrow_share()[0] or not other.keep else None

@@ -16,7 +16,7 @@ from kerasmp.cli.main import main
 from tests.conversion import zoo
 from tests.helpers import assert_same, command, mlp, python
 
-NAME = "<img src=x onerror=document.title=1>&amp;"
+NAME = "<img src=x onerror=document[`title`]=1>&amp;"
 
 
 @pytest.fixture

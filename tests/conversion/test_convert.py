@@ -7,7 +7,17 @@ import kerasmp
 from kerasmp._internal import keras_private
 from kerasmp.conversion import layer_paths
 from tests.conversion import zoo
-from tests.helpers import BACKEND, assert_close, assert_same, fit, mlp, numpy, regression, strict_add, values
+from tests.helpers import (
+    BACKEND,
+    assert_close,
+    assert_same,
+    fit,
+    mlp,
+    numpy,
+    regression,
+    strict_add,
+    values,
+)
 
 
 def dtypes(model):

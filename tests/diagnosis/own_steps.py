@@ -76,7 +76,11 @@ class Stepping(keras.Model):
 
 def network(*widths, size=1.0, norm=False, name=None):
     start = keras.initializers.VarianceScaling(size**2, "fan_avg")
-    stack = [layers.Dense(widths[1], "tanh" if size == 1 else None, kernel_initializer=start, name="first")]
+    stack = [
+        layers.Dense(
+            widths[1], "tanh" if size == 1 else None, kernel_initializer=start, name="first"
+        )
+    ]
     stack += [layers.BatchNormalization(), layers.Dropout(0.1)] if norm else []
     stack += [layers.Dense(widths[2], name="last")]
     return keras.Sequential([keras.Input(widths[:1]), *stack], name=name)

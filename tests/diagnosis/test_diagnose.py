@@ -192,7 +192,7 @@ def test_gradients_that_need_a_large_scale_or_a_small_one():
 
 @pytest.mark.parametrize(("size", "matters"), [(1e4, True), (1e-5, False)])
 def test_a_gradient_that_no_scale_saves_is_cured_if_adam_would_follow_it(size, matters):
-    shrink = layers.Lambda(lambda x: x * 1e-7, name="shrink")
+    shrink = layers.Lambda(lambda x: x * 1e-4 * 1e-4, name="shrink")
     model = chain(dense(1, "a"), shrink, dense(1e-4, "b", bias_initializer="ones"))
     report = kerasmp.diagnose(model, X * size, X[:, :2] * 1e3, loss="mse")
     lost = [f.layer for f in report.findings if f.blocking and f.kind.startswith("gradient")]

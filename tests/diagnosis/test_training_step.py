@@ -6,10 +6,8 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from keras.initializers import Constant
 
 import kerasmp
-from kerasmp._internal import keras_private
 from kerasmp.conversion import layer_paths
 from tests.conversion import zoo
 from tests.diagnosis import own_steps
@@ -34,7 +32,9 @@ def steps(model, count, *data):
 
 
 def narrow(model):
-    return {p for p, x in layer_paths.of(model).items() if x.weights and x.compute_dtype != "float32"}
+    return {
+        p for p, x in layer_paths.of(model).items() if x.weights and x.compute_dtype != "float32"
+    }
 
 
 def test_an_overflow_that_only_dropout_causes_is_found():
@@ -92,10 +92,22 @@ def test_a_gradient_of_the_right_norm_and_the_wrong_direction_is_found():
 
 
 def test_gradients_that_are_truly_zero_or_chaotic_raise_no_alarm():
-    stack = [layers.Dense(8), layers.BatchNormalization(), layers.BatchNormalization(), layers.ReLU()]
+    stack = [
+        layers.Dense(8),
+        layers.BatchNormalization(),
+        layers.BatchNormalization(),
+        layers.ReLU(),
+    ]
     stack += [layers.Dense(8), layers.BatchNormalization(), layers.ReLU()]
-    report = kerasmp.diagnose(compiled(chain(*stack)), zoo.normal(64, 4), zoo.normal(64, 2), batch_size=16)
+    report = kerasmp.diagnose(
+        compiled(chain(*stack)), zoo.normal(64, 4), zoo.normal(64, 2), batch_size=16
+    )
     assert (report.findings, report.batches) == ([], 4)
+
+
+def test_a_normalization_that_loses_the_inputs_digits_is_not_let_off_as_chaotic():
+    model = compiled(chain(layers.BatchNormalization(name="norm"), dense(1, "a")))
+    assert found(kerasmp.diagnose(model, 2015 + 2 * X, Y)) == [("precision_loss", "norm")]
 
 
 def test_an_optimizer_that_does_not_adapt_its_scale_is_examined_at_that_scale():
@@ -103,7 +115,10 @@ def test_an_optimizer_that_does_not_adapt_its_scale_is_examined_at_that_scale():
     model = chain(dense(1, "a"), dense(1, "b", dtype="float32"))
     compiled(model, auto_scale_loss=False, loss_weights=1e-8)
     report = kerasmp.diagnose(model, X, Y)
-    assert (report.ok, report.cure) == (False, 'kerasmp.convert(model, "mixed_float16", keep_float32=[\n    "b",\n])')
+    assert (report.ok, report.cure) == (
+        False,
+        'kerasmp.convert(model, "mixed_float16", keep_float32=[\n    "b",\n])',
+    )
     assert kerasmp.diagnose(apply_cure(model, report), X, Y).ok
     compiled(model, kerasmp.wrap("sgd", loss_scale=2.0**24))
     assert found(kerasmp.diagnose(model, X, Y))[0] == ("gradient_overflow", "b")
@@ -203,7 +218,9 @@ class Noisy(keras.Layer):
             return x
         shape, dtype = ops.shape(x), self.compute_dtype
         gate = ops.floor(0.8 + keras.random.uniform(shape, dtype=dtype, seed=self.seeds))
-        return x * gate + keras.random.normal(shape, dtype=dtype) + np.random.rand() + random.random()
+        return (
+            x * gate + keras.random.normal(shape, dtype=dtype) + np.random.rand() + random.random()
+        )
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -221,15 +238,24 @@ def test_both_runs_draw_the_same_random_numbers_and_leave_the_generators_alone(p
 
 
 @pytest.mark.backends("tensorflow")
-def test_tensorflows_own_samplers_are_repeated_or_else_allowed_for():
+def test_tensorflows_own_samplers_are_repeated():
     import tensorflow as tf
 
     def own(x):
-        return tf.nn.dropout(tf.cast(tf.random.shuffle(tf.range(4)), x.dtype) + x, 0.5) + tf.random.normal([4], dtype=x.dtype)
+        noise = tf.cast(tf.random.shuffle(tf.range(4)), x.dtype) + tf.random.normal(
+            [4], 0, 1, x.dtype
+        )
+        return tf.nn.dropout(x, 0.5) + noise
 
-    gamma = layers.Lambda(lambda x: x * tf.random.gamma(tf.shape(x), 2.0, dtype=x.dtype))
-    reports = [kerasmp.diagnose(compiled(chain(dense(1, "a"), layer)), X, Y) for layer in (layers.Lambda(own), gamma)]
-    assert [(r.findings, "cannot be repeated" in str(r)) for r in reports] == [([], False), ([], True)]
+    report = kerasmp.diagnose(compiled(chain(dense(1, "a"), layers.Lambda(own))), X, Y)
+    assert (report.findings, report.notes) == ([], [])
+
+
+def test_draws_that_no_seed_reaches_are_allowed_for_and_named():
+    rng = np.random.default_rng(0)
+    noise = layers.Lambda(lambda x: x + ops.cast(rng.normal(size=(16, 4)), x.dtype), lambda s: s)
+    report = kerasmp.diagnose(compiled(chain(dense(1, "a"), noise)), X, Y)
+    assert (report.findings, "cannot be repeated" in report.notes[0]) == ([], True)
 
 
 @pytest.mark.parametrize("make", [own_steps.VAE, own_steps.WGAN, own_steps.Diffusion])
@@ -251,11 +277,15 @@ def test_a_model_with_its_own_step_is_diagnosed_converted_and_trained_like_float
     assert any(layer.gradients.count for layer in report.layers.values())
 
     kerasmp.convert(model, "mixed_float16", x=x)
-    assert {path for path in narrow(model) if "/" in path} >= {p for p in layer_paths.of(model) if p.endswith("first")}
+    assert {path for path in narrow(model) if "/" in path} >= {
+        p for p in layer_paths.of(model) if p.endswith("first")
+    }
     optimizers = [o for o in vars(model).values() if isinstance(o, keras.optimizers.Optimizer)]
-    for optimizer in optimizers[: None] if BACKEND != "jax" else [model.optimizer]:
+    for optimizer in optimizers[:None] if BACKEND != "jax" else [model.optimizer]:
         optimizer.dynamic_scale.assign(min(report.loss_scale, 2.0**10))
-    losses, expected = (m.fit(x, epochs=12, shuffle=False, verbose=0).history["own_loss"] for m in (model, fresh()))
+    losses, expected = (
+        m.fit(x, epochs=12, shuffle=False, verbose=0).history["own_loss"] for m in (model, fresh())
+    )
     assert_close([losses], [expected], 0.02)
     assert losses[-1] < losses[0]
 
@@ -264,7 +294,11 @@ def test_a_step_that_never_scales_its_loss_gets_an_optimizer_that_does_not_eithe
     model = own_steps.Diffusion(scales=False)
     model.jit_compile = False
     report = kerasmp.diagnose(model, X)
-    assert (found(report), report.ok, report.loss_scale) == ([("loss_not_scaled", None)], True, None)
+    assert (found(report), report.ok, report.loss_scale) == (
+        [("loss_not_scaled", None)],
+        True,
+        None,
+    )
     assert float(kerasmp.convert(model, "mixed_float16", x=X).optimizer.scaler.scale) == 1
     model.compile(kerasmp.wrap("adam", loss_scale="dynamic"), jit_compile=False)
     assert not kerasmp.diagnose(model, X).ok
@@ -302,7 +336,6 @@ def test_an_inner_gradient_that_no_loss_scale_protects_is_found(gain, size, kind
     model = own_steps.WGAN(keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1)]), gain)
     model.jit_compile = False
     report = kerasmp.diagnose(model, X)
-    print(report)
     assert (report.findings[0].kind, report.findings[0].layer[:7]) == (kind, "critic/")
     assert {"critic/c", "critic/d"} <= set(report.keep_float32)
 
@@ -314,6 +347,34 @@ def test_a_step_that_cannot_run_on_the_data_is_said_to_be_unexamined():
 
     report = kerasmp.diagnose(compiled(NeedsTargets()), X)
     assert "`train_step` was NOT examined" in report.notes[0]
+
+
+@pytest.mark.backends("tensorflow")
+def test_layers_that_the_step_builds_start_fresh_and_keras_own_wrapper_is_replaced():
+    kerasmp.set_global_policy("mixed_float16")
+    import tensorflow as tf
+
+    class Lazy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.last = layers.BatchNormalization(), layers.Dense(1, dtype="float32")
+
+        @tf.function
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = ops.mean(ops.square(self.last(self.norm(x, training=True))))
+            self.optimizer.apply(
+                tape.gradient(loss, self.trainable_weights), self.trainable_weights
+            )
+            return {"square": loss}
+
+    model = Lazy()
+    model.compile("sgd", jit_compile=True)
+    report = kerasmp.diagnose(model, X + 1)
+    assert (found(report), report.ok) == ([("loss_not_scaled", None)], False)
+    assert_same([model.norm.moving_mean], [np.zeros(4)])
+    losses = apply_cure(model, report, X).fit(X, epochs=5, verbose=0).history["square"]
+    assert losses[-1] < 0.9 * losses[0]
 
 
 @pytest.mark.backends("torch")
@@ -408,21 +469,24 @@ def drawn_model(seed):
         size = rng.choice([1.0, 300.0, 2e4])
         stack += [layers.Dense(4, kernel_initializer=keras.initializers.RandomNormal(0, size))]
         stack += [[Noise(0.5), Average(1e-3), Penalty()][i] for i in rng.permutation(3)[:2]]
-        stack += [layers.BatchNormalization() if rng.random() < 0.5 else layers.LayerNormalization()]
+        stack += [
+            layers.BatchNormalization() if rng.random() < 0.5 else layers.LayerNormalization()
+        ]
     model = chain(*stack, layers.Dense(4, "tanh"))
     model.compile(kerasmp.wrap(keras.optimizers.SGD(0.01), loss_scale=16.0), "mse")
     model.jit_compile = False
     return model
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 4))))
+# PyTorch runs the most, since it has nothing to compile.
+@pytest.mark.parametrize("seed", range(3 if BACKEND != "torch" else 12))
 def test_after_the_verdict_ten_real_steps_are_close_to_float32s(seed):
     model, twin = drawn_model(seed), drawn_model(seed)
     report = kerasmp.diagnose(model, X, Y)
-    print(report)
     tolerance = 0.15 if "bfloat16" in report.cure else 0.03
     apply_cure(model, report)
     model.jit_compile = twin.jit_compile = BACKEND == "jax"
     assert_close([steps(model, 10, X, Y)], [steps(twin, 10, X, Y)], tolerance)
-    for found_state, expected in zip(*(values(m.non_trainable_weights) for m in (model, twin)), strict=True):
-        assert np.linalg.norm(found_state - expected) <= 2 * tolerance * np.linalg.norm(expected) + 1e-3
+    for pair in zip(model.layers, twin.layers, strict=True):
+        state, expected = (np.ravel(values(layer.non_trainable_weights)) for layer in pair)
+        assert np.linalg.norm(state - expected) <= 2 * tolerance * np.linalg.norm(expected)

@@ -113,7 +113,10 @@ class JaxInspector(inspection.Inspector):
                     stack.enter_context(keras_private.stored_in(variable, value))
                 return function(data)
 
-        return jax.jit(pure)(list(map(keras_private.storage, variables)), data)
+        # As None, this setting means the same. By its name, it keeps this run's traces of the
+        # user's own `jax.jit` functions apart from later ones.
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "default"):
+            return jax.jit(pure)(list(map(keras_private.storage, variables)), data)
 
     def train_step(self, model: keras.Model, data: Any) -> Any:
         groups = private.state_variables(model)
@@ -147,4 +150,4 @@ def _backward(hook: Callable[[Any], None], _: None, grad: Any) -> tuple[Any]:
 _hooked = jax.custom_vjp(lambda _, tensor: tensor, nondiff_argnums=(0,))
 _hooked.defvjp(lambda hook, tensor: (INSPECTOR.with_gradient_hook(tensor, hook), None), _backward)
 
-INSPECTOR = JaxInspector()
+INSPECTOR: JaxInspector = JaxInspector()

@@ -77,7 +77,9 @@ class _WatchingTrace(core.EvalTrace):
             if is_computing and (computed := small_ops.compute(primitive, args, params)):
                 # Unlike `jax.device_put`, this keeps a weak type, and takes a tenth of the time.
                 devices = list(self._sharding.device_set)
-                result = pxla.batched_device_put(computed[0], self._sharding, [computed[1]], devices, False)
+                result = pxla.batched_device_put(
+                    computed[0], self._sharding, [computed[1]], devices, False
+                )
             else:
                 result = primitive.bind(*args, **params)
             outputs = result if primitive.multiple_results else [result]

@@ -24,6 +24,10 @@ _NUMPYS_OWN = {
 }
 
 
+def _without_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arrays, **_: function(*arrays)
+
+
 def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
@@ -43,7 +47,7 @@ def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> A
 
 
 _RULES: dict[str, Callable[..., Any]] = {
-    **{k: lambda *a, f=getattr(np, name), **_: f(*a) for k, name in _NUMPYS_OWN.items()},
+    **{own: _without_parameters(getattr(np, name)) for own, name in _NUMPYS_OWN.items()},
     **dict.fromkeys(("convert_element_type", "copy", "stop_gradient"), lambda x, **_: x),
     "div": lambda a, b: a / b,  # Of integers too: the cast back rounds towards zero, as XLA does.
     "rsqrt": lambda x, **_: 1 / np.sqrt(x),
@@ -78,7 +82,9 @@ def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.n
         return None
     if not _is_small(result := primitive.abstract_eval(*types, **params)[0]):
         return None
-    arrays = [np.asarray(arg).astype(t.dtype, copy=False) for arg, t in zip(args, types, strict=True)]
+    arrays = [
+        np.asarray(arg).astype(t.dtype, copy=False) for arg, t in zip(args, types, strict=True)
+    ]
     arrays = [a.astype(np.float32) if formats.is_16_bit(a.dtype) else a for a in arrays]
     with np.errstate(all="ignore"):
         return result, np.asarray(_RULES[primitive.name](*arrays, **params)).astype(result.dtype)
@@ -89,7 +95,9 @@ def _random_bits(primitive: Any, key: Any, params: Any) -> tuple[Any, np.ndarray
     if key.shape or str(key.dtype) != "key<fry>" or not jax.config.jax_threefry_partitionable:
         return None
     size = math.prod(params["shape"])
-    longer = primitive.bind(key, **params | {"shape": (max(_MOST_ELEMENTS, 2 ** size.bit_length()),)})
+    longer = primitive.bind(
+        key, **params | {"shape": (max(_MOST_ELEMENTS, 2 ** size.bit_length()),)}
+    )
     bits = np.asarray(longer)[:size].reshape(params["shape"])
     return jax.typeof(bits), bits
 

@@ -93,7 +93,10 @@ class TensorFlowInspector(inspection.Inspector):
     def run_compiled(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
     ) -> Any:
-        return tf.function(lambda data: function(data), jit_compile=True)(data)
+        with self.op_by_op():  # A `tf.function` of the user's would keep this run's trace.
+            compiled = tf.function(lambda data: function(data), jit_compile=True)
+            program = compiled.get_concrete_function(data)
+        return program(data)
 
 
 def _spec(tensor: keras.KerasTensor) -> tf.TypeSpec:
