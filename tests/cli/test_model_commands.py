@@ -80,7 +80,7 @@ def test_the_html_report_stands_alone_and_names_stay_text_in_a_browser(folder):
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), (folder / "r.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert "<title>Diagnosis of a&lt;b&gt;&amp;.keras</title>" in dom
-    assert "&lt;img src=x onerror=document.title=1&gt;&amp;amp;</td>" in dom
+    assert "&lt;img src=x onerror=document[`title`]=1&gt;&amp;amp;</td>" in dom
     assert "<svg" in dom
     assert not any(word in dom for word in ("<img", "<script", "<link", "http", "url("))
 
