@@ -1,8 +1,10 @@
 """Mixed-precision training for Keras 3, on TensorFlow, JAX and PyTorch."""
 
 from kerasmp._version import __version__ as __version__
-from kerasmp.callbacks.guard import NonFiniteError, NumericsGuard
+from kerasmp.callbacks.guard import NumericsGuard
+from kerasmp.callbacks.incidents import Incident
 from kerasmp.callbacks.logger import LossScaleLogger
+from kerasmp.callbacks.nonfinite_error import NonFiniteError
 from kerasmp.conversion.convert import convert
 from kerasmp.conversion.summary import Summary, summary
 from kerasmp.diagnosis.diagnose import diagnose
@@ -23,6 +25,7 @@ __all__ = [
     "Finding",
     "Float32Regularizer",
     "HybridAdafactor",
+    "Incident",
     "LogMaxScaler",
     "LossScaleLogger",
     "LossScaleOptimizer",

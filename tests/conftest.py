@@ -30,9 +30,16 @@ if BACKEND == "jax":
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also the tests marked `slow_on`.")
+
+
+def pytest_collection_modifyitems(config, items):
     def applies(item):
-        return all(BACKEND in marker.args for marker in item.iter_markers("backends"))
+        is_slow = any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
+        return (config.getoption("slow") or not is_slow) and all(
+            BACKEND in marker.args for marker in item.iter_markers("backends")
+        )
 
     items[:] = filter(applies, items)
 

@@ -25,6 +25,11 @@ FLOAT32 = Format("float32", (2 - 2.0**-23) * 2.0**127, 2.0**-126, 2.0**-126, 2.0
 FORMATS = {format.name: format for format in (FLOAT16, BFLOAT16, FLOAT32)}
 
 
+def of_policy(name: str) -> Format:
+    """The format that a policy computes in."""
+    return FORMATS[name.removeprefix("mixed_")]
+
+
 @functools.lru_cache(typed=True)  # NumPy works a name out anew each time.
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype of NumPy, Keras or any framework, even one that Keras does not know."""

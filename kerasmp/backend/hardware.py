@@ -27,6 +27,10 @@ def fastest_policy() -> tuple[str, str]:
     return "float32", "There is no GPU, and the CPU reports no bfloat16 instructions."
 
 
+def has_bfloat16() -> bool:
+    return fastest_policy()[0] == "mixed_bfloat16"
+
+
 @functools.cache
 def warn_once_if_float16_is_emulated() -> None:
     flags = cpu.flags()

@@ -13,6 +13,7 @@ from keras import ops
 
 from kerasmp._internal import keras_private
 from kerasmp.backend import event_files
+from kerasmp.backend.feeding import Feed
 from kerasmp.backend.replicas import Replicas
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class Backend(abc.ABC):
     # Whether a step is a pure function, so that only `optimizer.variables` outlasts it.
     is_stateless = False
     has_fused_update = True
+    is_eager = False  # Whether `fit` runs a step op by op, so that Python can branch in it.
 
     # Tensors
 
@@ -232,6 +234,9 @@ class Backend(abc.ABC):
         """The result of a `train_function`, with `edit(logs)` as its logs. `edit` may read the
         optimizers' variables, and may raise."""
         return edit(result)
+
+    def feed(self, model: keras.Model) -> Feed:
+        return Feed(model)
 
     # The machine
 

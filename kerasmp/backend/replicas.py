@@ -25,6 +25,10 @@ class Replicas(abc.ABC):
     def is_chief(self) -> bool:
         """Whether this is the process that writes logs."""
 
+    @property
+    @abc.abstractmethod
+    def is_one_process(self) -> bool: ...
+
     def require_step_context(self) -> None:  # noqa: B027
         """Raises if `apply` is called where the other replicas would not take part."""
 

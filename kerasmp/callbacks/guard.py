@@ -1,49 +1,48 @@
-"""The callback that keeps a bad batch from doing lasting harm, and stops a run that is stuck."""
+"""The callback that keeps a bad batch from doing lasting harm, and cures or stops a stuck run."""
 
+import math
+import os
 import warnings
+from pathlib import Path
 from typing import Any, final
 
 import keras
 
 from kerasmp._internal import validation
+from kerasmp.backend import backend
+from kerasmp.backend.feeding import Feed
 from kerasmp.callbacks import train_function_hook
+from kerasmp.callbacks.incidents import Incident
+from kerasmp.callbacks.nonfinite_error import explain
+from kerasmp.callbacks.rescue import Record, Rescue
 from kerasmp.callbacks.rollback import Rollback
 from kerasmp.callbacks.train_function_hook import Listener, TrainFunctionHook
-from kerasmp.conversion import lint
+from kerasmp.conversion import batches
+from kerasmp.conversion.assignment import Assignment
 from kerasmp.scalers.base import LossScaler
-from kerasmp.step import step_log
 
-
-@final
-class NonFiniteError(FloatingPointError):
-    """Training is stuck on skipped steps.
-
-    Args:
-        message: What happened, and what to do next.
-        cause: "weights", "loss" or "gradients": the first of these that is not finite.
-        variables: The paths of the weights that are not finite, or else whose gradients are not.
-
-    >>> NonFiniteError("Training is stuck.", "loss").cause
-    'loss'
-    """
-
-    def __init__(self, message: str, cause: str = "", variables: tuple[str, ...] = ()) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.variables = variables
+# The host holds on to the batches between two looks at the device.
+_MOST_HELD_BYTES = 2**27
+_STEPS_TO_A_CURE = 16
 
 
 @final
 class NumericsGuard(keras.callbacks.Callback):
-    """Keeps a bad batch out of the layers' state and the metrics, and stops a run that is stuck.
+    """Keeps a bad batch out of the layers' state and the metrics, and cures or stops a stuck run.
 
     Args:
         patience: The skipped steps in a row after which it stops the run. The default leaves room
             for the 29 halvings from the first scale down to the lowest.
+        cure: Examines the first batch and each incident. For a fault of precision it moves the
+            fewest layers to float32, for good, trains on the batches that it lost, and goes on.
+        check_every: Also examines the current batch every so many steps, for what never gives a
+            NaN, and logs `headroom`: the powers of two that the fullest 16-bit layer has left.
+        save_to: A folder for each incident's batch and report.
 
     Raises:
         NonFiniteError: From `fit`, when the run is stuck.
-        ValueError: If `patience` is no whole number; from `fit`, if no optimizer is wrapped.
+        ValueError: If an argument is not one of the above; from `fit`, if no optimizer is wrapped,
+            or for `cure` or `check_every` with 16-bit weights or several processes.
 
     >>> import kerasmp, numpy as np
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
@@ -54,30 +53,73 @@ class NumericsGuard(keras.callbacks.Callback):
     [0.0]
     """
 
-    def __init__(self, patience: int = 50) -> None:
+    def __init__(
+        self,
+        patience: int = 50,
+        *,
+        cure: bool = False,
+        check_every: int | None = None,
+        save_to: str | os.PathLike[str] | None = None,
+    ) -> None:
         super().__init__()
+        if not isinstance(save_to, str | os.PathLike | None):
+            raise validation.invalid("save_to", save_to, "a folder's path or None")
         self.patience = validation.count("patience", patience)
+        self._cures = validation.flag("cure", cure)
+        self._check_every = (
+            0 if check_every is None else validation.count("check_every", check_every)
+        )
+        self._record = Record([], [], None if save_to is None else Path(save_to))
+        self._warned: set[str] = set()
+        self._until_look = self._until_check = self._batch_bytes = 0
+        self._headroom = math.nan
+        # These belong to a model or a run, and to no copy of the guard.
         self._scalers: list[LossScaler] = []
         self._rollback: Rollback | None = None
+        self._feed: Feed | None = None
+        self._rescue: Rescue | None = None
         self._hook: TrainFunctionHook | None = None
         self._traces: dict[Any, Any] = {}
-        self._until_check = 0
-        self._warned: set[str] = set()
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Oldest first. Beyond 1,000, those in the middle are dropped."""
+        return self._record.incidents
+
+    @property
+    def keep_float32(self) -> list[str]:
+        """The cure so far, ready for `convert`."""
+        return list(self._record.keep_float32)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         optimizers = train_function_hook.wrapped_optimizers(model, "NumericsGuard").values()
-        self._scalers = [optimizer.scaler for optimizer in optimizers]
-        step_logs = list(map(step_log.of, self._scalers))
-        if not self._rollback or (self._rollback.model, self._rollback.logs) != (model, step_logs):
-            self._rollback = Rollback(model, step_logs)
+        self._scalers = scalers = [optimizer.scaler for optimizer in optimizers]
+        if not self._rollback or (self._rollback.model, self._rollback.scalers) != (model, scalers):
+            self._rollback, self._feed = Rollback(model, scalers), backend.feed(model)
+        if self._cures or self._check_every:
+            Assignment(model)  # It refuses a model whose policies cannot change.
+            if not self._rollback.logs[0].replicas.is_one_process:
+                raise ValueError(
+                    "`cure` and `check_every` need a single process, since each of several would "
+                    "come to its own cure. Leave them out, and `diagnose` the model beforehand."
+                )
+        if self._record.folder:
+            self._record.folder.mkdir(parents=True, exist_ok=True)
         self._rollback.begin_fit()
-        self._until_check = 0
+        self._until_look = self._until_check = self._batch_bytes = 0
+        self._headroom = math.nan
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._rollback and not (self._hook and self._hook.is_current()):
-            self._hook = hook = train_function_hook.current(self.model)
-            hook.listen(self, Listener(self._check, lambda: None, self._rollback, self._traces))
+        if self._rollback and self._feed and not (self._hook and self._hook.is_current()):
+            model, feed = self.model, self._feed
+            self._hook = hook = train_function_hook.current(model)
+            self._rescue = rescue = Rescue(
+                model, hook, feed, self._scalers[0], self._record, cures=self._cures
+            )
+            first = rescue.examine_first if self._cures else None
+            listener = Listener(self._after_execution, feed.clear, self._rollback, self._traces)
+            hook.listen(self, listener._replace(feed=feed, first=first, at_epoch_end=self._look))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._warn_of_metrics()
@@ -85,21 +127,43 @@ class NumericsGuard(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if self._hook:
             self._hook.remove()
-        self._hook = None
+        self._hook = self._rescue = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scalers": [], "_rollback": None, "_hook": None, "_traces": {}}
+        of_the_run = dict.fromkeys(["_rollback", "_feed", "_rescue", "_hook"])
+        return vars(self) | of_the_run | {"_scalers": [], "_traces": {}}
 
-    def _check(self) -> dict[str, Any]:
-        # Reading a counter waits for the device, so it is read only when it could have run out.
+    def _after_execution(self) -> dict[str, Any]:
+        # A look waits for the device, so it comes only when something may be due.
+        self._until_look -= self._model.steps_per_execution
         self._until_check -= self._model.steps_per_execution
-        if self._until_check <= 0:
-            self._warn_of_metrics()
-            worst = max(self._scalers, key=lambda scaler: int(scaler.consecutive_skips))
-            self._until_check = self.patience - int(worst.consecutive_skips)
-            if self._until_check <= 0:
-                raise _explain(self.model, worst)
-        return {}
+        is_check_due = bool(self._check_every) and self._until_check <= 0
+        if self._until_look <= 0 or is_check_due:
+            self._look(checks=is_check_due)
+        return {"headroom": self._headroom} if self._check_every else {}
+
+    def _look(self, checks: bool = False) -> None:
+        if not (self._rescue and self._feed):
+            return
+        rescue, feed, count = self._rescue, self._feed, self._feed.count()
+        current = feed.get(count - 1) if count and (checks or not self._batch_bytes) else None
+        self._batch_bytes = self._batch_bytes or batches.bytes_in(feed.whole(current))
+        rescue.catch_up()
+        self._warn_of_metrics()
+        if self._worst()[1] >= self.patience:
+            rescue.on_lasting_overflow()
+        scaler, skips = self._worst()
+        if skips >= self.patience:
+            raise explain(self.model, scaler, rescue.explain_stuck_run())
+        if checks and current is not None:
+            headroom, self._until_check = rescue.check(current), self._check_every
+            self._headroom = self._headroom if headroom is None else headroom
+        room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
+        self._until_look = min(self.patience - skips, room, *[_STEPS_TO_A_CURE] * self._cures)
+
+    def _worst(self) -> tuple[LossScaler, int]:
+        skips = [(scaler, int(scaler.consecutive_skips)) for scaler in self._scalers]
+        return max(skips, key=lambda pair: pair[1])
 
     def _warn_of_metrics(self) -> None:
         for name in self._rollback.mended_metrics() if self._rollback else ():
@@ -110,37 +174,3 @@ class NumericsGuard(keras.callbacks.Callback):
                     "leaves such batches out, and reads 0 if all are. Training is not affected.",
                     stacklevel=2,
                 )
-
-
-def _explain(model: keras.Model, scaler: LossScaler) -> NonFiniteError:
-    log = step_log.of(scaler)
-    stuck = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped."
-    if weights := tuple(weight.path for weight in lint.nonfinite(model, model.weights)):
-        return NonFiniteError(
-            f"{stuck} The weights are not finite: {validation.listed(weights)}. No batch can undo "
-            "that. Load a checkpoint from before, and check where these weights came from.",
-            "weights",
-            weights,
-        )
-    names = tuple(log.nonfinite_gradients())
-    if log.last_loss_was_bad():
-        return NonFiniteError(
-            f"{stuck} The loss is not finite before it is scaled, so no scale can help: the data "
-            f"is bad or the forward pass overflows. It spoils the gradients of "
-            f"{validation.listed(names)}. `kerasmp.diagnose(model, x, y)` finds the layer.",
-            "loss",
-            names,
-        )
-    scale = float(scaler.scale)
-    if scale < 1:
-        advice = (
-            f"at any scale, down to {scale:g}. Look for an op with an infinite derivative, such as "
-            "the root or the norm of 0, or run `kerasmp.diagnose(model, x, y)`."
-        )
-    else:
-        advice = (
-            f"at a scale of {scale:g}, and may not be at any scale. Lower the scale, or give a "
-            "dynamic one more `patience`, or run `kerasmp.diagnose(model, x, y)`."
-        )
-    message = f"{stuck} The loss is finite, but the gradients of {validation.listed(names)} are not"
-    return NonFiniteError(f"{message} finite {advice}", "gradients", names)

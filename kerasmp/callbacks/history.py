@@ -11,7 +11,7 @@ from typing import Any, final
 import numpy as np
 
 from kerasmp._internal import files
-from kerasmp.step.step_log import Row, StepLog
+from kerasmp.step.step_log import SPIKE, Row, StepLog
 
 Columns = dict[str, np.ndarray]
 
@@ -26,12 +26,15 @@ class History:
 
     Attributes:
         last_scalars: The newest value of each recorded scalar.
-        steps, skipped: How many steps it has, and how many of them were skipped.
+        steps, skipped: How many steps it has, and how many of them were skipped for an overflow.
+        annotations: The guard's "headroom", "incident" and "cure": for each, values by step.
     """
 
     def __init__(self, *, param_norm: bool) -> None:
         self.last_scalars: dict[str, float] = {}
         self.steps = self.skipped = 0
+        self.annotations: dict[str, dict[int, float]] = {}
+        self._shift = 0  # From the scaler's step numbers to these.
         self._unwanted = set() if param_norm else {"param_norm"}
         self._chunks: list[Columns] = []
         self._log: StepLog | None = None
@@ -45,12 +48,19 @@ class History:
         self.stop()
         self._log, self._on_steps, self._cursor = log, on_steps, log.written()
         self._executions = self._due_after = 0
+        log.readers.add(self)
+
+    def annotate(self, step: int, name: str, value: float) -> None:
+        self.fetch()
+        self.annotations.setdefault(name, {})[step + self._shift] = value
 
     def stop(self) -> None:
         """Takes the last steps from the device, and no more after that."""
         try:
             self.fetch()
         finally:
+            if self._log:
+                self._log.readers.discard(self)
             self._log = self._on_steps = None
 
     def is_following(self) -> bool:
@@ -75,6 +85,9 @@ class History:
             rows, scalars = log.fetch(start, stop)
             chunk = {name: getattr(rows, name).astype(dtype) for name, dtype in _DTYPES.items()}
             chunk["step"] = rising(chunk["step"], self._next_step)
+            self._shift = int(chunk["step"][-1] - rows.step[-1])
+            if log.skips_spikes:
+                chunk["spike"] = rows.skipped == SPIKE
             for name, values in scalars.items():
                 means = values if name == "param_norm" else self._window_means(name, values, rows)
                 is_new = name not in self._unwanted and not np.isnan(values).all()
@@ -85,7 +98,7 @@ class History:
             pace = max(1.0, (stop - start + lost) / max(self._executions, 1))
             self._executions, self._due_after = 0, int(log.capacity / 8 / pace)
             self.steps += len(rows.step)
-            self.skipped += int(rows.skipped.sum())
+            self.skipped += int((rows.skipped == 1).sum())
             if self._on_steps:
                 self._on_steps(chunk)
             if lost:
@@ -102,8 +115,15 @@ class History:
             for name in [*_DTYPES, *self.last_scalars] if self._chunks else ():
                 parts = [c[name] if name in c else c["loss"] * np.nan for c in self._chunks]
                 columns[name] = np.concatenate(parts)
+            if any("spike" in chunk for chunk in self._chunks):
+                parts = [c.get("spike", np.zeros_like(c["skipped"])) for c in self._chunks]
+                columns["spike"] = np.concatenate(parts)
             self._chunks = [columns]
-            return {name: column.copy() for name, column in columns.items()}
+            copies = {name: column.copy() for name, column in columns.items()}
+            if found := self.annotations.get("headroom"):
+                steps = columns["step"].tolist()
+                copies["headroom"] = np.array([found.get(s, np.nan) for s in steps], "float32")
+            return copies
 
     def __getstate__(self) -> dict[str, Any]:
         self.fetch()

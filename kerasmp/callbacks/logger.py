@@ -91,19 +91,22 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     @property
     def history(self) -> Columns:
-        """`step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and recorded scalars, by step."""
+        """`step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and recorded scalars, by step.
+
+        With `skip_spikes` it has `spike` too, and with the guard's `check_every`, `headroom`.
+        """
         return self._history.columns()
 
     def plot(self) -> Any:
         """Draws the history.
 
         Returns:
-            A Matplotlib figure, with a panel for each column.
+            A Matplotlib figure, with a panel for each column, and the guard's incidents and cures.
 
         Raises:
             ImportError: Without Matplotlib.
         """
-        return plots.figure(self.history)
+        return plots.figure(self._history)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes the history. Among several workers, only the chief does.
@@ -122,7 +125,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         if model is not None:
             train_function_hook.remove_stale(model)
         log = self._follow(self._given or self._find_scaler())
-        self._plot = plots.LivePlot(self._history.columns) if self._live else None
+        self._plot = plots.LivePlot(self._history) if self._live else None
         if model is None:
             return
         # Room for several optimizer steps in each of an execution's training steps.

@@ -4,6 +4,7 @@ It works inside the training step: the host sees neither the steps within one ex
 replica's own copy of a variable.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -14,31 +15,42 @@ from kerasmp._internal import formats, keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Tensor, Variable
 from kerasmp.callbacks import forward_state
-from kerasmp.step import forms
-from kerasmp.step.step_log import METRIC_FLAGS, StepLog
+from kerasmp.scalers.base import LossScaler
+from kerasmp.step import forms, step_log
+from kerasmp.step.step_log import METRIC_FLAGS
 
 
 @final
 class Rollback:
     """A `StepWrapper`. A batch is bad if its loss is not finite, or if it spoils a layer's state.
 
-    A metric that a healthy batch spoils is put back alone, and flagged in the first log.
+    A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
+    gets each step's outcome.
     """
 
-    def __init__(self, model: keras.Model, logs: Sequence[StepLog]) -> None:
+    def __init__(self, model: keras.Model, scalers: Sequence[LossScaler]) -> None:
         self.model = model
-        self.logs = logs
+        self.scalers = scalers
+        self.logs = list(map(step_log.of, scalers))
         self._state: list[Variable] | None = None
+        # On a CPU, to read a value costs no wait, and far less than the ops that it saves.
+        is_on_cpu = isinstance(forms.for_device_of(self.logs[0].metric_flags), forms.Branching)
+        self._looks_first = backend.is_eager and is_on_cpu and self.logs[0].replicas.is_one_process
 
     def __call__(self, run: Callable[[], Any], data: Any) -> Any:
         run = backend.with_variables_made(self.model, run, data)
         if self._state is None:
             self._state = forward_state.of(self.model)
         before = {id(v): backend.snapshot(v) for v in (*self._state, *self.model.metrics_variables)}
+        number = self.scalers[0].steps
         logs = run()
 
         metrics = keras_private.single_metrics(self.model)
         groups = [self._state, *(metric.variables for metric in metrics)]
+        is_skipped = sum(scaler.consecutive_skips for scaler in self.scalers) > 0
+        if self._looks_first and self._is_all_finite(groups):
+            self.logs[0].write_outcome(number, 0.0, is_skipped)
+            return logs
         # In an eager first step, a metric has only just got its variables.
         olds = [
             [before[id(v)] if id(v) in before else ops.zeros_like(v) for v in g] for g in groups
@@ -50,6 +62,7 @@ class Rollback:
         undone = ops.unstack(votes | votes[0], len(groups))
         for group, old, is_undone in zip(groups, olds, undone, strict=True):
             forms.take_back(group, old, ~is_undone)
+        self.logs[0].write_outcome(number, votes[0], is_skipped)
         self._flag(votes[1:] & ~votes[0], len(metrics))
         return _with_current_results(logs, metrics, undone[1:])
 
@@ -61,7 +74,13 @@ class Rollback:
 
     def begin_fit(self) -> None:
         self._state = None  # Layers may have been frozen or thawed since the last.
+        if self.logs[0].reserve(8 * self.model.steps_per_execution):
+            self.model.make_train_function(force=True)
         backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
+
+    def _is_all_finite(self, groups: Sequence[Sequence[Variable]]) -> bool:
+        values = backend.vector([*(backend.read(v) for group in groups for v in group), 0.0])
+        return math.isfinite(values.sum()) and not any(x.last_loss_was_bad() for x in self.logs)
 
     def _flag(self, mended: Tensor, count: int) -> None:
         padded = backend.vector([mended, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])

@@ -13,6 +13,7 @@ import keras
 
 from kerasmp._internal import keras_private
 from kerasmp.backend import backend
+from kerasmp.backend.feeding import Feed
 from kerasmp.backend.interface import StepWrapper
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
@@ -25,9 +26,10 @@ class Listener(NamedTuple):
     after_call: Callable[[], dict[str, Any]]  # Returns values to add to the logs.
     on_removal: Callable[[], None]  # However the `fit` has ended.
     step_wrapper: StepWrapper | None
-    traces: dict[
-        Any, Any
-    ]  # Where the hook keeps the wrapped function for the callback's next `fit`.
+    traces: dict[Any, Any]  # Keeps the wrapped function for the callback's next `fit`.
+    feed: Feed | None = None  # Keeps the batches. It needs a `step_wrapper`.
+    first: Callable[[Any], None] | None = None  # Is shown the first batch, before its step.
+    at_epoch_end: Callable[[], None] = lambda: None  # Before the epoch's metrics are read.
 
 
 @final
@@ -53,7 +55,11 @@ class TrainFunctionHook:
             backend.before_train_function(self._model, args, self.remove)
             return self._original(*args)
         try:
-            return backend.after_train_function(self._model, self._function(*args), self._extend)
+            for callback, own in self._listeners.items():
+                if own.feed and own.first:
+                    args = own.feed.previewing(args, own.first)
+                    self._listeners[callback] = own._replace(first=None)
+            return backend.after_train_function(self._model, self._run(*args), self._extend)
         except StopIteration:  # The end of an epoch's data.
             raise
         except BaseException:
@@ -70,6 +76,17 @@ class TrainFunctionHook:
         self._listeners[callback] = listener
         self._function = self._wrapped_function()
 
+    def retrace(self) -> None:
+        """From the next step on, the model is called as it is now."""
+        with keras_private.patched(self._model, train_function=None):
+            self._model.make_train_function(force=True)
+            self._original = self._shadowed["train_function"] = self._model.train_function
+        self._function = self._wrapped_function()
+
+    def train_on(self, feed: Feed, batch: Any) -> None:
+        """One more step, of which `fit` and its callbacks are not told."""
+        feed.train_on(self._run, batch)
+
     def has_listener(self, kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in self._listeners)
 
@@ -84,6 +101,11 @@ class TrainFunctionHook:
         for listener in listeners.values():
             listener.on_removal()
 
+    def _run(self, *args: Any) -> Any:
+        for listener in self._listeners.values():
+            args = listener.feed.keeping(args) if listener.feed else args
+        return self._function(*args)
+
     def _extend(self, logs: Any) -> Any:
         self._added = {}
         for listener in self._listeners.values():
@@ -95,6 +117,9 @@ class TrainFunctionHook:
     def _epoch_logs(self, logs: Any) -> Any:
         """Keras takes any unknown key for the mark of a custom step, and then reports the last
         batch's logs in place of the metrics' own results, which differ under a strategy."""
+        if logs is self._last_logs and self.is_current():  # Not those of the validation.
+            for listener in self._listeners.values():
+                listener.at_epoch_end()
         if logs is not self._last_logs or not self._added:
             return self._to_epoch_logs(logs)
         return {**self._added, **self._to_epoch_logs(self._own_logs or {})}
@@ -108,7 +133,10 @@ class TrainFunctionHook:
         for outdated in [known for known in traces if known[0] is not self._original]:
             del traces[outdated]
         if key not in traces:
-            traces[key] = _train_function_with(self._model, wrappers)
+            with contextlib.ExitStack() as stack:
+                for feed in filter(None, (own.feed for own in wrapping)):
+                    stack.enter_context(feed.making())
+                traces[key] = _train_function_with(self._model, wrappers)
         return traces[key]
 
 

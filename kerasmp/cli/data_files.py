@@ -16,15 +16,16 @@ from kerasmp._internal import keras_private
 from kerasmp.cli.inputs import blaming, existing
 
 
-def load(path: str, model: keras.Model) -> tuple[Any, Any]:
-    """The inputs and the targets, or None: arrays `x` and `y`, or named as the model's own."""
+def load(path: str, model: keras.Model) -> tuple[Any, Any, Any]:
+    """The arrays `x`, `y` and `sample_weight`, or None. The model's names serve too."""
     file = existing(path)
     problem = f"Cannot read {path}, which must be a whole .npz or .npy file of numbers"
     with contextlib.ExitStack() as stack:
         with blaming(problem, with_cause=False):
             streams = _open(file, stack)
             sizes = {name: _size(*opened) for name, opened in streams.items()}
-        chosen = _choose(path, list(streams), model)
+        weights = "sample_weight" if "sample_weight" in streams else None
+        chosen = *_choose(path, [name for name in streams if name != weights], model), weights
         _require_memory(path, sum(sizes[name] for name in keras.tree.flatten(chosen) if name))
         with blaming(problem, with_cause=False):
             return keras.tree.map_structure(lambda name: name and _read(streams[name][0]), chosen)

@@ -37,9 +37,9 @@ def run(values: flags.FlagValues, model_path: str) -> int:
         inputs.require_other_file(values.html, model_path, values.data)
     with files.replacing(values.html) if values.html else contextlib.nullcontext() as draft:
         model = inputs.load_model(model_path)
-        x, y = data_files.load(values.data, model)
+        x, y, weights = data_files.load(values.data, model)
         with inputs.blaming(f"Cannot run {model_path} on {values.data}"):
-            report = diagnose(model, x, y, policy=policy)
+            report = diagnose(model, x, y, policy=policy, sample_weight=weights)
         if draft:
             title = f"Diagnosis of {Path(model_path).name}"
             draft.write_text(render.page(report.to_dict(), title), "utf-8", "backslashreplace")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -94,6 +95,23 @@ class Batches:
 def as_batch(data: Any) -> Batch:
     """A batch of this backend's tensors, from one of arrays."""
     return Batch(keras.tree.map_structure(_tensor, data))
+
+
+def as_numpy(batch: Batch) -> Any:
+    """A copy on the host, in the same structure."""
+
+    def copy(leaf: Any) -> Any:
+        if inspector.is_dense(leaf):
+            return np.array(inspector.as_numpy(leaf))
+        return None if leaf is None else keras.ops.convert_to_numpy(leaf)
+
+    return keras.tree.map_structure(copy, batch.data)
+
+
+def bytes_in(data: Any) -> int:
+    """Roughly: each element counts as a float32."""
+    shapes = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(data))
+    return 4 * sum(math.prod(size or 1 for size in shape) for shape in shapes)
 
 
 def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int | None]:

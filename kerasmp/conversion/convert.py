@@ -58,11 +58,15 @@ def convert(
         assignment.set_float32()
         if policy.name != "float32":
             survey = probes.survey(sandbox, assignment.layers, batch)
-            assignment.set_mixed(policy.name, survey.flow, kept)
-            mending.mend(assignment, survey.flow, survey.probes)
+            set_mixed(assignment, policy.name, survey, kept)
             wrapping.wrap_optimizers(model, policy, survey.step)
     publish(assignment)
     return model
+
+
+def set_mixed(assignment: Assignment, policy: str, survey: probes.Survey, kept: set[str]) -> None:
+    assignment.set_mixed(policy, survey.flow, kept)
+    mending.mend(assignment, survey.flow, survey.probes)
 
 
 def publish(assignment: Assignment) -> None:

@@ -85,6 +85,16 @@ def survey(
     raise NeedsBatchError(model, reason if model.built else "it is not built") from cause
 
 
+def survey_as_without_x(
+    sandbox: Sandbox, layers: layer_paths.Layers, batch: Batch
+) -> tuple[Survey, bool]:
+    """The survey that a plain `convert` makes, and whether that needs the batch after all."""
+    try:
+        return survey(sandbox, layers), False
+    except NeedsBatchError:
+        return survey(sandbox, layers, batch), True
+
+
 def in_sandbox(
     sandbox: Sandbox, run: Callable[[], Any], stand_ins: StandIns | None = None
 ) -> Probe:

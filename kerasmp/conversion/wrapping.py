@@ -67,7 +67,8 @@ def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
     options: dict[str, Any] = {} if scales else {"loss_scale": 1.0}
     if isinstance(optimizer, LossScaleOptimizer):
         config = optimizer.get_config()
-        options |= {key: config[key] for key in ("on_nonfinite", "ema_warmup", "jit_compile")}
+        names = "on_nonfinite", "ema_warmup", "jit_compile", "skip_spikes"
+        options |= {name: config.get(name) for name in names}
         optimizer = optimizer.inner_optimizer
     with backend.replicas_of(optimizer).creating():
         return wrap(optimizer, policy=policy, **options)

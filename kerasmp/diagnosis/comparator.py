@@ -1,18 +1,21 @@
 """Holds a run under the policy against the float32 run, and finds the first fault."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from kerasmp._internal import formats
+from kerasmp.conversion.assignment import Assignment
 from kerasmp.diagnosis import findings, gaps
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.gaps import Gap, Gaps
 from kerasmp.diagnosis.range_watcher import LOSS, Call, Event
-from kerasmp.diagnosis.runs import Case, Run
-from kerasmp.diagnosis.statistics import relative_error
+from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf
+from kerasmp.diagnosis.statistics import LayerStatistics, relative_error
 
 # A 16-bit run rounds at every layer, and the nudge is given once.
 _NUDGE_IN_EPSILONS = 2
@@ -50,6 +53,26 @@ class RunComparator:
         self._format = format
         self._allowed = gaps.TOLERANCES[format.name]
         self._rerun = rerun
+
+    @classmethod
+    def of(
+        cls,
+        case: Case,
+        assignment: Assignment,
+        runner: Runner,
+        format: formats.Format,
+        scale_of: ScaleOf | None,
+        tally: dict[str, LayerStatistics] | None = None,
+    ) -> "RunComparator":
+        """Makes the reference, which leaves the layers in float32, as any method here may."""
+
+        def run(case: Case, nudge: float, tally: Any = None) -> Run:
+            assignment.set_float32()
+            return runner.run(
+                case, scale_of, is_reference=True, limit=format.largest, tally=tally, nudge=nudge
+            )
+
+        return cls(case, run(case, 0.0, tally), format, functools.cache(run))
 
     def for_format(self, format: formats.Format) -> "RunComparator":
         return RunComparator(self.case, self.reference, format, self._rerun)

@@ -73,6 +73,7 @@ def diagnose(
     assignment = Assignment(model)
     with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
         try:
-            return Examination(sandbox, assignment, policy.name, data.first, progress).report(data)
+            examination = Examination(sandbox, assignment, policy.name, data.first, progress)
+            return examination.report(data, data.most, data.length)
         finally:
             assignment.undo()

@@ -3,14 +3,13 @@
 The data is read once. The cure only grows, so it also holds for the batches that came before.
 """
 
-import contextlib
-import functools
 import math
+from collections.abc import Iterable
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.conversion import probes, wrapping
 from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.batches import Batch, Batches
+from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.diagnosis import cases, findings, verdict
 from kerasmp.diagnosis.comparator import RunComparator, first_nonfinite
@@ -41,12 +40,16 @@ class Examination:
         policy: str,
         first: Batch,
         progress: Progress,
+        *,
+        compiles: bool = True,
     ) -> None:
+        self.cure: verdict.Cure | None = None
+        self._compiles = compiles
         self._sandbox = sandbox
         self._assignment = assignment
         self._policy = policy
         self._progress = progress
-        self._format = formats.FORMATS[policy.removeprefix("mixed_")]
+        self._format = formats.of_policy(policy)
         self._runner = Runner(sandbox, assignment.layers, self._format, progress.tick)
         self._existing = ExistingPolicy(assignment, self._format, self._runner)
         self._scales = LossScales(sandbox.model, self._format)
@@ -58,22 +61,22 @@ class Examination:
         self._fails_in_step = False  # Whether that fault lies behind the forward pass.
         assignment.set_float32()
         # As `convert` will, so that the layers are planned as it will plan them.
-        try:
-            self._survey, self._needs_x = probes.survey(sandbox, assignment.layers), False
-        except probes.NeedsBatchError:
-            self._survey, self._needs_x = probes.survey(sandbox, assignment.layers, first), True
+        self._survey, self._needs_x = probes.survey_as_without_x(sandbox, assignment.layers, first)
         self._search = Float32Search(assignment, self._survey, policy, self._runner, self._found)
         self._search.keep = self._existing.kept_by_hand(self._survey.flow)
-        self._cases, self._notes = cases.choose(sandbox, self._survey.flow, first, self._try)
+        self._cases, self._notes = cases.choose(
+            sandbox, self._survey.flow, first, self._runner.try_out
+        )
 
-    def report(self, data: Batches) -> Report:
+    def report(self, data: Iterable[Batch], most: int, length: int | None) -> Report:
+        """`data` yields `most` batches at most, of `length` if that is known."""
         count = 0
         for count, batch in enumerate(data, 1):
-            total = data.most if data.length is None else min(data.most, data.length)
+            total = most if length is None else min(most, length)
             self._progress.stage = f"batch {count} of {total}"
             self._examine_batch(batch, count - 1)
-        if count == data.most != data.length:
-            rest = "the data may have more" if data.length is None else f"it has {data.length}"
+        if count == most != length:
+            rest = "the data may have more" if length is None else f"it has {length}"
             self._notes.append(f"It stopped after {count} batches, and {rest}: see `max_batches`.")
         cure = self._conclude(self._first_fault or self._last, self._last) if self._last else ""
         return Report(
@@ -94,11 +97,11 @@ class Examination:
         search, found, scales = self._search, self._found, self._scales
         found.move_to(None)
         found.extend(scales.findings(self._tally, self._wide()), curable=False)
-        cure, notes = verdict.recommend(search, comparator, last, scales.converted, found)
-        if not found.has_error:
+        self.cure, notes = verdict.recommend(search, comparator, last, scales.converted, found)
+        if self._compiles and not found.has_error:
             notes += self._confirm_compiled(comparator)
         self._notes = notes + self._notes
-        return verdict.as_call(*cure, self._needs_x) if cure else ""
+        return verdict.as_call(*self.cure, self._needs_x) if self.cure else ""
 
     def _confirm_compiled(self, comparator: RunComparator) -> list[str]:
         """The verdict is on the model without the cure."""
@@ -204,17 +207,9 @@ class Examination:
     def _comparator(
         self, case: Case, tally: dict[str, LayerStatistics] | None = None
     ) -> RunComparator:
-        def run(case: Case, nudge: float, tally: dict[str, LayerStatistics] | None = None) -> Run:
-            self._assignment.set_float32()
-            limit = self._format.largest
-            return self._runner.run(
-                case, unit_scale, is_reference=True, limit=limit, tally=tally, nudge=nudge
-            )
-
-        return RunComparator(case, run(case, 0.0, tally), self._format, functools.cache(run))
-
-    def _try(self, case: Case) -> None:
-        self._runner.probe(case, unit_scale)(contextlib.nullcontext)
+        return RunComparator.of(
+            case, self._assignment, self._runner, self._format, unit_scale, tally
+        )
 
     def _wide(self) -> set[str]:
         """The layers whose gradients are float32. A model's output is that of its last layer."""

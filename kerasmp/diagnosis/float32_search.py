@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import mending, plan
+from kerasmp.conversion import convert, mending, plan
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.probes import Survey
 from kerasmp.diagnosis import findings
@@ -107,11 +107,10 @@ class Float32Search:
         if not self._failures:
             return
         self.run(case, scale_of)
-        self._assignment.set_mixed(self.policy, self._survey.flow, self.keep)
-        mending.mend(self._assignment, self._survey.flow, self._survey.probes)
+        convert.set_mixed(self._assignment, self.policy, self._survey, self.keep)
         unseen = self.wide - set(self._assignment.reasons)
         self.keep |= unseen
-        format = formats.FORMATS[self.policy.removeprefix("mixed_")]
+        format = formats.of_policy(self.policy)
         for path, (failure, batch) in self._failures.items():
             blocking = not unseen.isdisjoint(failure.moved)
             is_penalty = failure.cause == "loss" and self._layers[path].activity_regularizer

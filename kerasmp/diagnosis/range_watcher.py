@@ -21,6 +21,7 @@ from kerasmp.diagnosis import statistics
 
 LOSS = "(loss)"
 SAMPLE = 512
+_MASK = 1e4  # Masks add -1e4, -3e4 or less to what they hide.
 _NO_ARITHMETIC = {
     *("Cast", "Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Pack"),
     *("Transpose", "BroadcastTo", "StridedSlice"),
@@ -60,6 +61,8 @@ class _Mark:
     events: tuple[Event, ...] = ()
     makers: frozenset[str] = frozenset()
     computed_by: tuple[str, str] = ("", "")  # The layer and the last op that did arithmetic.
+    size: float = 0.0  # Its peak, if it is an activation; without the values of a mask.
+    is_masked: bool = False
 
 
 class Taps(Protocol):
@@ -88,6 +91,7 @@ class RangeWatcher(calls.Watcher):
         self.tiny_constants: dict[str, float] = {}  # By layer: one that float16 rounds to zero.
         self.narrow_loss_op: str | None = None
         self.adds_narrow_loss = False
+        self.fullness: dict[str, float] = {}  # By layer: its largest finite 16-bit activation.
         self._limit = limit
         self._rows = rows
         self._taps = taps
@@ -128,23 +132,29 @@ class RangeWatcher(calls.Watcher):
         computed_by = marks[0].computed_by if op in _NO_ARITHMETIC and marks else (path, op)
         # Keras may run an op in float32 and cast its result, as on PyTorch's CPU.
         blamed_op = computed_by[1] if computed_by[0] == path and source == "activation" else op
+        has_mask = any(mark.is_masked for mark in marks) or max([0.0, *constants]) >= _MASK
         only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
         for output in outputs:
-            events = []
-            if calls.is_float(output) and not (only_moves or self._within(statistics.peak(output))):
+            events, size, is_masked = [], marks[0].size if marks else 0.0, has_mask
+            if is_measured := calls.is_float(output) and not only_moves:
+                size = statistics.peak(output)
+            if is_measured and not self._within(size):
                 limit = min(self._limit, _largest(output))
                 unfit = any(not constant <= limit for constant in constants)
                 blamed = "constant" if unfit and op != "Cast" else source
-                if op == "Cast" and source == "activation" and _is_mask(output, limit):
+                if op == "Cast" and source == "activation" and has_mask and _is_mask(output, limit):
                     blamed = "constant"
                 events = inherited or [self._event(path, blamed_op, blamed, output, makers)]
                 if op == "Cast" and not inherited:
                     self._casts[inspector.tensor_id(output)] = events[0]
             elif formats.dtype_name(output.dtype) == "variant":
                 events = inherited
-            self._marks[inspector.tensor_id(output)] = _Mark(
-                source, tuple(events), makers, computed_by
-            )
+            if is_measured and (is_masked := has_mask and not size < _MASK / 2):
+                size = float(inspector.as_numpy(output).astype(np.float32).max())
+            size = size if source in ("activation", "input") and calls.is_float(output) else 0.0
+            mark = _Mark(source, tuple(events), makers, computed_by, size, is_masked)
+            self._marks[inspector.tensor_id(output)] = mark
+            self._fill(path, output, size)
             if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
                 self.narrow_loss_op = self.narrow_loss_op or op
         for event in inherited:
@@ -157,6 +167,7 @@ class RangeWatcher(calls.Watcher):
         given, first = calls.floats_in((args, kwargs)), len(self.events)
         dtype = getattr(self._operations[path], "compute_dtype", None)
         for tensor in given:
+            self._fill(path, tensor, self._mark(tensor).size)
             # Keras casts a layer's inputs just before its `call`.
             cast = self._casts.pop(inspector.tensor_id(tensor), None)
             if cast and formats.dtype_name(tensor.dtype) == dtype:
@@ -200,6 +211,10 @@ class RangeWatcher(calls.Watcher):
             tensor = self._taps.on_output(path, tensor)
         self._marks[inspector.tensor_id(tensor)] = mark
         return tensor
+
+    def _fill(self, path: str, tensor: Tensor, size: float) -> None:
+        if self.fullness.get(path, 0.0) < size < math.inf and formats.is_16_bit(tensor.dtype):
+            self.fullness[path] = size
 
     def _constants(self, inputs: Iterable[Any]) -> list[float]:
         """The magnitudes of an op's inputs that come from neither the data nor the weights."""

@@ -135,7 +135,7 @@ def _kinds(report: Plain) -> list[str]:
 
 
 def _format(report: Plain) -> formats.Format:
-    return formats.FORMATS[report["policy"].removeprefix("mixed_")]
+    return formats.of_policy(report["policy"])
 
 
 def _band(format: formats.Format) -> tuple[float, float]:

@@ -74,6 +74,7 @@ class Run:
     tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
     narrow_loss_op: str | None = None
     adds_narrow_loss: bool = False
+    fullness: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
@@ -176,6 +177,7 @@ class Runner:
             watcher.tiny_constants,
             None if case.needs_step else watcher.narrow_loss_op,
             watcher.adds_narrow_loss,
+            watcher.fullness,
         )
 
     def run_compiled(self, case: Case, scale_of: ScaleOf | None) -> Run:
@@ -215,6 +217,10 @@ class Runner:
         """The same run for `mending`, which watches it in its own way."""
         stand_ins = StandIns() if _steps(case, scale_of) else None
         return probes.in_sandbox(self._sandbox, lambda: self._execute(case, stand_ins), stand_ins)
+
+    def try_out(self, case: Case) -> None:
+        """Raises what a run would, with nothing watched."""
+        self.probe(case, unit_scale)(contextlib.nullcontext)
 
     def _execute(self, case: Case, stand_ins: StandIns | None) -> tuple[Any, list[Tensor], Any]:
         """The outputs, the losses and the logs."""

@@ -1,6 +1,7 @@
 """The end of a diagnosis: the cure to recommend, and the compiled run that confirms a verdict."""
 
 import json
+from typing import NamedTuple
 
 import keras
 
@@ -20,14 +21,21 @@ _CLOSE_IF_COMPILED = (
 )
 
 
+class Cure(NamedTuple):
+    """The arguments for `convert`."""
+
+    policy: str
+    keep_float32: list[str]
+
+
 def recommend(
     search: Float32Search,
     comparator: RunComparator,
     last: RunComparator,
     scale_of: ScaleOf,
     found: FindingList,
-) -> tuple[tuple[str, list[str]] | None, list[str]]:
-    """The policy and the `keep_float32` to convert with, if any help, and notes on them.
+) -> tuple[Cure | None, list[str]]:
+    """The cure, if there is one, and notes on it.
 
     `comparator` is that of the first fault, and `last` that of the last training step.
     """
@@ -36,7 +44,7 @@ def recommend(
     if not found.has_curable:
         return None, []
     if not (search.keep or search.failed):
-        return (search.policy, []), []
+        return Cure(search.policy, []), []
     run, reference = search.run(comparator.case), comparator.reference
     narrow, weighted = search.narrow_share()
     notes = ["No choice of float32 layers cures it."]
@@ -55,12 +63,12 @@ def recommend(
     other = _in_bfloat16(search, cases) if search.policy == "mixed_float16" else None
     if is_useful:
         notes += [f"mixed_bfloat16 needs no list: {_BFLOAT16}"] if other == [] else []
-        return (search.policy, search.entries()), notes
+        return Cure(search.policy, search.entries()), notes
     if other is None:
-        return None if search.failed else ("float32", []), notes
+        return None if search.failed else Cure("float32", []), notes
     message = f"The cure leaves nothing in float16, so only mixed_bfloat16 helps: {_BFLOAT16}"
     found.add(findings.Finding("needs_bfloat16", None, None, message))
-    return ("mixed_bfloat16", other), []
+    return Cure("mixed_bfloat16", other), []
 
 
 def as_call(policy: str, keep: list[str], needs_x: bool) -> str:

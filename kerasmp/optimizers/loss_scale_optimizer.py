@@ -15,7 +15,7 @@ from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
 from kerasmp.policy import Policy, adopt, as_policy, global_policy
 from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
-from kerasmp.step import ema, gradients, master_weights, step_log
+from kerasmp.step import ema, gradients, master_weights, spikes, step_log
 from kerasmp.step.algorithm import Step
 from kerasmp.step.pending import PendingLoss
 from kerasmp.step.recorder import ScalarRecorder
@@ -30,6 +30,7 @@ def wrap(
     on_nonfinite: str = "skip",
     ema_warmup: bool = False,
     jit_compile: bool | str = "auto",
+    skip_spikes: float | None = None,
 ) -> "LossScaleOptimizer":
     """Makes an optimizer safe for mixed precision, without changing what it means.
 
@@ -42,6 +43,8 @@ def wrap(
         ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
         jit_compile: On TensorFlow, whether XLA compiles the update. "auto" compiles the parts
             where that pays, and True all of it.
+        skip_spikes: A number of standard deviations, such as 6. A finite step whose gradient norm
+            is that far above its recent level, on a logarithmic scale, is skipped.
 
     Returns:
         A `LossScaleOptimizer`, for `compile` or a custom loop. One that is given is returned.
@@ -62,6 +65,7 @@ def wrap(
         "on_nonfinite": on_nonfinite,
         "ema_warmup": ema_warmup,
         "jit_compile": jit_compile,
+        "skip_spikes": skip_spikes,
     }
     if not isinstance(optimizer, LossScaleOptimizer):
         return LossScaleOptimizer(optimizer, **options)
@@ -87,8 +91,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         initial_scale: As in Keras's `LossScaleOptimizer`, in place of `loss_scale`.
         dynamic_growth_steps: Likewise.
         name: The optimizer's name.
-        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup` and `jit_compile`, as in
-            `wrap`.
+        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup`, `jit_compile` and
+            `skip_spikes`, as in `wrap`.
 
     Raises:
         ValueError: As `wrap` does.
@@ -115,10 +119,13 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         on_nonfinite: str = "skip",
         ema_warmup: bool = False,
         jit_compile: bool | str = "auto",
+        skip_spikes: float | None = None,
         **kwargs: Any,
     ) -> None:
         validation.one_of("on_nonfinite", on_nonfinite, gradients.REPAIRS)
         validation.flag("ema_warmup", ema_warmup)
+        if skip_spikes is not None:
+            skip_spikes = validation.between("skip_spikes", skip_spikes, 0)
         if not isinstance(jit_compile, bool) and jit_compile != "auto":
             raise validation.invalid("jit_compile", jit_compile, 'True, False or "auto"')
         if initial_scale is not None or dynamic_growth_steps is not None:
@@ -136,7 +143,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
 
         with replicas.creating():
             super().__init__(inner, name, **kwargs)
-        self._scaler_variables = ScalerVariables(scaler, replicas)
+        self._scaler_variables = ScalerVariables(
+            scaler, replicas, spikes.INITIAL_STATE if skip_spikes else {}
+        )
         self._replicas = replicas
         self._log = step_log.create(self._scaler_variables, replicas)
         self._pending = PendingLoss(replicas)
@@ -146,6 +155,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         self._on_nonfinite = on_nonfinite
         self._ema_warmup = ema_warmup
         self._jit_compile = jit_compile
+        self._skip_spikes = skip_spikes
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
         self._warned = False
@@ -423,6 +433,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "on_nonfinite": self._on_nonfinite,
             "ema_warmup": self._ema_warmup,
             "jit_compile": self._jit_compile,
+            **({"skip_spikes": self._skip_spikes} if self._skip_spikes else {}),
         }
 
     @classmethod
@@ -449,6 +460,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
                 self._log,
                 on_nonfinite=self._on_nonfinite,
                 ema_warmup=self._ema_warmup,
+                skip_spikes=self._skip_spikes,
                 may_compile=jit_compile == "auto",
             )
             self._runner = StepRunner(step, inner, self.scaler, self._log, jit_compile)

@@ -37,9 +37,10 @@ class Saved:
     counters: Arrays = dataclasses.field(default_factory=dict)
     inner: Arrays = dataclasses.field(default_factory=dict)
     masters: Arrays = dataclasses.field(default_factory=dict)
+    spikes: Arrays = dataclasses.field(default_factory=dict)
 
 
-_SECTIONS = ("scaler", "counters", "inner", "masters")
+_SECTIONS = ("scaler", "counters", "inner", "masters", "spikes")
 
 
 class StateSerializer:
@@ -56,6 +57,7 @@ class StateSerializer:
         variables = self._scaler
         saved = Saved(type(self._scaler.scaler).__name__, _family(type(self._inner)))
         saved.scaler, saved.counters = _values(variables.state), _values(variables.counters)
+        saved.spikes = _values(variables.spikes)
         self._inner.save_own_variables(saved.inner)
         if self._waiting is not None:
             saved.inner, saved.masters = self._waiting.inner | saved.inner, self._waiting.masters
@@ -104,6 +106,8 @@ class StateSerializer:
         scaler, variables = self._scaler.scaler, self._scaler
         for name, value in saved.counters.items():
             variables.counters[name].assign(value)
+        for name, variable in variables.spikes.items():  # Without any, it warms up again.
+            variable.assign(saved.spikes.get(name, 0.0))
         if not saved.rule:
             return ""
         ours = type(scaler).__name__
@@ -272,5 +276,7 @@ def name_for_checkpoints(owner: Optimizer, variables: ScalerVariables) -> None:
         backend.checkpoint_as(owner, stock.get(key, f"{type(scaler).__name__}_{key}"), variable)
     for key, variable in variables.counters.items():
         backend.checkpoint_as(owner, f"scaler_{key}", variable)
+    for key, variable in variables.spikes.items():
+        backend.checkpoint_as(owner, f"spikes_{key}", variable)
     version = keras.Variable(FORMAT_VERSION, dtype=backend.count_dtype, trainable=False, name="v")
     backend.checkpoint_as(owner, "_format_version", version)

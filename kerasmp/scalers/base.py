@@ -12,7 +12,7 @@ from keras import ops
 
 from kerasmp._internal import formats, validation
 from kerasmp.backend import backend
-from kerasmp.backend.interface import Gate, Tensor
+from kerasmp.backend.interface import Tensor
 from kerasmp.backend.replicas import Replicas
 
 State = dict[str, Any]
@@ -100,7 +100,7 @@ class LossScaler(abc.ABC):
 
     @property
     def grad_norm(self) -> Any:
-        """The last step's global norm, unscaled and before clipping. NaN if it was skipped."""
+        """The last step's global norm, unscaled and before clipping. NaN if it overflowed."""
         where = np.where if self._variables is None else backend.where
         return where(self.consecutive_skips > 0, math.nan, self._counter("grad_norm"))
 
@@ -116,7 +116,7 @@ class LossScaler(abc.ABC):
 
     @property
     def consecutive_skips(self) -> Any:
-        """The steps that were skipped since the last that was not."""
+        """The steps that were skipped since the last that was not, or was a spike."""
         return self._counter("consecutive_skips")
 
     def _counter(self, name: str) -> Any:
@@ -144,26 +144,25 @@ class LossScaler(abc.ABC):
 class ScalerVariables:
     """The variables behind a scaler, made when an optimizer takes it."""
 
-    def __init__(self, scaler: LossScaler, replicas: Replicas) -> None:
+    def __init__(self, scaler: LossScaler, replicas: Replicas, spikes: State) -> None:
         with replicas.creating():
+            self.spikes = _make(_typed(spikes))  # The statistics for `skip_spikes`, if it is set.
             self.state, self.counters = map(_make, scaler._first_values())  # noqa: SLF001
         self.scaler = scaler
         scaler._variables = self  # noqa: SLF001
 
     def all(self) -> list[keras.Variable]:
-        return [*self.state.values(), *self.counters.values()]
+        return [*self.state.values(), *self.counters.values(), *self.spikes.values()]
 
-    def note_norm(self, norm: Tensor, only_if: Gate) -> None:
-        if only_if is not None:
-            norm = backend.where(only_if, norm, backend.read(self.counters["grad_norm"]))
-        backend.write(self.counters["grad_norm"], norm)
-
-    def advance(self, stats: Stats, *, bad_loss: Tensor, applied: Tensor) -> None:
+    def advance(
+        self, stats: Stats, *, bad_loss: Tensor, applied: Tensor, spike: Tensor | None
+    ) -> None:
         """Moves the rule and the counters on by one step."""
         state = {name: backend.snapshot(variable) for name, variable in self.state.items()}
         proposed = self.scaler.next_state(dict(state), stats)
         # A loss that is already NaN or Inf is not the scale's fault.
         blameless = bad_loss & ~stats.finite
+        blameless = blameless if spike is None else blameless | spike
         for name, old in state.items():
             if proposed[name] is not old:
                 new = ops.cast(proposed[name], formats.dtype_name(old.dtype))
@@ -172,7 +171,8 @@ class ScalerVariables:
         backend.add(self.counters["steps"], 1)
         backend.add(self.counters["skipped_steps"], skipped)
         in_a_row = self.counters["consecutive_skips"]
-        backend.write(in_a_row, (backend.read(in_a_row) + 1) * skipped)
+        overflowed = skipped if spike is None else skipped - ops.cast(spike, backend.count_dtype)
+        backend.write(in_a_row, (backend.read(in_a_row) + 1) * overflowed)
 
 
 def require_usable(scaler: LossScaler) -> None:

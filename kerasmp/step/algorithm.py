@@ -18,7 +18,8 @@ from kerasmp.step.gradient_checks import CheckedGradients, GradientChecker
 from kerasmp.step.inner_update import InnerUpdate
 from kerasmp.step.master_weights import MasterWeights
 from kerasmp.step.pending import PendingLoss
-from kerasmp.step.step_log import Latest, Row, StepLog
+from kerasmp.step.spikes import SpikeFilter
+from kerasmp.step.step_log import SPIKE, Latest, Row, StepLog
 
 
 @final
@@ -35,6 +36,7 @@ class Step:
         *,
         on_nonfinite: str,
         ema_warmup: bool,
+        skip_spikes: float | None,
         may_compile: bool,
     ) -> None:
         self._replicas = replicas = log.replicas
@@ -44,6 +46,7 @@ class Step:
         self._accumulator = GradientAccumulator(inner, replicas, form, self._apply_sums)
         self._update = InnerUpdate(inner, masters, replicas, may_compile=may_compile)
         self._checker = GradientChecker(masters, replicas, form, on_nonfinite)
+        self._spikes = SpikeFilter(skip_spikes, scaler.spikes) if skip_spikes else None
         self._scaler = scaler
         self._pending = pending
         self._log = log
@@ -58,18 +61,24 @@ class Step:
 
         if self._accumulator.size == 1:
             raw = self._checker.check(indices, self._replicas.sum(grads), divisor, summed=True)
-            applied = self._apply_if_finite(self._checker.repair(raw, scale))
+            applied = self._apply_if_finite(checked := self._checker.repair(raw, scale))
         else:
             raw = self._checker.check(indices, grads, divisor, summed=False)
-            applied = self._accumulate_if_finite(self._checker.repair(raw, scale))
+            applied = self._accumulate_if_finite(checked := self._checker.repair(raw, scale))
+        spike = self._spikes and checked.finite & ~applied & self._spikes.last_was_spike()
 
         stats = Stats(raw.finite, lambda: self._checker.max_abs(raw))
-        self._scaler.advance(stats, bad_loss=given.bad_loss, applied=applied)
+        self._scaler.advance(stats, bad_loss=given.bad_loss, applied=applied, spike=spike)
         if self._log.wants_param_norm:
             self._log.record("param_norm", self._param_norm(), for_last_step=False)
         norm = scaler.grad_norm
+        skipped = (
+            ~applied
+            if spike is None
+            else backend.where(spike, SPIKE, ops.cast(~applied, "float32"))
+        )
         self._log.write(
-            Row(number, given.loss, scale, norm, ~applied, position),
+            Row(number, given.loss, scale, norm, skipped, position),
             Latest(scaler.scale, norm, scaler.skipped_steps, given.bad_loss),
             indices,
             raw.norms,
@@ -85,11 +94,16 @@ class Step:
             norm, rows = grads.global_norm(), self._update.rows_touched(grads)
             with self.masters.editing(rows, only_if), self.average.following(only_if):
                 self._update(grads, norm, only_if)
-            self._scaler.note_norm(norm, only_if)
+            forms.write(self._scaler.counters["grad_norm"], norm, only_if)
 
+        is_due = grads.finite
+        if self._spikes:
+            is_spike = self._spikes.judge(grads.global_norm(), grads.finite)
+            forms.write(self._scaler.counters["grad_norm"], grads.global_norm(), is_spike)
+            is_due = is_due & ~is_spike
         # Clipping by a NaN norm would turn every gradient into NaN, so the check comes first.
-        self._form.when(grads.finite, apply)
-        return grads.finite
+        self._form.when(is_due, apply)
+        return is_due
 
     def _accumulate_if_finite(self, grads: CheckedGradients) -> Tensor:
         """A bad micro-batch is dropped, and the window waits for one more."""

@@ -16,6 +16,7 @@ from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
 
 SCALARS_IN_A_RING = 16
 METRIC_FLAGS = 32
+SPIKE = 2.0
 # Apple's GPUs have no float64, and float32 holds whole numbers exactly only up to 2**24.
 _DIGIT = 2**20
 
@@ -27,7 +28,7 @@ class Row(NamedTuple):
     loss: Any
     loss_scale: Any  # The one that the step used.
     grad_norm: Any
-    skipped: Any
+    skipped: Any  # 1, or `SPIKE` for a step that was skipped as one.
     position: Any  # The micro-batches in the accumulation window before this one.
 
 
@@ -48,10 +49,14 @@ class StepLog:
         capacity: The steps that a ring holds.
         wants_param_norm: Whether steps that are traced or run now also record `param_norm`.
         metric_flags: For the guard: a 1 for each metric that it has had to mend.
+        skips_spikes: Whether its optimizer does.
+        readers: Objects with an `annotate` method, to which that of the log passes its calls.
     """
 
-    def __init__(self, replicas: Replicas) -> None:
+    def __init__(self, replicas: Replicas, skips_spikes: bool) -> None:
         self.replicas = replicas
+        self.skips_spikes = skips_spikes
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.capacity = 4096
         self.wants_param_norm = False
         self.metric_flags = self._zeros("metric_flags", (METRIC_FLAGS,))
@@ -61,13 +66,15 @@ class StepLog:
         self._norms = self._zeros("norms", (1,))
         self._scalar_names: list[str] = []
         self._rows = self._new_rows()
+        self._outcomes = self._new_outcomes()
+        self._outcomes_written = self._zeros("outcomes_written", (), backend.count_dtype)
         # A stateless step can get no further variables once it has been traced.
         self._scalars = [self._new_scalars()] if backend.is_stateless else []
 
     @property
     def variables(self) -> list[keras.Variable]:
         small = [self._written, self._latest, self._norms, self.metric_flags]
-        return [*small, self._rows, *self._scalars]
+        return [*small, self._outcomes_written, self._outcomes, self._rows, *self._scalars]
 
     def build(self, variable_names: list[str]) -> None:
         self._variable_names = variable_names
@@ -78,6 +85,7 @@ class StepLog:
         if steps <= self.capacity:
             return False
         self.capacity = steps
+        self._outcomes = self._new_outcomes()
         self._rows, self._scalars = self._new_rows(), [self._new_scalars() for _ in self._scalars]
         return True
 
@@ -88,6 +96,26 @@ class StepLog:
         backend.add(self._written, 1)
         backend.write(self._latest, backend.vector(latest))
         backend.write(self._norms, _spread(norms, indices, len(self._variable_names)))
+
+    def write_outcome(self, step: Tensor, is_bad: Tensor, is_skipped: Tensor) -> None:
+        """For the guard: how a whole `train_step` went, which may hold several of these steps."""
+        values = backend.vector([step // _DIGIT, step % _DIGIT, is_bad, is_skipped])
+        self._put(self._outcomes, backend.read(self._outcomes_written) % self.capacity, values)
+        backend.add(self._outcomes_written, 1)
+
+    def outcomes_written(self) -> int:
+        return int(backend.to_numpy(self._outcomes_written))
+
+    def outcomes(self, start: int) -> list[tuple[int, bool, bool]]:
+        """Those from `start` on. It waits for the device."""
+        places = np.arange(start, self.outcomes_written())[-self.capacity :] % self.capacity
+        rows = self._take(self._outcomes, places).astype(int).tolist()
+        return [(high * _DIGIT + low, bool(bad), bool(skip)) for high, low, bad, skip in rows]
+
+    def annotate(self, step: int, name: str, value: float) -> None:
+        """A value that the host has found for a past step."""
+        for reader in self.readers:
+            reader.annotate(step, name, value)
 
     def register(self, name: str) -> None:
         """Finds a place for a scalar of this name."""
@@ -154,6 +182,9 @@ class StepLog:
     def _new_rows(self) -> keras.Variable:
         return self._zeros("rows", (self.capacity, len(Row._fields) + 1))
 
+    def _new_outcomes(self) -> keras.Variable:
+        return self._zeros("outcomes", (self.capacity, 4))
+
     def _new_scalars(self) -> keras.Variable:
         return self._zeros("scalars", (SCALARS_IN_A_RING * self.capacity, 2))
 
@@ -167,7 +198,7 @@ _BY_SCALER: "weakref.WeakKeyDictionary[ScalerVariables, StepLog]" = weakref.Weak
 
 def create(scaler: ScalerVariables, replicas: Replicas) -> StepLog:
     """A new log, which `of` finds from then on."""
-    _BY_SCALER[scaler] = StepLog(replicas)
+    _BY_SCALER[scaler] = StepLog(replicas, bool(scaler.spikes))
     return _BY_SCALER[scaler]
 
 

@@ -46,6 +46,7 @@ def test_the_batch_logs_stay_finite_so_terminate_on_nan_lets_the_run_go_on():
     assert int(model.optimizer.scaler.steps) == 8
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_the_digits_are_learnt_through_an_inf_in_one_batch_of_20():
     (x, y), test = digits()
     dirty = x.copy()
@@ -134,6 +135,7 @@ def test_a_bad_metric_costs_only_that_metric_and_warns_once(mode):
 
 @pytest.mark.backends("tensorflow", "torch")  # On JAX, `fit` drops what Keras does not list.
 @pytest.mark.parametrize("trainable", [True, False])
+@pytest.mark.slow_on("tensorflow")
 def test_a_stateful_rnn_goes_on_from_the_state_before_a_bad_batch(trainable):
     x, y = regression()
     x[21, 0], models = np.nan, []

@@ -20,7 +20,8 @@ def test_the_demo_trains_both_to_the_same_accuracy_and_plots(tmp_path, capsys):
 
 
 def test_the_benchmark_runs_every_suite_and_its_contenders_agree(capsys):
-    suites = "step,many,logger" if BACKEND == "jax" else "all"  # The rest compile for minutes.
+    # The rest compile for minutes.
+    suites = {"tensorflow": "step,many,sparse", "jax": "step,many,logger", "torch": "all"}[BACKEND]
     assert main(["bench", f"--suite={suites}", "--quick", "--rounds=2", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["machine"]["keras"] == keras.__version__

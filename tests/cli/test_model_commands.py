@@ -157,6 +157,7 @@ def sparse_file(path, megabytes):
     np.lib.format.open_memmap(path, "w+", "float32", (megabytes * 62500, 4))
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_data_beyond_the_machines_memory_is_refused_from_its_header(folder, capsys):
     sparse_file("huge.npy", 900_000)
     assert main(["diagnose", "good.keras", "--data=huge.npy"]) == 2
@@ -169,6 +170,7 @@ def test_data_beyond_the_machines_memory_is_refused_from_its_header(folder, caps
 
 
 @pytest.mark.process
+@pytest.mark.slow_on("jax", "torch")
 def test_data_beyond_a_memory_cap_is_not_called_damaged(folder):
     sparse_file("large.npy", 512)
     program = """
@@ -188,7 +190,7 @@ def test_data_is_held_once_and_unused_arrays_not_at_all(folder, save, dtype):
     with open("data", "wb") as file:
         save(file, x=x, y=x[:1], unused=x)
     tracemalloc.start()
-    found, _ = data_files.load("data", model)
+    found, *_ = data_files.load("data", model)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert x.nbytes <= peak < 1.2 * x.nbytes
@@ -196,6 +198,7 @@ def test_data_is_held_once_and_unused_arrays_not_at_all(folder, save, dtype):
 
 
 @pytest.mark.process
+@pytest.mark.slow_on("jax", "torch")
 def test_the_command_runs_without_tensorflows_noise(folder):
     done = command("diagnose", folder / "good.keras", "--data", folder / "batch.npz")
     assert done.returncode == 0

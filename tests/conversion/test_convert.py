@@ -59,6 +59,7 @@ def test_any_model_converts_trains_reloads_and_converts_back(make, tmp_path):
     assert int(model.optimizer.iterations) > 0
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_an_application_converts_with_its_preprocessing_left_alone():
     model = keras.applications.MobileNetV3Small((32, 32, 3), weights=None, classes=5)
     kerasmp.convert(model, "mixed_float16")

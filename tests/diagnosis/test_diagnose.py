@@ -36,6 +36,7 @@ def assert_cured(model, x, report):
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("make", zoo.ALL)
+@pytest.mark.slow_on("jax")
 def test_a_healthy_model_is_ok(make, policy):
     model, x = make()
     report = kerasmp.diagnose(model, x, zoo.normal(16, 3), loss="mse", policy=policy)
@@ -151,6 +152,7 @@ def op_node_model():
         ),
     ],
 )
+@pytest.mark.slow_on("jax")
 def test_causes_are_told_apart_and_cured(make, x, expected):
     model = make()
     report = kerasmp.diagnose(model, x)

@@ -30,7 +30,7 @@ PAIRS = [
 ]
 
 
-def flan_t5():
+def flan_t5(dropout=0.1):
     """KerasHub has the architecture, but no converter for these weights."""
     import huggingface_hub
     import keras_hub
@@ -42,7 +42,16 @@ def flan_t5():
 
     weights = safetensors.numpy.load_file(fetch("model.safetensors"))
     t5 = keras_hub.models.T5Backbone(
-        32128, 8, 6, 512, 1024, 64, activation=gelu_tanh, tie_embedding_weights=True, name="t5"
+        32128,
+        8,
+        6,
+        512,
+        1024,
+        64,
+        dropout,
+        activation=gelu_tanh,
+        tie_embedding_weights=True,
+        name="t5",
     )
     head = keras.layers.Dense(32128, use_bias=False, name="lm_head")
     model = keras.Model(t5.input, head(t5(t5.input)["decoder_sequence_output"]), name="flan_t5")
@@ -119,6 +128,20 @@ def test_flan_t5_is_cured_by_one_call():
     print(f"loss {found:.4f} against {expected:.4f}; {narrow} of {len(dense)} Dense in float16")
     assert found == pytest.approx(expected, rel=0.01)
     assert narrow >= 140
+
+
+def test_flan_t5_without_a_list_fine_tunes_under_the_guard_as_in_float32():
+    losses = []
+    for policy in ("float32", "mixed_float16"):
+        model, x, y = flan_t5(dropout=0.0)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
+        model.compile(kerasmp.wrap(keras.optimizers.Adam(1e-5), loss_scale=2**10), loss)
+        guard = [kerasmp.NumericsGuard(cure=True)] * (policy != "float32")
+        logs = kerasmp.convert(model, policy).fit(x, y, epochs=5, verbose=0, callbacks=guard)
+        losses.append(logs.history["loss"])
+    print(losses)
+    np.testing.assert_allclose(losses[1], losses[0], rtol=0.02)
+    assert losses[0][-1] < 0.9 * losses[0][0]
 
 
 def test_distilbert_is_healthy_converts_fine_tunes_and_reloads(tmp_path):

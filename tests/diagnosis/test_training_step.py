@@ -37,6 +37,7 @@ def narrow(model):
     }
 
 
+@pytest.mark.slow_on("jax")
 def test_an_overflow_that_only_dropout_causes_is_found():
     stack = [dense(5e4, "a"), layers.Dropout(0.5, name="drop"), layers.LayerNormalization()]
     model, x = compiled(chain(*stack, dense(1, "b"))), np.clip(X, -1, 1)
@@ -91,6 +92,7 @@ def test_a_gradient_of_the_right_norm_and_the_wrong_direction_is_found():
     assert (found(report), report.keep_float32) == ([("gradient_error", "a")], ["wrong"])
 
 
+@pytest.mark.slow_on("jax")
 def test_gradients_that_are_truly_zero_or_chaotic_raise_no_alarm():
     stack = [
         layers.Dense(8),
@@ -110,6 +112,7 @@ def test_a_normalization_that_loses_the_inputs_digits_is_not_let_off_as_chaotic(
     assert found(kerasmp.diagnose(model, 2015 + 2 * X, Y)) == [("precision_loss", "norm")]
 
 
+@pytest.mark.slow_on("jax")
 def test_an_optimizer_that_does_not_adapt_its_scale_is_examined_at_that_scale():
     kerasmp.set_global_policy("mixed_float16")
     model = chain(dense(1, "a"), dense(1, "b", dtype="float32"))
@@ -290,6 +293,7 @@ def test_a_model_with_its_own_step_is_diagnosed_converted_and_trained_like_float
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow_on("jax")
 def test_a_step_that_never_scales_its_loss_gets_an_optimizer_that_does_not_either():
     model = own_steps.Diffusion(scales=False)
     model.jit_compile = False
@@ -318,6 +322,7 @@ def test_without_a_batch_the_steps_code_tells_whether_it_scales():
     assert [float(model.optimizer.scaler.scale) for model in models] == [1, 2**15]
 
 
+@pytest.mark.slow_on("jax")
 def test_an_overflow_in_a_sub_model_is_cured_without_a_batch():
     model = own_steps.Diffusion(size=1e5)
     model.jit_compile = False
@@ -329,6 +334,7 @@ def test_an_overflow_in_a_sub_model_is_cured_without_a_batch():
 @pytest.mark.parametrize(
     ("gain", "size", "kind"), [(1e6, 1e-2, "activation_overflow"), (1e-8, 1e4, "gradient_error")]
 )
+@pytest.mark.slow_on("jax")
 def test_an_inner_gradient_that_no_loss_scale_protects_is_found(gain, size, kind):
     stack = [dense(size, "a"), dense(size, "b"), dense(1, "c"), dense(1, "d")]
     stack[2:2] = [layers.Lambda(lambda x: x * 1, name="between")]
@@ -480,6 +486,7 @@ def drawn_model(seed):
 
 # PyTorch runs the most, since it has nothing to compile.
 @pytest.mark.parametrize("seed", range(3 if BACKEND != "torch" else 12))
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_after_the_verdict_ten_real_steps_are_close_to_float32s(seed):
     model, twin = drawn_model(seed), drawn_model(seed)
     report = kerasmp.diagnose(model, X, Y)

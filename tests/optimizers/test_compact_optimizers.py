@@ -74,6 +74,7 @@ def test_hybrid_adafactor_matches_numpy(wrap):
     assert_close(weights, [f(w, g, 0.01) for f, w, g in zip(rules, start, grads, strict=True)])
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_compact_adam_stays_near_adam_over_nine_decades_of_gradients():
     rng = np.random.default_rng(0)
     sizes, drift = np.logspace(-7, 2, 8192), rng.normal(0, 0.3, 8192)
@@ -135,6 +136,7 @@ def digits_accuracy(policy, optimizer):
     return model.evaluate(*test, verbose=0)[1]
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_every_recipe_learns_the_digits_as_float32_adam_does():
     reference = digits_accuracy("float32", keras.optimizers.Adam(3e-3))
     found = {

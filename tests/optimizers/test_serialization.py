@@ -272,6 +272,7 @@ def test_a_run_that_was_saved_on_any_backend_resumes_on_this_one(writer, suffix)
 
 
 @pytest.mark.process
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_killed_process_resumes_through_backup_and_restore(tmp_path):
     def run(folder, kill_at):
         return python("-m", "tests.programs.backed_up", tmp_path / folder, kill_at)

@@ -135,6 +135,7 @@ def test_logmax_keeps_an_overflow_out_of_its_statistics():
 
 
 @pytest.mark.parametrize("hidden", [4, 64])
+@pytest.mark.slow_on("jax", "torch")
 def test_the_logmax_ceiling_keeps_unseen_overflows_rare(hidden):
     run = Run("logmax")
     run.scales(np.exp2(np.random.default_rng(0).normal(-4, 0.5, 2500)), hidden=hidden)

@@ -17,6 +17,7 @@ from kerasmp._internal import formats, keras_private
 from kerasmp.backend import interface, stacking
 from kerasmp.backend.interface import F, Gradient, StepWrapper, T, Tensor, Variable
 from kerasmp.backend.jax import private
+from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.replicas import Replicas
 
 
@@ -27,6 +28,10 @@ class Mesh(Replicas):
     @property
     def is_chief(self) -> bool:
         return jax.process_index() == 0
+
+    @property
+    def is_one_process(self) -> bool:
+        return jax.process_count() == 1
 
 
 @final
@@ -156,7 +161,11 @@ class JaxBackend(interface.Backend):
         logs, state = result
         # The old state's buffers are gone, so `fit` must have the new one even if `edit` raises.
         private.keep_state(model, state)
-        return _reading(model, state, lambda: edit(logs)), state
+        logs = _reading(model, state, lambda: edit(logs))
+        return logs, private.take_state(model) if private.has_given_back(model) else state
+
+    def feed(self, model: keras.Model) -> JaxFeed:
+        return JaxFeed(model)
 
     def accelerators(self) -> list[interface.Accelerator]:
         return [_accelerator(d) for d in jax.local_devices() if d.platform != "cpu"]

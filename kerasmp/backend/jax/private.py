@@ -7,6 +7,7 @@ import jax
 import keras
 from jax._src import core
 from jax._src.interpreters import pxla
+from keras.src.trainers.data_adapters import data_adapter_utils
 
 from kerasmp.backend.jax import small_ops
 
@@ -16,6 +17,8 @@ _GROUPS = (
     "optimizer_variables",
     "metrics_variables",
 )
+# From Keras 3.16 on, an execution's batches come stacked, or else in a list of this type.
+UNSTACKED: Any = getattr(data_adapter_utils, "PartialBatchList", None)
 
 
 def current_trace() -> Any:
@@ -48,6 +51,26 @@ def state_variables(model: keras.Model) -> list[list[keras.Variable]]:
 def keep_state(model: keras.Model, state: Sequence[Any]) -> None:
     """Hands `fit` the state of its last step, as it would take it from `train_function`."""
     model._jax_state = dict(zip(_GROUPS, state, strict=True))
+
+
+def give_state_back(model: keras.Model, state: Sequence[Any]) -> None:
+    """Writes a step's state into the variables."""
+    keep_state(model, state)
+    model._jax_state_synced = False
+    model.jax_state_sync()
+
+
+def has_given_back(model: keras.Model) -> bool:
+    """Whether, in a `fit`, the variables hold the state."""
+    return model._jax_state_synced
+
+
+def take_state(model: keras.Model) -> Any:
+    """Takes the state out of the variables, as `fit` does before a step."""
+    state = model._get_jax_state(**dict.fromkeys(_GROUPS, True), purge_model_variables=True)
+    keep_state(model, state)
+    model._jax_state_synced = False
+    return state
 
 
 # Takes a primitive's name, its parameters, its arguments and its results.

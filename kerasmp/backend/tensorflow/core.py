@@ -15,6 +15,7 @@ from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.tensorflow import kernels, private, programs, replicas
 from kerasmp.backend.tensorflow.event_file import TensorFlowEventFile
+from kerasmp.backend.tensorflow.feed import TensorFlowFeed
 from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 
 
@@ -161,6 +162,9 @@ class TensorFlowBackend(interface.Backend):
             with contextlib.suppress(NotImplementedError), keras.StatelessScope(mapping):
                 keras_private.call(model, x, training=False)
         return run
+
+    def feed(self, model: keras.Model) -> TensorFlowFeed:
+        return TensorFlowFeed(model)
 
     def accelerators(self) -> list[interface.Accelerator]:
         gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))

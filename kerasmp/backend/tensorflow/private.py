@@ -112,6 +112,21 @@ def determinism_enabled() -> bool:
     return config.is_op_determinism_enabled()
 
 
+def before_each_step(model: keras.Model, look: Callable[[Any], None]) -> Any:
+    """A `train_function` made in this context shows `look` each step's batch: inside the loop of
+    `steps_per_execution`, and outside XLA and the strategy."""
+    original = model._autoconvert_optionals
+
+    def wrap(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def looking_step(data: Any) -> Any:
+            look(data)
+            return step(data)
+
+        return original(looking_step)
+
+    return keras_private.patched(model, _autoconvert_optionals=wrap)
+
+
 # Tensors
 
 

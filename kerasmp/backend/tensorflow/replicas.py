@@ -26,7 +26,7 @@ _SUPPORTED = (
 class OneDevice(Replicas):
     """No strategy."""
 
-    is_chief = True
+    is_chief = is_one_process = True
 
     def require_step_context(self) -> None:
         if tf.distribute.has_strategy():
@@ -53,8 +53,11 @@ class Replicated(Replicas):
 
     @property
     def is_chief(self) -> bool:
-        has_workers = isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
-        return not has_workers or bool(self._strategy.extended.should_checkpoint)
+        return self.is_one_process or bool(self._strategy.extended.should_checkpoint)
+
+    @property
+    def is_one_process(self) -> bool:
+        return not isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
     def require_step_context(self) -> None:
         if not self._inside_run():

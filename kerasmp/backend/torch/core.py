@@ -26,6 +26,10 @@ class ProcessGroup(Replicas):
     def is_chief(self) -> bool:
         return _world_size() == 1 or distributed.get_rank() == 0
 
+    @property
+    def is_one_process(self) -> bool:
+        return _world_size() == 1
+
     def mean_over_processes(self, value: Any) -> Any:
         if (size := _world_size()) > 1:
             value = value / size
@@ -37,6 +41,7 @@ class ProcessGroup(Replicas):
 class TorchBackend(interface.Backend):
     name = "torch"
     version = str(torch.__version__)
+    is_eager = True
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return torch.where(condition, a, b)

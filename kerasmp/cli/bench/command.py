@@ -31,6 +31,7 @@ _SUITES = {
     "many": steps.many,
     "sparse": steps.sparse,
     "logger": training.logger,
+    "guard": training.guard,
     "train": training.whole_steps,
     "growth": steps.growth,
 }

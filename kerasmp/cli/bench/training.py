@@ -1,5 +1,6 @@
-"""Whole training steps, and what the logger adds to `fit`."""
+"""Whole training steps, and what the logger and the guard add to `fit`."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from keras import layers
 
 from kerasmp.backend import hardware
+from kerasmp.callbacks.guard import NumericsGuard
 from kerasmp.callbacks.logger import LossScaleLogger
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
@@ -36,6 +38,44 @@ def logger(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     growth = race(f"fit with the logger: ten times {few} steps", contenders, min(rounds, 3))
     growth.compare("10x", "1x")
     return [overhead, growth]
+
+
+def guard(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    steps, rng = 160 // shrink, np.random.default_rng(0)
+    batch = rng.standard_normal((128, 256), "float32"), rng.standard_normal((128, 10), "float32")
+    data = framework.repeated(batch)
+    # One small 16-bit layer gives the guard its work. More would time a CPU's emulation of them.
+    hidden = [layers.Dense(width, "relu", dtype="float32") for width in (512, 512, 16)]
+    last = [layers.Dense(16, dtype="mixed_float16"), layers.Dense(10, dtype="float32")]
+    model = keras.Sequential([keras.Input((256,)), *hidden, *last])
+    model.compile(wrap(Adam(1e-6, global_clipnorm=1.0), loss_scale=1024), "mse")
+    curing = NumericsGuard(cure=True)
+
+    def after_the_first(*callbacks: Any) -> float:
+        stopwatch = _Stopwatch()
+        fit(1 + steps, stopwatch, *callbacks)
+        return (time.perf_counter() - stopwatch.start) / steps
+
+    def fit(steps: int, *callbacks: Any) -> None:
+        model.fit(data(), steps_per_epoch=steps, callbacks=[*callbacks], verbose=0, shuffle=False)
+
+    contenders = {
+        "with the guard": Contender(lambda: after_the_first(curing), times_itself=True),
+        "without": Contender(lambda: after_the_first(), times_itself=True),
+        "first step, examined": Contender(lambda: fit(1, curing)),
+    }
+    result = race("A step of fit under NumericsGuard(cure=True)", contenders, rounds)
+    result.compare("with the guard", "without", 1.05)
+    return [result]
+
+
+class _Stopwatch(keras.callbacks.Callback):
+    """Starts before the second step."""
+
+    start = 0.0
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.start = time.perf_counter() if batch == 1 else self.start
 
 
 def _small_fit(framework: Framework, steps_per_execution: int) -> Callable[..., None]:

@@ -67,6 +67,7 @@ def test_the_one_device_strategy_is_one_device(tmp_path):
 
 
 @pytest.mark.process
+@pytest.mark.slow_on("tensorflow")
 def test_two_workers_match_one_device_and_only_the_chief_writes_logs(tmp_path):
     chief, other = in_two_processes("tests.programs.replicated", tmp_path)
     assert chief == other

@@ -300,6 +300,7 @@ def test_a_program_outlives_the_model_that_it_was_first_made_for():
 
 
 @pytest.mark.process
+@pytest.mark.slow_on("tensorflow")
 def test_a_search_over_models_and_settings_does_not_leak():
     program = """
 import gc, keras, numpy as np, psutil, kerasmp

@@ -1,0 +1,53 @@
+"""The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+class Feed:
+    """Holds on to batches, with no copy and no wait. A method's body is what serves PyTorch.
+
+    `args` are those of a call of the `train_function`.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._batches: list[Any] = []
+
+    def making(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to make a `train_function` whose batches are to be kept."""
+        return contextlib.nullcontext()
+
+    def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The same arguments, whose batches are kept as the call takes them."""
+        self._batches += args[0]
+        return args
+
+    def previewing(self, args: tuple[Any, ...], look: Callable[[Any], None]) -> tuple[Any, ...]:
+        """The same arguments, after `look` has seen their first batch. It may use the variables."""
+        look(args[0][0])
+        return args
+
+    def count(self) -> int:
+        return len(self._batches)
+
+    def get(self, index: int) -> Any:
+        """A kept batch, as `train_on` takes it."""
+        return self._batches[index]
+
+    def clear(self) -> None:
+        self._batches = []
+
+    def whole(self, batch: Any) -> Any:
+        """A batch with the parts of all replicas joined."""
+        return batch
+
+    def release_state(self) -> None:
+        """After a call: gives the variables their values, if `fit` holds those."""
+
+    def train_on(self, function: Callable[..., Any], batch: Any) -> None:
+        """Has a `train_function` take one step, between two calls by `fit`."""
+        function([batch])

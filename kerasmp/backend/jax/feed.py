@@ -1,0 +1,55 @@
+"""Keeps the batches of JAX's `fit`, which holds the model's state while it runs."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, final
+
+import jax
+
+from kerasmp.backend.feeding import Feed
+from kerasmp.backend.jax import private
+
+
+@final
+class JaxFeed(Feed):
+    """It keeps functions that give the batches, since most are never cut out of their stack."""
+
+    def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        def keep(item: Any) -> Any:
+            self._batches += self._batches_in(item)
+            return item
+
+        return args[0], map(keep, args[1])
+
+    def previewing(self, args: tuple[Any, ...], look: Callable[[Any], None]) -> tuple[Any, ...]:
+        item = next(args[1])
+        private.give_state_back(self._model, args[0])
+        look(self._batches_in(item)[0]())
+        return private.take_state(self._model), itertools.chain([item], args[1])
+
+    def get(self, index: int) -> Any:
+        return super().get(index)()
+
+    def release_state(self) -> None:
+        self._model.jax_state_sync()
+
+    def train_on(self, function: Callable[..., Any], batch: Any) -> None:
+        item = private.UNSTACKED([batch]) if self._is_stacked() else batch
+        state = private.take_state(self._model)
+        try:
+            _, state = function(state, iter([item]))
+        finally:
+            private.give_state_back(self._model, state)
+
+    def _is_stacked(self) -> bool:
+        return self._model.steps_per_execution > 1 and private.UNSTACKED is not None
+
+    def _batches_in(self, item: Any) -> list[Callable[[], Any]]:
+        if not self._is_stacked():
+            return [lambda: item]
+        is_list = isinstance(item, private.UNSTACKED)
+
+        def batch(index: int) -> Callable[[], Any]:
+            return lambda: item[index] if is_list else jax.tree.map(lambda x: x[index], item)
+
+        return list(map(batch, range(len(item if is_list else jax.tree.leaves(item)[0]))))

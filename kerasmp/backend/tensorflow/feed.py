@@ -1,0 +1,80 @@
+"""Keeps the batches of TensorFlow's `fit`, which may take them from its iterator inside a graph."""
+
+import contextlib
+import itertools
+import uuid
+from collections.abc import Callable
+from typing import Any, final
+
+import keras
+import tensorflow as tf
+
+from kerasmp.backend.feeding import Feed
+from kerasmp.backend.tensorflow import private
+
+
+@final
+class TensorFlowFeed(Feed):
+    """Batches that Python sees are in the list, and a graph's in a staging area after those."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(model)
+        self._area = {"shared_name": f"kerasmp_{uuid.uuid4().hex}"}
+        self._staged: Any = None  # A graph's batch, for its structure.
+
+    def making(self) -> contextlib.AbstractContextManager[None]:
+        return private.before_each_step(self._model, self._keep)
+
+    def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args
+
+    def previewing(self, args: tuple[Any, ...], look: Callable[[Any], None]) -> tuple[Any, ...]:
+        batches = [next(args[0]), *itertools.islice(args[0], self._model.steps_per_execution - 1)]
+        look(batches[0])
+        return (iter(batches),)
+
+    def count(self) -> int:
+        return super().count() + int(self._on_area(tf.raw_ops.StageSize) or 0)
+
+    def get(self, index: int) -> Any:
+        if index < super().count():
+            return super().get(index)
+        values = iter(self._on_area(tf.raw_ops.StagePeek, index=index - super().count()))
+        leaves = [None if leaf is None else next(values) for leaf in _leaves(self._staged)]
+        return tf.nest.pack_sequence_as(self._staged, leaves, expand_composites=True)
+
+    def clear(self) -> None:
+        super().clear()
+        self._on_area(tf.raw_ops.StageClear)
+
+    def whole(self, batch: Any) -> Any:
+        def join(*parts: Any) -> Any:
+            if len(parts) == 1 or not tf.is_tensor(parts[0]):
+                return None if isinstance(parts[0], tf.experimental.Optional) else parts[0]
+            is_sparse = isinstance(parts[0], tf.SparseTensor)
+            return tf.sparse.concat(0, list(parts)) if is_sparse else tf.concat(parts, 0)
+
+        strategy = self._model.distribute_strategy
+        return tf.nest.map_structure(join, *strategy.experimental_local_results(batch))
+
+    def train_on(self, function: Callable[..., Any], batch: Any) -> None:
+        function(iter([batch]))
+
+    def _keep(self, batch: Any) -> None:
+        if tf.executing_eagerly():
+            self._batches.append(batch)
+            return
+        self._staged = batch
+        with tf.device("CPU:0"):
+            tf.raw_ops.Stage(values=[v for v in _leaves(batch) if v is not None], **self._area)
+
+    def _on_area(self, op: Callable[..., Any], **arguments: Any) -> Any:
+        if self._staged is None:
+            return None
+        dtypes = [leaf.dtype for leaf in _leaves(self._staged) if leaf is not None]
+        with tf.device("CPU:0"):
+            return op(dtypes=dtypes, **self._area, **arguments)
+
+
+def _leaves(batch: Any) -> list[Any]:
+    return tf.nest.flatten(batch, expand_composites=True)

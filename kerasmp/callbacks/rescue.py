@@ -1,0 +1,310 @@
+"""What the guard does about the steps that failed: it keeps, examines, cures and repeats them."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._internal import tables, validation
+from kerasmp.backend.feeding import Feed
+from kerasmp.callbacks import incidents
+from kerasmp.callbacks.incidents import Incident
+from kerasmp.callbacks.train_function_hook import TrainFunctionHook
+from kerasmp.callbacks.treatment import Treatment
+from kerasmp.conversion import batches
+from kerasmp.conversion.batches import Batch
+from kerasmp.diagnosis import checkup, findings
+from kerasmp.diagnosis.findings import Finding
+from kerasmp.diagnosis.report import Report
+from kerasmp.scalers.base import LossScaler
+from kerasmp.step import step_log
+
+LOW_HEADROOM = 2.0
+_ROUNDS = 3  # Of examining and curing one batch, whose real draws are not the examination's.
+_FUTILE_EXAMINATIONS = 3  # In one run of failed steps.
+_MOST_LOST = 32  # The batches of such a run that are kept, to train on after a cure.
+
+
+class Failed(NamedTuple):
+    """A step whose batch was bad, or that was skipped. `batch` is None if it could not be kept."""
+
+    number: int
+    is_bad: bool
+    is_skipped: bool
+    batch: Any
+
+
+class Record(NamedTuple):
+    """What outlasts a `fit`."""
+
+    incidents: list[Incident]
+    keep_float32: list[str]
+    folder: Path | None
+
+
+@final
+class Rescue:
+    """For one `fit`. It runs between two executions, on what the device has noted about them."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        hook: TrainFunctionHook,
+        feed: Feed,
+        scaler: LossScaler,
+        record: Record,
+        *,
+        cures: bool,
+    ) -> None:
+        self._model = model
+        self._hook = hook
+        self._feed = feed
+        self._scaler = scaler
+        self._log = step_log.of(scaler)
+        self._record = record
+        self._cures = cures
+        self._cursor = self._log.outcomes_written()
+        self._stems: dict[int, str] = {}
+        self._said: set[tuple[str, str | None]] = set()
+        # Of the present run of failed steps:
+        self._beginning: Incident | None = None
+        self._overflowed: list[Failed] = []  # Skipped with a finite loss.
+        self._futile = 0
+        feed.clear()
+
+    def examine_first(self, data: Any) -> None:
+        batch = self._as_batch(data)
+        incident = Incident(int(self._scaler.steps), batch=batches.as_numpy(batch))
+        if self._treat(incident, batch, lambda: True) or incident.action.startswith("The cure"):
+            self._note(incident)
+
+    def catch_up(self) -> None:
+        """Deals with the steps since the last call. It waits for the device."""
+        is_cured = False
+        for step in self._take():
+            if step is None:
+                self._beginning, self._overflowed, self._futile = None, [], 0
+            elif not step.is_bad:
+                self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
+            elif not (is_cured and self._is_clean(step) and self._train_again(step)):
+                is_cured |= self._on_bad_batch(step)
+        # A scaler finds a scale of 1 in a few steps. Below that, a layer may be at fault.
+        if self._cures and len(self._overflowed) >= 8 and float(self._scaler.scale) < 1:
+            self.on_lasting_overflow()
+
+    def on_lasting_overflow(self) -> None:
+        """Gradients that overflow at any scale are an incident, once in a run of failed steps."""
+        if self._beginning or not self._overflowed:
+            return
+        first, *rest = self._overflowed
+        if self._on_bad_batch(first):
+            for step in rest:
+                self._train_again(step)
+            self._overflowed = []
+
+    def explain_stuck_run(self) -> Incident | None:
+        """The incident that began it, examined."""
+        incident = self._beginning
+        if incident and incident.kind is None and incident.batch is not None:
+            self._feed.release_state()
+            try:
+                batch = batches.as_batch(incident.batch)
+                _fill(incident, checkup.examine(self._model, batch)[0])
+            except Exception as error:  # The run's own error is the one to report.
+                incident.action += f" It could not be examined: {findings.raises(error)}"
+            self._save(incident)
+        return incident
+
+    def check(self, data: Any) -> float | None:
+        """Examines a batch that did not fail. Returns the headroom, if a layer is 16-bit."""
+        batch, step = self._as_batch(data), int(self._scaler.steps) - 1
+        if findings.bad_input(batch, 0):
+            return None
+        self._feed.release_state()
+        fault, headroom = checkup.check(self._model, batch)
+        incident = Incident(step, batch=batches.as_numpy(batch))
+        low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
+        if fault and self._cures and ("futile", fault.layer) not in self._said:
+            if self._treat(incident, batch, lambda: True):
+                self._note(incident)
+            else:
+                self._said.add(("futile", fault.layer))
+        elif fault and not self._cures and self._is_news("fault", fault.layer):
+            self._warn_of_fault(incident, batch)
+        elif low and not fault:
+            self._on_low_headroom(incident, batch, low, headroom[low[0]])
+        if (least := next(iter(headroom.values()), None)) is not None:
+            self._log.annotate(step, "headroom", least)
+        return least
+
+    def _take(self) -> list[Failed | None]:
+        """None stands for a step that went well."""
+        outcomes = self._log.outcomes(self._cursor)
+        self._cursor = self._log.outcomes_written()
+        # A `train_function` of the user's own hides its batches.
+        get = self._feed.get if self._feed.count() == len(outcomes) else lambda _: None
+        steps = [
+            Failed(*outcome, get(index)) if any(outcome[1:]) else None
+            for index, outcome in enumerate(outcomes)
+        ]
+        self._feed.clear()
+        return steps
+
+    def _on_bad_batch(self, step: Failed) -> bool:
+        """True if it has cured the model."""
+        incident, is_cured = Incident(step.number), False
+        if step.batch is not None:
+            batch = self._as_batch(step.batch)
+            incident.batch = batches.as_numpy(batch)
+            if bad := findings.bad_input(batch, 0):
+                incident.kind, incident.rows = "data", bad.rows
+                rows = validation.listed(map(str, bad.rows))
+                self._say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
+            elif self._cures and self._futile < _FUTILE_EXAMINATIONS:
+                self._feed.release_state()
+                is_cured = self._treat(incident, batch, lambda: self._train_again(step))
+                self._futile += not is_cured
+                if incident.report and incident.report.ok and self._train_again(step):
+                    incident.action = "It did not fail again, and was trained on."
+        self._note(incident)
+        self._beginning = None if is_cured else self._beginning or incident
+        return is_cured
+
+    def _treat(self, incident: Incident, batch: Batch, works: Callable[[], bool]) -> bool:
+        """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
+        treatment, trouble = Treatment(self._model, self._hook.retrace), ""
+        try:
+            for _ in range(_ROUNDS):
+                report, cure = checkup.examine(self._model, batch)
+                if incident.report is None:
+                    _fill(incident, report)
+                if not treatment.follow(report, cure, batch):
+                    break
+                if works():
+                    self._conclude(incident, treatment, _cause(incident.report))
+                    return True
+                trouble = "the batch failed again."
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                treatment.undo()
+                raise
+            trouble = findings.raises(error)
+        treatment.undo()
+        if trouble:
+            incident.action = f"The cure failed, and the model is as it was: {trouble}"
+            self._say(incident, "", once="failed")
+        elif incident.kind == "model" and incident.layer:
+            self._say(
+                incident, f"float32 fails too, in {incident.layer}: {_DIVERGED}", once="model"
+            )
+        return False
+
+    def _conclude(self, incident: Incident, treatment: Treatment, cause: str) -> None:
+        incident.action = treatment.in_words(incident.layer)
+        self._record.keep_float32[:] = treatment.keep_float32
+        self._log.annotate(incident.step, "cure", 1.0)
+        self._say(incident, cause)
+
+    def _on_low_headroom(
+        self, incident: Incident, batch: Batch, paths: list[str], left: float
+    ) -> None:
+        cause = f"{paths[0]} is within a factor of {2**left:.1f} of overflowing."
+        if not self._cures:
+            if self._is_news("headroom", paths[0]):
+                remedy = "Keep it in float32, or use `NumericsGuard(cure=True)`."
+                warnings.warn(f"Step {incident.step:,}: {cause} {remedy}", stacklevel=2)
+            return
+        treatment = Treatment(self._model, self._hook.retrace)
+        try:
+            treatment.keep_also(paths, batch)
+        except BaseException:
+            treatment.undo()
+            raise
+        incident.kind, incident.layer = "precision", paths[0]
+        self._conclude(incident, treatment, cause)
+        self._note(incident)
+
+    def _warn_of_fault(self, incident: Incident, batch: Batch) -> None:
+        report = checkup.examine(self._model, batch)[0]
+        if not report.ok:
+            _fill(incident, report)
+            incident.action = "It warned, and changed nothing."
+            self._note(incident)
+            warnings.warn(f"Step {incident.step:,}: {advice(incident)}", stacklevel=2)
+
+    def _is_clean(self, step: Failed) -> bool:
+        return step.batch is not None and not findings.bad_input(self._as_batch(step.batch), 0)
+
+    def _train_again(self, step: Failed) -> bool:
+        """Whether the batch now goes better. One whose update was made is not repeated."""
+        if not step.is_skipped or step.batch is None:
+            return True
+        self._feed.release_state()
+        self._hook.train_on(self._feed, step.batch)
+        again = [failed for failed in self._take() if failed]
+        return not any(failed.is_bad or not step.is_bad for failed in again)
+
+    def _note(self, incident: Incident) -> None:
+        incidents.add(self._record.incidents, incident)
+        self._log.annotate(incident.step, "incident", 1.0)
+        self._save(incident)
+
+    def _save(self, incident: Incident) -> None:
+        if (folder := self._record.folder) and self._log.replicas.is_chief:
+            stem = self._stems.get(incident.step) or incidents.free_stem(folder, incident.step)
+            if self._beginning in (None, incident):  # Only that one is saved a second time.
+                self._stems = {incident.step: stem}
+            incidents.save(incident, self._model, folder, stem)
+
+    def _say(self, incident: Incident, cause: str, once: str = "") -> None:
+        if self._cures and (not once or self._is_news(once, incident.layer)):
+            words = filter(None, [f"Step {incident.step:,}:", cause, incident.action])
+            print(tables.printable(" ".join(words)), flush=True)
+
+    def _is_news(self, topic: str, layer: str | None) -> bool:
+        is_news = (topic, layer) not in self._said
+        self._said.add((topic, layer))
+        return is_news
+
+    def _as_batch(self, data: Any) -> Batch:
+        return batches.as_batch(self._feed.whole(data))
+
+
+_DIVERGED = "the run has diverged, or the model has no finite value there."
+
+
+def advice(incident: Incident) -> str:
+    """What an examined incident's report says, and its cure."""
+    report = incident.report
+    if report is None or report.ok:
+        return ""
+    return _cause(report) + (f" Cure:\n{report.cure}" if report.cure else "")
+
+
+def _first(report: Report) -> Finding:
+    """The first cause that is not the data's, if there is one."""
+    return min(report.findings, key=lambda f: (not f.blocking, f.kind == "bad_input"))
+
+
+def _cause(report: Report | None) -> str:
+    if report is None or report.ok:
+        return ""
+    finding, dtype = _first(report), report.policy.removeprefix("mixed_")
+    what = f"overflowed {dtype}" if finding.kind.endswith("overflow") else f"failed in {dtype}"
+    what = "failed" if finding.kind == "float32_nan" else what
+    sentence = finding.message.split(". ")[0].rstrip(".")
+    op = f"{finding.op}: " if finding.op and finding.op not in sentence else ""
+    return f"{finding.layer or 'The model'} {what} ({op}{sentence})."
+
+
+def _fill(incident: Incident, report: Report) -> None:
+    incident.report = report
+    incident.kind = "model" if report.policy == "float32" else "precision"
+    if not report.ok:
+        finding = _first(report)
+        incident.kind = {"bad_input": "data", "float32_nan": "model"}.get(
+            finding.kind, incident.kind
+        )
+        incident.layer, incident.op, incident.rows = finding.layer, finding.op, finding.rows

@@ -1,0 +1,82 @@
+"""Changes a model's layers' policies in the middle of `fit`, and can take that back."""
+
+from collections.abc import Callable, Iterable
+from typing import final
+
+import keras
+
+from kerasmp._internal import keras_private, validation
+from kerasmp.backend import hardware
+from kerasmp.conversion import convert, layer_paths, probes
+from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.batches import Batch
+from kerasmp.conversion.sandbox import Sandbox
+from kerasmp.diagnosis import checkup
+from kerasmp.diagnosis.report import Report
+from kerasmp.diagnosis.verdict import Cure
+
+
+@final
+class Treatment:
+    """The changes for one incident. `retrace` makes `fit` use the present policies."""
+
+    def __init__(self, model: keras.Model, retrace: Callable[[], None]) -> None:
+        self.keep_float32: list[str] = []
+        self._model = model
+        self._retrace = retrace
+        self._assignment = Assignment(model)
+        self._before = self._dtypes()
+
+    def follow(self, report: Report, cure: Cure | None, batch: Batch) -> bool:
+        """Applies a diagnosis's cure. False if that changes nothing."""
+        if (
+            cure
+            and cure.policy == "mixed_bfloat16" != report.policy
+            and not hardware.has_bfloat16()
+        ):
+            cure = Cure(report.policy, report.keep_float32) if report.keep_float32 else None
+        return cure is not None and self._apply(cure, batch)
+
+    def keep_also(self, paths: Iterable[str], batch: Batch) -> bool:
+        layers = self._assignment.layers
+        wide = [p for p in layers if not self._assignment.is_narrow(p)]
+        keep = [p for p in (*wide, *paths) if not keras_private.is_graph(layers[p])]
+        return self._apply(Cure(checkup.policy_of(self._model), keep), batch)
+
+    def undo(self) -> None:
+        if self._dtypes() != self._before:
+            self._assignment.undo()
+            self._publish()
+
+    def in_words(self, subject: str | None) -> str:
+        """What has changed. `subject` is the layer that the sentence before was about."""
+        now = self._dtypes()
+        changed = [path for path, dtype in now.items() if dtype != self._before[path]]
+        if any(now[path] == "bfloat16" for path in changed):
+            return "Nothing would be left in float16, so the model now computes in bfloat16."
+        others = [path for path in changed if path != subject]
+        if subject not in changed:
+            return f"Now in float32: {validation.listed(others)}."
+        return f"It now computes in float32{f', with {validation.listed(others)}' * bool(others)}."
+
+    def _apply(self, cure: Cure, batch: Batch) -> bool:
+        assignment, before = self._assignment, self._dtypes()
+        assignment.set_float32()
+        if cure.policy != "float32":
+            sandbox = Sandbox(self._model)
+            survey = probes.survey_as_without_x(sandbox, assignment.layers, batch)[0]
+            kept = layer_paths.matching(assignment.layers, cure.keep_float32)
+            convert.set_mixed(assignment, cure.policy, survey, kept)
+        self.keep_float32 = cure.keep_float32
+        if is_changed := self._dtypes() != before:
+            self._publish()
+        return is_changed
+
+    def _publish(self) -> None:
+        with keras_private.patched(self._model, train_function=None):  # `fit` is using it.
+            convert.publish(self._assignment)
+        self._retrace()
+
+    def _dtypes(self) -> dict[str, str]:
+        layers = self._assignment.layers.items()
+        return {path: x.compute_dtype for path, x in layers if not keras_private.is_graph(x)}

@@ -1,0 +1,75 @@
+"""Looks at a model in the middle of its training, on one batch, under the policy that it has."""
+
+import contextlib
+import math
+import statistics
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.conversion import layer_paths
+from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.batches import Batch
+from kerasmp.conversion.convert import built_sandbox
+from kerasmp.conversion.dataflow import Flow
+from kerasmp.diagnosis import cases
+from kerasmp.diagnosis.comparator import RunComparator
+from kerasmp.diagnosis.examination import Examination
+from kerasmp.diagnosis.findings import Finding
+from kerasmp.diagnosis.progress import Progress
+from kerasmp.diagnosis.report import Report
+from kerasmp.diagnosis.runs import Runner
+from kerasmp.diagnosis.verdict import Cure
+
+
+class Checkup(NamedTuple):
+    """What one forward pass in training mode shows."""
+
+    fault: Finding | None
+    headroom: dict[str, float]  # Of each 16-bit layer, in powers of two, the fullest first.
+
+
+def policy_of(model: keras.Layer) -> str:
+    """The mixed policy that most of its 16-bit layers have, or "float32"."""
+    dtypes = [layer.compute_dtype for layer in layer_paths.of(model).values()]
+    narrow = list(filter(formats.is_16_bit, dtypes))
+    return f"mixed_{statistics.mode(narrow)}" if narrow else "float32"
+
+
+def examine(model: keras.Model, batch: Batch) -> tuple[Report, Cure | None]:
+    """`diagnose`, without its compiled run: the caller is about to make a real one."""
+    sandbox = built_sandbox(model, batch)
+    policy, assignment = policy_of(model), Assignment(model)
+    with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
+        try:
+            examination = Examination(sandbox, assignment, policy, batch, progress, compiles=False)
+            return examination.report([batch], 1, 1), examination.cure
+        finally:
+            assignment.undo()
+
+
+def check(model: keras.Model, batch: Batch) -> Checkup:
+    """Two runs in all, where the model is healthy."""
+    sandbox, format = built_sandbox(model, batch), formats.of_policy(policy_of(model))
+    assignment = Assignment(model)
+    runner = Runner(sandbox, assignment.layers, format, lambda: None)
+    narrow = set(filter(assignment.is_narrow, assignment.layers))
+    with np.errstate(all="ignore"):
+        try:
+            assignment.set_float32()
+            case = cases.choose(sandbox, Flow(), batch, runner.try_out)[0][-1]
+            comparator = RunComparator.of(case, assignment, runner, format, None)
+            assignment.undo()
+            run = runner.run(case)
+            is_off = comparator.reference.finite and comparator.distance(run, whole_step=False) > 1
+            fault = comparator.fault(run).finding if is_off else None
+        finally:
+            assignment.undo()
+    headroom = {
+        path: math.log2(format.largest / peak)
+        for path, peak in sorted(run.fullness.items(), key=lambda item: -item[1])
+        if path in narrow and not keras_private.is_graph(assignment.layers[path])
+    }
+    return Checkup(fault, headroom)

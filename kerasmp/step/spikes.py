@@ -1,0 +1,56 @@
+"""Tells a spike of the gradient norm from its usual scatter, on the device.
+
+With x the logarithm of the norm, a step is a spike if `x > mean + threshold * deviation`. The mean
+and the variance are moving averages over the steps that were no spikes.
+"""
+
+from collections.abc import Mapping
+from typing import final
+
+from keras import ops
+
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Tensor, Variable
+from kerasmp.step import forms
+
+INITIAL_STATE = dict.fromkeys(("mean", "variance", "count", "in_a_row"), 0.0)
+_WARM_UP = 20
+_MEMORY = 100  # Steps.
+_LONGEST_SPIKE = 10  # Steps in a row. After that, the level has changed.
+# So that a very steady run does not skip its epoch's small last batch: at 6, 8 times the norm pass.
+_LEAST_DEVIATION = 0.35
+
+
+@final
+class SpikeFilter:
+    """`state` has a float32 variable for each key of `INITIAL_STATE`."""
+
+    def __init__(self, threshold: float, state: Mapping[str, Variable]) -> None:
+        self._threshold = threshold
+        self._state = state
+
+    def judge(self, norm: Tensor, finite: Tensor) -> Tensor:
+        """Whether the step is a spike. It takes the step into its statistics."""
+        mean, variance, count, in_a_row = (backend.snapshot(v) for v in self._state.values())
+        counts = finite & (norm > 0)
+        distance = ops.log(norm) - mean
+        deviation = ops.maximum(ops.sqrt(variance), _LEAST_DEVIATION)
+        is_high = counts & (count >= _WARM_UP) & (distance > self._threshold * deviation)
+        is_spike = is_high & (in_a_row < _LONGEST_SPIKE)
+
+        count = ops.minimum(count + 1, _MEMORY)
+        # Norms fall by decades as a model learns. That is no scatter, and must not widen the limit.
+        scatter = ops.square(ops.maximum(distance, -deviation)) * ops.minimum(count - 1, 1)
+        rate = ops.maximum(1 / count, 0.1)
+        updates = {
+            "mean": mean + distance * backend.where(is_high, 1.0, rate),
+            "variance": variance + backend.where(is_high, 0.0, (scatter - variance) / count),
+            "count": count,
+        }
+        for name, value in updates.items():
+            forms.write(self._state[name], value, counts & ~is_spike)
+        forms.write(self._state["in_a_row"], backend.where(is_spike, in_a_row + 1, 0.0), finite)
+        return is_spike
+
+    def last_was_spike(self) -> Tensor:
+        return backend.read(self._state["in_a_row"]) > 0
