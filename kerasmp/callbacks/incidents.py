@@ -47,12 +47,12 @@ class Incident:
     action: str = "The batch was skipped."
 
 
-def add(incidents: list[Incident], incident: Incident) -> None:
+def add(incidents: list[Incident], incident: Incident, spared: Incident | None) -> None:
+    """`spared` keeps its batch wherever it stands, since it may yet be examined."""
     incidents.append(incident)
-    if len(incidents) > _MOST_BATCHES:
-        # In a copy, since an error that is still to be raised may hold the incident itself.
-        place = -_MOST_BATCHES // 2 - 1
-        incidents[place] = dataclasses.replace(incidents[place], batch=None, report=None)
+    for older in incidents[_MOST_BATCHES // 2 : -_MOST_BATCHES // 2]:
+        if older is not spared:
+            older.batch = older.report = None
     if len(incidents) > _MOST_INCIDENTS:
         del incidents[_MOST_INCIDENTS // 2]
 

@@ -247,7 +247,7 @@ class Rescue:
         return not any(failed.is_bad or not step.is_bad for failed in again)
 
     def _note(self, incident: Incident) -> None:
-        incidents.add(self._record.incidents, incident)
+        incidents.add(self._record.incidents, incident, self._beginning)
         self._log.annotate(incident.step, "incident", 1.0)
         self._save(incident)
 

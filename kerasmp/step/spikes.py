@@ -17,8 +17,9 @@ INITIAL_STATE = dict.fromkeys(("mean", "variance", "count", "in_a_row"), 0.0)
 _WARM_UP = 20
 _MEMORY = 100  # Steps.
 _LONGEST_SPIKE = 10  # Steps in a row. After that, the level has changed.
-# So that a very steady run does not skip its epoch's small last batch: at 6, 8 times the norm pass.
-_LEAST_DEVIATION = 0.35
+# At a threshold of 6, these let 8 times the level pass, as an epoch's small last batch may have it,
+# and stop 400 times the level, however wide the scatter is.
+_DEVIATIONS = 0.35, 1.0
 
 
 @final
@@ -34,7 +35,7 @@ class SpikeFilter:
         mean, variance, count, in_a_row = (backend.snapshot(v) for v in self._state.values())
         counts = finite & (norm > 0)
         distance = ops.log(norm) - mean
-        deviation = ops.maximum(ops.sqrt(variance), _LEAST_DEVIATION)
+        deviation = ops.clip(ops.sqrt(variance), *_DEVIATIONS)
         is_high = counts & (count >= _WARM_UP) & (distance > self._threshold * deviation)
         is_spike = is_high & (in_a_row < _LONGEST_SPIKE)
 

@@ -122,6 +122,9 @@ def test_an_overflow_of_the_scale_is_no_incident_and_memory_is_bounded():
     fit(model, x, y, guard)
     assert [i.step for i in guard.incidents] == list(range(64, 128, 2))
     assert [i.batch is not None for i in guard.incidents] == [True] * 4 + [False] * 24 + [True] * 4
+    with pytest.raises(kerasmp.NonFiniteError, match="from step 128 on") as caught:
+        fit(model, x * 1e4, np.ones_like(y), guard)
+    assert (guard.incidents[32], caught.value.incident.layer) == (caught.value.incident, "loud")
 
 
 def test_a_run_that_fails_in_float32_too_is_said_to_have_diverged_and_stops(capsys):
