@@ -42,7 +42,7 @@ class Feed:
         self._batches = []
 
     def whole(self, batch: Any) -> Any:
-        """A batch with the parts of all replicas joined."""
+        """A batch with the parts of this process's replicas joined."""
         return batch
 
     def release_state(self) -> None:

@@ -23,7 +23,7 @@ from kerasmp.scalers.base import LossScaler
 
 # The host holds on to the batches between two looks at the device.
 _MOST_HELD_BYTES = 2**27
-_STEPS_TO_A_CURE = 16
+_MOST_HELD_STEPS = {False: 1024, True: 16}  # By whether it cures.
 
 
 @final
@@ -159,7 +159,7 @@ class NumericsGuard(keras.callbacks.Callback):
             headroom, self._until_check = rescue.check(current), self._check_every
             self._headroom = self._headroom if headroom is None else headroom
         room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
-        self._until_look = min(self.patience - skips, room, *[_STEPS_TO_A_CURE] * self._cures)
+        self._until_look = min(self.patience - skips, room, _MOST_HELD_STEPS[self._cures])
 
     def _worst(self) -> tuple[LossScaler, int]:
         skips = [(scaler, int(scaler.consecutive_skips)) for scaler in self._scalers]

@@ -18,7 +18,8 @@ from kerasmp.conversion.batches import Batch
 from kerasmp.diagnosis import checkup, findings
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
-from kerasmp.scalers.base import LossScaler
+from kerasmp.scalers.base import LossScaler, variables_of
+from kerasmp.scalers.rules import DynamicScaler
 from kerasmp.step import step_log
 
 LOW_HEADROOM = 2.0
@@ -100,6 +101,7 @@ class Rescue:
             return
         first, *rest = self._overflowed
         if self._on_bad_batch(first):
+            self._raise_scale(self._record.incidents[-1].report)
             for step in rest:
                 self._train_again(step)
             self._overflowed = []
@@ -107,7 +109,8 @@ class Rescue:
     def explain_stuck_run(self) -> Incident | None:
         """The incident that began it, examined."""
         incident = self._beginning
-        if incident and incident.kind is None and incident.batch is not None:
+        is_alone = self._log.replicas.is_one_process  # The others would wait for this one.
+        if incident and incident.kind is None and incident.batch is not None and is_alone:
             self._feed.release_state()
             try:
                 batch = batches.as_batch(incident.batch)
@@ -233,6 +236,12 @@ class Rescue:
             incident.action = "It warned, and changed nothing."
             self._note(incident)
             warnings.warn(f"Step {incident.step:,}: {advice(incident)}", stacklevel=2)
+
+    def _raise_scale(self, report: Report | None) -> None:
+        """It has fallen for a layer's fault, and would take thousands of steps to come back."""
+        variables, scale = variables_of(self._scaler), report and report.loss_scale
+        if variables and scale and isinstance(self._scaler, DynamicScaler):
+            variables.state["scale"].assign(min(scale, self._scaler.max_scale, 2.0**15))
 
     def _is_clean(self, step: Failed) -> bool:
         return step.batch is not None and not findings.bad_input(self._as_batch(step.batch), 0)

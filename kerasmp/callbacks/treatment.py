@@ -29,11 +29,8 @@ class Treatment:
 
     def follow(self, report: Report, cure: Cure | None, batch: Batch) -> bool:
         """Applies a diagnosis's cure. False if that changes nothing."""
-        if (
-            cure
-            and cure.policy == "mixed_bfloat16" != report.policy
-            and not hardware.has_bfloat16()
-        ):
+        stays = cure and (cure.policy == "float32" or not hardware.has_bfloat16())
+        if stays and cure and cure.policy != report.policy:
             cure = Cure(report.policy, report.keep_float32) if report.keep_float32 else None
         return cure is not None and self._apply(cure, batch)
 
@@ -62,11 +59,9 @@ class Treatment:
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         assignment, before = self._assignment, self._dtypes()
         assignment.set_float32()
-        if cure.policy != "float32":
-            sandbox = Sandbox(self._model)
-            survey = probes.survey_as_without_x(sandbox, assignment.layers, batch)[0]
-            kept = layer_paths.matching(assignment.layers, cure.keep_float32)
-            convert.set_mixed(assignment, cure.policy, survey, kept)
+        survey = probes.survey_as_without_x(Sandbox(self._model), assignment.layers, batch)[0]
+        kept = layer_paths.matching(assignment.layers, cure.keep_float32)
+        convert.set_mixed(assignment, cure.policy, survey, kept)
         self.keep_float32 = cure.keep_float32
         if is_changed := self._dtypes() != before:
             self._publish()

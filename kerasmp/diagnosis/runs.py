@@ -74,12 +74,14 @@ class Run:
     tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
     narrow_loss_op: str | None = None
     adds_narrow_loss: bool = False
+    has_infinite_output: bool = False
     fullness: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
         """Of the outputs and the losses. A mask's -Inf may be an output of a sub-model."""
         is_sound = all((output < math.inf).all() for output in self.outputs)
+        is_sound &= not self.has_infinite_output
         return is_sound and all(map(math.isfinite, self.losses.values()))
 
     @property
@@ -177,6 +179,7 @@ class Runner:
             watcher.tiny_constants,
             None if case.needs_step else watcher.narrow_loss_op,
             watcher.adds_narrow_loss,
+            any(e.source != "constant" and not e.peak < math.inf for e in watcher.reaching_outputs),
             watcher.fullness,
         )
 

@@ -219,7 +219,10 @@ def test_gradients_that_overflow_at_any_scale_are_cured_too():
     guard = kerasmp.NumericsGuard(cure=True)
     fit(model, *regression(256), Starting(), guard, epochs=2)
     assert [(i.kind, i.layer) for i in guard.incidents] == [("precision", "steep")]
-    assert int(model.optimizer.iterations) >= 60
+    assert (int(model.optimizer.iterations) >= 60, float(model.optimizer.scaler.scale) > 8) == (
+        True,
+        True,
+    )
 
 
 def test_a_mask_takes_no_headroom():

@@ -176,6 +176,11 @@ def test_a_nan_that_float32_has_too_gets_no_cure():
     assert (report.first_nonfinite, report.keep_float32) == ("log", [])
 
 
+def test_a_logarithm_of_zero_is_no_mask():
+    model = keras.Sequential([keras.Input((4,)), dense(0, "a"), layers.Lambda(ops.log, name="log")])
+    assert found(kerasmp.diagnose(model, X)) == [("float32_nan", "log")]
+
+
 def test_an_infinite_derivative_is_traced_to_its_layer():
     model = chain(dense(0, "a"), layers.Lambda(ops.sqrt, name="root"))
     report = kerasmp.diagnose(model, X, X[:, :2], loss="mse")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 import jax
+import numpy as np
 
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.jax import private
@@ -29,6 +30,15 @@ class JaxFeed(Feed):
 
     def get(self, index: int) -> Any:
         return super().get(index)()
+
+    def whole(self, batch: Any) -> Any:
+        def of_this_process(array: Any) -> Any:
+            if getattr(array, "is_fully_addressable", True):
+                return array
+            parts = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+            return np.concatenate([parts[start] for start in sorted(parts)])
+
+        return jax.tree.map(of_this_process, batch)
 
     def release_state(self) -> None:
         self._model.jax_state_sync()
