@@ -36,6 +36,7 @@ class Sandbox:
         self._global_seeds = keras.random.SeedGenerator(0, name="global_seeds")
         self._layers: list[keras.Layer] = []
         self._seeds: list[Variable] = []
+        self._unbuilt_layers: list[keras.Layer] = []
         self._unbuilt_metrics: list[keras.Metric] = []
         self._collect()
 
@@ -44,7 +45,7 @@ class Sandbox:
         """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
         With None they are the user's own, as new layers need them."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._reset_new_metrics)
+            stack.callback(self._take_in_what_was_built)
             stack.enter_context(keras_private.patched(self.model, **self._compiled))
             stack.enter_context(inspector.keeping(self.variables))
             stack.enter_context((stand_ins or StandIns()).replacing(self.optimizers))
@@ -72,15 +73,13 @@ class Sandbox:
         is_called = not self.has_own_step or keras_private.has_own(self.model, "call")
         # A model with its own step may be given data that its `call` does not take.
         ignored = (Exception,) if self.has_own_step else ()
-        if is_called and not self.model.built:
+        if is_called and self._unbuilt_layers:
             with self.entered(seed=None), contextlib.suppress(*ignored):
                 self.forward(batch, training=False)
-            self._collect()
         # Only on TensorFlow may a step build layers. Tracing it makes them, and changes nothing.
-        if self.has_own_step and not all(layer.built for layer in self._layers[1:]):
+        if self.has_own_step and any(layer is not self.model for layer in self._unbuilt_layers):
             with self.entered(seed=None), inspector.op_by_op(), contextlib.suppress(*ignored):
                 inspector.trace(lambda _: self.train(batch), ())
-            self._collect()
 
     def use_default_step(self) -> None:
         self._compiled["train_step"] = functools.partial(keras.Model.train_step, self.model)
@@ -96,6 +95,7 @@ class Sandbox:
         with keras_private.patched(self.model, **self._compiled):
             found = [*reachable.objects(self.model), self._global_seeds]
         self._layers = [value for value in found if isinstance(value, keras.Layer)]
+        self._unbuilt_layers = [layer for layer in self._layers if not layer.built]
         self._seeds = [v.state for v in found if isinstance(v, keras.random.SeedGenerator)]
         self._unbuilt_metrics = [
             m for m in found if isinstance(m, keras.Metric) and not m.variables
@@ -126,7 +126,10 @@ class Sandbox:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
 
-    def _reset_new_metrics(self) -> None:
-        for metric in self._unbuilt_metrics:
-            if metric.variables:
-                metric.reset_state()
+    def _take_in_what_was_built(self) -> None:
+        """A first call makes variables, which the next must put back too."""
+        new_metrics = [metric for metric in self._unbuilt_metrics if metric.variables]
+        for metric in new_metrics:
+            metric.reset_state()
+        if new_metrics or any(layer.built for layer in self._unbuilt_layers):
+            self._collect()

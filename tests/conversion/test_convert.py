@@ -214,6 +214,24 @@ def test_a_subclassed_model_that_cannot_take_zeros_asks_for_x():
     assert wide(kerasmp.convert(model, "mixed_float16", x=ids)) == {"dense"}
 
 
+def test_layers_that_are_built_by_the_conversion_start_as_new():
+    class Late(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head = layers.BatchNormalization(), layers.Dense(1)
+
+        def build(self, shape):
+            """It leaves its children to their first call."""
+
+        def call(self, x):
+            return self.head(self.norm(x + 1))
+
+    model = Late()
+    model.build((None, 2))
+    kerasmp.convert(model, "mixed_float16")
+    assert_same(model.norm.non_trainable_weights, [[0, 0], [1, 1]])
+
+
 def test_the_compiled_optimizer_keeps_its_slots_and_gets_the_scaler_that_the_policy_needs():
     model = mlp("adam")
     fit(model, *regression())
