@@ -47,6 +47,8 @@ def explain(model: keras.Model, scaler: LossScaler, incident: Incident | None) -
     if incident and incident.kind == "data":
         rows = validation.listed(map(str, incident.rows))
         found = f"That batch holds NaN or Inf, in row {rows}."
+    elif incident and incident.report and incident.report.ok:
+        found = "Op by op that batch does not fail, so look at what tracing or compiling changes."
     # Behind a bad loss all gradients are spoiled, so their names say nothing that a layer's does.
     is_explained = cause == "loss" and incident is not None and incident.layer is not None
     words = [message, "" if is_explained else general, found]

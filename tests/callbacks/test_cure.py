@@ -13,6 +13,7 @@ from kerasmp.callbacks import rescue
 from kerasmp.cli.main import main
 from kerasmp.conversion import layer_paths
 from tests.diagnosis.test_diagnose import RootMeanSquare, dense
+from tests.diagnosis.test_training_step import wrong_backward
 from tests.helpers import MODES, assert_close, assert_same, digits, fit, regression
 
 LOUD = 45  # The row that overflows: the sixth of the sixth batch.
@@ -201,24 +202,18 @@ def test_check_every_names_a_norm_that_returns_zeros():
 
 
 def test_gradients_that_overflow_at_any_scale_are_cured_too():
-    class Steep(keras.Layer):
-        """Inside it, the gradient is 10**12 times the one that it gets and gives."""
-
-        def call(self, x):
-            small = ops.stop_gradient(x * 0) + x * 1e-4 * 1e-4 * 1e-4
-            return (small - ops.stop_gradient(small)) * 1e4 * 1e4 * 1e4 + ops.stop_gradient(x)
-
     class Starting(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             self.model.layers[-1].kernel.assign(np.full((4, 1), 10.0 * epoch))
 
     with kerasmp.Policy("mixed_float16").scope():
-        stack = [layers.Dense(4), Steep(name="steep"), layers.Dense(1, dtype="float32")]
+        steep = wrong_backward(lambda grad: ops.where(grad == 0, grad, grad * np.inf))
+        stack = [layers.Dense(4), steep, layers.Dense(1, dtype="float32")]
         model = keras.Sequential([keras.Input((4,)), *stack])
         model.compile(kerasmp.wrap(keras.optimizers.SGD(0.0)), "mse")
     guard = kerasmp.NumericsGuard(cure=True)
     fit(model, *regression(256), Starting(), guard, epochs=2)
-    assert [(i.kind, i.layer) for i in guard.incidents] == [("precision", "steep")]
+    assert [(i.kind, i.layer) for i in guard.incidents] == [("precision", "wrong")]
     assert (int(model.optimizer.iterations) >= 60, float(model.optimizer.scaler.scale) > 8) == (
         True,
         True,
