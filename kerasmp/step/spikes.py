@@ -18,8 +18,8 @@ _WARM_UP = 20
 _MEMORY = 100  # Steps.
 _LONGEST_SPIKE = 10  # Steps in a row. After that, the level has changed.
 # At a threshold of 6, these let 8 times the level pass, as an epoch's small last batch may have it,
-# and stop 400 times the level, however wide the scatter is.
-_DEVIATIONS = 0.35, 1.0
+# and stop 90 times the level, however wide the scatter is.
+_DEVIATIONS = 0.35, 0.75
 
 
 @final
