@@ -150,9 +150,10 @@ class NumericsGuard(keras.callbacks.Callback):
         self._batch_bytes = self._batch_bytes or batches.bytes_in(feed.whole(current))
         rescue.catch_up()
         self._warn_of_metrics()
-        if self._worst()[1] >= self.patience:
-            rescue.on_lasting_overflow()
         scaler, skips = self._worst()
+        if skips >= self.patience:
+            rescue.on_lasting_overflow()
+            scaler, skips = self._worst()  # A cure ends the run of skips.
         if skips >= self.patience:
             raise explain(self.model, scaler, rescue.explain_stuck_run())
         if checks and current is not None:

@@ -189,11 +189,11 @@ class Rescue:
                     self._conclude(incident, treatment, _cause(incident.report))
                     return True
                 trouble = "the batch failed again."
-        except BaseException as error:
-            if not isinstance(error, Exception):
-                treatment.undo()
-                raise
+        except Exception as error:
             trouble = findings.raises(error)
+        except BaseException:
+            treatment.undo()
+            raise
         treatment.undo()
         if trouble:
             incident.action = f"The cure failed, and the model is as it was: {trouble}"

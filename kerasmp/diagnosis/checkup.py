@@ -1,6 +1,5 @@
 """Looks at a model in the middle of its training, on one batch, under the policy that it has."""
 
-import contextlib
 import math
 import statistics
 from typing import NamedTuple
@@ -16,9 +15,8 @@ from kerasmp.conversion.convert import built_sandbox
 from kerasmp.conversion.dataflow import Flow
 from kerasmp.diagnosis import cases
 from kerasmp.diagnosis.comparator import RunComparator
-from kerasmp.diagnosis.examination import Examination
+from kerasmp.diagnosis.examination import examining
 from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
 from kerasmp.diagnosis.runs import Runner
 from kerasmp.diagnosis.verdict import Cure
@@ -41,13 +39,8 @@ def policy_of(model: keras.Layer) -> str:
 def examine(model: keras.Model, batch: Batch) -> tuple[Report, Cure | None]:
     """`diagnose`, without its compiled run: the caller is about to make a real one."""
     sandbox = built_sandbox(model, batch)
-    policy, assignment = policy_of(model), Assignment(model)
-    with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
-        try:
-            examination = Examination(sandbox, assignment, policy, batch, progress, compiles=False)
-            return examination.report([batch], 1, 1), examination.cure
-        finally:
-            assignment.undo()
+    with examining(sandbox, policy_of(model), batch, compiles=False) as examination:
+        return examination.report([batch], 1, 1), examination.cure
 
 
 def check(model: keras.Model, batch: Batch) -> Checkup:

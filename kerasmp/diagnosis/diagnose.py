@@ -1,17 +1,13 @@
 """`diagnose`: checks its arguments, and leaves the model as it found it."""
 
-import contextlib
 from typing import Any
 
 import keras
-import numpy as np
 
 from kerasmp._internal import validation
-from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batches
 from kerasmp.conversion.convert import built_sandbox, mixed_or_float32, require_model
-from kerasmp.diagnosis.examination import Examination
-from kerasmp.diagnosis.progress import Progress
+from kerasmp.diagnosis.examination import examining
 from kerasmp.diagnosis.report import Report
 from kerasmp.policy import Policy
 
@@ -69,11 +65,5 @@ def diagnose(
         raise ValueError("`loss` needs targets. Pass `y`, or a dataset that yields `(x, y)` pairs.")
     if loss is not None and not isinstance(model, keras.Model):
         raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
-    sandbox = built_sandbox(model, data.first, loss)
-    assignment = Assignment(model)
-    with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
-        try:
-            examination = Examination(sandbox, assignment, policy.name, data.first, progress)
-            return examination.report(data, data.most, data.length)
-        finally:
-            assignment.undo()
+    with examining(built_sandbox(model, data.first, loss), policy.name, data.first) as examination:
+        return examination.report(data, data.most, data.length)

@@ -3,8 +3,11 @@
 The data is read once. The cure only grows, so it also holds for the batches that came before.
 """
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.conversion import probes, wrapping
@@ -30,6 +33,19 @@ _SENSITIVE = (
 )
 
 
+@contextlib.contextmanager
+def examining(
+    sandbox: Sandbox, policy: str, first: Batch, *, compiles: bool = True
+) -> Iterator["Examination"]:
+    """An examination, after which the layers have their own policies again."""
+    assignment = Assignment(sandbox.model)
+    with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
+        try:
+            yield Examination(sandbox, assignment, policy, first, progress, compiles=compiles)
+        finally:
+            assignment.undo()
+
+
 class Examination:
     """One call of `diagnose`. It changes the layers' policies; `assignment` can undo that."""
 
@@ -41,7 +57,7 @@ class Examination:
         first: Batch,
         progress: Progress,
         *,
-        compiles: bool = True,
+        compiles: bool,
     ) -> None:
         self.cure: verdict.Cure | None = None
         self._compiles = compiles

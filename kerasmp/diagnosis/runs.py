@@ -138,7 +138,7 @@ class Runner:
         Only a reference, which must come first, is searched for the variables that it writes.
         """
         self._tick()
-        gradients, scales = list[WeightGradient](), [1.0]
+        gradients, scales = list[WeightGradient](), list[float]()
 
         def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
             scales.append(scale)
@@ -170,17 +170,19 @@ class Runner:
             *numbers,
             changes,
             gradients,
-            stand_ins,
-            max(scales[1:], default=1.0),
-            watcher.calls,
-            watcher.events,
-            watcher.reaching_outputs + watcher.events_of([losses, logs]),
-            taps.passes,
-            watcher.tiny_constants,
-            None if case.needs_step else watcher.narrow_loss_op,
-            watcher.adds_narrow_loss,
-            any(e.source != "constant" and not e.peak < math.inf for e in watcher.reaching_outputs),
-            watcher.fullness,
+            stand_ins=stand_ins,
+            scale=max(scales, default=1.0),
+            calls=watcher.calls,
+            events=watcher.events,
+            at_the_end=watcher.reaching_outputs + watcher.events_of([losses, logs]),
+            passes=taps.passes,
+            tiny_constants=watcher.tiny_constants,
+            narrow_loss_op=None if case.needs_step else watcher.narrow_loss_op,
+            adds_narrow_loss=watcher.adds_narrow_loss,
+            has_infinite_output=any(
+                e.source != "constant" and not e.peak < math.inf for e in watcher.reaching_outputs
+            ),
+            fullness=watcher.fullness,
         )
 
     def run_compiled(self, case: Case, scale_of: ScaleOf | None) -> Run:
