@@ -105,6 +105,16 @@ def compiled(step, optimizer, variables):
     return run
 
 
+def with_xla(function):
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(function)
+    import tensorflow as tf
+
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
 def compiled_feed(optimizer, variables):
     return compiled(lambda grads: feed(optimizer, grads, variables), optimizer, variables)
 

@@ -4,6 +4,7 @@ A method's body is what most backends do. Variables are Keras's, or on TensorFlo
 """
 
 import abc
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from kerasmp._internal import keras_private
 from kerasmp.backend import event_files
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.replicas import Replicas
+from kerasmp.backend.slicing import Sweep
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -77,7 +79,8 @@ class Backend(abc.ABC):
     count_dtype = "int64"
     # Whether a step is a pure function, so that only `optimizer.variables` outlasts it.
     is_stateless = False
-    has_fused_update = True
+    # The size from which `fused_update` would make too large a copy. 0 where there is none.
+    fused_below: float = math.inf
     is_eager = False  # Whether `fit` runs a step op by op, so that Python can branch in it.
 
     # Tensors
@@ -85,6 +88,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """`ops.where` without its change of 64-bit dtypes. One side may be a Python number."""
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        """`ops.clip`, which on some backends would first send the two numbers to the device."""
+        return ops.clip(x, low, high)
 
     @abc.abstractmethod
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
@@ -106,10 +113,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def as_gradient(self, value: Any) -> Gradient:
-        """A gradient from whatever the stock wrapper takes for one. 16 bits become float32."""
+        """A gradient from whatever the stock wrapper takes for one."""
 
     def dense(self, grad: Gradient) -> Tensor:
-        """For the rules that move every row anyway."""
         return self.as_gradient(grad)
 
     def rows_of(self, grad: Gradient) -> Tensor | None:
@@ -122,8 +128,9 @@ class Backend(abc.ABC):
     def with_values(self, grad: Gradient, values: Tensor) -> Gradient:
         return values
 
-    def summed_rows(self, grad: Gradient) -> Tensor:
-        """`values_of`, with rows of the same index summed, and zeros as padding."""
+    def summed_rows(self, grad: Gradient, *, in_each: bool = False) -> Tensor:
+        """`values_of`, with rows of the same index summed. Each sum stands once, among zeros and in
+        any order; or `in_each` of the rows that make it up."""
         return grad
 
     # Variables. In a replica's context, each means that replica's copy; outside, all copies.
@@ -182,12 +189,12 @@ class Backend(abc.ABC):
         return self.branch(condition, function, otherwise)
 
     def fused_update(self, update: FusedUpdate) -> None:
-        """Runs one kernel for each weight, if `has_fused_update`. The gradients stay intact."""
+        """Runs one kernel for each weight. The gradients stay intact."""
         raise NotImplementedError
 
-    def compiled(self, function: Callable[..., T], *args: Any) -> T:
-        """Calls a pure function of tensors as one program, where the framework can make one."""
-        return function(*args)
+    @abc.abstractmethod
+    def sweep(self, work: Sweep) -> Tensor:
+        """Writes its variables in place, and returns its total."""
 
     def step_runner(
         self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
@@ -243,6 +250,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def accelerators(self) -> list[Accelerator]:
         """The GPUs or TPUs that training would use."""
+
+    @abc.abstractmethod
+    def accelerator_peak_bytes(self) -> int | None:
+        """The most that has been allocated on the first of `accelerators`, if it keeps count."""
 
     def event_file(self, folder: str) -> event_files.EventFile:
         return event_files.TensorBoardEventFile(folder)

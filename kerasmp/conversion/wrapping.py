@@ -67,8 +67,8 @@ def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
     options: dict[str, Any] = {} if scales else {"loss_scale": 1.0}
     if isinstance(optimizer, LossScaleOptimizer):
         config = optimizer.get_config()
-        names = "on_nonfinite", "ema_warmup", "jit_compile", "skip_spikes"
-        options |= {name: config.get(name) for name in names}
+        names = "on_nonfinite", "ema_warmup", "jit_compile", "skip_spikes", "master_weights"
+        options |= {name: config[name] for name in names if name in config}
         optimizer = optimizer.inner_optimizer
     with backend.replicas_of(optimizer).creating():
         return wrap(optimizer, policy=policy, **options)

@@ -243,7 +243,7 @@ class Runner:
         for grad, variable in pairs:
             if grad is not None:
                 path = owners.get(id(keras_private.storage(variable)), layer_paths.ROOT)
-                yield path, backend.dense(grad) / scale
+                yield path, formats.to_float32(backend.dense(grad)) / scale
 
     def _changes(self, variables: list[Variable], values: Any) -> dict[int, StateChange]:
         owners = {id(v): path for path, variables in self._owned.items() for v in variables}

@@ -1,16 +1,18 @@
-"""Adam with half the state."""
+"""Adam with a half or a quarter of the state."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, final
 
 import keras
 from keras import ops
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import backend
+from kerasmp._internal import keras_private, validation
 from kerasmp.backend.interface import Tensor
-from kerasmp.optimizers import packing
-from kerasmp.step import adam
+from kerasmp.optimizers import block_codes, packing
+from kerasmp.step import sliced_rules
+from kerasmp.step.sliced_rules import AdamSettings
+from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
 
 # Smaller variables, such as biases and norms, are little of the memory and much of the risk.
 _PACKED_FROM_SIZE = 8192
@@ -19,69 +21,148 @@ _PACKED_FROM_SIZE = 8192
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class CompactAdam(keras.optimizers.Adam):
-    """Adam, with its arguments, and both moments in 16 bits for variables from 8,192 elements up.
+    """Adam, with its arguments, and both moments in 16 or 8 bits from 8,192 elements up.
 
-    The first moment has a 9-bit mantissa. The second is stored as its square root, which needs
-    half the range, with a 10-bit one. Both are rounded stochastically, by noise that depends only
-    on the step and the position, so a run repeats and resumes exactly. They hold gradients from
-    3e-14 to 1e5.
+    In 16 bits the first moment has a 9-bit mantissa. The second is stored as its square root, which
+    needs half the range, with a 10-bit one. They hold gradients from 3e-14 to 1e5. In 8 bits,
+    blocks of 128 elements have scales of their own, and the range is float32's. The moments are
+    rounded stochastically, by noise that depends only on the step and the position, so a run
+    repeats and resumes exactly.
 
     Args:
-        learning_rate: A number or a schedule. This and all other arguments are those of
+        learning_rate: A number or a schedule. This and all arguments but `bits` are those of
             `keras.optimizers.Adam`, with its defaults.
+        bits: 16 or 8, for each moment. The maximum that `amsgrad` keeps has 16 in both cases.
 
-    >>> optimizer = CompactAdam(1e-3)
-    >>> optimizer.build([keras.Variable("zeros", (128, 64))])
-    >>> [slot.dtype for slot in optimizer.variables[2:]]
-    ['float16', 'float16']
+    Raises:
+        ValueError: If `bits` is another number.
+
+    >>> optimizer = CompactAdam(1e-3, bits=8)
+    >>> optimizer.build([keras.Variable("zeros", (128, 128))])
+    >>> round(sum(slot.numpy().nbytes for slot in optimizer.variables) / 128**2, 1)
+    2.1
     """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
+        bits: int = 16,
+        **kwargs: Any,
+    ) -> None:
+        if bits not in (8, 16):
+            raise validation.invalid("bits", bits, "16 or 8")
+        super().__init__(
+            learning_rate,
+            beta_1,
+            beta_2,
+            epsilon,
+            amsgrad,
+            weight_decay,
+            clipnorm,
+            clipvalue,
+            global_clipnorm,
+            use_ema,
+            ema_momentum,
+            ema_overwrite_frequency,
+            loss_scale_factor,
+            gradient_accumulation_steps,
+            name,
+            **kwargs,
+        )
+        self._bits = int(bits)
+
+    @property
+    def bits(self) -> int:
+        """The bits of each moment."""
+        return self._bits
 
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> keras.Variable:
         if name not in ("momentum", "velocity", "velocity_hat"):
             return super().add_variable_from_reference(reference_variable, name, initializer)
-        packed = math.prod(reference_variable.shape) >= _PACKED_FROM_SIZE
-        label = keras_private.slot_name(reference_variable, f"packed_{name}" if packed else name)
-        dtype = "float16" if packed else "float32"
+        shape, dtype = tuple(reference_variable.shape), "float32"
         sharding = keras_private.layout_of(reference_variable)
-        return self.add_variable(reference_variable.shape, dtype=dtype, name=label, **sharding)
+        if math.prod(shape) >= _PACKED_FROM_SIZE:
+            if self._bits == 8 and name == "velocity":  # The first slot has both moments' codes.
+                blocks = math.ceil(math.prod(shape) / block_codes.BLOCK)
+                name, shape, sharding = "block_scales", (blocks, block_codes.SCALES), {}
+            else:
+                name, dtype = f"packed_{name}", "float16"
+        label = keras_private.slot_name(reference_variable, name)
+        # Past the object's own method, which `master_weights=False` has turn float16 to float32.
+        return super().add_variable(shape, dtype=dtype, name=label, **sharding)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        slots = keras_private.slots_of(self, variable)
-        step = ops.cast(self.iterations + 1, "int32")
-        rate = ops.cast(learning_rate, "float32")
-        arguments = (
-            ops.cast(backend.dense(gradient), "float32"),
-            [backend.read(slot) for slot in slots],
-            adam.step_size(rate, ops.cast(step, "float32"), self.beta_1, self.beta_2),
-            step * 7919 + keras_private.slot_index(self, variable),
-            backend.vector([1 - self.beta_1, 1 - self.beta_2, self.epsilon]),
-        )
-        # Op by op, packing would make some fifty passes over the variable.
-        is_packed = slots[0].dtype == "float16"
-        change, values = backend.compiled(_update, *arguments) if is_packed else _update(*arguments)
-        for slot, value in zip(slots, values, strict=True):
-            self.assign(slot, value)
-        self.assign_sub(variable, change)
+        sliced_rules.update_step(_rule, self, gradient, variable, learning_rate)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({} if self._bits == 16 else {"bits": self._bits})
 
 
-def _update(
-    grad: Tensor, slots: list[Tensor], size: Tensor, seed: Tensor, settings: Tensor
-) -> tuple[Tensor, list[Tensor]]:
-    """What to subtract from the weights, and the new slots: m, v and, with AMSGrad, v's maximum."""
-    share_1, share_2, epsilon = ops.unstack(settings, 3)
-    packed = formats.is_16_bit(slots[0].dtype)
-    m, *squares = slots
-    if packed:
-        m = packing.unpack(m, signed=True)
-        squares = [ops.square(packing.unpack(root, signed=False)) for root in squares]
-    m, v = adam.moments(grad, m, squares[0], share_1, share_2)
-    squares = [v, *(ops.maximum(peak, v) for peak in squares[1:])]
-    change = m * size / (ops.sqrt(squares[-1]) + epsilon)
-    if not packed:
-        return change, [m, *squares]
-    noise = packing.rounding_noise(tuple(m.shape), seed)
-    other_noise = ops.right_shift(noise, 16)
-    roots = [packing.pack(ops.sqrt(square), other_noise, signed=False) for square in squares]
-    return change, [packing.pack(m, noise, signed=True), *roots]
+def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> sliced_rules.Rule:
+    settings = AdamSettings.of(optimizer, rate, step, optimizer.epsilon)
+
+    def rule(update: SlicedUpdate, variable: Any) -> None:
+        slots = keras_private.slots_of(optimizer, variable)
+        if slots[0].dtype == "float32":
+            update.subtract(Pass(sliced_rules.adam_pass, settings, slots))
+        else:
+            function, unit = (
+                (_in_8_bits, block_codes.BLOCK) if optimizer.bits == 8 else (_in_16_bits, 1)
+            )
+            update.subtract(Pass(function, settings, slots, (), unit, _PACKED_FROM_SIZE))
+
+    return rule
+
+
+def _in_16_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
+    m, *roots = piece.slots
+    slots = [packing.unpack(m, signed=True), *map(_unpacked_square, roots)]
+    change, (m, *squares) = sliced_rules.adam_pass(piece._replace(slots=slots), settings)
+    roots = [_packed_root(square, piece) for square in squares]
+    return change, [packing.pack(m, piece.noise(), signed=True), *roots]
+
+
+def _in_8_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
+    codes, scales, *peaks = piece.slots
+    shape, grad = tuple(codes.shape), block_codes.in_blocks(piece.grad)
+    direction, root = block_codes.unpack(block_codes.in_blocks(codes), scales)
+    m, v = sliced_rules.moments(
+        grad, grad * grad, direction * (root + settings.epsilon), root * root, settings
+    )
+    root = ops.sqrt(v)
+    direction = m / (root + settings.epsilon)
+    codes, scales = block_codes.pack(direction, root, block_codes.in_blocks(piece.noise()))
+    if peaks:
+        m, v = (block_codes.out_of_blocks(x, shape) for x in (m, v))
+        peak = ops.maximum(_unpacked_square(peaks[0]), v)
+        direction, peaks = m / (ops.sqrt(peak) + settings.epsilon), [_packed_root(peak, piece)]
+    change = block_codes.out_of_blocks(direction, shape) * settings.size
+    return change, [block_codes.out_of_blocks(codes, shape), scales, *peaks]
+
+
+def _unpacked_square(root: Tensor) -> Tensor:
+    return ops.square(packing.unpack(root, signed=False))
+
+
+def _packed_root(square: Tensor, piece: Piece) -> Tensor:
+    return packing.pack(ops.sqrt(square), ops.right_shift(piece.noise(), 16), signed=False)
+
+
+sliced_rules.register(CompactAdam, _rule)

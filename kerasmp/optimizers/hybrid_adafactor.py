@@ -1,7 +1,7 @@
 """Adafactor where it saves memory, and Adam where it would not."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, final
 
 import keras
@@ -9,7 +9,9 @@ from keras import ops
 
 from kerasmp._internal import keras_private, validation
 from kerasmp.backend import backend
-from kerasmp.step import adam
+from kerasmp.backend.interface import Tensor
+from kerasmp.step import forms, sliced_rules
+from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
 
 
 @final
@@ -81,38 +83,57 @@ class HybridAdafactor(keras.optimizers.Optimizer):
             )
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        slots = self._slots[keras_private.slot_index(self, variable)]
-        rule: Callable[..., Any] = self._factored if len(variable.shape) >= 2 else self._adam
-        change, *values = rule(
-            ops.cast(backend.dense(gradient), "float32"),
-            *map(backend.read, slots),
-            ops.cast(learning_rate, "float32"),
-            ops.cast(self.iterations + 1, "float32"),
-        )
-        for slot, value in zip(slots, values, strict=True):
-            self.assign(slot, value)
-        self.assign_sub(variable, ops.reshape(change, tuple(variable.shape)))
+        sliced_rules.update_step(HybridAdafactor._rule, self, gradient, variable, learning_rate)
+
+    def _rule(self, rate: Tensor, step: Tensor) -> sliced_rules.Rule:
+        of_adam = sliced_rules.AdamSettings.of(self, rate, step, self.adam_epsilon)
+        fresh = backend.clip((1 - self.beta_2) / -ops.expm1(step * math.log(self.beta_2)), 0, 1)
+
+        def rule(update: SlicedUpdate, variable: Any) -> None:
+            slots = self._slots[keras_private.slot_index(self, variable)]
+            if len(variable.shape) < 2:
+                update.subtract(Pass(sliced_rules.adam_pass, of_adam, slots))
+            else:
+                self._factored(update, slots[0], slots[1], rate, fresh)
+
+        return rule
 
     def _factored(
-        self, grad: Any, rows: Any, columns: Any, rate: Any, step: Any
-    ) -> tuple[Any, ...]:
-        grad = ops.reshape(grad, (rows.shape[0], columns.shape[0]))
-        squares = ops.square(grad)
-        fresh = (1 - self.beta_2) / -ops.expm1(step * math.log(self.beta_2))
-        fresh = ops.minimum(fresh, 1.0)
-        rows = (1 - fresh) * rows + fresh * (ops.mean(squares, 1) + self.epsilon)
-        columns = (1 - fresh) * columns + fresh * (ops.mean(squares, 0) + self.epsilon)
+        self, update: SlicedUpdate, rows: Any, columns: Any, rate: Tensor, fresh: Tensor
+    ) -> None:
+        """Three passes: for the moments, for the update's size, and to apply it."""
+        height, width = rows.shape[0], columns.shape[0]
+        sums = update.total(Pass(_moments, (fresh, self.epsilon), [rows], unit=width), (width,))
+        moved = (1 - fresh) * backend.read(columns) + fresh * (sums / height + self.epsilon)
+        forms.write(columns, moved, update.only_if)
         # Roots come first: the product of two moments near epsilon would underflow.
-        by_row = ops.sqrt(ops.mean(rows)) * ops.rsqrt(rows)
-        update = grad * by_row[:, None] * ops.rsqrt(columns)
-        excess = ops.maximum(1.0, ops.sqrt(ops.mean(ops.square(update))) / self.clip_threshold)
-        return update * (rate / excess), rows, columns
-
-    def _adam(self, grad: Any, m: Any, v: Any, rate: Any, step: Any) -> tuple[Any, ...]:
-        m, v = adam.moments(grad, m, v, 1 - self.beta_1, 1 - self.beta_2)
-        size = adam.step_size(rate, step, self.beta_1, self.beta_2)
-        return m * size / (ops.sqrt(v) + self.adam_epsilon), m, v
+        by_row = ops.sqrt(ops.mean(backend.read(rows))) * ops.rsqrt(backend.read(rows))
+        by_column = ops.rsqrt(moved)
+        squares = update.total(Pass(_sum_of_squares, by_column, inputs=[by_row], unit=width))
+        excess = backend.clip(
+            ops.sqrt(squares / (height * width)) / self.clip_threshold, 1, math.inf
+        )
+        update.subtract(Pass(_scaled, by_column, inputs=[by_row * (rate / excess)], unit=width))
 
     def get_config(self) -> dict[str, Any]:
         own = ("beta_1", "beta_2", "epsilon", "clip_threshold", "adam_epsilon")
         return super().get_config() | {name: getattr(self, name) for name in own}
+
+
+def _moments(piece: Piece, settings: tuple[Tensor, float]) -> tuple[Tensor, list[Tensor]]:
+    """The sums of the squares in each column, and the new moments of the rows."""
+    (rows,), (fresh, epsilon) = piece.slots, settings
+    squares = ops.square(ops.reshape(piece.grad, (rows.shape[0], -1)))
+    return ops.sum(squares, 0), [(1 - fresh) * rows + fresh * (ops.mean(squares, 1) + epsilon)]
+
+
+def _scaled(piece: Piece, by_column: Tensor) -> tuple[Tensor, list[Tensor]]:
+    (by_row,) = piece.inputs
+    return ops.reshape(piece.grad, (by_row.shape[0], -1)) * by_row[:, None] * by_column, []
+
+
+def _sum_of_squares(piece: Piece, by_column: Tensor) -> tuple[Tensor, list[Tensor]]:
+    return ops.sum(ops.square(_scaled(piece, by_column)[0])), []
+
+
+sliced_rules.register(HybridAdafactor, HybridAdafactor._rule)  # noqa: SLF001

@@ -31,6 +31,7 @@ def wrap(
     ema_warmup: bool = False,
     jit_compile: bool | str = "auto",
     skip_spikes: float | None = None,
+    master_weights: bool = True,
 ) -> "LossScaleOptimizer":
     """Makes an optimizer safe for mixed precision, without changing what it means.
 
@@ -42,9 +43,13 @@ def wrap(
         on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
         ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
         jit_compile: On TensorFlow, whether XLA compiles the update. "auto" compiles the parts
-            where that pays, and True all of it.
+            where that pays, and True all of it. On PyTorch, True has `torch.compile` fuse the
+            updates of large 16-bit variables and those of kerasmp's optimizers.
         skip_spikes: A number of standard deviations, such as 6. A finite step whose gradient norm
             is that far above its recent level, on a logarithmic scale, is skipped.
+        master_weights: With False, 16-bit variables get no float32 masters, which saves four bytes
+            a parameter. Each update is computed in float32 and rounded stochastically. It needs
+            Adam, AdamW, SGD, `CompactAdam` or `HybridAdafactor`.
 
     Returns:
         A `LossScaleOptimizer`, for `compile` or a custom loop. One that is given is returned.
@@ -66,6 +71,7 @@ def wrap(
         "ema_warmup": ema_warmup,
         "jit_compile": jit_compile,
         "skip_spikes": skip_spikes,
+        "master_weights": master_weights,
     }
     if not isinstance(optimizer, LossScaleOptimizer):
         return LossScaleOptimizer(optimizer, **options)
@@ -91,8 +97,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         initial_scale: As in Keras's `LossScaleOptimizer`, in place of `loss_scale`.
         dynamic_growth_steps: Likewise.
         name: The optimizer's name.
-        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup`, `jit_compile` and
-            `skip_spikes`, as in `wrap`.
+        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup`, `jit_compile`,
+            `skip_spikes` and `master_weights`, as in `wrap`.
 
     Raises:
         ValueError: As `wrap` does.
@@ -120,10 +126,12 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         ema_warmup: bool = False,
         jit_compile: bool | str = "auto",
         skip_spikes: float | None = None,
+        master_weights: bool = True,
         **kwargs: Any,
     ) -> None:
         validation.one_of("on_nonfinite", on_nonfinite, gradients.REPAIRS)
         validation.flag("ema_warmup", ema_warmup)
+        validation.flag("master_weights", master_weights)
         if skip_spikes is not None:
             skip_spikes = validation.between("skip_spikes", skip_spikes, 0)
         if not isinstance(jit_compile, bool) and jit_compile != "auto":
@@ -134,7 +142,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
                 raise validation.invalid("loss_scale", loss_scale, expected)
             loss_scale = unwrapping.like_stock(initial_scale, dynamic_growth_steps)
         policy = global_policy() if policy is None else as_policy(policy)
-        inner, former_wrapper = unwrapping.unwrap(inner_optimizer)
+        inner, former_wrapper = unwrapping.unwrap(inner_optimizer, with_masters=master_weights)
         scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
         require_usable(scaler)
         replicas = backend.replicas_of(inner)
@@ -156,6 +164,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         self._ema_warmup = ema_warmup
         self._jit_compile = jit_compile
         self._skip_spikes = skip_spikes
+        self._master_weights = master_weights
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
         self._warned = False
@@ -359,7 +368,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             variable: One of the model's variables.
 
         Returns:
-            The float32 master of a 16-bit variable. Any other variable is its own.
+            The float32 master of a 16-bit variable. Any other variable is its own, and so is
+            each with `master_weights=False`.
 
         Raises:
             ValueError: If the optimizer was not built with this 16-bit variable.
@@ -434,6 +444,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "ema_warmup": self._ema_warmup,
             "jit_compile": self._jit_compile,
             **({"skip_spikes": self._skip_spikes} if self._skip_spikes else {}),
+            **({} if self._master_weights else {"master_weights": False}),
         }
 
     @classmethod
@@ -451,7 +462,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         backend.prepare(variables)
         jit_compile = self._replicas.can_compile and self._jit_compile
         with self._replicas.creating():
-            masters = master_weights.build(inner, variables, self._replicas)
+            masters = master_weights.build(
+                inner, variables, self._replicas, wanted=self._master_weights
+            )
             step = Step(
                 inner,
                 masters,
@@ -461,7 +474,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
                 on_nonfinite=self._on_nonfinite,
                 ema_warmup=self._ema_warmup,
                 skip_spikes=self._skip_spikes,
-                may_compile=jit_compile == "auto",
+                jit_compile=self._jit_compile,
             )
             self._runner = StepRunner(step, inner, self.scaler, self._log, jit_compile)
             self.built = True

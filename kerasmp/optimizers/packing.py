@@ -6,8 +6,6 @@ variable, the one 16-bit type that every device and collective carries, and stay
 Inf and NaN patterns so that no copy can alter them.
 """
 
-import math
-
 from keras import ops
 from keras.ops import left_shift, right_shift
 
@@ -19,16 +17,13 @@ _LARGEST_CODE = 0x7BFF
 
 
 def pack(x: Tensor, noise: Tensor, *, signed: bool) -> Tensor:
-    """Rounds float32 to 16 bits, up or down by `noise` (int32, random in its low 14 bits).
-
-    Rounding to nearest would drop every change below half a step, such as a decay of 0.999.
-    """
+    """Rounds float32 to 16 bits, up or down by `noise` (int32, random in its low 14 bits)."""
     bits = backend.bitcast(ops.abs(x), "int32") - _LOWEST_EXPONENT
     if signed:
-        code = ops.clip(right_shift(bits + (noise & 0x3FFF), 14), 0, _LARGEST_CODE)
+        code = backend.clip(right_shift(bits + (noise & 0x3FFF), 14), 0, _LARGEST_CODE)
         last = ops.cast(x < 0, "int32")
     else:
-        wide = ops.clip(right_shift(bits + (noise & 0x1FFF), 13), 0, 2 * _LARGEST_CODE + 1)
+        wide = backend.clip(right_shift(bits + (noise & 0x1FFF), 13), 0, 2 * _LARGEST_CODE + 1)
         # A divisor that is too small to hold must not become zero.
         wide = ops.maximum(wide, ops.cast(x > 0, "int32"))
         code, last = right_shift(wide, 1), wide & 1
@@ -41,11 +36,3 @@ def unpack(packed: Tensor, *, signed: bool) -> Tensor:
     bits = bits if signed else bits | (right_shift(raw, 2) & 0x2000)
     size = backend.where(bits > 0, backend.bitcast(bits + _LOWEST_EXPONENT, "float32"), 0.0)
     return backend.where(raw < 0, -size, size) if signed else size
-
-
-def rounding_noise(shape: tuple[int, ...], seed: Tensor) -> Tensor:
-    """A hash of each position and an int32 `seed`: the same on every replica, and on resuming."""
-    x = ops.arange(math.prod(shape), dtype="int32") * 0x2545F491 + seed * 0x3C6EF35F
-    x = (x ^ (right_shift(x, 16) & 0xFFFF)) * 0x45D9F3B
-    x = (x ^ (right_shift(x, 16) & 0xFFFF)) * 0x45D9F3B
-    return ops.reshape(x ^ (right_shift(x, 16) & 0xFFFF), shape)

@@ -12,9 +12,12 @@ from kerasmp.policy import Policy, next_scaler
 from kerasmp.scalers import rules
 from kerasmp.scalers.base import LossScaler, ScalerVariables
 from kerasmp.step.master_weights import require_float32_slots
+from kerasmp.step.sliced_rules import require_rule
 
 
-def unwrap(optimizer: Any) -> tuple[keras.optimizers.Optimizer, Wrapper | None]:
+def unwrap(
+    optimizer: Any, *, with_masters: bool
+) -> tuple[keras.optimizers.Optimizer, Wrapper | None]:
     """The optimizer that does the updates, and the outermost loss-scale wrapper around it."""
     if isinstance(optimizer, str):
         optimizer = get_optimizer(optimizer)
@@ -26,7 +29,9 @@ def unwrap(optimizer: Any) -> tuple[keras.optimizers.Optimizer, Wrapper | None]:
     wrapper = optimizer if isinstance(optimizer, Wrapper) else None
     while isinstance(optimizer, Wrapper):
         optimizer = optimizer.inner_optimizer
-    require_float32_slots(optimizer)
+    require_float32_slots(optimizer, wanted=with_masters)
+    if not with_masters:
+        require_rule(optimizer)
     return optimizer, wrapper
 
 

@@ -6,7 +6,7 @@ from typing import final
 from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private
+from kerasmp._internal import keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gate, Tensor
 from kerasmp.backend.replicas import Shards
@@ -37,15 +37,15 @@ class Step:
         on_nonfinite: str,
         ema_warmup: bool,
         skip_spikes: float | None,
-        may_compile: bool,
+        jit_compile: bool | str,
     ) -> None:
         self._replicas = replicas = log.replicas
         self._form = form = forms.for_device_of(scaler.state["scale"])
         self.masters = masters
         self.average = MovingAverage(inner, masters, replicas, form, warmup=ema_warmup)
         self._accumulator = GradientAccumulator(inner, replicas, form, self._apply_sums)
-        self._update = InnerUpdate(inner, masters, replicas, may_compile=may_compile)
-        self._checker = GradientChecker(masters, replicas, form, on_nonfinite)
+        self._update = InnerUpdate(inner, masters, replicas, jit_compile)
+        self._checker = GradientChecker(masters, replicas, form, on_nonfinite, jit_compile)
         self._spikes = SpikeFilter(skip_spikes, scaler.spikes) if skip_spikes else None
         self._scaler = scaler
         self._pending = pending
@@ -124,5 +124,5 @@ class Step:
         return self._apply_if_finite(self._checker.check(indices, summed, count, summed=True))
 
     def _param_norm(self) -> Tensor:
-        weights = [formats.to_float32(backend.read(v)) for v in self.masters.variables]
+        weights = list(map(backend.read, self.masters.variables))
         return gradients.global_norm(gradients.norms(weights, 1.0, self._form))

@@ -9,6 +9,7 @@ from keras.optimizers import Optimizer
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gradient, Variable
+from kerasmp.backend.replicas import Replicas
 from kerasmp.step.master_weights import MasterWeights
 
 
@@ -16,17 +17,25 @@ from kerasmp.step.master_weights import MasterWeights
 class GradientMatcher:
     """An eager loop comes here at every step, so what is known of a variable is looked up once."""
 
-    def __init__(self, inner: Optimizer, masters: MasterWeights) -> None:
+    def __init__(self, inner: Optimizer, masters: MasterWeights, replicas: Replicas) -> None:
         self._inner = inner
         self._masters = masters
         self._indices = {id(variable): i for i, variable in enumerate(masters.variables)}
         self._shapes = [tuple(variable.shape) for variable in masters.variables]
-        self._dtypes = [backend.read(target).dtype for target in masters.targets]
+        # A sum, over replicas or over sparse rows, would round or overflow in 16 bits.
+        self._wide_dtypes = [
+            "float32" if i in masters.narrow else formats.dtype_name(variable.dtype)
+            for i, variable in enumerate(masters.variables)
+        ]
+        self._dtypes = [
+            None if i in masters.narrow and replicas.count > 1 else backend.read(variable).dtype
+            for i, variable in enumerate(masters.variables)
+        ]
 
     def __call__(
         self, grads: Sequence[Any], variables: Sequence[Variable]
     ) -> tuple[list[int], list[Gradient]]:
-        """The variables' indices, and their gradients in the dtype of the update. Nones go."""
+        """The variables' indices, and their gradients, which stay 16-bit if they can. Nones go."""
         grads, variables = keras_private.drop_missing_gradients(self._inner, grads, variables)
         known = self._indices
         indices = [known[id(v)] if id(v) in known else self._masters.index(v) for v in variables]
@@ -34,7 +43,7 @@ class GradientMatcher:
 
     def _matched(self, grad: Gradient, index: int) -> Gradient:
         values, dtype = backend.values_of(grad), self._dtypes[index]
-        if values is grad and grad.dtype == dtype and grad.shape == self._shapes[index]:
+        if values is grad and dtype == grad.dtype and grad.shape == self._shapes[index]:
             return grad
         shape = None if values.shape == None else tuple(values.shape)  # noqa: E711  Unknown rank.
         shape = (None, *shape[1:]) if shape and values is not grad else shape
@@ -46,4 +55,5 @@ class GradientMatcher:
                 f"{formats.dtype_name(values.dtype)} of shape {shape}. "
                 "Pass gradients and variables in the same order."
             )
-        return backend.with_values(grad, ops.cast(values, formats.dtype_name(dtype)))
+        values = ops.cast(values, self._wide_dtypes[index])
+        return backend.with_values(grad, values)

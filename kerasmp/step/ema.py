@@ -11,7 +11,7 @@ from kerasmp._internal import formats, keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gate, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
-from kerasmp.step import forms
+from kerasmp.step import forms, rounding
 from kerasmp.step.master_weights import MasterWeights
 
 Pairs = list[tuple[Variable, Variable]]  # Each weight, or its master, with its average.
@@ -36,7 +36,7 @@ class MovingAverage:
         self._form = form
         self._warmup = warmup
         for part, pairs in self._parts():
-            if masters.own:
+            if masters.narrow:
                 keras_private.replace_averages(part, _Unswappable(_averages(part)))
             # `SwapEMAWeights` does not ask whether there has been an update.
             if updates_of(part) == 0:
@@ -84,7 +84,9 @@ class MovingAverage:
 
         def move(weight: Variable, average: Variable) -> None:
             kept = ops.cast(momentum, formats.dtype_name(average.dtype))
-            moved = kept * backend.read(average) + (1 - kept) * backend.read(weight)
+            moved = kept * backend.read(average) + (1 - kept) * formats.to_float32(
+                backend.read(weight)
+            )
             forms.write(average, moved, only_if)
 
         self._for_each(pairs, move)
@@ -96,7 +98,14 @@ class MovingAverage:
         self._form.when(condition, lambda only_if: self._copy(pairs, only_if))
 
     def _copy(self, pairs: Pairs, only_if: Gate = None) -> None:
-        self._for_each(pairs, lambda to, source: forms.write(to, backend.read(source), only_if))
+        def copy(to: Variable, source: Variable) -> None:
+            value = formats.to_float32(backend.read(source))
+            if formats.is_16_bit(to.dtype):  # To nearest, frequent overwrites would stall it.
+                seed = ~rounding.seed(updates_of(self._inner), -1 - self._masters.index(to))
+                value = rounding.whole_to_16_bits(value, to.dtype, seed)
+            forms.write(to, value, only_if)
+
+        self._for_each(pairs, copy)
 
     def _for_each(self, pairs: Pairs, function: Callable[[Any, Any], Any]) -> None:
         self._replicas.each(lambda: [function(*pair) for pair in pairs])
@@ -139,14 +148,14 @@ def require_ema(inner: Optimizer) -> None:
 
 @final
 class _Unswappable:
-    """Stands in for the averages, which `SwapEMAWeights` would swap with the masters."""
+    """Stands in for the averages, which `SwapEMAWeights` would swap with the masters, or round."""
 
     def __init__(self, averages: list[Any]) -> None:
         self.averages = averages
 
     def __iter__(self) -> NoReturn:
         raise ValueError(
-            "`SwapEMAWeights` cannot reach 16-bit weights behind their float32 masters. Remove it, "
+            "`SwapEMAWeights` cannot swap 16-bit weights with their float32 averages. Remove it, "
             "and evaluate or save inside `with model.optimizer.ema_weights():`."
         )
 

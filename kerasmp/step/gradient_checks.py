@@ -39,11 +39,17 @@ class GradientChecker:
     """Measures gradients so that all replicas come to the same verdict, and repairs them."""
 
     def __init__(
-        self, masters: MasterWeights, replicas: Replicas, form: Form, on_nonfinite: str
+        self,
+        masters: MasterWeights,
+        replicas: Replicas,
+        form: Form,
+        on_nonfinite: str,
+        jit_compile: bool | str,
     ) -> None:
         self._ordinary = [not overwritten for overwritten in masters.overwritten]
         self._replicas = replicas
         self._form = form
+        self._jit_compile = jit_compile
         self._repair = gradients.REPAIRS[on_nonfinite]
 
     def check(
@@ -86,7 +92,7 @@ class GradientChecker:
 
     def _norms(self, shards: Shards, divisor: Tensor, summed: bool) -> Tensor:
         def measure(shard: list[Gradient]) -> Tensor:
-            return gradients.norms(shard, divisor, self._form)
+            return gradients.norms(shard, divisor, self._form, self._jit_compile)
 
         replicas = self._replicas
         norms = measure(shards[0]) if summed else replicas.total(replicas.each(measure, shards))

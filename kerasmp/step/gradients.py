@@ -1,5 +1,6 @@
 """Pure arithmetic on gradients. A sparse gradient stays sparse throughout."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,17 +9,26 @@ from keras import ops
 from kerasmp._internal import formats
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gradient, Tensor
+from kerasmp.backend.slicing import Slice, Sweep
 from kerasmp.step.forms import Form
+
+LARGE = 2**16  # From this size on, a tensor's float32 copy is worth the work of avoiding it.
+
+
+def to_float32(grad: Gradient) -> Gradient:
+    return backend.with_values(grad, formats.to_float32(backend.values_of(grad)))
 
 
 def multiply(grad: Gradient, factor: Tensor, limit: float | None = None) -> Gradient:
-    """`grad * factor`, with each element then clamped to `±limit`."""
-    values = backend.values_of(grad)
+    """`grad * factor` in float32 or more, with each element then clamped to `±limit`."""
+    values = formats.to_float32(backend.values_of(grad))
     values = values * ops.cast(factor, formats.dtype_name(values.dtype))
-    return backend.with_values(grad, ops.clip(values, -limit, limit) if limit else values)
+    return backend.with_values(grad, backend.clip(values, -limit, limit) if limit else values)
 
 
-def norms(grads: Sequence[Gradient], divisor: Tensor | float, form: Form) -> Tensor:
+def norms(
+    grads: Sequence[Gradient], divisor: Tensor | float, form: Form, jit_compile: bool | str = "auto"
+) -> Tensor:
     """The L2 norm of each `grad / divisor`: finite exactly where all its elements are.
 
     One pass answers both questions, because an Inf or a NaN survives a sum of squares. A second
@@ -30,11 +40,11 @@ def norms(grads: Sequence[Gradient], divisor: Tensor | float, form: Form) -> Ten
     True
     """
     values = [backend.summed_rows(grad) for grad in grads]
-    quick = backend.norms(values) / divisor
+    quick = _norms(values, 1.0, jit_compile) / divisor
 
     def careful() -> Tensor:
         # Times 2**-80 the square of the largest float32 is 2**96, so billions of them still sum.
-        shrunk = backend.norms(values, 2.0**-80)
+        shrunk = _norms(values, 2.0**-80, jit_compile)
         restored = shrunk / divisor * 2.0**80
         # The norm of finite elements may itself be too large to hold.
         too_large = ops.isfinite(shrunk) & ~ops.isfinite(restored) & (divisor >= 1)
@@ -42,6 +52,23 @@ def norms(grads: Sequence[Gradient], divisor: Tensor | float, form: Form) -> Ten
         return backend.where(ops.isfinite(quick), quick, restored)
 
     return form.unless(all_finite(quick), quick, careful)
+
+
+def _norms(tensors: Sequence[Tensor], factor: float, jit_compile: bool | str) -> Tensor:
+    def shortened(tensor: Tensor) -> Tensor:
+        """A tensor of float32 or more, whose norm is that of `tensor * factor`."""
+        if formats.is_16_bit(tensor.dtype) and math.prod(shape := tuple(tensor.shape)) >= LARGE:
+            work = Sweep(_sum_of_squares, [tensor], shape, [], factor, 0.0, 1, jit_compile)
+            return ops.sqrt(backend.sweep(work))
+        return formats.to_float32(tensor) if factor == 1 else formats.to_float32(tensor) * factor
+
+    if not any(formats.is_16_bit(tensor.dtype) for tensor in tensors):
+        return backend.norms(tensors, factor)
+    return backend.norms(list(map(shortened, tensors)))
+
+
+def _sum_of_squares(part: Slice, factor: float) -> tuple[list[Tensor], Tensor]:
+    return [], ops.square(backend.norms([formats.to_float32(part.inputs[0])], factor)[0])
 
 
 def all_finite(x: Tensor) -> Tensor:

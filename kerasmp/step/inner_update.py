@@ -1,6 +1,7 @@
 """Unscales and clips with one multiplier, and has the inner optimizer's rule applied."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
@@ -11,52 +12,69 @@ from keras.optimizers import SGD, Adam, AdamW, Optimizer
 
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend
-from kerasmp.backend.interface import AdamRule, FusedUpdate, Gate, Gradient, SGDRule, Tensor
+from kerasmp.backend.interface import (
+    AdamRule,
+    FusedUpdate,
+    Gate,
+    Gradient,
+    SGDRule,
+    Tensor,
+    Variable,
+)
 from kerasmp.backend.replicas import Replicas
-from kerasmp.step import adam, ema, forms, gradients
+from kerasmp.step import ema, forms, gradients, rounding, sliced_rules
 from kerasmp.step.gradient_checks import CheckedGradients
 from kerasmp.step.master_weights import MasterWeights, Rows
+from kerasmp.step.sliced_update import SlicedUpdate
 
 
 @final
 class InnerUpdate:
-    """Adam, AdamW and SGD run on the backend's fused kernels, and the rest on Keras's own code."""
+    """Chooses, for each variable, the leanest way to apply the rule.
+
+    Adam, AdamW and SGD run on the backend's fused kernels where weights are float32. Where they are
+    not, and for kerasmp's optimizers, the rule runs in slices. The rest is Keras's own code.
+    """
 
     def __init__(
-        self, inner: Optimizer, masters: MasterWeights, replicas: Replicas, *, may_compile: bool
+        self, inner: Optimizer, masters: MasterWeights, replicas: Replicas, jit_compile: bool | str
     ) -> None:
         self._inner = inner
         self._masters = masters
         self._replicas = replicas
-        self._may_compile = may_compile
-        self._is_plain = [
-            formats.dtype_name(target.dtype) == "float32" and not overwritten
-            for target, overwritten in zip(masters.targets, masters.overwritten, strict=True)
+        self._jit_compile = jit_compile
+        self._fits_kernel = [
+            index not in masters.narrow and math.prod(variable.shape) < backend.fused_below
+            for index, variable in enumerate(masters.variables)
         ]
         self._slots = functools.cache(lambda i: keras_private.slots_of(inner, masters.targets[i]))
 
     def rows_touched(self, grads: CheckedGradients) -> Rows:
-        """What the update may read or change. Most rules move every row for a sparse gradient."""
-        inner, masters = self._inner, self._masters
-        if not masters.own or any(part.use_ema for part in ema.parts_of(inner)):
-            return masters.everything()
-        is_local = (
-            self._is_fused(grads.indices) and _only_descends(inner) and not inner.weight_decay
-        )
-        return {
-            index: backend.rows_of(grad) if is_local and not self._constraint(index) else None
-            for index, grad in zip(grads.indices, grads.shards[0], strict=True)
-        }
+        """What the step reads or changes of the masters, other than in a `SlicedUpdate`."""
+        masters, parts = self._masters, ema.parts_of(self._inner)
+        averaged = [part for part in parts if part.use_ema]
+        rows = {**masters.everything()} if averaged else {}
+        if not masters.own or not self._is_ours(grads.indices):
+            return rows | dict.fromkeys(grads.indices)
+        is_overwritten = any(part.ema_overwrite_frequency for part in averaged)
+        for index, grad in zip(grads.indices, grads.shards[0], strict=True):
+            if is_overwritten or self._constraint(index):
+                rows[index] = None
+            elif self._is_local(grad):
+                rows.setdefault(index, backend.rows_of(grad))
+            else:
+                rows.pop(index, None)
+        return rows
 
     def __call__(self, grads: CheckedGradients, norm: Tensor, only_if: Gate) -> None:
         we_clip = not keras_private.has_own_clipping(self._inner)
         factors, limit = self._multipliers(grads, norm) if we_clip else ([1 / grads.divisor], None)
         factors = factors * len(grads.indices) if len(factors) == 1 else factors
-        if not self._is_fused(grads.indices):
+        if not self._is_ours(grads.indices):
             self._run_keras(grads, factors, limit, we_clip, only_if)
             return
         self._replicas.each(
-            lambda shard: self._run_fused(grads.indices, shard, factors, limit, only_if),
+            lambda shard: self._run_ours(grads.indices, shard, factors, limit, only_if),
             grads.shards,
         )
         self.constrain(grads.indices, only_if)
@@ -68,8 +86,15 @@ class InnerUpdate:
     def constrain(self, indices: Iterable[int], only_if: Gate) -> None:
         def project(index: int) -> None:
             target = self._masters.targets[index]
-            projected = ops.cast(self._constraint(index)(target), formats.dtype_name(target.dtype))
-            forms.write(target, projected, only_if)
+            if formats.is_16_bit(target.dtype):
+                projected = self._constraint(index)(formats.to_float32(backend.read(target)))
+                seed = ~rounding.seed(ema.updates_of(self._inner), index)
+                projected = rounding.whole_to_16_bits(
+                    ops.cast(projected, "float32"), target.dtype, seed
+                )
+            else:
+                projected = self._constraint(index)(target)
+            forms.write(target, ops.cast(projected, formats.dtype_name(target.dtype)), only_if)
 
         for index in self.constrained(indices):
             self._replicas.each(functools.partial(project, index))
@@ -89,10 +114,22 @@ class InnerUpdate:
             return [unscale * gradients.clip_factor(norm, inner.global_clipnorm)], None
         return [unscale], inner.clipvalue if inner.clipvalue and inner.clipvalue > 0 else None
 
-    def _is_fused(self, indices: Sequence[int]) -> bool:
-        return has_kernel(self._inner) and all(self._is_plain[index] for index in indices)
+    def _is_ours(self, indices: Sequence[int]) -> bool:
+        """Whether this class applies the rule, and Keras does not."""
+        inner, masters = self._inner, self._masters
+        if not (sliced_rules.has_rule(inner) and all(masters.plain[index] for index in indices)):
+            if masters.narrow and not masters.wanted:
+                sliced_rules.require_rule(inner)
+            return False
+        is_stock = keras_private.public_class(inner) in (Adam, AdamW, SGD)
+        return has_kernel(inner) or bool(masters.narrow) or not is_stock
 
-    def _run_fused(
+    def _is_local(self, grad: Gradient) -> bool:
+        """Whether only a sparse gradient's own rows move. Most rules move every row."""
+        is_sparse = backend.rows_of(grad) is not None
+        return is_sparse and _only_descends(self._inner) and not self._inner.weight_decay
+
+    def _run_ours(
         self,
         indices: Sequence[int],
         grads: Sequence[Gradient],
@@ -100,42 +137,35 @@ class InnerUpdate:
         limit: float | None,
         only_if: Gate,
     ) -> None:
-        inner, targets = self._inner, self._masters.targets
+        inner, masters = self._inner, self._masters
         rate = ops.cast(ops.convert_to_tensor(inner.learning_rate), "float32")
+        step = backend.read(keras_private.micro_batches(inner)) + 1
         decay = None if inner.weight_decay is None else inner.weight_decay * rate
-        dense, has_slots = [], not _only_descends(inner)
+        rule = functools.cache(lambda: sliced_rules.rule_of(inner, rate, step))
+        fused, is_fusable = [], has_kernel(inner)
         for index, grad, factor in zip(indices, grads, factors, strict=True):
-            target = targets[index]
+            target, is_dense = masters.targets[index], backend.rows_of(grad) is None
             own_decay = decay if decay is not None and keras_private.decays(inner, target) else None
-            if backend.rows_of(grad) is None:
-                dense.append(
-                    (target, self._slots(index) if has_slots else (), grad, factor, own_decay)
-                )
-            else:
-                grad = gradients.multiply(grad, factor, limit)
-                self._run_sparse(index, grad, rate, own_decay, only_if)
-        if dense:
-            weights, slots, grads, factors, decays = zip(*dense, strict=True)
-            rule = _rule(inner, rate)
+            if is_fusable and is_dense and self._fits_kernel[index]:
+                fused.append((target, self._slots(index), grad, factor, own_decay))
+                continue
+            seed = rounding.seed(step, index)
+            if not is_dense:  # Keras clamps each entry before it sums those of a row.
+                grad, factor = gradients.multiply(grad, factor, limit), None
+            if self._is_local(grad):
+                _descend_rows(target, grad, rate, seed, only_if)
+                continue
+            options = masters.own.get(index), factor, limit, own_decay, only_if, self._jit_compile
+            rule()(SlicedUpdate(masters.variables[index], grad, seed, *options), target)
+        if fused:
+            weights, slots, grads, factors, decays = zip(*fused, strict=True)
+            settings = _kernel_settings(inner, rate, step)
+            may_compile = self._jit_compile == "auto" and self._replicas.can_compile
             backend.fused_update(
                 FusedUpdate(
-                    rule, weights, slots, grads, factors, limit, decays, only_if, self._may_compile
+                    settings, weights, slots, grads, factors, limit, decays, only_if, may_compile
                 )
             )
-
-    def _run_sparse(
-        self, index: int, grad: Gradient, rate: Tensor, decay: Tensor | None, only_if: Gate
-    ) -> None:
-        target, values = self._masters.targets[index], ops.cast(backend.values_of(grad), "float32")
-        if decay is not None:
-            forms.add(target, -decay * backend.read(target), only_if)
-        if _only_descends(self._inner):
-            forms.add(target, -rate * values, only_if, backend.rows_of(grad))
-            return
-        changed = [target, *self._slots(index)]
-        before = [] if only_if is None else [backend.snapshot(variable) for variable in changed]
-        self._inner.update_step(backend.with_values(grad, values), target, rate)
-        forms.take_back(changed, before, only_if)
 
     def _run_keras(
         self,
@@ -186,7 +216,7 @@ class InnerUpdate:
 def has_kernel(inner: Optimizer) -> bool:
     """False for a subclass, a replaced method, or an option that no kernel has."""
     cls = keras_private.public_class(inner)
-    if not backend.has_fused_update or keras_private.has_replaced_methods(inner):
+    if not backend.fused_below or keras_private.has_replaced_methods(inner):
         return False
     if cls in (Adam, AdamW):
         betas = inner.beta_1, inner.beta_2
@@ -195,12 +225,27 @@ def has_kernel(inner: Optimizer) -> bool:
     return cls is SGD
 
 
-def _rule(inner: Optimizer, rate: Tensor) -> AdamRule | SGDRule:
+def _kernel_settings(inner: Optimizer, rate: Tensor, step: Tensor) -> AdamRule | SGDRule:
     if isinstance(inner, SGD):
         return SGDRule(rate, inner.momentum, inner.nesterov)
-    step = ops.cast(backend.read(keras_private.micro_batches(inner)) + 1, "float32")
-    size = adam.step_size(rate, step, inner.beta_1, inner.beta_2)
+    size = sliced_rules.adam_step_size(inner, rate, ops.cast(step, "float32"))
     return AdamRule(size, inner.beta_1, inner.beta_2, inner.epsilon)
+
+
+def _descend_rows(
+    target: Variable, grad: Gradient, rate: Tensor, seed: Tensor, only_if: Gate
+) -> None:
+    rows = backend.rows_of(grad)
+    if not formats.is_16_bit(target.dtype):
+        forms.add(target, -rate * backend.values_of(grad), only_if, rows)
+        return
+    # A row that is named twice is written twice, with the same value.
+    fine = formats.to_float32(backend.read(target, rows))
+    fine = fine - rate * backend.summed_rows(grad, in_each=True)
+    row = tuple(target.shape[1:])
+    starts = ops.reshape(ops.cast(rows, "int32") * math.prod(row), (-1, *[1] * len(row)))
+    noise = rounding.noise(starts + rounding.places(row), seed)
+    forms.write(target, rounding.to_16_bits(fine, target.dtype, noise), only_if, rows)
 
 
 def _only_descends(inner: Optimizer) -> bool:

@@ -20,9 +20,17 @@ Rows = Mapping[int, Tensor | None]
 
 @final
 class MasterWeights:
-    """Pairs each of the model's `variables` with its `target`: its master, or itself."""
+    """Pairs each of the model's `variables` with its `target`: its master, or itself.
 
-    def __init__(self, inner: Optimizer, variables: Sequence[Variable], replicas: Replicas) -> None:
+    Attributes:
+        narrow: The indices of the 16-bit variables that are trained.
+        own: Their masters, by index. Empty without `wanted`.
+        plain: For each variable, whether it is trained by a rule that computes in float32.
+    """
+
+    def __init__(
+        self, inner: Optimizer, variables: Sequence[Variable], replicas: Replicas, *, wanted: bool
+    ) -> None:
         self.variables = list(variables)
         self.overwritten = [getattr(v, "overwrite_with_gradient", False) for v in self.variables]
         if any(self.overwritten) and replicas.count > 1:
@@ -30,11 +38,18 @@ class MasterWeights:
                 "Variables with `overwrite_with_gradient`, such as those of float8 layers, cannot "
                 "be summed over replicas. Train them on one device."
             )
-        self.targets = [
-            _make_master(inner, v) if formats.is_16_bit(v.dtype) and not overwritten else v
-            for v, overwritten in zip(self.variables, self.overwritten, strict=True)
+        self.narrow = {
+            index
+            for index, variable in enumerate(self.variables)
+            if formats.is_16_bit(variable.dtype) and not self.overwritten[index]
+        }
+        self.plain = [
+            formats.dtype_name(variable.dtype) in formats.FORMATS and not overwritten
+            for variable, overwritten in zip(self.variables, self.overwritten, strict=True)
         ]
-        self.own = {i: t for i, t in enumerate(self.targets) if t is not self.variables[i]}
+        self.wanted = wanted
+        self.own = {i: _make_master(inner, variables[i]) for i in sorted(self.narrow) if wanted}
+        self.targets = [self.own.get(i, variable) for i, variable in enumerate(self.variables)]
         self._replicas = replicas
         self._indices = {keras_private.variable_key(v): i for i, v in enumerate(self.variables)}
 
@@ -70,14 +85,7 @@ class MasterWeights:
 
     def _refresh(self, index: int, rows: Tensor | None, only_if: Gate) -> None:
         coarse, fine = (backend.read(v, rows) for v in (self.variables[index], self.own[index]))
-        # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding.
-        was, now = (
-            backend.bitcast(x, "int16") for x in (formats.saturate(fine, coarse.dtype), coarse)
-        )
-        is_new = forms.both(only_if, was != now)
-        backend.write(
-            self.own[index], backend.where(is_new, formats.to_float32(coarse), fine), rows
-        )
+        forms.write(self.own[index], refreshed(coarse, fine), only_if, rows)
 
     def _write_back(self, index: int, rows: Tensor | None, only_if: Gate) -> None:
         variable = self.variables[index]
@@ -85,27 +93,61 @@ class MasterWeights:
         forms.write(variable, rounded, only_if, rows)
 
 
+def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
+    """A master's values, with the variable's wherever they are not the master's, rounded."""
+    # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding.
+    was, now = (backend.bitcast(x, "int16") for x in (formats.saturate(fine, coarse.dtype), coarse))
+    return backend.where(was != now, formats.to_float32(coarse), fine)
+
+
 # An inner optimizer's slots belong to its masters, so those outlast the wrapper that made them.
 _BY_INNER: "weakref.WeakKeyDictionary[Optimizer, MasterWeights]" = weakref.WeakKeyDictionary()
 
 
-def build(inner: Optimizer, variables: Sequence[Variable], replicas: Replicas) -> MasterWeights:
-    """Makes the masters, and builds `inner` on the targets."""
+def build(
+    inner: Optimizer, variables: Sequence[Variable], replicas: Replicas, *, wanted: bool
+) -> MasterWeights:
+    """Makes the masters, and builds `inner` on the targets, with float32 slots."""
+
+    def add_variable(*args: Any, dtype: Any = None, **kwargs: Any) -> keras.Variable:
+        dtype = "float32" if dtype and formats.is_16_bit(dtype) else dtype
+        return type(inner).add_variable(inner, *args, dtype=dtype, **kwargs)
+
     if inner not in _BY_INNER:
-        masters = MasterWeights(inner, variables, replicas)
+        masters = MasterWeights(inner, variables, replicas, wanted=wanted)
+        if not wanted:
+            _require_roundable(masters)
         if not inner.built:
-            inner.build(masters.targets)
+            with keras_private.patched(inner, **{} if wanted else {"add_variable": add_variable}):
+                inner.build(masters.targets)
             inner.built = True
         _BY_INNER[inner] = masters
     return _BY_INNER[inner]
 
 
-def require_float32_slots(inner: Optimizer) -> None:
-    if inner.built and any(formats.is_16_bit(v.dtype) for v in keras_private.built_on(inner)):
+def require_float32_slots(inner: Optimizer, *, wanted: bool) -> None:
+    """Raises if `inner` is built in a way that does not go with having masters, or with not."""
+    if masters := _BY_INNER.get(inner):
+        is_unfit = bool(masters.narrow) and masters.wanted != wanted
+        how = f"with `master_weights={masters.wanted}`"
+    else:
+        built_on = keras_private.built_on(inner) if inner.built else []
+        is_unfit, how = any(formats.is_16_bit(v.dtype) for v in built_on), "without masters"
+    if is_unfit:
         raise ValueError(
-            f"`optimizer` is already built on 16-bit variables, without masters. Received: "
+            f"`optimizer` is already built on 16-bit variables, {how}. Received: "
             f"{inner.name!r}. Wrap an unbuilt one: `type(opt).from_config(opt.get_config())`. "
             "`load_weights` then brings a saved state over."
+        )
+
+
+def _require_roundable(masters: MasterWeights) -> None:
+    others = [v for v, plain in zip(masters.variables, masters.plain, strict=True) if not plain]
+    if masters.narrow and others:
+        raise ValueError(
+            "`master_weights=False` cannot train 16-bit variables beside float64 ones or those "
+            f"of float8 layers. Received: {validation.listed(map(keras_private.path_of, others))}. "
+            "Leave `master_weights` at True."
         )
 
 

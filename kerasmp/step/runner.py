@@ -33,7 +33,7 @@ class StepRunner:
         jit_compile: bool | str,
     ) -> None:
         self.step = step
-        self.match = GradientMatcher(inner, step.masters)
+        self.match = GradientMatcher(inner, step.masters, log.replicas)
         self.run = backend.step_runner(self._run, jit_compile, self._settings)
         self._inner = inner
         self._scaler = scaler

@@ -4,6 +4,7 @@ import pytest
 
 import kerasmp
 from kerasmp.optimizers import packing
+from kerasmp.step import rounding
 from tests.helpers import (
     assert_close,
     compiled_feed,
@@ -96,7 +97,7 @@ def test_packing_is_unbiased_and_never_makes_a_nan_pattern(signed):
     x = np.geomspace(1e-13, 1e5, 64).astype("float32") * ([1, -1] * 32 if signed else 1)
     many = tensor(np.tile(x, (4096, 1)), "float32")
     packed = packing.pack(
-        many, packing.rounding_noise(tuple(many.shape), tensor(3, "int32")), signed=signed
+        many, rounding.noise(rounding.places(tuple(many.shape)), tensor(3, "int32")), signed=signed
     )
     back = numpy(packing.unpack(packed, signed=signed)).astype("float64")
     np.testing.assert_allclose(back, numpy(many), rtol=2.0**-9 if signed else 2.0**-10)

@@ -8,8 +8,7 @@ import pytest
 from keras import ops
 
 import kerasmp
-from kerasmp.backend import backend
-from tests.helpers import BACKEND, compiled, tensor
+from tests.helpers import BACKEND, compiled, tensor, with_xla
 
 
 class Run:
@@ -152,7 +151,7 @@ def test_logmax_scales_are_exact_powers_of_two(xla):
 
     for exponent in range(-14, 25):
         max_abs = tensor(0.75 * 2.0 ** (16 - exponent))
-        assert float(backend.compiled(scale, max_abs) if xla else scale(max_abs)) == 2.0**exponent
+        assert float((with_xla(scale) if xla else scale)(max_abs)) == 2.0**exponent
 
 
 class Inverse(kerasmp.LossScaler):

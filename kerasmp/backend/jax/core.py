@@ -13,12 +13,13 @@ import jax
 import keras
 from jax import numpy as jnp
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import interface, stacking
+from kerasmp._internal import keras_private
+from kerasmp.backend import interface, stacking, xla_sweep
 from kerasmp.backend.interface import F, Gradient, StepWrapper, T, Tensor, Variable
 from kerasmp.backend.jax import private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.replicas import Replicas
+from kerasmp.backend.slicing import Sweep
 
 
 @final
@@ -40,7 +41,7 @@ class JaxBackend(interface.Backend):
     version = jax.__version__
     count_dtype = "int32"
     is_stateless = True
-    has_fused_update = False  # XLA fuses Keras's own code.
+    fused_below = 0  # XLA fuses Keras's own code.
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return jnp.where(condition, a, b)
@@ -62,7 +63,7 @@ class JaxBackend(interface.Backend):
         return jnp.sqrt(stacking.measure(tensors, one_by_one, stacked))
 
     def as_gradient(self, value: Any) -> Gradient:
-        return formats.to_float32(keras.ops.convert_to_tensor(value, sparse=False))
+        return keras.ops.convert_to_tensor(value, sparse=False)
 
     def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
         value = keras_private.scoped_value(variable)
@@ -104,6 +105,22 @@ class JaxBackend(interface.Backend):
         result, values = jax.lax.cond(condition, taken, lambda: (otherwise, list(mapping.values())))
         mapping.update(zip(list(mapping), values, strict=True))
         return result
+
+    def sweep(self, work: Sweep) -> Tensor:
+        on_cpu = jax.default_backend() == "cpu"
+        # To cut a slice, XLA would gather an array that is sharded over several devices.
+        may_slice = jax.device_count() == 1
+        plan = xla_sweep.Plan(
+            work.function, work.shape, work.unit, on_cpu, may_slice, False, self.bitcast
+        )
+        leaves, structure = jax.tree.flatten(work.settings)
+        arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+        fixed = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+        state, total = list(map(self.read, work.variables)), jnp.asarray(work.total, "float32")
+        state, total = _sweep(plan, structure, fixed, arrays, work.inputs, state, total)
+        for variable, value in zip(work.variables, state, strict=True):
+            self.write(variable, value)
+        return total
 
     def current_trace(self) -> Any:
         return private.current_trace()
@@ -170,8 +187,8 @@ class JaxBackend(interface.Backend):
     def accelerators(self) -> list[interface.Accelerator]:
         return [_accelerator(d) for d in jax.local_devices() if d.platform != "cpu"]
 
-    def compiled(self, function: Callable[..., T], *args: Any) -> T:
-        return _jitted(function)(*args)
+    def accelerator_peak_bytes(self) -> int | None:
+        return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
 _WRITE_UNDER_JIT = (
@@ -181,7 +198,14 @@ _WRITE_UNDER_JIT = (
 # The optimizer's values by their variables' ids, while callbacks look at a step's result.
 _LAST_STATE = contextvars.ContextVar[dict[int, Tensor]]("last_state")
 _copy = jax.jit(jnp.copy)
-_jitted = functools.cache(jax.jit)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sweep(
+    plan: xla_sweep.Plan, structure: Any, fixed: Any, arrays: Any, inputs: Any, *start: Any
+) -> xla_sweep.Result:
+    leaves = [a if f is None else f for f, a in zip(fixed, arrays, strict=True)]
+    return xla_sweep.run(plan, inputs, start[0], jax.tree.unflatten(structure, leaves), start[1])
 
 
 def _reading(model: keras.Model, state: Any, function: Callable[[], T]) -> T:

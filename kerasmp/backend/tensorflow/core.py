@@ -9,11 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasmp._internal import formats, keras_private
+from kerasmp._internal import keras_private
 from kerasmp.backend import interface
 from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
-from kerasmp.backend.tensorflow import kernels, private, programs, replicas
+from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.tensorflow import kernels, private, programs, replicas, sweep
 from kerasmp.backend.tensorflow.event_file import TensorFlowEventFile
 from kerasmp.backend.tensorflow.feed import TensorFlowFeed
 from kerasmp.backend.tensorflow.step_compiler import StepCompiler
@@ -23,6 +24,7 @@ from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 class TensorFlowBackend(interface.Backend):
     name = "tensorflow"
     version = tf.__version__
+    fused_below = 2**22
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if not tf.is_tensor(a) and tf.is_tensor(b):
@@ -50,7 +52,7 @@ class TensorFlowBackend(interface.Backend):
             rows = tf.convert_to_tensor(value.indices, dtype_hint=tf.int32)
             return tf.IndexedSlices(self.as_gradient(value.values), rows, shape)
         value = keras.ops.convert_to_tensor(value, sparse=False)
-        return formats.to_float32(tf.convert_to_tensor(value))
+        return tf.convert_to_tensor(value)
 
     def dense(self, grad: Gradient) -> Tensor:
         return tf.convert_to_tensor(self.as_gradient(grad))
@@ -66,12 +68,13 @@ class TensorFlowBackend(interface.Backend):
             return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
         return values
 
-    def summed_rows(self, grad: Gradient) -> Tensor:
+    def summed_rows(self, grad: Gradient, *, in_each: bool = False) -> Tensor:
         if not isinstance(grad, tf.IndexedSlices):
             return grad
         # Unlike `tf.unique`, a search among the sorted indices keeps the shapes static, for XLA.
         first_places = tf.searchsorted(tf.sort(grad.indices), grad.indices)
-        return tf.math.unsorted_segment_sum(grad.values, first_places, tf.size(grad.indices))
+        sums = tf.math.unsorted_segment_sum(grad.values, first_places, tf.size(grad.indices))
+        return tf.gather(sums, first_places) if in_each else sums
 
     def is_variable(self, value: Any) -> bool:
         return isinstance(value, keras.Variable | tf.Variable)
@@ -138,6 +141,9 @@ class TensorFlowBackend(interface.Backend):
     def fused_update(self, update: interface.FusedUpdate) -> None:
         kernels.update(update)
 
+    def sweep(self, work: Sweep) -> Tensor:
+        return sweep.run(work)
+
     def step_runner(
         self, run: interface.RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> interface.RunStep:
@@ -175,8 +181,8 @@ class TensorFlowBackend(interface.Backend):
             for gpu in gpus
         ]
 
-    def compiled(self, function: Callable[..., T], *args: Any) -> T:
-        return programs.compiled(function, *args) if programs.xla_works() else function(*args)
+    def accelerator_peak_bytes(self) -> int | None:
+        return tf.config.experimental.get_memory_info("GPU:0")["peak"]
 
     def event_file(self, folder: str) -> TensorFlowEventFile:
         return TensorFlowEventFile(folder)

@@ -11,7 +11,8 @@ from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import interface
 from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
-from kerasmp.backend.torch import kernels
+from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.torch import kernels, sweep
 
 
 @final
@@ -46,6 +47,9 @@ class TorchBackend(interface.Backend):
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return torch.where(condition, a, b)
 
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
@@ -61,9 +65,8 @@ class TorchBackend(interface.Backend):
     def as_gradient(self, value: Any) -> Gradient:
         if type(value) is not torch.Tensor:
             value = keras.ops.convert_to_tensor(value)
-        if value.layout is not torch.strided:  # Keras's rules take no sparse tensor here.
-            value = value.to_dense()
-        return value.float() if value.dtype in _16_BITS else value
+        # Keras's rules take no sparse tensor here.
+        return value if value.layout is torch.strided else value.to_dense()
 
     def state_in(self, module: Any) -> list[Variable]:
         return list(module.buffers()) if isinstance(module, torch.nn.Module) else []
@@ -112,6 +115,9 @@ class TorchBackend(interface.Backend):
     def fused_update(self, update: interface.FusedUpdate) -> None:
         kernels.update(update)
 
+    def sweep(self, work: Sweep) -> Tensor:
+        return sweep.run(work, list(map(self.read, work.variables)))
+
     def step_runner(
         self, run: interface.RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> interface.RunStep:
@@ -139,8 +145,8 @@ class TorchBackend(interface.Backend):
             for g in gpus
         ]
 
-
-_16_BITS = frozenset({torch.float16, torch.bfloat16})
+    def accelerator_peak_bytes(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
 
 
 def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,9 @@ from typing import Any
 import torch
 
 from kerasmp._internal import keras_private
-from kerasmp.backend import stacking
+from kerasmp.backend import slicing, stacking
 from kerasmp.backend.interface import AdamRule, FusedUpdate
 from kerasmp.backend.torch import private
-
-# The elements that are taken together, which bounds the temporary copies. On a CPU these then
-# stay in the cache; on an accelerator, starting a kernel is what costs.
-_AT_ONCE_ON_A_CPU, _AT_ONCE_ELSEWHERE = 2**18, 2**25
 
 
 def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
@@ -71,12 +67,12 @@ def update(plan: FusedUpdate) -> None:
 
 
 def _in_pieces(tensors: list[Any], others: list[Any]) -> tuple[list[Any], list[Any]]:
-    """On a CPU, cuts large tensors into flat views, and repeats their entries in `others`.
+    """Cuts large tensors into flat views, and repeats their entries in `others`.
 
-    A large temporary copy would be new memory at each step, and cost more than the update.
+    A large temporary copy would raise the peak of memory, and on a CPU cost more than the update.
     """
-    weights, most = tensors[0], _AT_ONCE_ON_A_CPU
-    if not weights[0].is_cpu or max(map(torch.numel, weights)) <= most:
+    weights, most = tensors[0], slicing.most_at_once(tensors[0][0].is_cpu)
+    if max(map(torch.numel, weights)) <= most:
         return tensors, others
     cut = [[tensor.reshape(-1).split(most) for tensor in column] for column in tensors]
     repeated = [[x for x, pieces in zip(c, cut[0], strict=True) for _ in pieces] for c in others]
@@ -98,7 +94,7 @@ def _multiplied(
 
 
 def _parts(tensors: Sequence[torch.Tensor]) -> Iterator[slice]:
-    most = _AT_ONCE_ON_A_CPU if tensors[0].is_cpu else _AT_ONCE_ELSEWHERE
+    most = slicing.most_at_once(tensors[0].is_cpu)
     start = size = 0
     for stop, tensor in enumerate(tensors, 1):
         size += tensor.numel()

@@ -20,7 +20,7 @@ from absl import flags
 from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
 from kerasmp.backend import backend
-from kerasmp.cli.bench import peers, steps, training
+from kerasmp.cli.bench import memory, peers, steps, training
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
 
@@ -34,6 +34,8 @@ _SUITES = {
     "guard": training.guard,
     "train": training.whole_steps,
     "growth": steps.growth,
+    "8bit": memory.eight_bits,
+    "memory": memory.peaks,
 }
 
 
@@ -63,8 +65,9 @@ def run(values: flags.FlagValues) -> int:
             print(f"kerasmp: error: {error}", file=sys.stderr)
             return 1
         gc.collect()
-    for ratio in (ratio for result in results for ratio in result.ratios if values.quick):
-        ratio.target = None
+    for result in results if values.quick else ():
+        for figure in (*result.ratios, *result.footprints):
+            figure.target = None
     if values.json:
         print(
             json.dumps({"machine": _machine(), "results": list(map(dataclasses.asdict, results))})
@@ -77,7 +80,7 @@ def run(values: flags.FlagValues) -> int:
 
 def _machine() -> dict[str, Any]:
     versions = {"kerasmp": __version__, "keras": keras.__version__, backend.name: backend.version}
-    for package in ("torch", "optax"):
+    for package in ("torch", "optax", "torchao", "bitsandbytes"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.setdefault(package, importlib.metadata.version(package))
     gpu = next((device.name for device in backend.accelerators()), "none")
@@ -86,6 +89,17 @@ def _machine() -> dict[str, Any]:
 
 
 def _table(result: Result) -> str:
+    if result.footprints:
+        rows = [
+            [
+                f.what,
+                "unknown" if f.bytes is None else f"{f.bytes:.2f}",
+                *_verdict(f.bytes, f.target),
+            ]
+            for f in result.footprints
+        ]
+        table = tables.as_text(["", "Bytes a parameter", "Target", ""], rows, right=(1, 2))
+        return "\n".join(["", f"== {result.title}", "", table, *result.notes])
     header = ["", "Median", "Spread", "First step", "Peak memory"]
     rows = [
         [
@@ -99,14 +113,12 @@ def _table(result: Result) -> str:
     ]
     width = 5 if any(row[-1] for row in rows) else 4
     times = tables.as_text(header[:width], [row[:width] for row in rows], right=range(1, 5))
-    ratios = [
-        [r.what, f"{r.ratio:.3g}"]
-        + (
-            [f"{r.target:.2f}", "met" if r.ratio <= r.target else "MISSED"]
-            if r.target
-            else ["", ""]
-        )
-        for r in result.ratios
-    ]
+    ratios = [[r.what, f"{r.ratio:.3g}", *_verdict(r.ratio, r.target)] for r in result.ratios]
     compared = tables.as_text(["Time over time", "Ratio", "Target", ""], ratios, right=(1, 2))
     return "\n".join(["", f"== {result.title}", "", times, "", compared, *result.notes])
+
+
+def _verdict(figure: float | None, target: float | None) -> list[str]:
+    if figure is None or target is None:
+        return ["", ""]
+    return [f"{target:.2f}", "met" if figure <= target else "MISSED"]

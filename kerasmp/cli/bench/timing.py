@@ -39,6 +39,15 @@ class Ratio:
 
 
 @dataclasses.dataclass
+class Footprint:
+    """A recipe's bytes for each parameter, if they can be measured, and the most they should be."""
+
+    what: str
+    bytes: float | None
+    target: float | None = None
+
+
+@dataclasses.dataclass
 class Result:
     """One table of the benchmark."""
 
@@ -46,6 +55,7 @@ class Result:
     timings: dict[str, Timing]
     ratios: list[Ratio] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    footprints: list[Footprint] = dataclasses.field(default_factory=list)
 
     def compare(self, ours: str, peer: str, target: float | None = None) -> None:
         if peer in self.timings:

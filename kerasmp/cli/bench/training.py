@@ -116,15 +116,13 @@ def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
         ),
         ("a small CNN", _cnn, (max(32 // shrink, 1), 32, 32, 3)),
     ]:
-        contenders, held = {}, {}
+        contenders = {}
         for name, (policy, make) in recipes.items():
             is_float16 = keras.DTypePolicy(policy).compute_dtype == "float16"
             if framework.has_float16_attention or not (is_float16 and build is _transformer):
-                contenders[name], held[name] = _training_step(framework, build, shape, policy, make)
+                contenders[name] = _training_step(framework, build, shape, policy, make)
         result = race(f"Training step: {title}, batch {shape}", contenders, min(rounds, 11))
-        for name, contender in contenders.items():
-            if extra := framework.peak_bytes(contender.step):
-                result.timings[name].peak_bytes = held[name]() + extra
+        for name in contenders:
             if name.startswith("kerasmp, mixed") and "Compact" not in name:
                 result.compare(name, name.replace("kerasmp", "stock"))
             if name.startswith("kerasmp"):
@@ -139,8 +137,7 @@ def _training_step(
     shape: tuple[int, ...],
     policy: str,
     make: Callable[..., Any],
-) -> tuple[Contender, Callable[[], int]]:
-    """The step, and a count of the bytes in its model's and its optimizer's variables."""
+) -> Contender:
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal(shape, "float32"), rng.integers(10, size=shape[0])
     keras.utils.set_random_seed(0)
@@ -151,10 +148,7 @@ def _training_step(
         optimizer = make(learning_rate=1e-6, global_clipnorm=1.0)
         model.compile(optimizer, "sparse_categorical_crossentropy")
 
-    def held() -> int:
-        return sum(v.numpy().nbytes for v in (*model.variables, *model.optimizer.variables))
-
-    return framework.training_step(model, (x, y)), held
+    return framework.training_step(model, (x, y))
 
 
 def _transformer(x: Any) -> Any:

@@ -21,7 +21,11 @@ class Work:
     """Weights that start at 0, and true gradients large enough to be clipped."""
 
     def __init__(
-        self, framework: "Framework", shapes: Sequence[tuple[int, ...]], rows: int | None = None
+        self,
+        framework: "Framework",
+        shapes: Sequence[tuple[int, ...]],
+        rows: int | None = None,
+        dtype: str = "float32",
     ) -> None:
         rng = np.random.default_rng(0)
         self.shapes = shapes
@@ -29,24 +33,30 @@ class Work:
         sizes = shapes if rows is None else [(rows, *shapes[0][1:])]
         self.grads = [rng.standard_normal(size, "float32") for size in sizes]
         self._framework = framework
+        self._dtype = dtype
 
     def times(self, factor: float) -> list[np.ndarray]:
-        return [grad * np.float32(factor) for grad in self.grads]
+        return [(grad * np.float32(factor)).astype(self._dtype) for grad in self.grads]
 
     def ours(self, make: Make, *, xla: bool = False) -> Contender:
-        return self._keras(wrap(make(global_clipnorm=1.0), loss_scale="dynamic"), SCALE, xla)
+        return self.with_optimizer(
+            wrap(make(global_clipnorm=1.0), loss_scale="dynamic"), SCALE, xla
+        )
 
     def stock(self, make: Make, *, xla: bool = False) -> Contender:
         optimizer = keras.optimizers.LossScaleOptimizer(make(global_clipnorm=1.0))
-        return self._keras(optimizer, SCALE, xla)
+        return self.with_optimizer(optimizer, SCALE, xla)
 
     def bare(self, make: Make, *, xla: bool = False) -> Contender:
         """It neither scales nor clips, so it is handed the gradients that the others arrive at."""
         norm = np.sqrt(sum(np.square(grad, dtype="float64").sum() for grad in self.grads))
-        return self._keras(make(), float(1 / norm), xla)
+        return self.with_optimizer(make(), float(1 / norm), xla)
 
-    def _keras(self, optimizer: keras.optimizers.Optimizer, factor: float, xla: bool) -> Contender:
-        weights = [keras.Variable("zeros", shape, "float32") for shape in self.shapes]
+    def with_optimizer(
+        self, optimizer: keras.optimizers.Optimizer, factor: float, xla: bool = False
+    ) -> Contender:
+        """`factor` is what its gradients are multiplied by."""
+        weights = [keras.Variable("zeros", shape, self._dtype) for shape in self.shapes]
         optimizer.build(weights)
         return self._framework.optimizer_step(
             optimizer, weights, self.times(factor), self.rows, xla
@@ -63,6 +73,7 @@ class Framework(abc.ABC):
     steps_per_execution = 50  # For the long `fit`.
     has_float16_attention = True
     has_xla_switch = False
+    always_compiles = False
     has_sparse_gradients = False
 
     @abc.abstractmethod
@@ -87,9 +98,9 @@ class Framework(abc.ABC):
         tensors = list(map(keras.ops.convert_to_tensor, batch))
         return Contender(lambda: model.train_on_batch(*tensors))
 
-    def peak_bytes(self, step: Callable[[], Any]) -> int:
-        """What a step allocates at its height. 0 where the allocator keeps no count."""
-        return 0
+    def compiled_step_bytes(self, model: keras.Model) -> int | None:
+        """The memory of the optimizer's step as one XLA program, with the weights and gradients."""
+        return None
 
 
 def ends(weights: Sequence[Any]) -> np.ndarray:

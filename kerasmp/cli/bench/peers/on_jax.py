@@ -22,7 +22,9 @@ class Jax(Framework):
     targets: ClassVar = {
         "step": {"stock": 0.40, "optax": 0.40},
         "many": {"stock": 0.85, "optax": 0.85},
+        "8bit": {"peer": 0.5},
     }
+    always_compiles = True
 
     def optimizer_step(
         self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
@@ -54,10 +56,20 @@ class Jax(Framework):
         state = optimizer.init([jnp.zeros(shape) for shape in work.shapes])
         return _contender(step, jax.tree.map(jnp.array, state), work.times(SCALE))
 
+    def compiled_step_bytes(self, model: keras.Model) -> int | None:
+        optimizer, weights = model.optimizer, model.trainable_variables
+        optimizer.build(weights)
+        state, values = ([v.value for v in group] for group in (optimizer.variables, weights))
+        step = jax.jit(optimizer.stateless_apply, donate_argnums=(0, 2), keep_unused=True)
+        held = step.lower(state, values, values).compile().memory_analysis()
+        frozen = sum(variable.value.nbytes for variable in model.non_trainable_variables)
+        new = held.output_size_in_bytes - held.alias_size_in_bytes
+        return frozen + held.argument_size_in_bytes + new + held.temp_size_in_bytes
+
 
 def _contender(step: Callable[..., Any], state: Any, grads: list[np.ndarray]) -> Contender:
     held, loss = list(map(jnp.asarray, grads)), jnp.ones(())
-    values = [jnp.zeros(grad.shape) for grad in grads]
+    values = [jnp.zeros(grad.shape, grad.dtype) for grad in grads]
     compiled = jax.jit(step, donate_argnums=(0, 1))
 
     def run() -> None:

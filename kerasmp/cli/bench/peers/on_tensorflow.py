@@ -2,21 +2,17 @@
 
 import contextlib
 import functools
-import gc
-import importlib.util
 import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, final
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasmp.backend import hardware
 from kerasmp.backend.tensorflow.programs import graph_of
+from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 
@@ -28,6 +24,7 @@ class TensorFlow(Framework):
     targets: ClassVar = {
         "step": {"stock": 0.40, "bare Adam": 0.50, "stock, XLA": 0.60, "PyTorch": 0.90},
         "many": {"stock": 0.60, "first step": 0.50},
+        "8bit": {"peer": 0.5},
     }
     has_xla_switch = has_sparse_gradients = True
 
@@ -51,25 +48,8 @@ class TensorFlow(Framework):
         return Contender(_lean(step, xla), weights=lambda: ends(weights))
 
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
-        """In a process of its own: PyTorch's optimizers import triton, which crashes beside some
-        versions of TensorFlow. It times itself, so the pipe does not count."""
-        if importlib.util.find_spec("torch") is None:
-            return None
-        command = [sys.executable, str(Path(__file__).with_name("grad_scaler.py"))]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process: Any = stack.enter_context(subprocess.Popen(command, **pipes))
-
-        def ask(*request: Any) -> Any:
-            try:
-                pickle.dump(request, process.stdin)
-                process.stdin.flush()
-                return pickle.load(process.stdout)
-            except (EOFError, BrokenPipeError):
-                raise OSError(f"PyTorch's process ended with status {process.wait()}.") from None
-
-        if not ask("start", work.times(SCALE), SCALE, "cuda" if _has_gpu() else "cpu"):
-            return None
-        return Contender(lambda: ask("step"), weights=lambda: ask("ends"), times_itself=True)
+        peer = process.start(stack, "torch", "GradScalerStep", work.times(SCALE), SCALE)
+        return peer and peer.contender(same_weights=True)
 
     def streams(self, size: int) -> list[Contender]:
         def stream(xla: bool) -> Contender:
@@ -96,16 +76,15 @@ class TensorFlow(Framework):
         batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
         return Contender(lambda: _finished(model.train_function(batches)))
 
-    def peak_bytes(self, step: Callable[[], Any]) -> int:
-        device = "GPU:0" if _has_gpu() else "CPU:0"
-        gc.collect()
-        try:
-            tf.config.experimental.reset_memory_stats(device)
-            before = tf.config.experimental.get_memory_info(device)["current"]
-            step()
-            return max(tf.config.experimental.get_memory_info(device)["peak"] - before, 0)
-        except ValueError:
-            return 0
+    def compiled_step_bytes(self, model: keras.Model) -> int | None:
+        """TensorFlow does not tell a program's memory, so this runs it and takes the real peak."""
+        optimizer, weights = model.optimizer, model.trainable_variables
+        optimizer.build(weights)
+        grads = [tf.ones(weight.shape, weight.dtype) for weight in weights]
+        step = graph_of(lambda grads: optimizer.apply(grads, weights), xla=True)
+        for _ in range(3):
+            step(grads)
+        return hardware.peak_bytes()
 
 
 def _lean(step: Callable[[], Any], xla: bool) -> Callable[[], Any]:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import torch
 
-from kerasmp.cli.bench.peers import grad_scaler
+from kerasmp.cli.bench.peers import pure_torch
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 
@@ -20,6 +20,7 @@ class PyTorch(Framework):
     targets: ClassVar = {
         "step": {"stock": 0.10, "GradScaler": 0.90},
         "many": {"stock": 0.15, "GradScaler": 0.90},
+        "8bit": {"peer": 1.0},
     }
 
     def optimizer_step(
@@ -31,12 +32,12 @@ class PyTorch(Framework):
         def step() -> None:
             optimizer.scale_loss(loss)
             optimizer.apply(held, weights)
-            grad_scaler.wait(loss)
+            pure_torch.wait(loss)
 
         return Contender(step, weights=lambda: ends(weights))
 
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender:
-        peer = grad_scaler.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)
+        peer = pure_torch.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)
         return Contender(peer.step, weights=peer.ends, times_itself=True)
 
 

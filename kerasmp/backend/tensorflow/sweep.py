@@ -1,0 +1,65 @@
+"""Runs a `Sweep`: in the caller's XLA program, in a small one of its own, or op by op."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kerasmp.backend import xla_sweep
+from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.tensorflow import private, programs
+
+
+def run(sweep: Sweep) -> tf.Tensor:
+    variables = list(map(private.local, sweep.variables))
+    is_inside = private.inside_xla()
+    is_sparse = isinstance(sweep.inputs[0], tf.IndexedSlices)
+    # XLA has no deterministic sum of rows on a GPU.
+    is_refused = sweep.jit_compile is False or (is_sparse and private.determinism_enabled())
+    is_alone = not (is_inside or is_refused) and programs.xla_works()
+    on_cpu = (
+        programs.is_on_cpu(variables[0]) if variables else not tf.config.get_visible_devices("GPU")
+    )
+    plan = xla_sweep.Plan(
+        sweep.function, sweep.shape, sweep.unit, on_cpu, is_inside or is_alone, is_alone, tf.bitcast
+    )
+    inputs = [_input(x, sweep.shape, is_alone, on_cpu) for x in sweep.inputs]
+    # A trace that was given variables would die with them, so it has their handles.
+    state = [(v.handle, v.dtype.name, tuple(v.shape)) for v in variables]
+    arguments = _Fixed(plan), inputs, state, sweep.settings, tf.convert_to_tensor(sweep.total)
+    return programs.compiled(_run, *arguments) if is_alone else _run(*arguments)
+
+
+def _run(fixed: "_Fixed", inputs: Any, state: Sequence[Any], settings: Any, total: Any) -> Any:
+    old = [
+        tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), shape)
+        for handle, dtype, shape in state
+    ]
+    new, total = xla_sweep.run(fixed.plan, inputs, old, settings, total)
+    for (handle, *_), value in zip(state, new, strict=True):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return total
+
+
+def _input(given: Any, shape: tuple[int, ...], is_alone: bool, on_cpu: bool) -> Any:
+    if not isinstance(given, tf.IndexedSlices):
+        given = given if given.shape.is_fully_defined() else tf.ensure_shape(given, shape)
+        # Out here a bitcast is free, and inside the program it would be a copy.
+        as_bits = is_alone and on_cpu and given.dtype == tf.bfloat16
+        return tf.bitcast(given, tf.int16) if as_bits else given
+    indices = tf.cast(tf.ensure_shape(given.indices, [None]), tf.int32)
+    values = tf.ensure_shape(given.values, [None, *shape[1:]])
+    if is_alone:  # XLA compiles anew for each length, so lengths go up to a power of two.
+        lengths = tf.constant([2**power for power in range(6, 31)])
+        spare = tf.reduce_min(lengths[lengths >= tf.size(indices)]) - tf.size(indices)
+        indices = tf.pad(indices, [[0, spare]], constant_values=-1)
+        values = tf.pad(values, [[0, spare], *[[0, 0]] * len(shape[1:])])
+    return xla_sweep.Rows(indices, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """Keeps `tf.function` from looking inside a plan."""
+
+    plan: xla_sweep.Plan

@@ -1,0 +1,28 @@
+"""Runs a `Sweep` on views of PyTorch's tensors."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kerasmp.backend.slicing import Slice, Slices, Sweep
+
+_compiled = functools.cache(lambda function: torch.compile(function, dynamic=True))
+
+
+def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
+    slices = Slices.of(math.prod(sweep.shape), sweep.unit, on_cpu=sweep.inputs[0].is_cpu)
+    function = _compiled(sweep.function) if sweep.jit_compile is True else sweep.function
+    flat = [x.reshape(-1) for x in sweep.inputs], [x.view(-1) for x in state]
+    total = sweep.total
+    for start in range(0, slices.size, slices.length or 1):
+        length = min(slices.length, slices.size - start)
+        inputs, old = (
+            [x.narrow(0, *slices.span(len(x), start, length)) for x in each] for each in flat
+        )
+        new, part = function(Slice(inputs, old, start), sweep.settings)
+        for target, value in zip(old, new, strict=True):
+            target.copy_(value.reshape(-1))
+        total = total + part
+    return total

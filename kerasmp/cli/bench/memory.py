@@ -1,0 +1,98 @@
+"""Peak memory for each parameter, and the time of the step that takes the least."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+
+import keras
+
+from kerasmp._internal import resident
+from kerasmp.cli.bench import recipes
+from kerasmp.cli.bench.peers import process
+from kerasmp.cli.bench.timing import Footprint, Result, race
+from kerasmp.cli.bench.work import Framework, Work
+
+_PEERS = "torchao", "bitsandbytes"
+# glibc would otherwise keep large blocks that were freed, and the peak would depend on their order.
+_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+
+Peak = tuple[int, int | None]  # The parameters, and the bytes.
+
+
+def peaks(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
+    """The growth from a narrow model to a wide one, which leaves out the framework's own memory."""
+    widths = 512 // shrink, 1536 // shrink
+    names = list(recipes.RECIPES) if shrink == 1 else ["no masters, CompactAdam(bits=8)"]
+
+    def footprint(name: str, peak_at: Callable[[int], Peak], target: float | None) -> Footprint:
+        print(f"  measuring {name}", file=sys.stderr, flush=True)
+        (few, low), (many, high) = map(peak_at, widths)
+        return Footprint(
+            name, None if low is None or high is None else (high - low) / (many - few), target
+        )
+
+    def ours(name: str, way: str, has_target: bool) -> Footprint:
+        target = recipes.RECIPES[name].target if has_target else None
+        return footprint(name, lambda width: _in_fresh_process(name, width, way), target)
+
+    about = f"{recipes.LAYERS} Dense layers, from width {widths[0]} to {widths[1]:,}"
+    whole = Result(f"Peak memory of a whole training step: {about}", {})
+    whole.footprints = [ours(name, "whole", not framework.always_compiles) for name in names]
+    for package in _PEERS if shrink == 1 else ():
+        found = footprint(package, lambda width: _of_peer(package, width), None)  # noqa: B023
+        whole.footprints += [found] if found.bytes is not None else []
+        whole.notes += [_not_run(package)] if found.bytes is None else []
+    if not (framework.has_xla_switch or framework.always_compiles):
+        return [whole]
+    alone = Result("Memory of the optimizer's step alone, as one XLA program", {})
+    alone.footprints = [ours(name, "alone", True) for name in names if "mixed" not in name]
+    return [whole, alone]
+
+
+def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    work = Work(
+        framework, [(1024 // min(shrink, 8), 1024)] * max(16 // shrink, 1), dtype="bfloat16"
+    )
+    with contextlib.ExitStack() as stack:
+        contenders = {"kerasmp": work.with_optimizer(recipes.in_8_bits(), 1.0)}
+        for package in _PEERS if shrink == 1 else ():
+            if peer := process.start(stack, package, "LowBitStep", package, work.grads):
+                contenders[package] = peer.contender(same_weights=False)
+        size = sum(grad.size for grad in work.grads) / 2**20
+        title = f"8-bit Adam step without masters: {size:g}M bfloat16 parameters"
+        result = race(title, contenders, min(rounds, 21))
+    ran = [package for package in _PEERS if package in contenders]
+    fastest = min(ran, key=lambda package: result.timings[package].median, default=None)
+    for package in ran:
+        result.compare(
+            "kerasmp", package, framework.targets["8bit"]["peer"] if package == fastest else None
+        )
+    result.notes += [_not_run(package) for package in _PEERS if package not in ran]
+    return [result]
+
+
+def _in_fresh_process(name: str, width: int, way: str) -> Peak:
+    command = [sys.executable, "-m", recipes.__name__, name, str(width), way]
+    environment = os.environ | _ENVIRONMENT | {"KERAS_BACKEND": keras.backend.backend()}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise OSError(f"{name!r} ended with status {done.returncode}: {done.stderr[-2000:]}")
+    found = json.loads(done.stdout.splitlines()[-1])
+    return found["parameters"], found["peak"]
+
+
+def _of_peer(package: str, width: int) -> Peak:
+    with contextlib.ExitStack() as stack:
+        arguments = package, recipes.LAYERS, width, recipes.BATCH
+        peer = process.start(stack, package, "LowBitTraining", *arguments, **_ENVIRONMENT)
+        if peer is None:
+            return 0, None
+        parameters, on_device = peer.ask("train")
+        return parameters, on_device or resident.peak_bytes(peer.process.pid)
+
+
+def _not_run(package: str) -> str:
+    return f"{package} did not run: it is not installed for this device."

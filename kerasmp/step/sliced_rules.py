@@ -1,0 +1,125 @@
+"""The optimizers whose rule can run a slice at a time: Keras's Adam and SGD, and kerasmp's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras import ops
+from keras.optimizers import SGD, Adam, AdamW, Optimizer
+
+from kerasmp._internal import keras_private
+from kerasmp.backend import backend
+from kerasmp.backend.interface import Gradient, Tensor, Variable
+from kerasmp.step import gradients, rounding
+from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
+
+# Updates one variable. The second argument is the one that the optimizer has its slots for.
+Rule = Callable[[SlicedUpdate, Variable], None]
+# Takes an optimizer, its learning rate and the update's number from 1, both in float32.
+MakeRule = Callable[[Any, Tensor, Tensor], Rule]
+
+_RULES: dict[type, MakeRule] = {}
+
+
+def register(cls: type, make: MakeRule) -> None:
+    _RULES[cls] = make
+
+
+def has_rule(optimizer: Optimizer) -> bool:
+    """False for a subclass too, and where a method was replaced."""
+    is_known = keras_private.public_class(optimizer) in _RULES
+    return is_known and not keras_private.has_replaced_methods(optimizer)
+
+
+def rule_of(optimizer: Optimizer, rate: Tensor, step: Tensor) -> Rule:
+    return _RULES[keras_private.public_class(optimizer)](optimizer, rate, ops.cast(step, "float32"))
+
+
+def require_rule(optimizer: Optimizer) -> None:
+    if not has_rule(optimizer):
+        raise ValueError(
+            f"`master_weights=False` needs one of {', '.join(cls.__name__ for cls in _RULES)}, "
+            f"and no subclass or replaced method. Received: {type(optimizer).__name__}. "
+            "Choose one of those, or leave `master_weights` at True."
+        )
+
+
+def update_step(
+    make: MakeRule, optimizer: Optimizer, grad: Gradient, variable: Variable, rate: Any
+) -> None:
+    """`Optimizer.update_step`, where Keras's own `apply` does the rest of the step."""
+    step = optimizer.iterations + 1
+    seed = rounding.seed(step, keras_private.slot_index(optimizer, variable))
+    grad = backend.as_gradient(grad)
+    grad = grad if backend.rows_of(grad) is None else gradients.to_float32(grad)
+    rule = make(optimizer, ops.cast(rate, "float32"), ops.cast(step, "float32"))
+    rule(SlicedUpdate(variable, grad, seed, is_bare=True), variable)
+
+
+def adam_step_size(optimizer: Any, rate: Tensor, step: Tensor) -> Tensor:
+    """The learning rate with the bias correction."""
+    return rate * ops.sqrt(1 - optimizer.beta_2**step) / (1 - optimizer.beta_1**step)
+
+
+class AdamSettings(NamedTuple):
+    """The numbers of one update by Adam. A share is `1 - beta`."""
+
+    size: Tensor
+    share_1: Tensor
+    share_2: Tensor
+    epsilon: Tensor
+
+    @classmethod
+    def of(cls, optimizer: Any, rate: Tensor, step: Tensor, epsilon: Any) -> "AdamSettings":
+        beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
+        size = adam_step_size(optimizer, rate, step)
+        return cls(*ops.unstack(backend.vector([size, 1 - beta_1, 1 - beta_2, epsilon * 1.0]), 4))
+
+
+def moments(
+    grad: Tensor, square: Tensor, m: Tensor, v: Tensor, settings: AdamSettings
+) -> tuple[Tensor, Tensor]:
+    """The moving averages of the gradient and of its square."""
+    return m + (grad - m) * settings.share_1, v + (square - v) * settings.share_2
+
+
+def adam_pass(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
+    """The slots are the two moments and, with AMSGrad, the second's maximum. An input takes the
+    place of the gradient's square."""
+    grad, (m, v, *peaks) = piece.grad, piece.slots
+    m, v = moments(grad, piece.inputs[0] if piece.inputs else grad * grad, m, v, settings)
+    squares = [v, *(ops.maximum(peak, v) for peak in peaks)]
+    return m * settings.size / (ops.sqrt(squares[-1]) + settings.epsilon), [m, *squares]
+
+
+def _adam(optimizer: Adam, rate: Tensor, step: Tensor) -> Rule:
+    settings = AdamSettings.of(optimizer, rate, step, optimizer.epsilon)
+
+    def rule(update: SlicedUpdate, variable: Variable) -> None:
+        squares = []
+        if backend.rows_of(update.grad) is not None:  # Keras sums repeated rows after squaring.
+            squares = [backend.with_values(update.grad, backend.values_of(update.grad) ** 2)]
+        slots = keras_private.slots_of(optimizer, variable)
+        update.subtract(Pass(adam_pass, settings, slots, squares))
+
+    return rule
+
+
+def _sgd(optimizer: SGD, rate: Tensor, _step: Tensor) -> Rule:
+    settings = rate, backend.vector([optimizer.momentum])[0], bool(optimizer.nesterov)
+    return lambda update, variable: update.subtract(
+        Pass(_sgd_pass, settings, keras_private.slots_of(optimizer, variable))
+    )
+
+
+def _sgd_pass(piece: Piece, settings: Any) -> tuple[Tensor, Sequence[Tensor]]:
+    rate, momentum, nesterov = settings
+    descent = piece.grad * rate
+    if not piece.slots:
+        return descent, []
+    velocity = piece.slots[0] * momentum - descent
+    return descent - velocity * momentum if nesterov else -velocity, [velocity]
+
+
+register(Adam, _adam)
+register(AdamW, _adam)
+register(SGD, _sgd)
