@@ -30,6 +30,11 @@ def of_policy(name: str) -> Format:
     return FORMATS[name.removeprefix("mixed_")]
 
 
+def mixed_policy(name: str) -> str:
+    """The policy with float32 weights that computes as this one does."""
+    return f"mixed_{name}" if is_16_bit(name) else name
+
+
 @functools.lru_cache(typed=True)  # NumPy works a name out anew each time.
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype of NumPy, Keras or any framework, even one that Keras does not know."""

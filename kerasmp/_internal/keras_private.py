@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import keras
@@ -55,6 +55,50 @@ def storage(variable: Any) -> Any:
 def stored_in(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
     """Inside, `value` is the variable's `storage`. Afterwards the former one is."""
     return patched(variable, _value=value)
+
+
+def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callable[[], None]:
+    """Returns a function that takes it back."""
+    before = {"_value": variable._value, "_dtype": variable._dtype}
+    vars(variable).update(_value=value, _dtype=dtype)
+    return lambda: vars(variable).update(before)
+
+
+def read_as_float32(
+    variable: keras.Variable, widen: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, layers see a float32 variable whose value is `widen(storage)`."""
+    autocast = variable._maybe_autocast
+    return patched(variable, _dtype="float32", _maybe_autocast=lambda x: autocast(widen(x)))
+
+
+def watching_variable(
+    variable: keras.Variable, on_read: Callable[[Any], None], on_write: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """`on_read` is shown each value that is read, after Keras's cast."""
+    autocast, assign = variable._maybe_autocast, variable.assign
+
+    def read(value: Any) -> Any:
+        on_read(value := autocast(value))
+        return value
+
+    def write(value: Any) -> Any:
+        on_write()
+        return assign(value)
+
+    return patched(variable, _maybe_autocast=read, assign=write)
+
+
+@contextlib.contextmanager
+def without_values() -> Iterator[None]:
+    """Variables that are made inside, from an initializer, never get a value."""
+    before = global_state.get_global_attribute("uninitialized_variables")
+    global_state.set_global_attribute("uninitialized_variables", [])
+    try:
+        with keras.StatelessScope(initialize_variables=False):
+            yield
+    finally:
+        global_state.set_global_attribute("uninitialized_variables", before)
 
 
 @contextlib.contextmanager
@@ -125,6 +169,19 @@ def variable_key(variable: Any) -> Any:
 
 def built_on(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
+
+
+def repoint(optimizer: Optimizer, old: Any, new: Any) -> None:
+    """Makes the slots and the settings that a built optimizer has for `old` those of `new`."""
+    old_key, new_key = variable_key(old), variable_key(new)
+    trained = optimizer._trainable_variables
+    for index in [i for i, variable in enumerate(trained) if variable is old]:
+        list.__setitem__(trained, index, new)
+    for table in vars(optimizer).values():
+        if isinstance(table, dict) and old_key in table:
+            dict.__setitem__(table, new_key, dict.pop(table, old_key))
+        elif isinstance(table, set) and old_key in table:
+            set.symmetric_difference_update(table, {old_key, new_key})
 
 
 def slot_index(optimizer: Optimizer, variable: Any) -> int:

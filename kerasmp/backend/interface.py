@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._internal import keras_private
+from kerasmp._internal import formats, keras_private
 from kerasmp.backend import event_files
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.replicas import Replicas
@@ -164,12 +164,17 @@ class Backend(abc.ABC):
     def to_numpy(self, variable: Variable) -> np.ndarray:
         return ops.convert_to_numpy(self.read(variable))
 
+    def retype(self, variable: keras.Variable, value: Tensor) -> Callable[[], None]:
+        """Gives a variable a value of another dtype. Optimizers still know it as the same one.
+        Returns a function that takes this back, and holds the old value as long as it lives."""
+        return keras_private.replace_storage(variable, value, formats.dtype_name(value.dtype))
+
     def new_master(self, variable: Variable) -> keras.Variable:
         """A float32 copy with the variable's name, path and sharding."""
         return keras_private.float32_twin(variable, self.read(variable))
 
-    def checkpoint_as(self, owner: Any, name: str, variable: Variable) -> None:  # noqa: B027
-        """Names a variable in the framework's own checkpoints of `owner`."""
+    def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:  # noqa: B027
+        """Names a variable in the framework's own checkpoints of `owner`. None frees the name."""
 
     # Running a step
 

@@ -42,7 +42,7 @@ class NumericsGuard(keras.callbacks.Callback):
     Raises:
         NonFiniteError: From `fit`, when the run is stuck.
         ValueError: If an argument is not one of the above; from `fit`, if no optimizer is wrapped,
-            or for `cure` or `check_every` with 16-bit weights or several processes.
+            or for `cure` or `check_every` with quantized layers or several processes.
 
     >>> import kerasmp, numpy as np
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])

@@ -5,9 +5,9 @@ from typing import final
 
 import keras
 
-from kerasmp._internal import keras_private, validation
+from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import hardware
-from kerasmp.conversion import convert, layer_paths, probes
+from kerasmp.conversion import convert, layer_paths, narrowing, probes, storage
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.sandbox import Sandbox
@@ -26,23 +26,28 @@ class Treatment:
         self._retrace = retrace
         self._assignment = Assignment(model)
         self._before = self._dtypes()
+        self._stored = [(w, w.dtype) for w in storage.narrow_weights(self._assignment.layers)]
+        self._is_pure = formats.is_16_bit(checkup.policy_of(model))
 
     def follow(self, report: Report, cure: Cure | None, batch: Batch) -> bool:
         """Applies a diagnosis's cure. False if that changes nothing."""
+        policy = formats.mixed_policy(report.policy)
         stays = cure and (cure.policy == "float32" or not hardware.has_bfloat16())
-        if stays and cure and cure.policy != report.policy:
-            cure = Cure(report.policy, report.keep_float32) if report.keep_float32 else None
+        if stays and cure and cure.policy != policy:
+            cure = Cure(policy, report.keep_float32) if report.keep_float32 else None
         return cure is not None and self._apply(cure, batch)
 
     def keep_also(self, paths: Iterable[str], batch: Batch) -> bool:
         layers = self._assignment.layers
         wide = [p for p in layers if not self._assignment.is_narrow(p)]
         keep = [p for p in (*wide, *paths) if not keras_private.is_graph(layers[p])]
-        return self._apply(Cure(checkup.policy_of(self._model), keep), batch)
+        return self._apply(Cure(formats.mixed_policy(checkup.policy_of(self._model)), keep), batch)
 
     def undo(self) -> None:
-        if self._dtypes() != self._before:
-            self._assignment.undo()
+        is_changed = self._dtypes() != self._before
+        self._assignment.undo()
+        if is_changed:
+            storage.store(self._model, self._stored)
             self._publish()
 
     def in_words(self, subject: str | None) -> str:
@@ -58,10 +63,19 @@ class Treatment:
 
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         assignment, before = self._assignment, self._dtypes()
-        assignment.set_float32()
-        survey = probes.survey_as_without_x(Sandbox(self._model), assignment.layers, batch)[0]
-        kept = layer_paths.matching(assignment.layers, cure.keep_float32)
-        convert.set_mixed(assignment, cure.policy, survey, kept)
+        layers, sandbox = assignment.layers, Sandbox(self._model)
+        kept = layer_paths.matching(layers, cure.keep_float32)
+        with storage.as_float32(layers, copied=sandbox.has_own_step):
+            assignment.set_float32()
+            survey = probes.survey_as_without_x(sandbox, layers, batch)[0]
+            convert.set_mixed(assignment, cure.policy, survey, kept)
+        # A cure only widens, which `undo` can take back.
+        fitting = set(map(id, storage.narrow_weights(layers)))
+        storage.store(
+            self._model, [(w, "float32") for w, _ in self._stored if id(w) not in fitting]
+        )
+        if self._is_pure:
+            narrowing.make_pure(assignment)
         self.keep_float32 = cure.keep_float32
         if is_changed := self._dtypes() != before:
             self._publish()

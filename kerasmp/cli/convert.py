@@ -13,13 +13,13 @@ from absl import flags
 from kerasmp._internal import files, keras_private, validation
 from kerasmp.cli import inputs
 from kerasmp.conversion import layer_paths
-from kerasmp.conversion.convert import convert, mixed_or_float32
+from kerasmp.conversion.convert import convert, resolved
 
 ARGUMENTS = ("IN.keras", "OUT.keras")
 
 
 def define(values: flags.FlagValues) -> None:
-    about = "Required. mixed_float16, mixed_bfloat16, float32 or auto."
+    about = "Required. mixed_float16, mixed_bfloat16, float16, bfloat16, float32 or auto."
     flags.DEFINE_string("policy", None, about, flag_values=values)
     about = "Layer names, paths, patterns or class names, with commas between."
     flags.DEFINE_list("keep_float32", [], about, flag_values=values)
@@ -28,7 +28,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, source: str, target: str) -> int:
     if not values.policy:
         raise ValueError("`--policy` is required, such as `--policy mixed_float16`.")
-    policy = mixed_or_float32(values.policy)
+    policy = resolved(values.policy)
     if Path(target).suffix.lower() != ".keras":
         raise validation.invalid("OUT.keras", target, 'a file name that ends in ".keras"')
     with files.replacing(target) as draft:

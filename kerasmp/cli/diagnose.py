@@ -12,7 +12,7 @@ from absl import flags
 
 from kerasmp._internal import files
 from kerasmp.cli import data_files, inputs
-from kerasmp.conversion.convert import mixed_or_float32
+from kerasmp.conversion.convert import resolved
 from kerasmp.diagnosis import render
 from kerasmp.diagnosis.diagnose import diagnose
 
@@ -32,7 +32,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, model_path: str) -> int:
     if not values.data:
         raise ValueError("`--data` is required: a batch to run the model on, as .npz or .npy.")
-    policy = mixed_or_float32(values.policy)
+    policy = resolved(values.policy)
     if values.html:
         inputs.require_other_file(values.html, model_path, values.data)
     with files.replacing(values.html) if values.html else contextlib.nullcontext() as draft:

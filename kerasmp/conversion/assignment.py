@@ -12,7 +12,11 @@ from kerasmp.conversion.dataflow import Flow
 
 
 class Assignment:
-    """The policies of one model's layers. `undo` puts back what they were when it was made."""
+    """The policies of one model's layers. `undo` puts back what they were when it was made.
+
+    Attributes:
+        tied: The embeddings that stay 16-bit though they make the output, in float32.
+    """
 
     def __init__(self, model: keras.Layer) -> None:
         self.model = model
@@ -21,6 +25,14 @@ class Assignment:
         _require_convertible(self.layers)
         self._policies = {
             p: keras_private.policy_attribute(layer) for p, layer in self.layers.items()
+        }
+        self._logit_dtypes = {
+            p: layer.reverse_dtype
+            for p, layer in self.layers.items()
+            if hasattr(layer, "reverse_dtype")
+        }
+        self.tied = {
+            p for p, dtype in self._logit_dtypes.items() if dtype == "float32" and self.is_narrow(p)
         }
         self._inputs = [(tensor, tensor.dtype) for tensor in _narrow_inputs(self.layers)]
         self._constants = [
@@ -34,6 +46,8 @@ class Assignment:
         self.reasons = {}
         for path, policy in self._policies.items():
             keras_private.set_policy(self.layers[path], policy)
+        for path, dtype in self._logit_dtypes.items():
+            self.layers[path].reverse_dtype = dtype
         for tensor, dtype in self._inputs:
             keras_private.set_symbolic_dtype(tensor, dtype)
         for layer, name, value in self._constants:
@@ -66,7 +80,9 @@ class Assignment:
         """Gives the policy to all layers that the plan does not keep in float32. Only
         `mending.mend` shows which others fail in it."""
         self.set_float32()
-        self.reasons = plan.float32_layers(self.layers, flow, kept)
+        self.reasons = plan.float32_layers(self.layers, flow, kept, self.tied)
+        for path in self.tied:
+            self.layers[path].reverse_dtype = "float32"
         for path, layer in self.layers.items():
             if path not in self.reasons:
                 _set(layer, policy)
@@ -101,10 +117,4 @@ def _require_convertible(layers: layer_paths.Layers) -> None:
         raise ValueError(
             "Quantized layers cannot change their policy. Received: "
             f"{validation.listed(quantized)}. Convert the float model first, and then quantize it."
-        )
-    narrow = [path for path, layer in layers.items() if formats.is_16_bit(layer.variable_dtype)]
-    if narrow := [path for path in narrow if keras_private.own_weights(layers[path])]:
-        raise ValueError(
-            f"A mixed policy needs float32 weights, and those of {validation.listed(narrow)} have "
-            "16 bits. Build the model again in float32, and copy them over with `set_weights`."
         )

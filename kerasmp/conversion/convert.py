@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import keras
 
 from kerasmp._internal import formats, keras_private, validation
-from kerasmp.conversion import layer_paths, mending, probes, reloading, wrapping
+from kerasmp.conversion import layer_paths, mending, narrowing, probes, reloading, storage, wrapping
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch, Batches
 from kerasmp.conversion.sandbox import Sandbox
@@ -19,28 +19,39 @@ REASONS: "weakref.WeakKeyDictionary[keras.Layer, str]" = weakref.WeakKeyDictiona
 
 
 def convert(
-    model: ModelT, policy: Policy | str, *, keep_float32: Any = (), x: Any = None
+    model: ModelT,
+    policy: Policy | str,
+    *,
+    keep_float32: Any = (),
+    x: Any = None,
+    cast_frozen: bool = False,
 ) -> ModelT:
-    """Puts a built or pretrained model under a mixed or float32 policy, in place, and returns it.
+    """Puts a built or pretrained model under another policy, in place, and returns it.
 
     The weights are kept. These stay float32: the outputs, a final softmax or sigmoid, preprocessing
     layers, whatever carries ids, and layers that cannot run in 16 bits. The model's optimizers are
-    wrapped. If the conversion fails, the model is as it was.
+    wrapped, and keep their state. If the conversion fails, the model is as it was.
+
+    A pure policy stores in 16 bits the weights that a mixed one would cast at each use. So a norm's
+    weights, state that a layer writes, and LoRA's weights stay float32. A tied embedding becomes
+    16-bit, and computes its logits in float32. Weights are cast one at a time, with no second copy.
 
     Args:
         model: Any Keras model.
-        policy: "mixed_float16", "mixed_bfloat16", "float32", "auto", or a `Policy` of one of them.
+        policy: "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float32", "auto", or a
+            `Policy` of one of them.
         keep_float32: Layer names, layer paths, glob patterns on paths, or layer classes. An entry
             means that layer itself; "block/*" means its children.
         x: Inputs, as for `fit`, for a model that cannot be called on zeros. A model's own
             `train_step` is run on them; if it needs targets, pass a dataset or a generator.
+        cast_frozen: Under a mixed policy, stores the frozen weights as a pure one would.
 
     Returns:
         The same model.
 
     Raises:
-        ValueError: If an entry of `keep_float32` matches no layer, if the model has quantized or
-            16-bit weights, or if it cannot be called without `x`.
+        ValueError: If an entry of `keep_float32` matches no layer, if the model is quantized, if
+            a weight does not fit float16, or if the model cannot be called without `x`.
 
     >>> model = keras.Sequential(
     ...     [keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2, "softmax")]
@@ -48,18 +59,36 @@ def convert(
     >>> [layer.compute_dtype for layer in convert(model, "mixed_float16").layers]
     ['float16', 'float32']
     """
-    policy = mixed_or_float32(policy)
+    policy = resolved(policy)
+    validation.flag("cast_frozen", cast_frozen)
     require_model(model)
     batch = None if x is None else Batches(model, x, batch_size=2, most=1).first
     sandbox = built_sandbox(model, batch)
     assignment = Assignment(model)
-    kept = layer_paths.matching(assignment.layers, keep_float32)
+    layers, is_pure = assignment.layers, formats.is_16_bit(policy.variable_dtype)
+    kept = layer_paths.matching(layers, keep_float32)
+    dtypes = {id(weight): (weight, "float32") for weight in storage.narrow_weights(layers)}
+    survey = None
     with assignment.undone_on_error():
-        assignment.set_float32()
-        if policy.name != "float32":
-            survey = probes.survey(sandbox, assignment.layers, batch)
-            set_mixed(assignment, policy.name, survey, kept)
+        with storage.as_float32(layers, copied=sandbox.has_own_step and policy.name != "float32"):
+            assignment.set_float32()
+            if policy.name != "float32":
+                survey = probes.survey(sandbox, layers, batch)
+                if is_pure or cast_frozen:
+                    assignment.tied = narrowing.tied_embeddings(
+                        layers, survey.flow, frozen_only=not is_pure
+                    )
+                set_mixed(assignment, formats.mixed_policy(policy.name), survey, kept)
+                if is_pure or cast_frozen:
+                    chosen = narrowing.choose(assignment, survey.probes, frozen_only=not is_pure)
+                    dtypes |= {id(weight): (weight, dtype) for weight, dtype in chosen}
+        storage.require_fit(layers, list(dtypes.values()))
+        # Rounding cannot be taken back, so it comes after all that can fail.
+        storage.store(model, list(dtypes.values()))
+        if survey:
             wrapping.wrap_optimizers(model, policy, survey.step)
+    if is_pure:
+        narrowing.make_pure(assignment)
     publish(assignment)
     return model
 
@@ -81,12 +110,9 @@ def publish(assignment: Assignment) -> None:
             keras_private.set_symbolic_dtype(output, "float32")
 
 
-def mixed_or_float32(value: Policy | str) -> Policy:
+def resolved(value: Policy | str) -> Policy:
+    """A name means the global policy where it matches, so that its scaler is the optimizer's."""
     policy = as_policy(value)
-    if policy.variable_dtype != "float32":
-        expected = f'a policy with float32 weights, such as "mixed_{policy.compute_dtype}"'
-        raise validation.invalid("policy", policy.name, expected)
-    # By name, the global policy is meant where it matches, so that its scaler is the optimizer's.
     by_name = not isinstance(value, Policy) and global_policy().name == policy.name
     return global_policy() if by_name else policy
 

@@ -43,12 +43,10 @@ def policy_set_too_late(model: keras.Layer) -> str:
     policy = keras.config.dtype_policy()
     if not formats.is_16_bit(policy.compute_dtype) or computes_in(model, policy.compute_dtype):
         return ""
-    remedy = "Set the policy before you build the model"
-    if policy.variable_dtype == "float32":
-        remedy += f', or call `kerasmp.convert(model, "{policy.name}")`'
     return (
         f"The global policy is {policy.name}, but no layer of this model has it: a layer keeps the "
-        f"policy that it was made under. {remedy}."
+        f"policy that it was made under. Set the policy before you build the model, or call "
+        f'`kerasmp.convert(model, "{policy.name}")`.'
     )
 
 

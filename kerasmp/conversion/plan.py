@@ -1,6 +1,6 @@
 """Decides which layers stay in float32, and why."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import keras
 
@@ -21,13 +21,16 @@ _TO_INTEGER_OPS = {"Cast", "Bucketize"}
 _ONE_PIECE = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper)
 
 
-def float32_layers(layers: layer_paths.Layers, flow: Flow, kept: Iterable[str]) -> Reasons:
+def float32_layers(
+    layers: layer_paths.Layers, flow: Flow, kept: Iterable[str], tied: Container[str]
+) -> Reasons:
+    """`tied` are layers whose outputs are float32 under any policy."""
     reasons: Reasons = {}
     for reason, found in [
         ("kept", sorted(kept)),
         ("preprocessing", preprocessing(layers)),
         ("ids", id_carriers(layers, flow)),
-        ("output", output_layers(layers, flow)),
+        ("output", [path for path in output_layers(layers, flow) if path not in tied]),
     ]:
         for path in found:
             reasons.setdefault(path, reason)

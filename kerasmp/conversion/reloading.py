@@ -38,17 +38,17 @@ class _ConfigWithoutPolicy:
 
 def _comes_back(layer: keras.Layer) -> bool:
     if type(layer).__module__.startswith(("keras.", "keras_hub.")):  # These hand their policy down.
-        return set(_dtypes(layer)) == {layer.compute_dtype}
+        return set(_policies(layer)) == {layer.dtype_policy.name}
     if isinstance(layer, keras.Model):  # A trial copy could be as large as the model.
         return False
     seeds = random.getstate()  # A new initializer draws its seed from here.
     try:
-        return _dtypes(type(layer).from_config(layer.get_config())) == _dtypes(layer)
+        return _policies(type(layer).from_config(layer.get_config())) == _policies(layer)
     except Exception:  # Whatever the user's code raises, the layer cannot be rebuilt as it is.
         return False
     finally:
         random.setstate(seeds)
 
 
-def _dtypes(layer: keras.Layer) -> list[str]:
-    return [part.compute_dtype for part in layer_paths.of(layer).values()]
+def _policies(layer: keras.Layer) -> list[str]:
+    return [part.dtype_policy.name for part in layer_paths.of(layer).values()]

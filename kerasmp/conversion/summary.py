@@ -9,10 +9,9 @@ from collections import Counter
 from typing import NamedTuple
 
 import keras
-import numpy as np
 
 from kerasmp._internal import formats, keras_private, tables
-from kerasmp.conversion import layer_paths, lint, plan
+from kerasmp.conversion import footprint, layer_paths, lint, plan
 from kerasmp.conversion.convert import REASONS, require_model
 
 _HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
@@ -38,6 +37,9 @@ class Summary:
         lines: For each layer, its `path`, `kind`, `compute_dtype`, `variable_dtype`, `bytes` and
             `note`.
         advice: The mistakes that show without data, in words.
+        training: For a compiled model, the bytes that training will hold apart from activations:
+            of `weights`, `gradients`, `masters`, `slots`, `ema`, `accumulation`, and `lora` for
+            the sums of kernels and LoRA's products.
 
     >>> summary(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])).lines[1].bytes
     40
@@ -46,6 +48,7 @@ class Summary:
     policy: str
     lines: list[Line]
     advice: list[str]
+    training: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         footer = map(tables.printable, self._footer())
@@ -63,16 +66,23 @@ class Summary:
         dtypes = Counter(line.compute_dtype for line in self.lines)
         counts = ", ".join(f"{count} in {dtype}" for dtype, count in sorted(dtypes.items()))
         total = sum(line.bytes for line in self.lines)
-        return [f"Policy: {self.policy}. Layers: {counts}. Weights: {total:,} bytes.", *self.advice]
+        footer = [f"Policy: {self.policy}. Layers: {counts}. Weights: {total:,} bytes."]
+        if self.training:
+            parts = (f"{_PARTS.get(k, k)} {size:,}" for k, size in self.training.items() if size)
+            total = sum(self.training.values())
+            footer += [f"Training holds {total:,} bytes and the activations: {', '.join(parts)}."]
+        return footer + self.advice
 
 
+_PARTS = {"ema": "EMA", "lora": "kernels with LoRA added"}
 _MISSED = "MISSED THE POLICY"
 
 
 def summary(model: keras.Layer) -> Summary:
     """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
 
-    The policy is the 16-bit one that most layers have, or else the global one.
+    The policy is the 16-bit one that most layers have, or else the global one. For a compiled
+    model it adds the memory that training will hold, without taking it.
 
     Args:
         model: Any Keras model.
@@ -109,7 +119,10 @@ def summary(model: keras.Layer) -> Summary:
             note = REASONS.get(layer) or (
                 "" if keras_private.is_graph(layer) else reasons.get(path, _MISSED)
             )
-        size = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in weights)
-        dtypes = layer.compute_dtype, layer.variable_dtype
+        stored = max(weights, key=lambda w: math.prod(w.shape)).dtype if weights else ""
+        dtypes = layer.compute_dtype, stored if formats.is_16_bit(stored) else layer.variable_dtype
+        size = footprint.bytes_of(weights)
         lines.append(Line(path, type(layer).__name__, *dtypes, size, note))
-    return Summary(policy.name, lines, lint.before_training(model, flow))
+    return Summary(
+        policy.name, lines, lint.before_training(model, flow), footprint.of_training(model)
+    )

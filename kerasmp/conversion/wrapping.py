@@ -30,6 +30,10 @@ def wrap_optimizers(model: keras.Layer, policy: Policy, step: StandIns | None) -
         keras_private.replace_optimizer(holder, name, wrapped[id(optimizer)])
 
 
+def optimizers_of(model: keras.Layer) -> list[Optimizer]:
+    return list({id(optimizer): optimizer for _, _, optimizer in _places(model)}.values())
+
+
 def fixed_scale(optimizer: Optimizer) -> float | None:
     """The loss scale that an optimizer keeps to, or None if it adapts it."""
     if isinstance(optimizer, LossScaleOptimizer):

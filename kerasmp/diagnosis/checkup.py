@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import layer_paths
+from kerasmp.conversion import layer_paths, storage
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.convert import built_sandbox
@@ -30,10 +30,13 @@ class Checkup(NamedTuple):
 
 
 def policy_of(model: keras.Layer) -> str:
-    """The mixed policy that most of its 16-bit layers have, or "float32"."""
-    dtypes = [layer.compute_dtype for layer in layer_paths.of(model).values()]
-    narrow = list(filter(formats.is_16_bit, dtypes))
-    return f"mixed_{statistics.mode(narrow)}" if narrow else "float32"
+    """That of most of its 16-bit layers, or "float32". It is pure if any layer's is."""
+    layers = layer_paths.of(model).values()
+    narrow = [layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)]
+    if not narrow:
+        return "float32"
+    is_pure = any(formats.is_16_bit(layer.variable_dtype) for layer in layers)
+    return statistics.mode(narrow) if is_pure else f"mixed_{statistics.mode(narrow)}"
 
 
 def examine(model: keras.Model, batch: Batch) -> tuple[Report, Cure | None]:
@@ -46,10 +49,10 @@ def examine(model: keras.Model, batch: Batch) -> tuple[Report, Cure | None]:
 def check(model: keras.Model, batch: Batch) -> Checkup:
     """Two runs in all, where the model is healthy."""
     sandbox, format = built_sandbox(model, batch), formats.of_policy(policy_of(model))
-    assignment = Assignment(model)
-    runner = Runner(sandbox, assignment.layers, format, lambda: None)
-    narrow = set(filter(assignment.is_narrow, assignment.layers))
-    with np.errstate(all="ignore"):
+    with storage.as_float32(layer_paths.of(model), copied=True), np.errstate(all="ignore"):
+        assignment = Assignment(model)
+        runner = Runner(sandbox, assignment.layers, format, lambda: None)
+        narrow = set(filter(assignment.is_narrow, assignment.layers))
         try:
             assignment.set_float32()
             case = cases.choose(sandbox, Flow(), batch, runner.try_out)[0][-1]

@@ -6,7 +6,7 @@ import keras
 
 from kerasmp._internal import validation
 from kerasmp.conversion.batches import Batches
-from kerasmp.conversion.convert import built_sandbox, mixed_or_float32, require_model
+from kerasmp.conversion.convert import built_sandbox, require_model, resolved
 from kerasmp.diagnosis.examination import examining
 from kerasmp.diagnosis.report import Report
 from kerasmp.policy import Policy
@@ -28,6 +28,7 @@ def diagnose(
     It runs inference and the real training step, the model's own if it has one, with the same
     random draws on both sides. A float32 model is examined as `convert` would leave it, and one
     that already has the policy as it is. Either way it and its optimizers are left unchanged.
+    16-bit weights get float32 copies meanwhile, for the reference.
 
     Args:
         model: Any Keras model.
@@ -35,7 +36,8 @@ def diagnose(
             data for a KerasHub task. It is read once.
         y: The targets of arrays. With targets and a loss, the gradients are examined too.
         loss: As in `compile`. The compiled loss by default.
-        policy: A mixed policy; or "float32", to look only for faults that precision does not cause.
+        policy: A mixed or a pure policy; or "float32", to look only for faults that precision does
+            not cause.
         batch_size: For arrays. Use that of training, since gradients shrink as it grows.
         max_batches: All by default, or 100 of a dataset that does not tell its length.
         sample_weight: The weights of the samples of arrays, as in `fit`.
@@ -44,8 +46,7 @@ def diagnose(
         A `Report`.
 
     Raises:
-        ValueError: If the data is empty or does not fit the model, or if the model has quantized
-            or 16-bit weights.
+        ValueError: If the data is empty or does not fit the model, or if the model is quantized.
 
     >>> big = keras.initializers.Constant(300.0)
     >>> model = keras.Sequential([
@@ -57,7 +58,7 @@ def diagnose(
     >>> report.first_nonfinite, report.keep_float32
     ('loud', ['loud'])
     """
-    policy = mixed_or_float32(policy)
+    policy = resolved(policy)
     most = None if max_batches is None else validation.count("max_batches", max_batches)
     size = validation.count("batch_size", batch_size)
     data = Batches(require_model(model), x, y, sample_weight, batch_size=size, most=most)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import probes, wrapping
+from kerasmp.conversion import layer_paths, probes, storage, wrapping
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.sandbox import Sandbox
@@ -20,6 +20,7 @@ from kerasmp.diagnosis.existing_policy import ExistingPolicy
 from kerasmp.diagnosis.findings import FindingList
 from kerasmp.diagnosis.float32_search import Float32Search
 from kerasmp.diagnosis.loss_scales import LossScales
+from kerasmp.diagnosis.lost_updates import LostUpdates
 from kerasmp.diagnosis.progress import Progress
 from kerasmp.diagnosis.report import Report
 from kerasmp.diagnosis.runs import Case, Run, Runner, unit_scale
@@ -38,10 +39,16 @@ def examining(
     sandbox: Sandbox, policy: str, first: Batch, *, compiles: bool = True
 ) -> Iterator["Examination"]:
     """An examination, after which the layers have their own policies again."""
-    assignment = Assignment(sandbox.model)
-    with contextlib.closing(Progress()) as progress, np.errstate(all="ignore"):
+    layers = layer_paths.of(sandbox.model)
+    lost = LostUpdates(sandbox.model, layers)
+    with (
+        storage.as_float32(layers, copied=True),
+        contextlib.closing(Progress()) as progress,
+        np.errstate(all="ignore"),
+    ):
+        assignment = Assignment(sandbox.model)
         try:
-            yield Examination(sandbox, assignment, policy, first, progress, compiles=compiles)
+            yield Examination(sandbox, assignment, policy, first, progress, lost, compiles=compiles)
         finally:
             assignment.undo()
 
@@ -56,6 +63,7 @@ class Examination:
         policy: str,
         first: Batch,
         progress: Progress,
+        lost: LostUpdates,
         *,
         compiles: bool,
     ) -> None:
@@ -65,6 +73,7 @@ class Examination:
         self._assignment = assignment
         self._policy = policy
         self._progress = progress
+        self._lost = lost
         self._format = formats.of_policy(policy)
         self._runner = Runner(sandbox, assignment.layers, self._format, progress.tick)
         self._existing = ExistingPolicy(assignment, self._format, self._runner)
@@ -78,7 +87,9 @@ class Examination:
         assignment.set_float32()
         # As `convert` will, so that the layers are planned as it will plan them.
         self._survey, self._needs_x = probes.survey_as_without_x(sandbox, assignment.layers, first)
-        self._search = Float32Search(assignment, self._survey, policy, self._runner, self._found)
+        self._search = Float32Search(
+            assignment, self._survey, formats.mixed_policy(policy), self._runner, self._found
+        )
         self._search.keep = self._existing.kept_by_hand(self._survey.flow)
         self._cases, self._notes = cases.choose(
             sandbox, self._survey.flow, first, self._runner.try_out
@@ -113,11 +124,19 @@ class Examination:
         search, found, scales = self._search, self._found, self._scales
         found.move_to(None)
         found.extend(scales.findings(self._tally, self._wide()), curable=False)
+        found.extend(self._lost.of_weights(last.reference.gradients) + self._lost.of_statistics())
+        narrow = [path for path in self._assignment.layers if path not in search.wide]
+        found.extend(self._lost.of_lora(narrow, self._format))
         self.cure, notes = verdict.recommend(search, comparator, last, scales.converted, found)
         if self._compiles and not found.has_error:
             notes += self._confirm_compiled(comparator)
         self._notes = notes + self._notes
-        return verdict.as_call(*self.cure, self._needs_x) if self.cure else ""
+        if self.cure is None:
+            return ""
+        is_pure, frozen = formats.is_16_bit(self._policy), self._lost.has_frozen()
+        return verdict.as_call(
+            self.cure, needs_x=self._needs_x, is_pure=is_pure, casts_frozen=frozen
+        )
 
     def _confirm_compiled(self, comparator: RunComparator) -> list[str]:
         """The verdict is on the model without the cure."""

@@ -37,7 +37,7 @@ class ExistingPolicy:
             return set()
         layers = self._assignment.layers
         wide = {path for path, layer in layers.items() if layer.compute_dtype in formats.FORMATS}
-        wide -= self.narrow | set(plan.float32_layers(layers, flow, ()))
+        wide -= self.narrow | set(plan.float32_layers(layers, flow, (), self._assignment.tied))
         return {path for path in wide if not keras_private.is_graph(layers[path])}
 
     def examine(

@@ -71,9 +71,12 @@ def recommend(
     return Cure("mixed_bfloat16", other), []
 
 
-def as_call(policy: str, keep: list[str], needs_x: bool) -> str:
+def as_call(cure: Cure, *, needs_x: bool, is_pure: bool, casts_frozen: bool) -> str:
+    """The flags keep the weights stored as they are, or as the user asked."""
+    policy, keep = cure.policy.removeprefix("mixed_") if is_pure else cure.policy, cure.keep_float32
     entries = "".join(f"    {json.dumps(entry, ensure_ascii=False)},\n" for entry in keep)
     arguments = f", keep_float32=[\n{entries}]" * bool(keep) + ", x=x" * needs_x
+    arguments += ", cast_frozen=True" * (casts_frozen and policy.startswith("mixed_"))
     return f'kerasmp.convert(model, "{policy}"{arguments})'
 
 

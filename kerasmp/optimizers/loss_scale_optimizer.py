@@ -504,3 +504,12 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "None, as a stock `LossScaleOptimizer` around it does. Use `kerasmp.wrap` alone.",
             stacklevel=3,
         )
+
+
+def rebuild(optimizer: LossScaleOptimizer) -> None:
+    """Makes its step anew, after `master_weights.Retyping`."""
+    former = optimizer._built("`rebuild`").step.masters  # noqa: SLF001
+    for index in former.own:
+        backend.checkpoint_as(optimizer, f"master_{index}", None)
+    optimizer.built = False
+    optimizer.build(former.variables)

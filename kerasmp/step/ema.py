@@ -36,8 +36,11 @@ class MovingAverage:
         self._form = form
         self._warmup = warmup
         for part, pairs in self._parts():
-            if masters.narrow:
-                keras_private.replace_averages(part, _Unswappable(_averages(part)))
+            if masters.narrow or isinstance(keras_private.averages(part), _Unswappable):
+                averages = _averages(part)
+                keras_private.replace_averages(
+                    part, _Unswappable(averages) if masters.narrow else averages
+                )
             # `SwapEMAWeights` does not ask whether there has been an update.
             if updates_of(part) == 0:
                 self._copy([(average, weight) for weight, average in pairs])

@@ -29,7 +29,13 @@ class MasterWeights:
     """
 
     def __init__(
-        self, inner: Optimizer, variables: Sequence[Variable], replicas: Replicas, *, wanted: bool
+        self,
+        inner: Optimizer,
+        variables: Sequence[Variable],
+        replicas: Replicas,
+        *,
+        wanted: bool,
+        ready: Mapping[int, Variable] | None = None,
     ) -> None:
         self.variables = list(variables)
         self.overwritten = [getattr(v, "overwrite_with_gradient", False) for v in self.variables]
@@ -48,7 +54,13 @@ class MasterWeights:
             for variable, overwritten in zip(self.variables, self.overwritten, strict=True)
         ]
         self.wanted = wanted
-        self.own = {i: _make_master(inner, variables[i]) for i in sorted(self.narrow) if wanted}
+        self.own = {
+            index: ready[index]
+            if ready and index in ready
+            else _make_master(inner, variables[index])
+            for index in sorted(self.narrow)
+            if wanted
+        }
         self.targets = [self.own.get(i, variable) for i, variable in enumerate(self.variables)]
         self._replicas = replicas
         self._indices = {keras_private.variable_key(v): i for i, v in enumerate(self.variables)}
@@ -108,21 +120,74 @@ def build(
     inner: Optimizer, variables: Sequence[Variable], replicas: Replicas, *, wanted: bool
 ) -> MasterWeights:
     """Makes the masters, and builds `inner` on the targets, with float32 slots."""
-
-    def add_variable(*args: Any, dtype: Any = None, **kwargs: Any) -> keras.Variable:
-        dtype = "float32" if dtype and formats.is_16_bit(dtype) else dtype
-        return type(inner).add_variable(inner, *args, dtype=dtype, **kwargs)
-
     if inner not in _BY_INNER:
         masters = MasterWeights(inner, variables, replicas, wanted=wanted)
         if not wanted:
             _require_roundable(masters)
         if not inner.built:
-            with keras_private.patched(inner, **{} if wanted else {"add_variable": add_variable}):
-                inner.build(masters.targets)
+            build_with_float32_slots(inner, masters.targets)
             inner.built = True
         _BY_INNER[inner] = masters
     return _BY_INNER[inner]
+
+
+def build_with_float32_slots(inner: Optimizer, variables: Sequence[Variable]) -> None:
+    def add_variable(*args: Any, dtype: Any = None, **kwargs: Any) -> keras.Variable:
+        dtype = "float32" if dtype and formats.is_16_bit(dtype) else dtype
+        return type(inner).add_variable(inner, *args, dtype=dtype, **kwargs)
+
+    is_needed = any(formats.is_16_bit(variable.dtype) for variable in variables)
+    with keras_private.patched(inner, **{"add_variable": add_variable} if is_needed else {}):
+        inner.build(variables)
+
+
+@final
+class Retyping:
+    """Keeps a built optimizer's state while the variables that it trains change their dtypes.
+
+    A stock optimizer on 16-bit variables gets float32 slots and masters, and must then be wrapped.
+    """
+
+    def __init__(self, inner: Optimizer, replicas: Replicas) -> None:
+        self._inner = inner
+        self._replicas = replicas
+        self._targets = keras_private.built_on(inner)
+        old = self._old = _BY_INNER.get(inner)
+        self._variables = old.variables if old else self._targets
+        self._wanted = old.wanted if old else True
+        self._masters = dict(old.own) if old else {}
+        self._indices = {id(variable): index for index, variable in enumerate(self._variables)}
+        self._is_changed = not old and any(formats.is_16_bit(v.dtype) for v in self._variables)
+
+    def hand_over(self, variable: Variable, value: Tensor, dtype: str) -> Tensor:
+        """Before a variable becomes `dtype`: returns its value, as precisely as that is known."""
+        if (index := self._indices.get(id(variable))) is None:
+            return value
+        self._is_changed = True
+        if index in self._masters:
+            value = refreshed(backend.read(variable), backend.read(self._masters[index]))
+            backend.write(self._masters[index], value)
+        elif self._wanted and formats.is_16_bit(dtype):
+            with self._replicas.creating():
+                self._masters[index] = _make_master(self._inner, variable)
+        return value
+
+    def finish(self) -> bool:
+        """Returns whether anything has changed."""
+        if not self._is_changed:
+            return False
+        inner = self._inner
+        for slot in () if self._old else inner.variables:
+            if formats.is_16_bit(slot.dtype) and "_packed_" not in slot.name:
+                backend.retype(slot, formats.to_float32(backend.read(slot)))
+        with self._replicas.creating():
+            new = _BY_INNER[inner] = MasterWeights(
+                inner, self._variables, self._replicas, wanted=self._wanted, ready=self._masters
+            )
+        for old, target in zip(self._targets, new.targets, strict=True):
+            for part in {inner, *getattr(inner, "optimizers", ())} if target is not old else ():
+                keras_private.repoint(part, old, target)
+        return True
 
 
 def require_float32_slots(inner: Optimizer, *, wanted: bool) -> None:

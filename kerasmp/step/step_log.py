@@ -77,8 +77,9 @@ class StepLog:
         return [*small, self._outcomes_written, self._outcomes, self._rows, *self._scalars]
 
     def build(self, variable_names: list[str]) -> None:
-        self._variable_names = variable_names
-        self._norms = self._zeros("norms", (len(variable_names),))
+        if variable_names != self._variable_names:
+            self._variable_names = variable_names
+            self._norms = self._zeros("norms", (len(variable_names),))
 
     def reserve(self, steps: int) -> bool:
         """Makes room for that many steps. True if functions that write must be traced again."""

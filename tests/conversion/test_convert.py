@@ -181,19 +181,17 @@ def test_a_conversion_that_fails_leaves_the_model_as_it_was():
         kerasmp.convert(model, "mixed_float16")
     with pytest.raises(ValueError, match='Did you mean "out"'):
         kerasmp.convert(model, "mixed_float16", keep_float32=["outt"])
-    with pytest.raises(ValueError, match='"mixed_float16"'):
-        kerasmp.convert(model, "float16")
+    with pytest.raises(ValueError, match="`cast_frozen` must be"):
+        kerasmp.convert(model, "mixed_float16", cast_frozen="yes")
     assert (dtypes(model), model.optimizer) == (before, optimizer)
     assert not any("call" in vars(layer) for layer in model.layers)
 
 
-def test_quantized_and_16_bit_weights_are_refused():
+def test_quantized_weights_are_refused():
     model = mlp()
     model.layers[0].quantize("int8")
     with pytest.raises(ValueError, match=r"Quantized.*hidden"):
         kerasmp.convert(model, "mixed_float16")
-    with kerasmp.Policy("float16").scope(), pytest.raises(ValueError, match="set_weights"):
-        kerasmp.convert(mlp(), "mixed_float16")
 
 
 def test_a_subclassed_model_that_cannot_take_zeros_asks_for_x():

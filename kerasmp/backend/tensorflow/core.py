@@ -112,12 +112,16 @@ class TensorFlowBackend(interface.Backend):
     def to_numpy(self, variable: Variable) -> np.ndarray:
         return np.asarray(private.local(variable).numpy())
 
+    def retype(self, variable: keras.Variable, value: Tensor) -> Callable[[], None]:
+        twin = private.successor(keras_private.storage(variable), value)
+        return keras_private.replace_storage(variable, twin, value.dtype.name)
+
     def new_master(self, variable: Variable) -> keras.Variable:
         master = super().new_master(variable)
         private.name_like(master, variable)
         return master
 
-    def checkpoint_as(self, owner: Any, name: str, variable: Variable) -> None:
+    def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:
         private.checkpoint_as(owner, name, variable)
 
     def as_written(self, function: F) -> F:

@@ -51,12 +51,24 @@ def name_like(variable: keras.Variable, original: Any) -> None:
     local(variable)._handle_name = local(original).name
 
 
-def replace_storage(variable: keras.Variable, storage: tf.Variable) -> None:
-    variable._value = storage
+def successor(variable: tf.Variable, value: tf.Tensor) -> tf.Variable:
+    """A variable with that value, on the same devices, that optimizers take for the same one."""
+    strategy = getattr(variable, "distribute_strategy", None)
+    options = {
+        name: getattr(variable, name) for name in ("trainable", "synchronization", "aggregation")
+    }
+    with tf.init_scope(), strategy.scope() if strategy else tf.device(variable.device):
+        new = tf.Variable(value, name="successor", **options)
+    for old_copy, new_copy in zip(copies(variable), copies(new), strict=True):
+        new_copy._handle_name, new_copy._unique_id = old_copy.name, old_copy._unique_id
+    return new
 
 
-def checkpoint_as(owner: Any, name: str, variable: keras.Variable) -> None:
-    owner._track_trackable(variable, name=name, overwrite=True)
+def checkpoint_as(owner: Any, name: str, variable: keras.Variable | None) -> None:
+    if variable is None:
+        owner._delete_tracking(name)
+    else:
+        owner._track_trackable(variable, name=name, overwrite=True)
 
 
 def initialize_traced_variables() -> None:

@@ -81,7 +81,7 @@ class Replicated(Replicas):
                 aggregation=tf.VariableAggregation.SUM,
             )
             own.assign(shared)
-            private.replace_storage(variable, own)
+            keras_private.replace_storage(variable, own, variable.dtype)
 
     def together(self, function: Callable[[Shards], T], values: Sequence[Any] = ()) -> T:
         if not self._inside_run():

@@ -102,6 +102,20 @@ class TorchBackend(interface.Backend):
         else:
             self.read(variable).index_add_(0, rows, value)
 
+    def retype(self, variable: keras.Variable, value: Tensor) -> Callable[[], None]:
+        # Modules and PyTorch's own optimizers hold the parameter, so it stays.
+        parameter = keras_private.storage(variable)
+        before = parameter.data, parameter.grad
+        parameter.grad, parameter.data = None, value.detach()
+        undo = keras_private.replace_storage(variable, parameter, formats.dtype_name(value.dtype))
+
+        def take_back() -> None:
+            undo()
+            parameter.grad = None
+            parameter.data, parameter.grad = before
+
+        return take_back
+
     def as_written(self, function: F) -> F:
         # The kernels are fused already, and `torch.compile` cannot follow the Python around them.
         return torch.compiler.disable(function)

@@ -43,6 +43,7 @@ _NAMES = inspection.by_own_name(
 )
 # Fused kernels, by a part of their name. Only the first output is a result; the rest is workspace.
 _FUSED = ("_norm", "attention", "rnn", "lstm", "gru")
+_COPIED_BELOW = 2**16
 _SAMPLERS = ("rand", "randn", "rand_like", "randn_like", "uniform", "normal", "bernoulli")
 
 
@@ -103,14 +104,28 @@ class TorchInspector(inspection.Inspector):
     @contextlib.contextmanager
     def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
         tensors = list(map(keras_private.storage, variables))
-        before = [(tensor.data, tensor.data.clone(), tensor.grad) for tensor in tensors]
+        before = [(tensor.data, tensor.grad) for tensor in tensors]
+        # A large one is copied only when an op is about to write it. BatchNormalization's op does
+        # not declare that it writes, but its statistics are small.
+        waiting = {_address(m): m for m, _ in before if m.numel() >= _COPIED_BELOW}
+        copies = [(m, m.clone()) for m, _ in before if _address(m) not in waiting]
+
+        def run(op: Any, args: Any, kwargs: Any) -> Any:
+            for tensor in private.written_by(op, args, kwargs):
+                if (memory := waiting.pop(_address(tensor), None)) is not None:
+                    copies.append((memory, memory.clone()))
+            return op(*args, **kwargs)
+
         for tensor in tensors:
             tensor.grad = None
         try:
-            yield
+            with private.Dispatching(run) if waiting else contextlib.nullcontext():
+                yield
         finally:
-            for tensor, (memory, value, grad) in zip(tensors, before, strict=True):
-                tensor.data, tensor.grad = memory.copy_(value), grad
+            for memory, value in copies:
+                memory.copy_(value)
+            for tensor, (memory, grad) in zip(tensors, before, strict=True):
+                tensor.data, tensor.grad = memory, grad
 
     @contextlib.contextmanager
     def drawing(self, seed: int) -> Iterator[None]:
@@ -134,6 +149,8 @@ class TorchInspector(inspection.Inspector):
     def run_compiled(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
     ) -> Any:
+        for variable in variables:  # No write will be seen, so this has `keeping` make its copies.
+            keras_private.storage(variable).data.copy_(keras_private.storage(variable).data)
         with private.without_modes():  # Under one, nothing would be compiled.
             return torch.compile(function)(data)
 
@@ -146,6 +163,12 @@ class TorchInspector(inspection.Inspector):
         if not isinstance(optimizer, torch.optim.Optimizer):
             return None
         return lambda: [(p.grad, p) for group in optimizer.param_groups for p in group["params"]]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """The same for all views of one tensor."""
+    has_memory = tensor.layout is torch.strided and private.has_storage(tensor)
+    return tensor.untyped_storage().data_ptr() if has_memory else 0
 
 
 @functools.cache

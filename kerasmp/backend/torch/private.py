@@ -23,6 +23,17 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that an op declares it will write."""
+    if not op._schema.is_mutable:
+        return []
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    found = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    flat = (each for value in found for each in (value if isinstance(value, list) else [value]))
+    return [tensor for tensor in flat if isinstance(tensor, torch.Tensor)]
+
+
 class Dispatching(_python_dispatch.TorchDispatchMode):
     """A context manager inside which every op is run by `run(op, args, kwargs)`."""
 

@@ -66,8 +66,8 @@ def run(values: flags.FlagValues) -> int:
             return 1
         gc.collect()
     for result in results if values.quick else ():
-        for figure in (*result.ratios, *result.footprints):
-            figure.target = None
+        result.ratios = [dataclasses.replace(r, target=None) for r in result.ratios]
+        result.footprints = [dataclasses.replace(f, target=None) for f in result.footprints]
     if values.json:
         print(
             json.dumps({"machine": _machine(), "results": list(map(dataclasses.asdict, results))})

@@ -58,13 +58,13 @@ RECIPES = {
 
 def build(recipe: Recipe, width: int) -> tuple[keras.Model, tuple[np.ndarray, np.ndarray]]:
     """A compiled model, and a batch."""
-    x = y = np.ones((BATCH, width), "float32")
+    y = np.ones((BATCH, width), "float32")
+    x = np.arange(BATCH, dtype="int32") if recipe.has_embedding else y
     with Policy(recipe.policy).scope():
         first: list[Any] = [keras.Input((width,))]
         dense = [layers.Dense(width, "tanh") for _ in range(LAYERS // (1 + recipe.has_embedding))]
         if recipe.has_embedding:
             first = [keras.Input((), dtype="int32"), layers.Embedding(len(dense) * width, width)]
-            x = np.arange(BATCH, dtype="int32")
         model = keras.Sequential([*first, *dense, layers.Activation(None, dtype="float32")])
         for number, layer in enumerate(dense if recipe.has_lora else ()):
             if number % 6:

@@ -17,7 +17,7 @@ import torch
 
 
 class GradScalerStep:
-    """`GradScaler`, `clip_grad_norm_` and fused Adam, on the same scaled gradients at every step."""
+    """`GradScaler`, `clip_grad_norm_` and fused Adam, on the same scaled gradients each step."""
 
     def __init__(self, grads: list[np.ndarray], scale: float, device: str) -> None:
         self._held = [torch.from_numpy(grad).to(device) for grad in grads]

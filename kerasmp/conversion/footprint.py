@@ -1,0 +1,48 @@
+"""The memory that training will hold, counted without taking it."""
+
+import math
+from collections.abc import Iterable
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, keras_private
+from kerasmp.backend.interface import Variable
+from kerasmp.conversion import layer_paths
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from kerasmp.step import ema, master_weights
+
+
+def bytes_of(variables: Iterable[Variable], dtype: str | None = None) -> int:
+    return sum(math.prod(v.shape) * np.dtype(dtype or v.dtype).itemsize for v in variables)
+
+
+def of_training(model: keras.Layer) -> dict[str, int]:
+    """Bytes by what they hold. Empty unless the model is built and has an optimizer."""
+    optimizer = getattr(model, "optimizer", None)
+    if not (isinstance(optimizer, keras.optimizers.Optimizer) and model.weights):
+        return {}
+    trained, inner = model.trainable_weights, getattr(optimizer, "inner_optimizer", optimizer)
+    is_ours = isinstance(optimizer, LossScaleOptimizer)
+    has_masters = is_ours and optimizer.get_config().get("master_weights", True)
+    if not inner.built:
+        inner = type(inner).from_config(inner.get_config())
+        with keras_private.without_values():
+            master_weights.build_with_float32_slots(inner, trained) if is_ours else inner.build(
+                trained
+            )
+    averages = [average for average in ema.averages_of(inner) if average is not None]
+    sums = [total for part in ema.parts_of(inner) for total in keras_private.accumulators(part)]
+    apart = set(map(id, [*averages, *sums]))
+    narrow = [weight for weight in trained if formats.is_16_bit(weight.dtype)]
+    adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]
+    return {
+        "weights": bytes_of(model.weights),
+        "gradients": bytes_of(trained),
+        "masters": bytes_of(narrow if has_masters else (), "float32"),
+        "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.shape),
+        "ema": bytes_of(averages),
+        "accumulation": bytes_of(sums),
+        # Keras adds LoRA's product to the kernel, and the backward pass needs that sum.
+        "lora": sum(bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted),
+    }

@@ -1,0 +1,132 @@
+"""Finds the changes that training makes to weights and that rounding then takes away."""
+
+from collections.abc import Iterable, Iterator
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend, inspector
+from kerasmp.backend.interface import Variable
+from kerasmp.conversion import layer_paths, storage
+from kerasmp.diagnosis.findings import Finding
+from kerasmp.diagnosis.runs import WeightGradient
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+
+_SAMPLE = 2**16
+_NOTICEABLE, _MOST = 0.1, 0.5
+
+
+class LostUpdates:
+    """Notes how the weights are stored, so it must be made before they are seen as float32."""
+
+    def __init__(self, model: keras.Layer, layers: layer_paths.Layers) -> None:
+        self._layers = layers
+        self._optimizer = getattr(model, "optimizer", None)
+        self._stored = {id(weight): weight.dtype for weight in storage.narrow_weights(layers)}
+
+    def has_frozen(self) -> bool:
+        """Whether a frozen weight is stored in 16 bits."""
+        parameters = (w for x in self._layers.values() for w in keras_private.own_parameters(x))
+        return any(id(weight) in self._stored and not weight.trainable for weight in parameters)
+
+    def of_weights(self, gradients: Iterable[WeightGradient]) -> list[Finding]:
+        """Those of 16-bit weights under an optimizer that rounds to nearest."""
+        if self._optimizer is None or isinstance(self._optimizer, LossScaleOptimizer):
+            return []
+        peaks = dict[str, float]()
+        for grad in gradients:
+            peaks[grad.path] = max(peaks.get(grad.path, 0.0), grad.peak)
+        lost, sizes = dict[str, float](), dict[str, int]()
+        for path, weight, dtype in self._narrow():
+            if weight.trainable and (size := self._update_size(peaks.get(path))):
+                values = _sample(weight)
+                is_lost = (np.abs(values) + np.float32(size)).astype(dtype) == np.abs(values)
+                lost[path] = lost.get(path, 0) + int(is_lost.sum())
+                sizes[path] = sizes.get(path, 0) + len(values)
+        share = sum(lost.values()) / max(sum(sizes.values()), 1)
+        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        is_adam = bool(lost) and isinstance(inner, keras.optimizers.Adam)
+        if share < _NOTICEABLE and not is_adam:
+            return []
+        message = (
+            f"At a learning rate of {self._rate():.3g}, about {share:.0%} of the updates of the "
+            "16-bit weights round to nothing. "
+            + "Adam itself fails in 16 bits, at any rate. " * is_adam
+            + "Train with `kerasmp.wrap`, which keeps float32 masters, or with "
+            "`master_weights=False` rounds stochastically."
+        )
+        path = max(lost, key=lambda path: lost[path])
+        return [Finding("update_lost", path, None, message, is_adam or share > _MOST)]
+
+    def of_statistics(self) -> list[Finding]:
+        found = [
+            path
+            for path, weight, _ in self._narrow()
+            if any(weight is v for v in layer_paths.statistics_of(self._layers[path]))
+            and hasattr(self._layers[path], "momentum")
+        ]
+        message = (
+            f"The moving statistics of {validation.listed(dict.fromkeys(found))} are 16-bit, and "
+            "stop short of their true values. `kerasmp.convert` stores them in float32."
+        )
+        return [Finding("update_lost", path, None, message, False) for path in found[:1]]
+
+    def of_lora(self, narrow: Iterable[str], format: formats.Format) -> list[Finding]:
+        """Keras adds LoRA's product to the kernel and then rounds the sum."""
+        errors = {path: self._lora_error(self._layers[path], format) for path in narrow}
+        errors = {path: found for path, found in errors.items() if found[0] >= _NOTICEABLE}
+        if not errors:
+            return []
+        path = max(errors, key=lambda path: errors[path])
+        error, is_new = errors[path]
+        change = "The change that LoRA's first update makes" if is_new else "LoRA's change"
+        message = (
+            f"{change} is {error:.0%} off once it is added to the kernel in {format.name}"
+            + f", and noticeably so in {len(errors) - 1} more layers" * (len(errors) > 1)
+            + ". LoRA's own weights lose nothing, and the error shrinks as the change grows. A "
+            "higher learning rate or `lora_alpha` helps, or `keep_float32` for these layers."
+        )
+        return [Finding("update_lost", path, None, message, False)]
+
+    def _narrow(self) -> Iterator[tuple[str, Variable, str]]:
+        for path, layer in self._layers.items():
+            for weight in keras_private.own_weights(layer):
+                if id(weight) in self._stored:
+                    yield path, weight, self._stored[id(weight)]
+
+    def _rate(self) -> float:
+        return (
+            float(ops.convert_to_numpy(self._optimizer.learning_rate)) if self._optimizer else 0.0
+        )
+
+    def _update_size(self, peak_gradient: float | None) -> float:
+        """An adaptive rule moves each element by about the learning rate. 0 if it is unknown."""
+        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        if not isinstance(inner, keras.optimizers.SGD):
+            return self._rate()
+        return self._rate() * (peak_gradient or 0.0) / max(1 - inner.momentum, 1e-3)
+
+    def _lora_error(self, layer: keras.Layer, format: formats.Format) -> tuple[float, bool]:
+        """The relative error of its change, and whether that is still to come."""
+        if not getattr(layer, "lora_enabled", False):
+            return 0.0, False
+        base, *others = keras_private.own_weights(layer)
+        a, b = (_matrix(weight) for weight in others if weight.name.startswith("lora_"))
+        if is_new := not b.any():
+            b = np.resize(np.array([1, -1, -1], "float32"), b.shape) * self._update_size(None)
+        kernel = _sample(base)
+        change = (a[: len(kernel) // b.shape[1] + 1] @ b).ravel()[: len(kernel)]
+        change = change * np.float32(layer.lora_alpha / layer.lora_rank)
+        before, after = (x.astype(format.name).astype("float32") for x in (kernel, kernel + change))
+        size = np.linalg.norm(change)
+        return float(np.linalg.norm(after - before - change) / size) if size else 0.0, is_new
+
+
+def _sample(weight: Variable) -> np.ndarray:
+    return inspector.as_numpy(backend.read(weight)).ravel()[:_SAMPLE].astype("float32")
+
+
+def _matrix(weight: Variable) -> np.ndarray:
+    return inspector.as_numpy(backend.read(weight)).astype("float32").reshape(-1, weight.shape[-1])
