@@ -1,4 +1,8 @@
-"""Work on a large variable, a slice at a time, so that its float32 temporaries stay small."""
+"""Work on a large variable, a slice at a time, so that its float32 temporaries stay small.
+
+In the functions that a sweep runs, `x *= y` on a temporary is the same as `x = x * y`, but spares
+PyTorch an allocation. It must never be applied to an input or to the state.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +11,8 @@ from typing import Any, NamedTuple
 Tensor = Any
 
 
-def most_at_once(on_cpu: bool) -> int:
-    """In elements. On a CPU these stay in the cache; on an accelerator, starting a kernel costs."""
-    return 2**18 if on_cpu else 2**25
+# In elements. A CPU's slices stay in its cache; on an accelerator, starting a kernel costs.
+ACCELERATOR_SLICE = 2**25
 
 
 class Slice(NamedTuple):
@@ -56,10 +59,10 @@ class Slices(NamedTuple):
     whole: int
 
     @classmethod
-    def of(cls, size: int, unit: int, *, on_cpu: bool, row: int = 1) -> "Slices":
-        """With `row`, slices also hold whole rows of that length."""
+    def of(cls, size: int, unit: int, most: int, row: int = 1) -> "Slices":
+        """Slices of about `most` elements. With `row`, they also hold whole rows of that length."""
         step = math.lcm(unit, row)
-        most = max(most_at_once(on_cpu) // step, 1)
+        most = max(most // step, 1)
         if size <= most * step:
             return cls(size, unit, size, 1)
         # Without a rest, a compiler sees the work once.

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from kerasmp._internal import formats
-from kerasmp.backend.slicing import Slice, Slices, Tensor
+from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Tensor
+
+_CPU_SLICE = 2**17
 
 Result = tuple[list[Tensor], Tensor]  # The state, and the total.
 
@@ -50,12 +52,18 @@ class _Sweep:
         self._plan, self._inputs, self._settings = plan, inputs, settings
         self._row = math.prod(plan.shape[1:]) if isinstance(inputs[0], Rows) else 1
         self._slices = Slices.of(
-            math.prod(plan.shape), plan.unit, on_cpu=plan.on_cpu, row=max(self._row, 1)
+            math.prod(plan.shape),
+            plan.unit,
+            _CPU_SLICE if plan.on_cpu else ACCELERATOR_SLICE,
+            row=max(self._row, 1),
         )
 
     def over(self, state: Sequence[Tensor], total: Tensor) -> Result:
         plan, slices = self._plan, self._slices
-        if slices.length == slices.size or not plan.may_slice:
+        # XLA fuses elementwise work on float32 without copies, and faster than in a loop.
+        dtypes = {"rows" if isinstance(x, Rows) else x.dtype.name for x in (*self._inputs, *state)}
+        fuses = plan.unit == 1 and dtypes == {"float32"}
+        if slices.length == slices.size or fuses or not plan.may_slice:
             inputs = [
                 _dense(x, 0, plan.shape[0]) if isinstance(x, Rows) else x for x in self._inputs
             ]

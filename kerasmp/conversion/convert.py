@@ -68,18 +68,20 @@ def convert(
     layers, is_pure = assignment.layers, formats.is_16_bit(policy.variable_dtype)
     kept = layer_paths.matching(layers, keep_float32)
     dtypes = {id(weight): (weight, "float32") for weight in storage.narrow_weights(layers)}
-    survey = None
+    survey, narrows = None, is_pure or cast_frozen
     with assignment.undone_on_error():
-        with storage.as_float32(layers, copied=sandbox.has_own_step and policy.name != "float32"):
+        # A model's own step needs its weights' gradients.
+        copied = sandbox.has_own_step and policy.name != "float32"
+        with storage.as_float32(layers, copied=copied, lean=narrows):
             assignment.set_float32()
             if policy.name != "float32":
                 survey = probes.survey(sandbox, layers, batch)
-                if is_pure or cast_frozen:
+                if narrows:
                     assignment.tied = narrowing.tied_embeddings(
                         layers, survey.flow, frozen_only=not is_pure
                     )
                 set_mixed(assignment, formats.mixed_policy(policy.name), survey, kept)
-                if is_pure or cast_frozen:
+                if narrows:
                     chosen = narrowing.choose(assignment, survey.probes, frozen_only=not is_pure)
                     dtypes |= {id(weight): (weight, dtype) for weight, dtype in chosen}
         storage.require_fit(layers, list(dtypes.values()))

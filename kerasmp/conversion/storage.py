@@ -30,10 +30,11 @@ def narrow_weights(layers: layer_paths.Layers) -> list[Variable]:
 
 
 @contextlib.contextmanager
-def as_float32(layers: layer_paths.Layers, *, copied: bool) -> Iterator[None]:
+def as_float32(layers: layer_paths.Layers, *, copied: bool, lean: bool = False) -> Iterator[None]:
     """Inside, the model has float32 weights, and mixed policies in place of pure ones.
 
-    Unless they are `copied`, weights are only cast as they are read, and have no gradients.
+    Unless they are `copied`, weights are only cast as they are read. Then none has a gradient, or
+    PyTorch would keep each cast for it; `lean` asks for that in a float32 model too.
     """
 
     def restore(layer: keras.Layer, stand_in: Any, pure: Any) -> None:
@@ -44,10 +45,15 @@ def as_float32(layers: layer_paths.Layers, *, copied: bool) -> Iterator[None]:
         return ops.cast(ops.stop_gradient(value), "float32")
 
     with contextlib.ExitStack() as stack:
-        for weight in narrow_weights(layers):
-            if copied:
+        narrow = narrow_weights(layers)
+        if copied:
+            for weight in narrow:
                 stack.callback(backend.retype(weight, widened(backend.read(weight))))
-            else:
+        elif narrow or lean:
+            own = (w for layer in layers.values() for w in keras_private.own_weights(layer))
+            for weight in {
+                id(w): w for w in (*narrow, *(w for w in own if w.dtype == "float32"))
+            }.values():
                 stack.enter_context(keras_private.read_as_float32(weight, widened))
         for layer in layers.values():
             if formats.is_16_bit(layer.variable_dtype):

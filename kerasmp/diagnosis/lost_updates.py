@@ -53,7 +53,8 @@ class LostUpdates:
         message = (
             f"At a learning rate of {self._rate():.3g}, about {share:.0%} of the updates of the "
             "16-bit weights round to nothing. "
-            + "Adam itself fails in 16 bits, at any rate. " * is_adam
+            + "Adam itself fails in 16 bits, at any rate. "
+            * is_adam
             + "Train with `kerasmp.wrap`, which keeps float32 masters, or with "
             "`master_weights=False` rounds stochastically."
         )

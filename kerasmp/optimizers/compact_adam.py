@@ -141,20 +141,30 @@ def _in_16_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[
 
 def _in_8_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
     codes, scales, *peaks = piece.slots
-    shape, grad = tuple(codes.shape), block_codes.in_blocks(piece.grad)
-    direction, root = block_codes.unpack(block_codes.in_blocks(codes), scales)
-    m, v = sliced_rules.moments(
-        grad, grad * grad, direction * (root + settings.epsilon), root * root, settings
-    )
-    root = ops.sqrt(v)
-    direction = m / (root + settings.epsilon)
+    shape = tuple(codes.shape)
+    direction, root = _moved(piece.grad, codes, scales, settings)
     codes, scales = block_codes.pack(direction, root, block_codes.in_blocks(piece.noise()))
+    change, root = (block_codes.out_of_blocks(x, shape) for x in (direction, root))
+    change *= settings.size
     if peaks:
-        m, v = (block_codes.out_of_blocks(x, shape) for x in (m, v))
-        peak = ops.maximum(_unpacked_square(peaks[0]), v)
-        direction, peaks = m / (ops.sqrt(peak) + settings.epsilon), [_packed_root(peak, piece)]
-    change = block_codes.out_of_blocks(direction, shape) * settings.size
+        peak = ops.maximum(packing.unpack(peaks[0], signed=False), root)
+        change *= (root + settings.epsilon) / (peak + settings.epsilon)
+        peaks = [_packed_root(peak * peak, piece)]
     return change, [block_codes.out_of_blocks(codes, shape), scales, *peaks]
+
+
+def _moved(
+    grad: Tensor, codes: Tensor, scales: Tensor, settings: AdamSettings
+) -> tuple[Tensor, Tensor]:
+    """Adam's new direction, and the root of its new second moment."""
+    grad = block_codes.in_blocks(grad)
+    m, v = block_codes.unpack(block_codes.in_blocks(codes), scales)
+    m *= v + settings.epsilon
+    v *= v
+    m, v = sliced_rules.moments(grad, grad * grad, m, v, settings)
+    root = ops.sqrt(v)
+    m /= root + settings.epsilon
+    return m, root
 
 
 def _unpacked_square(root: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class InnerUpdate:
             index not in masters.narrow and math.prod(variable.shape) < backend.fused_below
             for index, variable in enumerate(masters.variables)
         ]
+        self._has_large = any(math.prod(v.shape) >= gradients.LARGE for v in masters.variables)
         self._slots = functools.cache(lambda i: keras_private.slots_of(inner, masters.targets[i]))
 
     def rows_touched(self, grads: CheckedGradients) -> Rows:
@@ -122,7 +123,9 @@ class InnerUpdate:
                 sliced_rules.require_rule(inner)
             return False
         is_stock = keras_private.public_class(inner) in (Adam, AdamW, SGD)
-        return has_kernel(inner) or bool(masters.narrow) or not is_stock
+        # Without kernels, XLA fuses Keras's own code, but not so well on large variables.
+        is_better = has_kernel(inner) if backend.fused_below else self._has_large
+        return is_better or bool(masters.narrow) or not is_stock
 
     def _is_local(self, grad: Gradient) -> bool:
         """Whether only a sparse gradient's own rows move. Most rules move every row."""

@@ -21,25 +21,31 @@ def seed(step: Tensor, index: int) -> Tensor:
 
 def places(shape: tuple[int, ...], start: Tensor | int = 0) -> Tensor:
     """Numbers the elements of that shape, from `start`."""
-    return ops.reshape(ops.arange(math.prod(shape), dtype="int32") + start, shape)
+    numbers = ops.arange(math.prod(shape), dtype="int32")
+    numbers += start
+    return ops.reshape(numbers, shape)
 
 
 def noise(places: Tensor, seed: Tensor) -> Tensor:
     """32 random bits for each place: a hash of it and the seed."""
-    x = places * 0x2545F491 + seed * 0x3C6EF35F
-    x = (x ^ (right_shift(x, 16) & 0xFFFF)) * 0x45D9F3B
-    x = (x ^ (right_shift(x, 16) & 0xFFFF)) * 0x45D9F3B
-    return x ^ (right_shift(x, 16) & 0xFFFF)
+    x = places * 0x2545F491
+    x += seed * 0x3C6EF35F
+    for _ in range(2):
+        x ^= right_shift(x, 16)
+        x *= 0x45D9F3B
+    return x
 
 
-def to_integer(x: Tensor, noise: Tensor, bits: int = 16) -> Tensor:
-    """Rounds float32 to a whole number, by the low `bits` of the noise. `x` must be below
-    `2**(24 - bits)`, or adding the noise would itself round.
+def fractions(noise: Tensor, bits: int = 16) -> Tensor:
+    """The low `bits` of the noise, as numbers from 0 to below 1. Adding them and taking the floor
+    rounds a number that is below `2**(24 - bits)`; for a larger one, the sum would itself round.
 
-    >>> [float(n) for n in to_integer(ops.array([2.25, 2.25]), ops.array([0x4000, 0xC000]))]
+    >>> [float(n) for n in ops.floor(2.25 + fractions(ops.array([0x4000, 0xC000])))]
     [2.0, 3.0]
     """
-    return ops.floor(x + ops.cast(noise & (2**bits - 1), "float32") * 2.0**-bits)
+    x = ops.cast(noise & (2**bits - 1), "float32")
+    x *= 2.0**-bits
+    return x
 
 
 def to_16_bits(x: Tensor, dtype: str, noise: Tensor) -> Tensor:
@@ -47,10 +53,16 @@ def to_16_bits(x: Tensor, dtype: str, noise: Tensor) -> Tensor:
     is too large becomes the largest."""
     format = formats.FORMATS[formats.dtype_name(dtype)]
     x = backend.clip(x, -format.largest, format.largest)
+    if format is formats.BFLOAT16:  # It is the upper half of a float32.
+        bits = backend.bitcast(x, "int32")
+        bits += noise & 0xFFFF
+        bits &= -(2**16)
+        return ops.cast(backend.bitcast(bits, "float32"), format.name)
     power = backend.bitcast(backend.bitcast(x, "int32") & 0x7F800000, "float32")
     spacing = backend.clip(power * format.epsilon, format.smallest, format.largest)
-    lost_bits = round(math.log2(format.epsilon / formats.FLOAT32.epsilon))
-    return ops.cast(to_integer(x / spacing, noise, lost_bits) * spacing, format.name)
+    x /= spacing
+    x += fractions(noise, 13)
+    return ops.cast(ops.floor(x) * spacing, format.name)
 
 
 def whole_to_16_bits(x: Tensor, dtype: str, seed: Tensor) -> Tensor:

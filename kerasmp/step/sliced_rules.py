@@ -79,7 +79,12 @@ def moments(
     grad: Tensor, square: Tensor, m: Tensor, v: Tensor, settings: AdamSettings
 ) -> tuple[Tensor, Tensor]:
     """The moving averages of the gradient and of its square."""
-    return m + (grad - m) * settings.share_1, v + (square - v) * settings.share_2
+    new_m, new_v = grad - m, square - v
+    new_m *= settings.share_1
+    new_m += m
+    new_v *= settings.share_2
+    new_v += v
+    return new_m, new_v
 
 
 def adam_pass(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:

@@ -44,6 +44,10 @@ RECIPES = {
         lambda: kerasmp.wrap(Adam(0.01, gradient_accumulation_steps=3), loss_scale="logmax"),
     ),
     "compact": ("bfloat16", lambda: kerasmp.wrap("compact_adam", on_nonfinite="zero")),
+    "compact in 8 bits": (
+        "bfloat16",
+        lambda: kerasmp.wrap(kerasmp.CompactAdam(bits=8), master_weights=False),
+    ),
     "adafactor": ("mixed_float16", lambda: kerasmp.wrap("bs_adafactor", loss_scale=64)),
 }
 
@@ -75,7 +79,7 @@ def restore(make, kind, path):
 def test_a_resumed_run_follows_the_uninterrupted_one_exactly(recipe, kind, tmp_path):
     policy, optimizer = RECIPES[recipe]
     kerasmp.set_global_policy(policy)
-    make = lambda: mlp(optimizer(), width=2048 if recipe == "compact" else 8)  # noqa: E731
+    make = lambda: mlp(optimizer(), width=2048 if "compact" in recipe else 8)  # noqa: E731
     model = make()
     fit(model, *regression())
     resumed = restore(make, kind, save(model, kind, tmp_path))

@@ -19,6 +19,7 @@ RECIPES = {
         64,
     ),
     "compact": ("float32", lambda: kerasmp.CompactAdam(0.002), "logmax"),
+    "compact in 8 bits": ("float32", lambda: kerasmp.CompactAdam(0.0002, bits=8), 64),
     "adafactor": ("float32", lambda: kerasmp.HybridAdafactor(0.002), "dynamic"),
 }
 BAD_LOSS, OVERFLOW = 2, 4
@@ -28,7 +29,7 @@ def make(name):
     policy, inner, loss_scale = RECIPES[name]
     keras.utils.set_random_seed(0)
     with kerasmp.Policy(policy).scope():
-        hidden = keras.layers.Dense(2048 if name == "compact" else 8, "tanh", name="hidden")
+        hidden = keras.layers.Dense(2048 if "compact" in name else 8, "tanh", name="hidden")
         model = keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(1, name="out")])
         model.compile(kerasmp.wrap(inner(), loss_scale=loss_scale), "mae")
     return model
@@ -55,7 +56,7 @@ def train(model, rows=slice(None), log_dir=None):
 
 def assert_as_on_one_device(name, result, expected):
     assert result["skipped"] == [step in (BAD_LOSS, OVERFLOW) for step in range(8)]
-    tolerance = 2e-3 if name in ("masters, ema, window", "compact") else 2e-5
+    tolerance = 2e-3 if "masters" in name or "compact" in name else 2e-5
     for key, value in expected.items():
         np.testing.assert_allclose(
             result[key], value, tolerance, tolerance, err_msg=f"{name}: {key}"

@@ -21,6 +21,7 @@ RECIPES = {
         "logmax",
     ),
     "v1_compact": ("mixed_bfloat16", kerasmp.CompactAdam, 4),
+    "v1_8bit": ("bfloat16", lambda: kerasmp.CompactAdam(bits=8), 1),
 }
 
 
@@ -29,8 +30,8 @@ def build(name, stock):
     with kerasmp.Policy(policy).scope():
         if stock:
             return mlp(keras.optimizers.LossScaleOptimizer(inner(), 64.0, 5))
-        optimizer = kerasmp.wrap(inner(), loss_scale=loss_scale)
-        if name != "v1_compact":
+        optimizer = kerasmp.wrap(inner(), loss_scale=loss_scale, master_weights=name != "v1_8bit")
+        if name not in ("v1_compact", "v1_8bit"):
             return mlp(optimizer)
         dense = keras.layers.Dense(2048, use_bias=False)
         model = keras.Sequential([keras.Input((4,)), dense])

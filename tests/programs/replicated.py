@@ -29,6 +29,9 @@ RECIPES = {
         O.SGD(0.3, use_ema=True, gradient_accumulation_steps=2), loss_scale=64
     ),
     "compact": lambda: kerasmp.wrap(kerasmp.CompactAdam(0.01, global_clipnorm=0.2)),
+    "compact, no masters": lambda: kerasmp.wrap(
+        kerasmp.CompactAdam(0.01, bits=8), master_weights=False, loss_scale=64
+    ),
     "adafactor": lambda: kerasmp.wrap("bs_adafactor"),
     "zero": lambda: kerasmp.wrap(O.SGD(0.3, clipvalue=5.0), on_nonfinite="zero"),
 }
@@ -42,7 +45,7 @@ def train(strategy, name, folder):
     rng = np.random.default_rng(0)
     dtype = "float16" if "masters" in name else "float32"
     with strategy.scope():
-        shapes = [(2048 if name == "compact" else 12, 4), (4, 2), (2,)]
+        shapes = [(2048 if "compact" in name else 12, 4), (4, 2), (2,)]
         weights = [keras.Variable(rng.normal(size=s).astype(dtype), name="w") for s in shapes]
         weights[1].constraint = keras.constraints.MaxNorm(1.5)
         optimizer = RECIPES[name]()

@@ -71,7 +71,7 @@ def _in_pieces(tensors: list[Any], others: list[Any]) -> tuple[list[Any], list[A
 
     A large temporary copy would raise the peak of memory, and on a CPU cost more than the update.
     """
-    weights, most = tensors[0], slicing.most_at_once(tensors[0][0].is_cpu)
+    weights, most = tensors[0], _most_at_once(tensors[0][0])
     if max(map(torch.numel, weights)) <= most:
         return tensors, others
     cut = [[tensor.reshape(-1).split(most) for tensor in column] for column in tensors]
@@ -94,10 +94,14 @@ def _multiplied(
 
 
 def _parts(tensors: Sequence[torch.Tensor]) -> Iterator[slice]:
-    most = slicing.most_at_once(tensors[0].is_cpu)
+    most = _most_at_once(tensors[0])
     start = size = 0
     for stop, tensor in enumerate(tensors, 1):
         size += tensor.numel()
         if size >= most or stop == len(tensors):
             yield slice(start, stop)
             start, size = stop, 0
+
+
+def _most_at_once(tensor: torch.Tensor) -> int:
+    return 2**18 if tensor.is_cpu else slicing.ACCELERATOR_SLICE

@@ -6,13 +6,18 @@ from collections.abc import Sequence
 
 import torch
 
-from kerasmp.backend.slicing import Slice, Slices, Sweep
+from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Sweep
 
+_CPU_SLICE = 2**19  # More than for XLA, since Python starts each op.
 _compiled = functools.cache(lambda function: torch.compile(function, dynamic=True))
 
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
-    slices = Slices.of(math.prod(sweep.shape), sweep.unit, on_cpu=sweep.inputs[0].is_cpu)
+    slices = Slices.of(
+        math.prod(sweep.shape),
+        sweep.unit,
+        _CPU_SLICE if sweep.inputs[0].is_cpu else ACCELERATOR_SLICE,
+    )
     function = _compiled(sweep.function) if sweep.jit_compile is True else sweep.function
     flat = [x.reshape(-1) for x in sweep.inputs], [x.view(-1) for x in state]
     total = sweep.total

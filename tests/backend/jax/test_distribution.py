@@ -34,7 +34,15 @@ def test_four_devices_match_one_and_state_is_sharded_as_its_variable_is(make, na
         alike = [v.value.sharding for v in state if v.shape == weight.shape]
         assert weight.value.sharding.is_fully_replicated == (make is not model_parallel)
         assert all(s.is_equivalent_to(weight.value.sharding, weight.ndim) for s in alike)
-        assert len(alike) >= (4 if "masters" in name else 0 if name == "adafactor" else 2)
+        assert len(alike) >= (
+            4
+            if "masters" in name
+            else 0
+            if name == "adafactor"
+            else 1
+            if "8 bits" in name and weight.ndim > 1
+            else 2
+        )
 
 
 def test_a_sharded_run_resumes_on_one_device(selecting, tmp_path):

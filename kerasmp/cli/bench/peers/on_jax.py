@@ -60,8 +60,15 @@ class Jax(Framework):
         optimizer, weights = model.optimizer, model.trainable_variables
         optimizer.build(weights)
         state, values = ([v.value for v in group] for group in (optimizer.variables, weights))
-        step = jax.jit(optimizer.stateless_apply, donate_argnums=(0, 2), keep_unused=True)
-        held = step.lower(state, values, values).compile().memory_analysis()
+
+        def step(values: Any, state: Any, grads: Any) -> Any:
+            with keras.StatelessScope(list(zip(optimizer.variables, state, strict=True))):
+                optimizer.scale_loss(1.0)
+            return optimizer.stateless_apply(state, grads, values)
+
+        # In the order of the results, as in `fit`: JAX pairs donated buffers by their order.
+        program = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
+        held = program.lower(values, state, values).compile().memory_analysis()
         frozen = sum(variable.value.nbytes for variable in model.non_trainable_variables)
         new = held.output_size_in_bytes - held.alias_size_in_bytes
         return frozen + held.argument_size_in_bytes + new + held.temp_size_in_bytes

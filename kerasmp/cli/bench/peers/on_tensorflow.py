@@ -9,8 +9,8 @@ from typing import Any, ClassVar, final
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.xla.service import hlo_pb2
 
-from kerasmp.backend import hardware
 from kerasmp.backend.tensorflow.programs import graph_of
 from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender
@@ -77,14 +77,18 @@ class TensorFlow(Framework):
         return Contender(lambda: _finished(model.train_function(batches)))
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
-        """TensorFlow does not tell a program's memory, so this runs it and takes the real peak."""
         optimizer, weights = model.optimizer, model.trainable_variables
         optimizer.build(weights)
+
+        def step(grads: list[tf.Tensor]) -> None:
+            optimizer.scale_loss(1.0)
+            optimizer.apply(grads, weights)
+
         grads = [tf.ones(weight.shape, weight.dtype) for weight in weights]
-        step = graph_of(lambda grads: optimizer.apply(grads, weights), xla=True)
-        for _ in range(3):
-            step(grads)
-        return hardware.peak_bytes()
+        compiled = graph_of(step, xla=True).experimental_get_compiler_ir(grads)
+        program = hlo_pb2.HloProto.FromString(compiled("optimized_hlo_proto_serialized"))
+        frozen = sum(variable.numpy().nbytes for variable in model.non_trainable_variables)
+        return frozen + sum(each.size for each in program.buffer_assignment.buffer_allocations)
 
 
 def _lean(step: Callable[[], Any], xla: bool) -> Callable[[], Any]:
