@@ -7,6 +7,8 @@ from kerasmp.callbacks.logger import LossScaleLogger
 from kerasmp.callbacks.nonfinite_error import NonFiniteError
 from kerasmp.conversion.convert import convert
 from kerasmp.conversion.summary import Summary, summary
+from kerasmp.diagnosis.compare import compare
+from kerasmp.diagnosis.comparison import Comparison
 from kerasmp.diagnosis.diagnose import diagnose
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
@@ -21,6 +23,7 @@ from kerasmp.scalers.rules import DynamicScaler, LogMaxScaler, StaticScaler
 
 __all__ = [
     "CompactAdam",
+    "Comparison",
     "DynamicScaler",
     "Finding",
     "Float32Regularizer",
@@ -38,6 +41,7 @@ __all__ = [
     "Stats",
     "Summary",
     "bfloat16_scope",
+    "compare",
     "convert",
     "diagnose",
     "get_optimizer",

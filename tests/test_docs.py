@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from unittest import mock
 
 import nbclient
 import nbformat
@@ -12,6 +13,8 @@ from tests.helpers import BACKEND, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# The warnings are KerasHub's own.
+WITH_HUB = pytest.mark.download, pytest.mark.filterwarnings("ignore::UserWarning:keras")
 
 
 def examples(page):
@@ -21,7 +24,12 @@ def examples(page):
     return [e for e, need in zip(found, needs, strict=True) if not need or need[1] == BACKEND]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def marked(paths):
+    return [pytest.param(p, id=p.name, marks=WITH_HUB if "hub" in p.name else ()) for p in paths]
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
+@pytest.mark.parametrize("page", marked(filter(examples, PAGES)))
 def test_a_pages_examples_run_in_order(page, strategy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # On CPUs, TensorFlow confuses the collectives of two such strategies in one process.
@@ -42,13 +50,39 @@ def test_links_lead_to_files_and_the_api_page_has_every_export():
 
 @pytest.mark.process
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", marked(NOTEBOOKS))
 def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
     notebook = nbformat.read(path, 4)
     assert notebook.cells[1].source == nbformat.read(NOTEBOOKS[0], 4).cells[1].source
     for cell in notebook.cells:
         cell.source = cell.source.replace('bench("--suite", "step")', 'bench("--quick")')
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
     nbformat.write(notebook, tmp_path / path.name)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("files", "wanted"),
+    [
+        (["_kerasmp_command.py"], "[demo]"),
+        (["work/clone/_kerasmp_command.py"], "/work/clone[demo]"),
+        (["work/kerasmp-0.1.0-py3-none-any.whl"], "/work/kerasmp-0.1.0-py3-none-any.whl[demo]"),
+        (["work/kerasmp-main.zip"], "/work/kerasmp-main.zip[demo]"),
+        (["work/other.zip"], None),
+    ],
+)
+def test_the_install_cell_finds_kerasmp_or_says_what_to_do(
+    files, wanted, tmp_path, monkeypatch, capsys
+):
+    for path in (tmp_path / name for name in ["work/notebook.ipynb", *files]):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("KERAS_BACKEND", BACKEND)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda **_: [])
+    with mock.patch("subprocess.run", return_value=mock.Mock(returncode=0)) as pip:
+        exec(nbformat.read(NOTEBOOKS[0], 4).cells[1].source, {})
+    assert [call.args[0][-1] for call in pip.mock_calls] == [f"{tmp_path}{wanted}"] * bool(wanted)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("Installed" if wanted else "Upload")

@@ -1,6 +1,7 @@
 """Every use of a private name of Keras that is the same on all backends."""
 
 import contextlib
+import copy
 import inspect
 import re
 import sys
@@ -169,6 +170,18 @@ def variable_key(variable: Any) -> Any:
 
 def built_on(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
+
+
+def unbuilt_like(optimizer: Optimizer) -> Optimizer:
+    """A new optimizer with the same settings. A learning rate that is code is shared."""
+    with patched(
+        optimizer, **{"_learning_rate": 0.0} if (schedule := schedule_of(optimizer)) else {}
+    ):
+        config = optimizer.get_config()
+    new = type(optimizer).from_config(config | ({"learning_rate": schedule} if schedule else {}))
+    excluded = {k: v for k, v in vars(optimizer).items() if k.startswith("_exclude_from_weight")}
+    vars(new).update({name: copy.copy(value) for name, value in excluded.items()})
+    return new
 
 
 def repoint(optimizer: Optimizer, old: Any, new: Any) -> None:
@@ -349,6 +362,23 @@ def own_attributes(layer: keras.Layer) -> dict[str, Any]:
     own = dict(vars(layer))
     own = own.pop("_modules", {}) | own  # PyTorch keeps the attributes that are layers there.
     return {name: value for name, value in own.items() if not name.startswith(books)}
+
+
+@contextlib.contextmanager
+def scratch_attributes(layer: keras.Layer) -> Iterator[None]:
+    """Afterwards, the layer has the attributes that it had before, and TensorFlow tracks those."""
+    own = vars(layer)
+    before = dict(own)
+    own.update(
+        {name: copy.copy(value) for name, value in own.items() if name.startswith("_self_unc")}
+    )
+    if "_compile_config" in own:
+        own["_compile_config"] = type(own["_compile_config"])(**own["_compile_config"].config)
+    try:
+        yield
+    finally:
+        own.clear()
+        own.update(before)
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:

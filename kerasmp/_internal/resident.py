@@ -1,6 +1,7 @@
 """A process's real peak of memory, as Linux counts it. Other systems do not tell."""
 
 import contextlib
+import ctypes
 import re
 from pathlib import Path
 
@@ -11,3 +12,13 @@ def peak_bytes(process: int | str = "self") -> int | None:
         if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text()):
             return int(found[1]) * 1024
     return None
+
+
+def reset_peak() -> bool:
+    """Gives freed memory back to the system, and lowers the peak to what is left. False if not."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+        return True
+    return False

@@ -45,3 +45,15 @@ def as_html(
         '<table class="tex2jax_ignore mathjax_ignore" style="border-collapse:collapse">'
         f"<thead>{line(header, 'th', False)}</thead><tbody>{body}</tbody></table>"
     )
+
+
+def as_page(title: str, body: str) -> str:
+    """A page that needs no other file. `body` is already HTML."""
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f"<title>{html.escape(title)}</title><style>"
+        "body{font:15px/1.45 system-ui,sans-serif;margin:2em}li,p{max-width:60em;margin:.6em 0}"
+        "pre{background:#8881;padding:1em;overflow:auto}table{font-size:13px;white-space:nowrap}"
+        f"</style></head><body><h2>{html.escape(title)}</h2>{body}</body></html>\n"
+    )

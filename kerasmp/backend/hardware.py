@@ -1,9 +1,9 @@
-"""Which 16-bit format this machine does natively, and how much of its memory is used."""
+"""Which 16-bit format this machine does natively."""
 
 import functools
 import warnings
 
-from kerasmp._internal import cpu, resident
+from kerasmp._internal import cpu
 from kerasmp.backend import backend
 
 
@@ -29,11 +29,6 @@ def fastest_policy() -> tuple[str, str]:
 
 def has_bfloat16() -> bool:
     return fastest_policy()[0] == "mixed_bfloat16"
-
-
-def peak_bytes() -> int | None:
-    """The device's peak on an accelerator, and the process's on a CPU. None if it is not known."""
-    return backend.accelerator_peak_bytes() if backend.accelerators() else resident.peak_bytes()
 
 
 @functools.cache

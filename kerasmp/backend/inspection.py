@@ -75,6 +75,10 @@ class Inspector(abc.ABC):
         """Inside, the framework's own generator starts from `seed`, and 16-bit random numbers are
         float32 ones, rounded. Afterwards the generator is as it was."""
 
+    def seeded(self, seed: int) -> Context:
+        """As much of `drawing` as does not slow a step down."""
+        return self.drawing(seed)
+
     @abc.abstractmethod
     def exact_float32(self) -> Context:
         """Turns off TF32, which has no more digits than float16."""

@@ -4,6 +4,7 @@ A method's body is what most backends do. Variables are Keras's, or on TensorFlo
 """
 
 import abc
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -247,6 +248,10 @@ class Backend(abc.ABC):
         optimizers' variables, and may raise."""
         return edit(result)
 
+    def endless(self, batches: Sequence[Any]) -> Any:
+        """Data for `fit` that goes through these batches again and again."""
+        return (batch for batch in itertools.cycle(batches))
+
     def feed(self, model: keras.Model) -> Feed:
         return Feed(model)
 
@@ -259,6 +264,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def accelerator_peak_bytes(self) -> int | None:
         """The most that has been allocated on the first of `accelerators`, if it keeps count."""
+
+    def reset_accelerator_peak(self) -> bool:
+        """False where that cannot be done."""
+        return False
 
     def event_file(self, folder: str) -> event_files.EventFile:
         return event_files.TensorBoardEventFile(folder)

@@ -17,8 +17,8 @@ from kerasmp.callbacks.nonfinite_error import explain
 from kerasmp.callbacks.rescue import Record, Rescue
 from kerasmp.callbacks.rollback import Rollback
 from kerasmp.callbacks.train_function_hook import Listener, TrainFunctionHook
-from kerasmp.conversion import batches
-from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion import batches, layer_paths
+from kerasmp.conversion.assignment import require_convertible
 from kerasmp.scalers.base import LossScaler
 
 # The host holds on to the batches between two looks at the device.
@@ -98,7 +98,7 @@ class NumericsGuard(keras.callbacks.Callback):
         if not self._rollback or (self._rollback.model, self._rollback.scalers) != (model, scalers):
             self._rollback, self._feed = Rollback(model, scalers), backend.feed(model)
         if self._cures or self._check_every:
-            Assignment(model)  # It refuses a model whose policies cannot change.
+            require_convertible(layer_paths.of(model))
             if not self._rollback.logs[0].replicas.is_one_process:
                 raise ValueError(
                     "`cure` and `check_every` need a single process, since each of several would "

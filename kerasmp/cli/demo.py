@@ -1,18 +1,37 @@
-"""Trains on handwritten digits in float32 and in mixed precision, side by side."""
+"""Trains on handwritten digits in float32, stock mixed precision and kerasmp.
 
+Each trains twice: undisturbed, and with a fault that the demo plants.
+"""
+
+import statistics
 import time
-from typing import Any
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 from absl import flags
 
 from kerasmp._internal import files, plotting, tables, validation
-from kerasmp.callbacks.logger import LossScaleLogger
+from kerasmp.backend import hardware
+from kerasmp.callbacks.guard import NumericsGuard
 from kerasmp.cli import digits
 from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import NAMES, Policy
 
 ARGUMENTS = ()
+
+_BATCH, _STEPS_AN_EPOCH = 64, 21
+_GROWTH = 2**17
+
+
+class _Run(NamedTuple):
+    """What one training gave."""
+
+    accuracy: list[float]  # On the test images, after each epoch.
+    updates: int
+    seconds: float  # Of a step.
+    cures: list[int]  # Their steps.
 
 
 def define(values: flags.FlagValues) -> None:
@@ -23,41 +42,131 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> int:
     epochs = validation.count("epochs", values.epochs)
-    policy = Policy(validation.one_of("policy", values.policy, NAMES))
-    data = digits.load()
+    policy = Policy(validation.one_of("policy", values.policy, NAMES)).name
+    data, steps = digits.load(), epochs * _STEPS_AN_EPOCH
     plotting.require("`kerasmp demo`")
-    with files.replacing(values.plot) as draft:
+    contenders = {
+        "float32": ("float32", False),
+        f"{policy}, stock Keras": (policy, False),
+        f"{policy}, kerasmp": (policy, True),
+    }
+    fault_at = steps // 5
+    with files.replacing(values.plot) as draft, warnings.catch_warnings():
         plotting.require_format(draft)
-        logger = LossScaleLogger()
-        plain = _train(Policy("float32"), data, epochs, None)
-        mixed = _train(policy, data, epochs, logger)
-        logger.plot().savefig(draft, dpi=110)
-    skipped = f"{int(policy.scaler.skipped_steps)} of {int(policy.scaler.steps)}"
-    rows = [["float32", *plain, "-"], [f"{policy.name} (kerasmp)", *mixed, skipped]]
-    header = ["Policy", "Test accuracy", "Time", "Skipped steps"]
-    print(f"\n{tables.as_text(header, rows, right=(1, 2, 3))}\n")
-    print(f"The loss scale and the gradient norm are plotted in {values.plot}.")
+        warnings.filterwarnings("ignore", "This CPU emulates")  # The last lines say so.
+        print("A healthy run.")
+        healthy = {name: _train(name, *how, data, epochs, None) for name, how in contenders.items()}
+        print(
+            f"\nThe same with a PLANTED FAULT: at step {fault_at}, the weights of the layer 'wide' "
+            f"grow {_GROWTH:,}-fold.\nThe norm behind it hides that from float32, as in many "
+            "pretrained models."
+        )
+        faulty = {
+            name: _train(name, *how, data, epochs, fault_at) for name, how in contenders.items()
+        }
+        _figure(healthy, faulty, fault_at).savefig(draft, dpi=110)
+
+    header = ["", "Healthy: accuracy", "Step", "With the fault: accuracy", "Updates"]
+    rows = [
+        [
+            name,
+            f"{good.accuracy[-1]:.1%}",
+            f"{good.seconds * 1e3:.1f} ms",
+            f"{faulty[name].accuracy[-1]:.1%}",
+            f"{faulty[name].updates} of {steps}",
+        ]
+        for name, good in healthy.items()
+    ]
+    print(f"\n{tables.as_text(header, rows, right=range(1, 5))}\n")
+    print(f"{hardware.fastest_policy()[1]} 16 bits are faster only on hardware that")
+    print("does them, and in a larger model: `kerasmp compare` measures your own.")
+    print(f"The runs are plotted in {values.plot}.")
     return 0
 
 
 def _train(
-    policy: Policy, data: tuple[digits.Split, ...], epochs: int, logger: LossScaleLogger | None
-) -> list[str]:
+    name: str,
+    policy: str,
+    is_ours: bool,
+    data: Sequence[digits.Split],
+    epochs: int,
+    fault_at: int | None,
+) -> _Run:
     keras.utils.set_random_seed(0)
-    with policy.scope():
-        hidden = [keras.layers.Dense(128, "relu") for _ in range(2)]
-        head = keras.layers.Dense(10, "softmax", dtype="float32")
-        model = keras.Sequential([keras.Input((64,)), *hidden, head])
-        adam = keras.optimizers.Adam(2e-3, global_clipnorm=1.0)
-        loss = "sparse_categorical_crossentropy"
-        model.compile(wrap(adam) if logger else adam, loss, metrics=["accuracy"])
+    with Policy(policy).scope():
+        wide, norm = (
+            keras.layers.Dense(128, name="wide"),
+            keras.layers.LayerNormalization(name="norm"),
+        )
+        rest = keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax", dtype="float32")
+        model = keras.Sequential([keras.Input((64,)), wide, norm, *rest])
+        adam = keras.optimizers.Adam(2e-3)
+        # Under mixed_float16, `compile` gives a bare optimizer Keras's own loss scaling.
+        model.compile(
+            wrap(adam) if is_ours else adam, "sparse_categorical_crossentropy", metrics=["accuracy"]
+        )
+    watcher, guard = _Watcher(name, fault_at), NumericsGuard(cure=True)
+    history = model.fit(
+        *data[0],
+        batch_size=_BATCH,
+        epochs=epochs,
+        validation_data=data[1],
+        validation_batch_size=len(data[1][0]),
+        callbacks=[watcher, guard] if is_ours else [watcher],
+        verbose=0,
+    ).history
+    print()
+    cures = [incident.step for incident in guard.incidents if incident.kind == "precision"]
+    return _Run(
+        history["val_accuracy"],
+        int(adam.iterations.numpy()),
+        statistics.median(watcher.seconds),
+        cures,
+    )
 
-    def show(epoch: int, logs: dict[str, Any]) -> None:
-        line = f"{policy.name}: epoch {epoch + 1}/{epochs}, loss {logs['loss']:.4f}"
-        print(f"\r{line}", end="\n" if epoch + 1 == epochs else "", flush=True)
 
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=show), *([logger] if logger else [])]
-    start = time.perf_counter()
-    model.fit(*data[0], epochs=epochs, verbose=0, callbacks=callbacks)
-    seconds = time.perf_counter() - start
-    return [f"{model.evaluate(*data[1], verbose=0)[1]:.2%}", f"{seconds:.1f} s"]
+class _Watcher(keras.callbacks.Callback):
+    """Times the steps, shows the progress, and plants the fault."""
+
+    def __init__(self, name: str, fault_at: int | None) -> None:
+        super().__init__()
+        self.seconds: list[float] = []
+        self._name = name
+        self._fault_at = fault_at
+        self._start = 0.0
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if len(self.seconds) == self._fault_at:
+            for weight in self.model.get_layer("wide").weights:
+                weight.assign(keras.ops.cast(weight, "float32") * _GROWTH)
+        self._start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.seconds.append(time.perf_counter() - self._start)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        line = f"  {self._name}: epoch {epoch + 1}/{self.params['epochs']}, loss {logs['loss']:.4f}"
+        print(f"\r{line}   ", end="", flush=True)
+
+
+def _figure(healthy: dict[str, _Run], faulty: dict[str, _Run], fault_at: int) -> Any:
+    figure = plotting.new_figure(9, 3.4, "`kerasmp demo`")
+    left, right = figure.subplots(1, 2, sharey=True)
+    styles = [("silver", 5.0), ("tab:red", 1.5), ("tab:blue", 1.5)]
+    for panel, runs, title in (
+        (left, healthy, "Healthy"),
+        (right, faulty, "With the planted fault"),
+    ):
+        for (name, run), (colour, width) in zip(runs.items(), styles, strict=True):
+            steps = [_STEPS_AN_EPOCH * (epoch + 1) for epoch in range(len(run.accuracy))]
+            panel.plot(
+                steps, run.accuracy, ".-", color=colour, linewidth=width, markersize=3, label=name
+            )
+        panel.set(title=title, xlabel="step", xlim=(0, None), ylim=(0, 1.03))
+        panel.grid(alpha=0.25)
+    right.axvline(fault_at, color="tab:orange", linewidth=5, alpha=0.35, label="fault")
+    for step in (step for run in faulty.values() for step in run.cures):
+        right.axvline(step, color="tab:green", linestyle="--", linewidth=1.2, label="cure")
+    left.set_ylabel("test accuracy")
+    right.legend(loc="center right", fontsize="small")
+    return figure

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from absl import flags
 
-from kerasmp._internal import files
+from kerasmp._internal import files, tables
 from kerasmp.cli import data_files, inputs
 from kerasmp.conversion.convert import resolved
 from kerasmp.diagnosis import render
@@ -42,6 +42,7 @@ def run(values: flags.FlagValues, model_path: str) -> int:
             report = diagnose(model, x, y, policy=policy, sample_weight=weights)
         if draft:
             title = f"Diagnosis of {Path(model_path).name}"
-            draft.write_text(render.page(report.to_dict(), title), "utf-8", "backslashreplace")
+            page = tables.as_page(title, render.fragment(report.to_dict()))
+            draft.write_text(page, "utf-8", "backslashreplace")
     print(json.dumps(report.to_dict()) if values.json else report)
     return 0 if report.ok else 1

@@ -12,13 +12,14 @@ from absl import flags
 
 from kerasmp._internal import tables, validation
 from kerasmp._version import __version__
-from kerasmp.cli import convert, demo, diagnose
+from kerasmp.cli import compare, convert, demo, diagnose
 from kerasmp.cli.bench import command as bench
 
 # Each has a docstring, `ARGUMENTS`, `define(flag_values)` and `run(flag_values, *arguments)`.
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "bench": bench,
+    "compare": compare,
     "diagnose": diagnose,
     "convert": convert,
 }

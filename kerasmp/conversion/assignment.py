@@ -1,6 +1,7 @@
 """Gives each layer its policy, and can take that back."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 
 import keras
@@ -9,6 +10,9 @@ from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import inspector
 from kerasmp.conversion import layer_paths, plan
 from kerasmp.conversion.dataflow import Flow
+
+# For each layer that was converted: why it was left in float32, or "".
+REASONS: "weakref.WeakKeyDictionary[keras.Layer, str]" = weakref.WeakKeyDictionary()
 
 
 class Assignment:
@@ -22,7 +26,7 @@ class Assignment:
         self.model = model
         self.layers = layer_paths.of(model)
         self.reasons: plan.Reasons = {}
-        _require_convertible(self.layers)
+        require_convertible(self.layers)
         self._policies = {
             p: keras_private.policy_attribute(layer) for p, layer in self.layers.items()
         }
@@ -112,7 +116,7 @@ def _narrow_inputs(layers: layer_paths.Layers) -> list[keras.KerasTensor]:
     return [tensor for tensor in inputs if tensor is not None and formats.is_16_bit(tensor.dtype)]
 
 
-def _require_convertible(layers: layer_paths.Layers) -> None:
+def require_convertible(layers: layer_paths.Layers) -> None:
     if quantized := [path for path, layer in layers.items() if layer.quantization_mode]:
         raise ValueError(
             "Quantized layers cannot change their policy. Received: "

@@ -1,21 +1,17 @@
 """Puts a built model under another policy, in place."""
 
-import weakref
 from typing import Any, TypeVar
 
 import keras
 
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.conversion import layer_paths, mending, narrowing, probes, reloading, storage, wrapping
-from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.assignment import REASONS, Assignment
 from kerasmp.conversion.batches import Batch, Batches
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.policy import Policy, as_policy, global_policy
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
-
-# Why the last conversion left a layer in float32, for `summary`.
-REASONS: "weakref.WeakKeyDictionary[keras.Layer, str]" = weakref.WeakKeyDictionary()
 
 
 def convert(
@@ -63,6 +59,14 @@ def convert(
     validation.flag("cast_frozen", cast_frozen)
     require_model(model)
     batch = None if x is None else Batches(model, x, batch_size=2, most=1).first
+    publish(assign(model, policy, keep_float32, batch, cast_frozen=cast_frozen))
+    return model
+
+
+def assign(
+    model: keras.Layer, policy: Policy, keep_float32: Any, batch: Batch | None, *, cast_frozen: bool
+) -> Assignment:
+    """Changes the layers, the weights and the optimizers. `publish` does the rest of `convert`."""
     sandbox = built_sandbox(model, batch)
     assignment = Assignment(model)
     layers, is_pure = assignment.layers, formats.is_16_bit(policy.variable_dtype)
@@ -91,8 +95,7 @@ def convert(
             wrapping.wrap_optimizers(model, policy, survey.step)
     if is_pure:
         narrowing.make_pure(assignment)
-    publish(assignment)
-    return model
+    return assignment
 
 
 def set_mixed(assignment: Assignment, policy: str, survey: probes.Survey, kept: set[str]) -> None:
@@ -107,6 +110,8 @@ def publish(assignment: Assignment) -> None:
         reloading.prepare(layer)
         if isinstance(layer, keras.Model):
             layer.train_function = layer.test_function = layer.predict_function = None
+        if hasattr(layer, "generate_function"):  # KerasHub's.
+            layer.generate_function = None
     for output in keras_private.symbolic_outputs(assignment.model):
         if formats.is_16_bit(output.dtype):
             keras_private.set_symbolic_dtype(output, "float32")

@@ -9,7 +9,7 @@ import numpy as np
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend.interface import Variable
 from kerasmp.conversion import layer_paths
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.step import ema, master_weights
 
 
@@ -24,9 +24,9 @@ def of_training(model: keras.Layer) -> dict[str, int]:
         return {}
     trained, inner = model.trainable_weights, getattr(optimizer, "inner_optimizer", optimizer)
     is_ours = isinstance(optimizer, LossScaleOptimizer)
-    has_masters = is_ours and optimizer.get_config().get("master_weights", True)
+    has_masters = is_ours and options_of(optimizer)["master_weights"]
     if not inner.built:
-        inner = type(inner).from_config(inner.get_config())
+        inner = keras_private.unbuilt_like(inner)
         with keras_private.without_values():
             master_weights.build_with_float32_slots(inner, trained) if is_ours else inner.build(
                 trained

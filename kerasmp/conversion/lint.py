@@ -9,6 +9,7 @@ import numpy as np
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend
 from kerasmp.conversion import layer_paths, plan, probes
+from kerasmp.conversion.assignment import REASONS
 from kerasmp.conversion.dataflow import Flow
 from kerasmp.conversion.sandbox import Sandbox
 
@@ -41,6 +42,8 @@ def computes_in(model: keras.Layer, dtype: str) -> bool:
 
 def policy_set_too_late(model: keras.Layer) -> str:
     policy = keras.config.dtype_policy()
+    if model in REASONS:  # It has its policy on purpose.
+        return ""
     if not formats.is_16_bit(policy.compute_dtype) or computes_in(model, policy.compute_dtype):
         return ""
     return (

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -52,8 +52,28 @@ class Sandbox:
             for layer in self._layers:
                 stack.enter_context(keras_private.keeping_losses(layer))
             if seed is not None:
-                stack.enter_context(self._drawing(seed))
+                stack.enter_context(self._drawing(seed, inspector.drawing))
             stack.enter_context(np.errstate(all="ignore"))
+            yield
+
+    @contextlib.contextmanager
+    def on_copies(self) -> Iterator[None]:
+        """Inside, the model may be trained at full speed, since its variables hold copies. The
+        optimizers that it had when the sandbox was made update nothing."""
+        ours = [variable for variable in self.variables if isinstance(variable, keras.Variable)]
+        others = [
+            variable for variable in self.variables if not isinstance(variable, keras.Variable)
+        ]
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._take_in_what_was_built)
+            stack.enter_context(keras_private.patched(self.model, **self._compiled))
+            for variable in ours:
+                stack.callback(backend.retype(variable, backend.snapshot(variable)))
+            stack.enter_context(inspector.keeping(others))
+            stack.enter_context(StandIns().replacing(self.optimizers))
+            for layer in self._layers:
+                stack.enter_context(keras_private.keeping_losses(layer))
+            stack.enter_context(self._drawing(0, inspector.seeded))
             yield
 
     def forward(self, batch: Batch, training: bool, with_loss: bool = False) -> tuple[Any, Any]:
@@ -113,14 +133,14 @@ class Sandbox:
         self.state = [variable for variable in floats if id(variable) not in of_metrics]
 
     @contextlib.contextmanager
-    def _drawing(self, seed: int) -> Iterator[None]:
+    def _drawing(self, seed: int, of_framework: Callable[[int], Any]) -> Iterator[None]:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         random.seed(seed)
         np.random.seed(seed)
         for state in self._seeds if seed else ():
             state.assign(state.value + seed * _SEED_STRIDE)
         try:
-            with keras_private.global_seeds(self._global_seeds), inspector.drawing(seed):
+            with keras_private.global_seeds(self._global_seeds), of_framework(seed):
                 yield
         finally:
             random.setstate(python_state)

@@ -29,6 +29,12 @@ def narrow_weights(layers: layer_paths.Layers) -> list[Variable]:
     return list(found.values())
 
 
+def has_narrow_frozen(layers: layer_paths.Layers) -> bool:
+    """Whether it has 16-bit weights that `cast_frozen` would keep so."""
+    parameters = {id(w) for layer in layers.values() for w in keras_private.own_parameters(layer)}
+    return any(id(w) in parameters and not w.trainable for w in narrow_weights(layers))
+
+
 @contextlib.contextmanager
 def as_float32(layers: layer_paths.Layers, *, copied: bool, lean: bool = False) -> Iterator[None]:
     """Inside, the model has float32 weights, and mixed policies in place of pure ones.

@@ -12,7 +12,8 @@ import keras
 
 from kerasmp._internal import formats, keras_private, tables
 from kerasmp.conversion import footprint, layer_paths, lint, plan
-from kerasmp.conversion.convert import REASONS, require_model
+from kerasmp.conversion.assignment import REASONS
+from kerasmp.conversion.convert import require_model
 
 _HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
 
@@ -81,7 +82,8 @@ _MISSED = "MISSED THE POLICY"
 def summary(model: keras.Layer) -> Summary:
     """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
 
-    The policy is the 16-bit one that most layers have, or else the global one. For a compiled
+    The policy is the 16-bit one that most layers have, or else the global one; or float32 for a
+    model that was converted to it. For a compiled
     model it adds the memory that training will hold, without taking it.
 
     Args:
@@ -99,7 +101,7 @@ def summary(model: keras.Layer) -> Summary:
     """
     layers = layer_paths.of(require_model(model))
     narrow = [layer for layer in layers.values() if formats.is_16_bit(layer.compute_dtype)]
-    policy = keras.config.dtype_policy()
+    policy = keras.DTypePolicy("float32") if model in REASONS else keras.config.dtype_policy()
     if narrow:
         compute, stored = statistics.mode((n.compute_dtype, n.variable_dtype) for n in narrow)
         policy = keras.DTypePolicy(compute if compute == stored else f"mixed_{compute}")

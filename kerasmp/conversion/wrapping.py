@@ -11,7 +11,7 @@ from kerasmp._internal import keras_private, reachable
 from kerasmp.backend import backend
 from kerasmp.conversion import layer_paths
 from kerasmp.conversion.stand_ins import StandIns
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of, wrap
 from kerasmp.policy import Policy
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
 
@@ -21,17 +21,17 @@ _SCALING_NAMES = {"scale_loss", "get_scaled_loss", "train_step", "compute_loss_a
 def wrap_optimizers(model: keras.Layer, policy: Policy, step: StandIns | None) -> None:
     """`step` is what a run of the model's own `train_step` showed, if there was one."""
     wrapped: dict[int, Optimizer] = {}
-    places = list(_places(model))
-    for _, _, optimizer in places:
+    found = list(places(model))
+    for _, _, optimizer in found:
         if id(optimizer) not in wrapped:
             scales = id(optimizer) not in step.unaware if step else _seems_to_scale(model)
             wrapped[id(optimizer)] = _wrapped(optimizer, policy, scales)
-    for holder, name, optimizer in places:
+    for holder, name, optimizer in found:
         keras_private.replace_optimizer(holder, name, wrapped[id(optimizer)])
 
 
 def optimizers_of(model: keras.Layer) -> list[Optimizer]:
-    return list({id(optimizer): optimizer for _, _, optimizer in _places(model)}.values())
+    return list({id(optimizer): optimizer for _, _, optimizer in places(model)}.values())
 
 
 def fixed_scale(optimizer: Optimizer) -> float | None:
@@ -46,10 +46,10 @@ def fixed_scale(optimizer: Optimizer) -> float | None:
 
 def replaced_under_float16(model: keras.Layer) -> set[int]:
     """The ids of the optimizers that a conversion to float16 would give a dynamic scale."""
-    return {id(o) for _, _, o in _places(model) if not _stays(o, "float16", scales=True)}
+    return {id(o) for _, _, o in places(model) if not _stays(o, "float16", scales=True)}
 
 
-def _places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
+def places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
     """A stateless step carries only the state of `optimizer`, so another cannot get more."""
     has_more = keras_private.has_own(model, "train_step") and not backend.is_stateless
     for holder in layer_paths.of(model).values() if has_more else [model]:
@@ -70,9 +70,7 @@ def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
     # Where the step never calls `scale_loss`, any other scale would shrink its gradients.
     options: dict[str, Any] = {} if scales else {"loss_scale": 1.0}
     if isinstance(optimizer, LossScaleOptimizer):
-        config = optimizer.get_config()
-        names = "on_nonfinite", "ema_warmup", "jit_compile", "skip_spikes", "master_weights"
-        options |= {name: config[name] for name in names if name in config}
+        options |= options_of(optimizer)
         optimizer = optimizer.inner_optimizer
     with backend.replicas_of(optimizer).creating():
         return wrap(optimizer, policy=policy, **options)

@@ -43,7 +43,7 @@ def examining(
     lost = LostUpdates(sandbox.model, layers)
     with (
         storage.as_float32(layers, copied=True),
-        contextlib.closing(Progress()) as progress,
+        contextlib.closing(Progress("diagnose")) as progress,
         np.errstate(all="ignore"),
     ):
         assignment = Assignment(sandbox.model)
@@ -86,7 +86,7 @@ class Examination:
         self._fails_in_step = False  # Whether that fault lies behind the forward pass.
         assignment.set_float32()
         # As `convert` will, so that the layers are planned as it will plan them.
-        self._survey, self._needs_x = probes.survey_as_without_x(sandbox, assignment.layers, first)
+        self._survey, self.needs_x = probes.survey_as_without_x(sandbox, assignment.layers, first)
         self._search = Float32Search(
             assignment, self._survey, formats.mixed_policy(policy), self._runner, self._found
         )
@@ -133,9 +133,9 @@ class Examination:
         self._notes = notes + self._notes
         if self.cure is None:
             return ""
-        is_pure, frozen = formats.is_16_bit(self._policy), self._lost.has_frozen()
+        is_pure, frozen = formats.is_16_bit(self._policy), self._lost.has_frozen
         return verdict.as_call(
-            self.cure, needs_x=self._needs_x, is_pure=is_pure, casts_frozen=frozen
+            self.cure, needs_x=self.needs_x, is_pure=is_pure, casts_frozen=frozen
         )
 
     def _confirm_compiled(self, comparator: RunComparator) -> list[str]:

@@ -22,14 +22,10 @@ class LostUpdates:
     """Notes how the weights are stored, so it must be made before they are seen as float32."""
 
     def __init__(self, model: keras.Layer, layers: layer_paths.Layers) -> None:
+        self.has_frozen = storage.has_narrow_frozen(layers)
         self._layers = layers
         self._optimizer = getattr(model, "optimizer", None)
         self._stored = {id(weight): weight.dtype for weight in storage.narrow_weights(layers)}
-
-    def has_frozen(self) -> bool:
-        """Whether a frozen weight is stored in 16 bits."""
-        parameters = (w for x in self._layers.values() for w in keras_private.own_parameters(x))
-        return any(id(weight) in self._stored and not weight.trainable for weight in parameters)
 
     def of_weights(self, gradients: Iterable[WeightGradient]) -> list[Finding]:
         """Those of 16-bit weights under an optimizer that rounds to nearest."""

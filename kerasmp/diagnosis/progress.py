@@ -1,4 +1,4 @@
-"""One line on stderr that appears only once a job has taken a while."""
+"""One line on stderr that says what a long job is doing."""
 
 import sys
 import time
@@ -7,9 +7,10 @@ QUIET_SECONDS = 3.0
 
 
 class Progress:
-    """Counts runs, and shows the current `stage`."""
+    """`show` writes at once. `tick` counts a run of `stage`, and is quiet in a short job."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: str) -> None:
+        self._job = job
         self.stage = ""
         self._start = self._last = time.monotonic()
         self._runs = 0
@@ -19,9 +20,12 @@ class Progress:
         self._runs += 1
         now = time.monotonic()
         if now - self._start >= QUIET_SECONDS and (now - self._last >= 0.5 or not self._width):
-            line = f"diagnose: {self.stage} (run {self._runs}, {now - self._start:.0f} s)"
-            print(f"\r{line.ljust(self._width)}", end="", file=sys.stderr, flush=True)
-            self._last, self._width = now, len(line)
+            self.show(f"{self.stage} (run {self._runs}, {now - self._start:.0f} s)")
+
+    def show(self, text: str) -> None:
+        line = f"{self._job}: {text}"
+        print(f"\r{line.ljust(self._width)}", end="", file=sys.stderr, flush=True)
+        self._last, self._width = time.monotonic(), len(line)
 
     def close(self) -> None:
         if self._width:

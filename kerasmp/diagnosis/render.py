@@ -58,18 +58,6 @@ def fragment(report: Plain) -> str:
     )
 
 
-def page(report: Plain, title: str) -> str:
-    """The report as an HTML page that needs no other file."""
-    return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(title)}</title><style>"
-        "body{font:15px/1.45 system-ui,sans-serif;margin:2em}li,p{max-width:60em;margin:.6em 0}"
-        "pre{background:#8881;padding:1em;overflow:auto}table{font-size:13px;white-space:nowrap}"
-        f"</style></head><body><h2>{escape(title)}</h2>{fragment(report)}</body></html>\n"
-    )
-
-
 def figure(report: Plain) -> Any:
     layers, kinds, format = report["layers"], _kinds(report), _format(report)
     height = 1.8 + 0.19 * min(len(layers), _MOST_LABELS)

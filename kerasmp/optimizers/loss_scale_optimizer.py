@@ -10,16 +10,19 @@ from keras import ops
 
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend, hardware
-from kerasmp.optimizers import serialization, unwrapping
+from kerasmp.optimizers import lora, serialization, unwrapping
 from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
 from kerasmp.policy import Policy, adopt, as_policy, global_policy
 from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
 from kerasmp.step import ema, gradients, master_weights, spikes, step_log
-from kerasmp.step.algorithm import Step
+from kerasmp.step.algorithm import Options, Step
 from kerasmp.step.pending import PendingLoss
 from kerasmp.step.recorder import ScalarRecorder
 from kerasmp.step.runner import StepRunner
+
+# From a config, so that a release from before these options reads it.
+_LEFT_OUT = ("skip_spikes", None), ("master_weights", True)
 
 
 def wrap(
@@ -160,11 +163,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         self._recorder = ScalarRecorder(self._log)
         self._serializer = serialization.StateSerializer(inner, self._scaler_variables)
         self._runner: StepRunner | None = None
-        self._on_nonfinite = on_nonfinite
-        self._ema_warmup = ema_warmup
-        self._jit_compile = jit_compile
-        self._skip_spikes = skip_spikes
-        self._master_weights = master_weights
+        self._options = Options(on_nonfinite, ema_warmup, jit_compile, skip_spikes, master_weights)
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
         self._warned = False
@@ -422,6 +421,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
 
     def load_own_variables(self, store: Any) -> None:
         self._serializer.load(store)
+        if self._runner:
+            lora.warn_if_emptied(self._runner.step.masters.variables)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Assigns all of `variables`, or none.
@@ -440,11 +441,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "name": self.name,
             "inner_optimizer": serialization.config_of(self.inner_optimizer),
             "loss_scale": keras.saving.serialize_keras_object(self.scaler),
-            "on_nonfinite": self._on_nonfinite,
-            "ema_warmup": self._ema_warmup,
-            "jit_compile": self._jit_compile,
-            **({"skip_spikes": self._skip_spikes} if self._skip_spikes else {}),
-            **({} if self._master_weights else {"master_weights": False}),
+            **{k: v for k, v in self._options._asdict().items() if (k, v) not in _LEFT_OUT},
         }
 
     @classmethod
@@ -460,10 +457,10 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         variables = keras_private.built_on(inner) if inner.built else variables
         variables = list(map(master_weights.require_trainable, variables))
         backend.prepare(variables)
-        jit_compile = self._replicas.can_compile and self._jit_compile
+        jit_compile = self._replicas.can_compile and self._options.jit_compile
         with self._replicas.creating():
             masters = master_weights.build(
-                inner, variables, self._replicas, wanted=self._master_weights
+                inner, variables, self._replicas, wanted=self._options.master_weights
             )
             step = Step(
                 inner,
@@ -471,16 +468,14 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
                 self._scaler_variables,
                 self._pending,
                 self._log,
-                on_nonfinite=self._on_nonfinite,
-                ema_warmup=self._ema_warmup,
-                skip_spikes=self._skip_spikes,
-                jit_compile=self._jit_compile,
+                self._options,
             )
             self._runner = StepRunner(step, inner, self.scaler, self._log, jit_compile)
             self.built = True
             for index, master in masters.own.items():
                 backend.checkpoint_as(self, f"master_{index}", master)
             self._serializer.finish_loading(masters)
+            lora.warn_if_emptied(variables)
         if self._computes_in_float16:
             hardware.warn_once_if_float16_is_emulated()
 
@@ -504,6 +499,11 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "None, as a stock `LossScaleOptimizer` around it does. Use `kerasmp.wrap` alone.",
             stacklevel=3,
         )
+
+
+def options_of(optimizer: LossScaleOptimizer) -> dict[str, Any]:
+    """Its arguments for `wrap`, but for the scale."""
+    return optimizer._options._asdict()  # noqa: SLF001
 
 
 def rebuild(optimizer: LossScaleOptimizer) -> None:

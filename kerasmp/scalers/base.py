@@ -206,6 +206,11 @@ def unused(scaler: ScalerT) -> ScalerT:
     """The scaler itself if it has never served, and otherwise a new one with its settings."""
     if scaler._variables is None and scaler._copied is None:  # noqa: SLF001
         return scaler
+    return fresh(scaler)
+
+
+def fresh(scaler: ScalerT) -> ScalerT:
+    """A new scaler with the same settings."""
     return type(scaler).from_config(copy.deepcopy(scaler.get_config()))
 
 

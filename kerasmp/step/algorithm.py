@@ -1,7 +1,7 @@
 """One step, in order. Each line calls the module that owns the job."""
 
 from collections.abc import Sequence
-from typing import final
+from typing import NamedTuple, final
 
 from keras import ops
 from keras.optimizers import Optimizer
@@ -22,6 +22,16 @@ from kerasmp.step.spikes import SpikeFilter
 from kerasmp.step.step_log import SPIKE, Latest, Row, StepLog
 
 
+class Options(NamedTuple):
+    """Those of `wrap`."""
+
+    on_nonfinite: str
+    ema_warmup: bool
+    jit_compile: bool | str
+    skip_spikes: float | None
+    master_weights: bool
+
+
 @final
 class Step:
     """Runs once for all replicas. `indices` say which variables the gradients belong to."""
@@ -33,12 +43,9 @@ class Step:
         scaler: ScalerVariables,
         pending: PendingLoss,
         log: StepLog,
-        *,
-        on_nonfinite: str,
-        ema_warmup: bool,
-        skip_spikes: float | None,
-        jit_compile: bool | str,
+        options: Options,
     ) -> None:
+        on_nonfinite, ema_warmup, jit_compile, skip_spikes, _ = options
         self._replicas = replicas = log.replicas
         self._form = form = forms.for_device_of(scaler.state["scale"])
         self.masters = masters

@@ -1,27 +1,34 @@
 import json
+import re
 
 import keras
 import numpy as np
 import pytest
 
 import kerasmp
-from kerasmp.cli.bench import timing
+from kerasmp.cli.bench import memory, peers, timing
 from kerasmp.cli.main import main
 from tests.helpers import BACKEND, command, python
 
 
-def test_the_demo_trains_both_to_the_same_accuracy_and_plots(tmp_path, capsys):
-    assert main(["demo", f"--plot={tmp_path / 'plot.png'}"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "%" in line]
-    plain, mixed = (float(next(c for c in row if "%" in c)[:-1]) for row in rows)
-    assert plain > 95
-    assert abs(mixed - plain) <= 1
+def test_in_the_demo_the_fault_ruins_only_stock_mixed_precision(tmp_path, capsys):
+    assert main(["demo", "--epochs=8", f"--plot={tmp_path / 'plot.png'}"]) == 0
+    printed = capsys.readouterr().out
+    healthy, faulty = np.reshape([float(x) for x in re.findall(r"([\d.]+)%", printed)], (3, 2)).T
+    assert healthy.min() > 95
+    assert faulty[1] < 20
+    assert faulty[2] == pytest.approx(faulty[0], abs=1.5)
+    assert "PLANTED FAULT" in printed
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_benchmark_runs_every_suite_and_its_contenders_agree(capsys):
     # The rest compile for minutes.
-    suites = {"tensorflow": "step,many,sparse", "jax": "step,many,logger", "torch": "all"}[BACKEND]
+    suites = {
+        "tensorflow": "step,many,sparse",
+        "jax": "step,many,logger",
+        "torch": "step,many,logger,guard,train,distilbert,growth,8bit",
+    }[BACKEND]
     assert main(["bench", f"--suite={suites}", "--quick", "--rounds=2", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["machine"]["keras"] == keras.__version__
@@ -31,6 +38,14 @@ def test_the_benchmark_runs_every_suite_and_its_contenders_agree(capsys):
     assert sum("same weights" in "".join(result["notes"]) for result in printed["results"]) == (
         3 if BACKEND == "tensorflow" else 2
     )
+
+
+@pytest.mark.process
+@pytest.mark.backends("torch")
+def test_the_memory_suite_finds_the_lean_recipe_below_a_half_of_float32s_16_bytes():
+    (result,) = memory.peaks(peers.load(), 1, 2)
+    (found,) = result.footprints
+    assert 6 < found.bytes < 8
 
 
 def test_the_benchmark_prints_a_table(capsys):
@@ -61,7 +76,13 @@ def test_the_benchmark_refuses_contenders_that_did_different_work():
 
 @pytest.mark.parametrize(
     ("name", "flag"),
-    [("demo", "epochs"), ("bench", "suite"), ("diagnose", "html"), ("convert", "keep_float32")],
+    [
+        ("demo", "epochs"),
+        ("bench", "suite"),
+        ("compare", "policies"),
+        ("diagnose", "html"),
+        ("convert", "keep_float32"),
+    ],
 )
 def test_each_commands_help_is_short(name, flag, capsys):
     assert main([name, "--help"]) == 0

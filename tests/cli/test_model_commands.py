@@ -46,6 +46,24 @@ def test_diagnose_then_convert_cures_a_file(folder, capsys):
     assert isinstance(after.optimizer, kerasmp.LossScaleOptimizer)
 
 
+def test_compare_reads_a_file_and_writes_json_and_a_page(folder, capsys):
+    np.savez("weighted.npz", x=zoo.normal(8, 4), y=zoo.normal(8, 1), sample_weight=np.ones(8))
+    flags = [
+        "--data=weighted.npz",
+        "--policies=mixed_float16",
+        "--steps=1",
+        "--json",
+        "--html=c.html",
+    ]
+    assert main(["compare", "a<b>&.keras", *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["results"][found["best"]]["keep_float32"] == [NAME, "norm"]
+    page = (folder / "c.html").read_text()
+    assert ("&lt;img" in page, "<img" in page, "<b>" in page) == (True, False, False)
+    assert main(["compare", "good.keras", "--data=batch.npz"]) == 2
+    assert "Compile the model" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -187,6 +187,14 @@ def test_a_conversion_that_fails_leaves_the_model_as_it_was():
     assert not any("call" in vars(layer) for layer in model.layers)
 
 
+def test_converting_to_float32_on_purpose_gets_no_advice_to_go_back():
+    kerasmp.set_global_policy("mixed_float16")
+    model = kerasmp.convert(mlp(kerasmp.wrap("sgd")), "float32")
+    found = kerasmp.summary(model)
+    assert (found.policy, found.advice, "MISSED" in str(found)) == ("float32", [], False)
+    fit(model, *regression(), kerasmp.LossScaleLogger())  # A warning would be an error.
+
+
 def test_quantized_weights_are_refused():
     model = mlp()
     model.layers[0].quantize("int8")

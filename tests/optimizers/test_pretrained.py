@@ -37,15 +37,14 @@ def test_distilgpt2_in_8_bits_without_masters_ends_where_float32_adam_does(monke
         """On the validation set, before and after."""
         backbone = keras_hub.models.Backbone.from_preset(PRESET, dropout=0.0)
         model = keras_hub.models.GPT2CausalLM(backbone)
-        model.compile(
-            optimizer, keras.losses.SparseCategoricalCrossentropy(True), weighted_metrics=None
-        )
+        # On a CPU, XLA holds float32 copies for its 16-bit products, and compiles for minutes.
+        model.compile(optimizer, weighted_metrics=None, jit_compile=False)
         if policy != "float32":
             kerasmp.convert(model, policy)
             assert backbone.token_embedding.embeddings.dtype == policy
-        before = model.evaluate(*validation, batch_size=4, verbose=0)
+        before = model.evaluate(*validation, batch_size=4, verbose=0, return_dict=True)["loss"]
         fit(model, *training, batch_size=BATCH)
-        after = model.evaluate(*validation, batch_size=4, verbose=0)
+        after = model.evaluate(*validation, batch_size=4, verbose=0, return_dict=True)["loss"]
         print(f"{policy}: {before:.4f} -> {after:.4f}", kerasmp.summary(model).training, flush=True)
         return before, after
 

@@ -103,6 +103,19 @@ def test_the_bare_optimizers_save_and_resume(name, tmp_path):
     assert_same(resumed.weights, model.weights)
 
 
+@pytest.mark.parametrize("kind", ["built", "unbuilt"])
+def test_lora_weights_that_loading_has_emptied_are_warned_of(kind, tmp_path):
+    def make():
+        model = mlp()
+        model.layers[0].enable_lora(2)
+        model.compile(kerasmp.wrap("adam"), "mse")
+        return model
+
+    fit(model := make(), *regression())
+    with pytest.warns(UserWarning, match="Both LoRA factors are zero at .*hidden"):
+        fit(restore(make, kind, save(model, kind, tmp_path)), *regression())
+
+
 def test_loading_leaves_the_policys_scaler_alone_and_an_untrained_model_loads(tmp_path):
     policy = kerasmp.set_global_policy("mixed_float16")
     model = mlp(kerasmp.wrap("adam"))

@@ -173,6 +173,13 @@ class TensorFlowBackend(interface.Backend):
                 keras_private.call(model, x, training=False)
         return run
 
+    def endless(self, batches: Sequence[Any]) -> tf.data.Dataset:
+        # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        parts = map(tf.data.Dataset.from_tensors, batches)
+        return functools.reduce(tf.data.Dataset.concatenate, parts).repeat().with_options(options)
+
     def feed(self, model: keras.Model) -> TensorFlowFeed:
         return TensorFlowFeed(model)
 
@@ -187,6 +194,10 @@ class TensorFlowBackend(interface.Backend):
 
     def accelerator_peak_bytes(self) -> int | None:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"]
+
+    def reset_accelerator_peak(self) -> bool:
+        tf.config.experimental.reset_memory_stats("GPU:0")
+        return True
 
     def event_file(self, folder: str) -> TensorFlowEventFile:
         return TensorFlowEventFile(folder)

@@ -162,6 +162,11 @@ class TorchBackend(interface.Backend):
     def accelerator_peak_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
 
+    def reset_accelerator_peak(self) -> bool:
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.is_available()
+
 
 def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:
     """A module's buffer serves as a variable too."""

@@ -129,7 +129,12 @@ class TorchInspector(inspection.Inspector):
 
     @contextlib.contextmanager
     def drawing(self, seed: int) -> Iterator[None]:
-        with torch.random.fork_rng(), private.Dispatching(_draw_in_float32):
+        with self.seeded(seed), private.Dispatching(_draw_in_float32):
+            yield
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        with torch.random.fork_rng():
             torch.manual_seed(seed)
             yield
 

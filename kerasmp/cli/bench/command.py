@@ -20,7 +20,7 @@ from absl import flags
 from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
 from kerasmp.backend import backend
-from kerasmp.cli.bench import memory, peers, steps, training
+from kerasmp.cli.bench import callbacks, memory, peers, steps, training
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
 
@@ -30,9 +30,10 @@ _SUITES = {
     "step": steps.large,
     "many": steps.many,
     "sparse": steps.sparse,
-    "logger": training.logger,
-    "guard": training.guard,
+    "logger": callbacks.logger,
+    "guard": callbacks.guard,
     "train": training.whole_steps,
+    "distilbert": training.distilbert,
     "growth": steps.growth,
     "8bit": memory.eight_bits,
     "memory": memory.peaks,
@@ -100,6 +101,8 @@ def _table(result: Result) -> str:
         ]
         table = tables.as_text(["", "Bytes a parameter", "Target", ""], rows, right=(1, 2))
         return "\n".join(["", f"== {result.title}", "", table, *result.notes])
+    if not result.timings:
+        return "\n".join(["", f"== {result.title}", *result.notes])
     header = ["", "Median", "Spread", "First step", "Peak memory"]
     rows = [
         [

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from kerasmp.backend import hardware
+from kerasmp.backend import memory
 from kerasmp.cli.bench import peers
 from kerasmp.conversion.convert import convert
 from kerasmp.optimizers.compact_adam import CompactAdam
@@ -84,7 +84,7 @@ def _measure(name: str, width: str, way: str) -> dict[str, Any]:
         return {"parameters": parameters, "peak": peers.load().compiled_step_bytes(model)}
     for _ in range(3):
         model.train_on_batch(*batch)
-    return {"parameters": parameters, "peak": hardware.peak_bytes()}
+    return {"parameters": parameters, "peak": memory.peak_bytes()}
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ class Contender:
     step: Callable[[], Any]  # Returns once the device has finished.
     weights: Callable[[], np.ndarray] | None = None  # To check that all did the same work.
     times_itself: bool = False  # `step` returns its seconds.
+    peak_bytes: Callable[[], int | None] = lambda: None
 
 
 @dataclasses.dataclass
@@ -76,7 +77,9 @@ def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result
     first = {}
     for name, contender in contenders.items():
         print(f"  preparing {name}", file=sys.stderr, flush=True)
-        first[name] = _timed(contender)
+        start = time.perf_counter()
+        contender.step()
+        first[name] = time.perf_counter() - start
         _timed(contender)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)  # So that none always inherits the same neighbour's cache and threads.
@@ -84,7 +87,10 @@ def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result
         for name in order.sample(list(contenders), len(contenders)):
             times[name].append(_timed(contenders[name]))
     quartiles = {name: np.percentile(each, [25, 50, 75]).tolist() for name, each in times.items()}
-    timings = {name: Timing(q[1], q[2] - q[0], first[name]) for name, q in quartiles.items()}
+    timings = {
+        name: Timing(q[1], q[2] - q[0], first[name], contenders[name].peak_bytes())
+        for name, q in quartiles.items()
+    }
     return Result(title, timings, notes=_check_weights(contenders))
 
 

@@ -1,6 +1,7 @@
-"""Whole training steps, and what the logger and the guard add to `fit`."""
+"""Whole training steps in a real `fit`, timed as `compare` times them."""
 
-import time
+import importlib.util
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -8,89 +9,48 @@ import keras
 import numpy as np
 from keras import layers
 
-from kerasmp.backend import hardware
-from kerasmp.callbacks.guard import NumericsGuard
-from kerasmp.callbacks.logger import LossScaleLogger
+from kerasmp.backend import hardware, memory
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
+from kerasmp.conversion import batches, footprint
+from kerasmp.diagnosis import stopwatch
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import Policy
 
 Adam = keras.optimizers.Adam
+_DISTILBERT = "hf://distilbert/distilbert-base-uncased"
 
 
-def logger(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    steps = 500 // shrink
-    fit = _small_fit(framework, steps_per_execution=1)
-    contenders = {
-        "with the logger": Contender(lambda: fit(steps, logged=True)),
-        "without": Contender(lambda: fit(steps, logged=False)),
+def distilbert(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    """In the policy that is fastest here, since an emulated format would hide the optimizer."""
+    title = "Fine-tuning distilbert: 4 x 32 tokens, AdamW with clipping"
+    if shrink > 1 or importlib.util.find_spec("keras_hub") is None:
+        return [Result(title, {}, notes=["It needs the extra kerasmp[hub], and no --quick."])]
+    import keras_hub
+
+    policy, rng = Policy(hardware.fastest_policy()[0]), np.random.default_rng(0)
+    x = {
+        "token_ids": rng.integers(999, 30522, (4, 32), "int32"),
+        "padding_mask": np.ones((4, 32), "int32"),
     }
-    overhead = race(f"fit: {steps} steps of a small dense model", contenders, rounds)
-    overhead.compare("with the logger", "without", 1.05)
-
-    long_fit, few = _small_fit(framework, framework.steps_per_execution), 50 * max(40 // shrink, 1)
-    contenders = {
-        "1x": Contender(lambda: long_fit(few, logged=True)),
-        "10x": Contender(lambda: long_fit(10 * few, logged=True)),
+    wrappers = {
+        "kerasmp": lambda inner: wrap(inner, loss_scale="dynamic"),
+        "stock": keras.optimizers.LossScaleOptimizer,
+        "bare AdamW": lambda inner: inner,
     }
-    growth = race(f"fit with the logger: ten times {few} steps", contenders, min(rounds, 3))
-    growth.compare("10x", "1x")
-    return [overhead, growth]
-
-
-def guard(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    steps, rng = 160 // shrink, np.random.default_rng(0)
-    batch = rng.standard_normal((128, 256), "float32"), rng.standard_normal((128, 10), "float32")
-    data = framework.repeated(batch)
-    # One small 16-bit layer gives the guard its work. More would time a CPU's emulation of them.
-    hidden = [layers.Dense(width, "relu", dtype="float32") for width in (512, 512, 16)]
-    last = [layers.Dense(16, dtype="mixed_float16"), layers.Dense(10, dtype="float32")]
-    model = keras.Sequential([keras.Input((256,)), *hidden, *last])
-    model.compile(wrap(Adam(1e-6, global_clipnorm=1.0), loss_scale=1024), "mse")
-    curing = NumericsGuard(cure=True)
-
-    def after_the_first(*callbacks: Any) -> float:
-        stopwatch = _Stopwatch()
-        fit(1 + steps, stopwatch, *callbacks)
-        return (time.perf_counter() - stopwatch.start) / steps
-
-    def fit(steps: int, *callbacks: Any) -> None:
-        model.fit(data(), steps_per_epoch=steps, callbacks=[*callbacks], verbose=0, shuffle=False)
-
-    contenders = {
-        "with the guard": Contender(lambda: after_the_first(curing), times_itself=True),
-        "without": Contender(lambda: after_the_first(), times_itself=True),
-        "first step, examined": Contender(lambda: fit(1, curing)),
-    }
-    result = race("A step of fit under NumericsGuard(cure=True)", contenders, rounds)
-    result.compare("with the guard", "without", 1.05)
+    contenders = {}
+    for name, wrapper in wrappers.items():
+        with policy.scope():
+            keras.utils.set_random_seed(0)
+            backbone = keras_hub.models.Backbone.from_preset(_DISTILBERT, dtype=policy.name)
+            model = keras_hub.models.DistilBertTextClassifier(backbone, 2)
+            model.compile(wrapper(keras.optimizers.AdamW(1e-7, global_clipnorm=1.0)), metrics=None)
+        contenders[name] = _contender(model, (x, np.array([0, 1, 0, 1], "int32")))
+    result = race(f"{title}, in {policy.name}", contenders, min(rounds, 7))
+    result.compare("kerasmp", "stock", framework.targets["distilbert"]["stock"])
+    result.compare("kerasmp", "bare AdamW")
     return [result]
-
-
-class _Stopwatch(keras.callbacks.Callback):
-    """Starts before the second step."""
-
-    start = 0.0
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self.start = time.perf_counter() if batch == 1 else self.start
-
-
-def _small_fit(framework: Framework, steps_per_execution: int) -> Callable[..., None]:
-    rng = np.random.default_rng(0)
-    batch = rng.standard_normal((32, 64), "float32"), rng.standard_normal((32, 10), "float32")
-    data = framework.repeated(batch)
-    model = keras.Sequential([keras.Input((64,)), layers.Dense(128, "relu"), layers.Dense(10)])
-    optimizer = wrap(Adam(global_clipnorm=1.0), loss_scale="dynamic")
-    model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
-
-    def fit(steps: int, *, logged: bool) -> None:
-        callbacks = [LossScaleLogger()] if logged else []
-        model.fit(data(), steps_per_epoch=steps, callbacks=callbacks, verbose=0, shuffle=False)
-
-    return fit
 
 
 def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
@@ -120,8 +80,8 @@ def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
         for name, (policy, make) in recipes.items():
             is_float16 = keras.DTypePolicy(policy).compute_dtype == "float16"
             if framework.has_float16_attention or not (is_float16 and build is _transformer):
-                contenders[name] = _training_step(framework, build, shape, policy, make)
-        result = race(f"Training step: {title}, batch {shape}", contenders, min(rounds, 11))
+                contenders[name] = _training_step(build, shape, policy, make)
+        result = race(f"Training step: {title}, batch {shape}", contenders, min(rounds, 7))
         for name in contenders:
             if name.startswith("kerasmp, mixed") and "Compact" not in name:
                 result.compare(name, name.replace("kerasmp", "stock"))
@@ -132,7 +92,6 @@ def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def _training_step(
-    framework: Framework,
     build: Callable[[Any], Any],
     shape: tuple[int, ...],
     policy: str,
@@ -148,7 +107,7 @@ def _training_step(
         optimizer = make(learning_rate=1e-6, global_clipnorm=1.0)
         model.compile(optimizer, "sparse_categorical_crossentropy")
 
-    return framework.training_step(model, (x, y))
+    return _contender(model, (x, y))
 
 
 def _transformer(x: Any) -> Any:
@@ -162,3 +121,20 @@ def _cnn(x: Any) -> Any:
     for width in (32, 64, 128):
         x = layers.Conv2D(width, 3, strides=2, padding="same", activation="relu")(x)
     return layers.Dense(256, "relu")(layers.Flatten()(x))
+
+
+def _contender(model: keras.Model, batch: Any) -> Contender:
+    data = [batches.as_batch(batch).data]
+
+    def step() -> float:
+        return statistics.median(stopwatch.seconds_a_step(model, data, 3))
+
+    def peak_bytes() -> int | None:
+        """What its variables hold, and what a step adds. The other contenders are in memory too."""
+        meter = memory.MemoryMeter(idle=0)
+        meter.begin_peak()
+        before, _, peak = memory.peak_bytes(), step(), meter.peak()
+        held = footprint.bytes_of([*model.variables, *model.optimizer.variables])
+        return held + peak - before if peak and before else None
+
+    return Contender(step, times_itself=True, peak_bytes=peak_bytes)

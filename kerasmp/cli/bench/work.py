@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, final
 
@@ -89,14 +88,6 @@ class Framework(abc.ABC):
     def streams(self, size: int) -> list[Contender]:
         """Ways to run an in-place `a += b` twice, on arrays of that size."""
         return []
-
-    def repeated(self, batch: tuple[np.ndarray, ...]) -> Callable[[], Any]:
-        """Returns a function that gives `fit` endless data."""
-        return lambda: (each for each in itertools.repeat(batch))
-
-    def training_step(self, model: keras.Model, batch: tuple[np.ndarray, ...]) -> Contender:
-        tensors = list(map(keras.ops.convert_to_tensor, batch))
-        return Contender(lambda: model.train_on_batch(*tensors))
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
         """The memory of the optimizer's step as one XLA program, with the weights and gradients."""

@@ -24,6 +24,7 @@ class TensorFlow(Framework):
     targets: ClassVar = {
         "step": {"stock": 0.40, "bare Adam": 0.50, "stock, XLA": 0.60, "PyTorch": 0.90},
         "many": {"stock": 0.60, "first step": 0.50},
+        "distilbert": {"stock": 0.8},
         "8bit": {"peer": 0.5},
     }
     has_xla_switch = has_sparse_gradients = True
@@ -62,19 +63,6 @@ class TensorFlow(Framework):
             return Contender(_lean(step, xla))
 
         return [stream(False), stream(True)]
-
-    def repeated(self, batch: tuple[np.ndarray, ...]) -> Callable[[], Any]:
-        # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
-        # That would round every time up to 0.31, 0.63 or 1.27 seconds.
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
-        return lambda: data
-
-    def training_step(self, model: keras.Model, batch: tuple[np.ndarray, ...]) -> Contender:
-        model.make_train_function()
-        batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
-        return Contender(lambda: _finished(model.train_function(batches)))
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
         optimizer, weights = model.optimizer, model.trainable_variables

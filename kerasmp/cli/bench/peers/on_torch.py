@@ -20,6 +20,7 @@ class PyTorch(Framework):
     targets: ClassVar = {
         "step": {"stock": 0.10, "GradScaler": 0.90},
         "many": {"stock": 0.15, "GradScaler": 0.90},
+        "distilbert": {"stock": 0.5},
         "8bit": {"peer": 1.0},
     }
 

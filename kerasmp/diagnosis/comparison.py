@@ -1,0 +1,179 @@
+"""The result of `compare`, and how it is shown."""
+
+import dataclasses
+import html
+from typing import Any, final
+
+from kerasmp._internal import plotting, tables
+
+_HEADER = ("Policy", "Step", "Speed", "Peak memory", "Loss error", "Cure", "Verdict")
+_RIGHT = 1, 2, 3, 4
+# Policies are timed one after another, and a machine's speed wanders by this much meanwhile.
+_LEAST_NOISE = 0.05
+
+
+@final
+@dataclasses.dataclass
+class Trial:
+    """One policy's measurements. A figure is None where it could not be taken."""
+
+    policy: str
+    seconds: float | None = None
+    spread: float = 0.0
+    peak_bytes: int | None = None
+    loss_error: float | None = None
+    keep_float32: list[str] = dataclasses.field(default_factory=list)
+    code: str = ""
+    problem: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problem
+
+
+@final
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Comparison:
+    """What `compare` measured. Print it, or end a notebook cell with it.
+
+    Args:
+        model: The model's name.
+        setting: The backend, the device and the batch size, in words.
+        results: For each policy's name: `seconds`, a step's median time, and their `spread`, the
+            distance between the quartiles; `peak_bytes`; `loss_error`, relative to float32;
+            `keep_float32`, its cure; `code`, the `convert` call; `ok`, and if not the `problem`.
+        notes: What helps to read the figures.
+
+    >>> results = {"float32": Trial("float32", 0.3), "float16": Trial("float16", 0.1)}
+    >>> Comparison(model="m", setting="", results=results, notes=[]).best
+    'float16'
+    """
+
+    model: str
+    setting: str
+    results: dict[str, Trial]
+    notes: list[str]
+
+    @property
+    def best(self) -> str | None:
+        """The name of the fastest policy that is `ok`. None if none is."""
+        times = {name: r.seconds for name, r in self.results.items() if r.ok and r.seconds}
+        return min(times, key=times.__getitem__, default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the comparison as plain values, for JSON."""
+        plain = dataclasses.asdict(self)
+        for name, result in self.results.items():
+            plain["results"][name]["ok"] = result.ok
+        return {"format_version": 1, "best": self.best, "tied": self._tied(), **plain}
+
+    def plot(self) -> Any:
+        """Draws each policy's time and memory as bars.
+
+        Returns:
+            A Matplotlib figure.
+
+        Raises:
+            ImportError: Without Matplotlib.
+        """
+        results = self.results.values()
+        figure = plotting.new_figure(8, 0.9 + 0.45 * len(results), "`Comparison.plot`")
+        names = [r.policy + ("" if r.ok else " (fails)") for r in results]
+        colours = [
+            "tab:green" if r.policy == self.best else "tab:blue" if r.ok else "silver"
+            for r in results
+        ]
+        sizes = {
+            "milliseconds a step": [(r.seconds or 0) * 1e3 for r in results],
+            "peak memory, MiB": [(r.peak_bytes or 0) / 2**20 for r in results],
+        }
+        panels = figure.subplots(1, 2, sharey=True)
+        for panel, (label, values) in zip(panels, sizes.items(), strict=True):
+            panel.bar_label(
+                panel.barh(names, values, color=colours), list(map(_figure, values)), padding=3
+            )
+            panel.set(xlabel=label, xlim=(0, 1.2 * max(values) or 1))
+        panels[0].invert_yaxis()
+        return figure
+
+    def __repr__(self) -> str:
+        table = tables.as_text(_HEADER, self._rows(), _RIGHT)
+        remarks = "\n".join(map(tables.printable, self._remarks()))
+        return "\n\n".join(
+            filter(None, [tables.printable(self._title()), table, remarks, self._code()])
+        )
+
+    def _repr_html_(self) -> str:
+        failed = [not result.ok for result in self.results.values()]
+        title, *remarks = (
+            f"<p>{html.escape(text)}</p>" for text in (self._title(), *self._remarks())
+        )
+        table = tables.as_html(_HEADER, self._rows(), _RIGHT, failed)
+        body = f"{title}{table}{''.join(remarks)}<pre>{html.escape(self._code())}</pre>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+    def _title(self) -> str:
+        return f"Training {self.model} with {self.setting}."
+
+    def _rows(self) -> list[list[str]]:
+        base, tied = self.results.get("float32"), self._tied()
+
+        def speed(r: Trial) -> str:
+            if not (base and base.seconds and r.seconds):
+                return "-"
+            return (
+                "tie" if r is not base and _is_tie(r, base) else f"{base.seconds / r.seconds:.2f}x"
+            )
+
+        return [
+            [
+                name,
+                f"{_figure(r.seconds * 1e3)} ms" if r.seconds else "-",
+                speed(r),
+                f"{r.peak_bytes / 2**20:,.0f} MiB" if r.peak_bytes else "-",
+                "-" if r.loss_error is None or r is base else f"{r.loss_error:.2%}",
+                f"{len(r.keep_float32)} kept" if r.keep_float32 else "-",
+                "FAILS"
+                if not r.ok
+                else "tie"
+                if name in tied
+                else "best"
+                if name == self.best
+                else "ok",
+            ]
+            for name, r in self.results.items()
+        ]
+
+    def _tied(self) -> list[str]:
+        """The fastest and those within the noise of it, if there are any."""
+        best = self.results.get(self.best or "")
+        found = [name for name, r in self.results.items() if best and r.ok and _is_tie(r, best)]
+        return found if len(found) > 1 else []
+
+    def _remarks(self) -> list[str]:
+        problems = [f"{name}: {r.problem}" for name, r in self.results.items() if not r.ok]
+        if self.best is None:
+            verdict = "No policy trains this model on this data."
+        elif tied := self._tied():
+            verdict = (
+                f"It is a tie between {' and '.join(tied)}: they differ by less than the noise."
+            )
+        else:
+            verdict = f"{self.best} is the fastest."
+        return [*problems, *self.notes, verdict]
+
+    def _code(self) -> str:
+        """In a tie with float32, there is nothing to gain by leaving it."""
+        name = "float32" if "float32" in self._tied() else self.best
+        return self.results[name].code if name else ""
+
+
+def _is_tie(a: Trial, b: Trial) -> bool:
+    if not (a.seconds and b.seconds):
+        return False
+    noise = max((a.spread + b.spread) / 2, _LEAST_NOISE * max(a.seconds, b.seconds))
+    return abs(a.seconds - b.seconds) <= noise
+
+
+def _figure(value: float) -> str:
+    return "" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
