@@ -16,6 +16,7 @@ from keras.src.models.functional import Functional
 from keras.src.saving import saving_lib
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
+from keras.src.utils import tracking
 from keras.src.utils.naming import to_snake_case
 
 
@@ -184,17 +185,22 @@ def unbuilt_like(optimizer: Optimizer) -> Optimizer:
     return new
 
 
-def repoint(optimizer: Optimizer, old: Any, new: Any) -> None:
+def repoint(optimizer: Optimizer, old: Sequence[Any], new: Sequence[Any]) -> None:
     """Makes the slots and the settings that a built optimizer has for `old` those of `new`."""
-    old_key, new_key = variable_key(old), variable_key(new)
-    trained = optimizer._trainable_variables
-    for index in [i for i, variable in enumerate(trained) if variable is old]:
-        list.__setitem__(trained, index, new)
-    for table in vars(optimizer).values():
-        if isinstance(table, dict) and old_key in table:
-            dict.__setitem__(table, new_key, dict.pop(table, old_key))
-        elif isinstance(table, set) and old_key in table:
-            set.symmetric_difference_update(table, {old_key, new_key})
+    pairs = list(zip(old, new, strict=True))
+    heirs = {id(a): b for a, b in pairs}
+    keys = {variable_key(a): variable_key(b) for a, b in pairs}
+    changed: dict[str, Any] = {
+        "_trainable_variables": [heirs.get(id(v), v) for v in optimizer._trainable_variables]
+    }
+    for name, table in vars(optimizer).items():
+        if isinstance(table, set) and keys.keys() & table:
+            changed[name] = {keys.get(key, key) for key in table}
+        elif isinstance(table, dict) and keys.keys() & table.keys():
+            changed[name] = {keys.get(key, key): value for key, value in table.items()}
+    with tracking.DotNotTrackScope():
+        for name, value in changed.items():
+            setattr(optimizer, name, value)
 
 
 def slot_index(optimizer: Optimizer, variable: Any) -> int:

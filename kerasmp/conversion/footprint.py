@@ -40,7 +40,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
         "weights": bytes_of(model.weights),
         "gradients": bytes_of(trained),
         "masters": bytes_of(narrow if has_masters else (), "float32"),
-        "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.shape),
+        "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.ndim),
         "ema": bytes_of(averages),
         "accumulation": bytes_of(sums),
         # Keras adds LoRA's product to the kernel, and the backward pass needs that sum.

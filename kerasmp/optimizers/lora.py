@@ -24,9 +24,9 @@ def warn_if_emptied(variables: Sequence[Variable]) -> None:
     ]
     if empty:
         warnings.warn(
-            f"Both LoRA factors are zero at {validation.listed(empty, 2)}, so neither has a gradient. "
-            "Keras empties them in `load_weights` and `load_model`. To resume, assign saved values "
-            "to the variables, as docs/keras-hub.md shows; to go on from the merged kernels, load "
-            "first and call `enable_lora` afterwards.",
+            f"Both LoRA factors are zero at {validation.listed(empty, 2)}, so neither has a "
+            "gradient. Keras empties them in `load_weights` and `load_model`. To resume, assign "
+            "saved values to the variables, as docs/keras-hub.md shows; to go on from the merged "
+            "kernels, load first and call `enable_lora` afterwards.",
             stacklevel=3,
         )

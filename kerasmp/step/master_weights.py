@@ -184,9 +184,8 @@ class Retyping:
             new = _BY_INNER[inner] = MasterWeights(
                 inner, self._variables, self._replicas, wanted=self._wanted, ready=self._masters
             )
-        for old, target in zip(self._targets, new.targets, strict=True):
-            for part in {inner, *getattr(inner, "optimizers", ())} if target is not old else ():
-                keras_private.repoint(part, old, target)
+        for part in {inner, *getattr(inner, "optimizers", ())}:
+            keras_private.repoint(part, self._targets, new.targets)
         return True
 
 

@@ -183,6 +183,22 @@ def test_a_stock_optimizer_with_16_bit_slots_is_taken_over(policy):
 
 
 @pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("policies", [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_a_checkpoint_after_a_conversion_resumes_a_model_built_that_way(policies, tmp_path):
+    import tensorflow as tf
+
+    def make(policy):
+        return kerasmp.convert(mlp(kerasmp.wrap("adam", loss_scale=1)), policy)
+
+    fit(model := make(policies[0]), *regression())
+    path = tf.train.Checkpoint(model=kerasmp.convert(model, policies[1])).write(f"{tmp_path}/c")
+    tf.train.Checkpoint(model=(resumed := make(policies[1]))).read(path).expect_partial()
+    for each in (model, resumed):
+        fit(each, *regression(seed=1))
+    assert_same(resumed.weights, model.weights)
+
+
+@pytest.mark.backends("tensorflow")
 def test_a_mirrored_model_changes_its_weights_on_every_replica(strategy):
     with strategy.scope():
         model = mlp(Adam(0.01))
@@ -279,7 +295,7 @@ def test_summary_counts_what_the_optimizer_will_hold_without_building_it(make):
     found = kerasmp.summary(model)
     assert not model.optimizer.built
     model.optimizer.build(model.trainable_variables)
-    held = [v for v in model.optimizer.variables if v.shape and "step_log" not in v.name]
+    held = [v for v in model.optimizer.variables if v.ndim and "step_log" not in v.name]
     weights = sum(numpy(weight).nbytes for weight in model.weights)
     expected = 2 * weights + sum(numpy(v).nbytes for v in held)
     assert sum(found.training.values()) == expected

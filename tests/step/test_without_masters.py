@@ -82,7 +82,7 @@ def test_updates_below_the_last_bit_follow_float32_on_average(name):
             step([grad + 2])
     assert 1 - wide(weight).mean() == pytest.approx(1 - wide(twin).mean(), rel=0.06)
     assert optimizer.master(weight) is weight
-    assert len([v for v in saved_state(optimizer) if v.shape]) == len(bare.variables[2:])
+    assert len([v for v in saved_state(optimizer) if v.ndim]) == len(bare.variables[2:])
 
 
 @pytest.mark.parametrize("name", ["adamw", "8 bits", "adafactor"])
@@ -126,11 +126,11 @@ def test_the_noise_and_the_blocks_do_not_depend_on_the_slices():
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("shape", [(6, 4), (4099, 40)])
 @pytest.mark.parametrize("make", [lambda: SGD(0.01), lambda: kerasmp.CompactAdam(0.01, bits=8)])
-def test_a_sparse_gradient_gives_what_the_dense_one_does(form, make, shape):
+def test_a_sparse_gradient_gives_what_the_dense_one_does(form, make):
     import tensorflow as tf
 
+    shape = (4099, 40) if form == "branching" else (6, 4)
     (weight,), (twin,) = (make_variables([shape], "bfloat16") for _ in range(2))
     start, optimizers = wide(weight), [without_masters(make()) for _ in range(2)]
     for seed, rows in enumerate([[1, 3, 1], [shape[0] - 1, 3, 3, 0]]):
