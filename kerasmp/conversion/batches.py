@@ -84,7 +84,8 @@ class Batches:
         # A KerasHub task's `fit` does this. A dict is what its preprocessor has made already.
         if getattr(self._model, "preprocessor", None) and not _has_inputs(self._model, batch.x):
             preprocess = getattr(self._model, "preprocess_samples", None)
-            batch = Batch(preprocess(*batch.parts.values())) if preprocess else batch
+            parts = keras.tree.map_structure(_text_as_list, list(batch.parts.values()))
+            batch = Batch(preprocess(*parts)) if preprocess else batch
         batch = as_batch(batch.data)
         if keras_private.has_own(self._model, "train_step"):
             return batch
@@ -171,6 +172,11 @@ def _arrays(name: str, value: Any) -> Any:
         expected = "an array of samples, a list or dict of arrays, a dataset or a generator"
         raise validation.invalid(name, value, expected)
     return array
+
+
+def _text_as_list(value: Any) -> Any:
+    """Some of KerasHub's tokenizers refuse an array of strings."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OU" else value
 
 
 def _has_inputs(model: keras.Layer, x: Any) -> bool:

@@ -36,6 +36,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
     apart = set(map(id, [*averages, *sums]))
     narrow = [weight for weight in trained if formats.is_16_bit(weight.dtype)]
     adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]
+    kernels = [bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted]
     return {
         "weights": bytes_of(model.weights),
         "gradients": bytes_of(trained),
@@ -43,6 +44,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
         "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.ndim),
         "ema": bytes_of(averages),
         "accumulation": bytes_of(sums),
-        # Keras adds LoRA's product to the kernel, and the backward pass needs that sum.
-        "lora": sum(bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted),
+        # Keras adds LoRA's product to each kernel, and the backward pass needs that sum. The
+        # product and the sum's gradient exist for one kernel at a time.
+        "lora": sum(kernels) + 2 * max(kernels, default=0),
     }
