@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, final
 
@@ -74,7 +75,6 @@ class NumericsGuard(keras.callbacks.Callback):
         self._until_look = self._until_check = self._batch_bytes = 0
         self._headroom = math.nan
         # These belong to a model or a run, and to no copy of the guard.
-        self._scalers: list[LossScaler] = []
         self._rollback: Rollback | None = None
         self._feed: Feed | None = None
         self._rescue: Rescue | None = None
@@ -94,7 +94,7 @@ class NumericsGuard(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         optimizers = train_function_hook.wrapped_optimizers(model, "NumericsGuard").values()
-        self._scalers = scalers = [optimizer.scaler for optimizer in optimizers]
+        scalers = [optimizer.scaler for optimizer in optimizers]
         if not self._rollback or (self._rollback.model, self._rollback.scalers) != (model, scalers):
             self._rollback, self._feed = Rollback(model, scalers), backend.feed(model)
         if self._cures or self._check_every:
@@ -115,7 +115,7 @@ class NumericsGuard(keras.callbacks.Callback):
             model, feed = self.model, self._feed
             self._hook = hook = train_function_hook.current(model)
             self._rescue = rescue = Rescue(
-                model, hook, feed, self._scalers[0], self._record, cures=self._cures
+                model, hook, feed, self._rollback.scalers[0], self._record, cures=self._cures
             )
             first = rescue.examine_first if self._cures else None
             listener = Listener(self._after_execution, feed.clear, self._rollback, self._traces)
@@ -131,7 +131,7 @@ class NumericsGuard(keras.callbacks.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = dict.fromkeys(["_rollback", "_feed", "_rescue", "_hook"])
-        return vars(self) | of_the_run | {"_scalers": [], "_traces": {}}
+        return vars(self) | of_the_run | {"_traces": {}}
 
     def _after_execution(self) -> dict[str, Any]:
         # A look waits for the device, so it comes only when something may be due.
@@ -143,17 +143,17 @@ class NumericsGuard(keras.callbacks.Callback):
         return {"headroom": self._headroom} if self._check_every else {}
 
     def _look(self, checks: bool = False) -> None:
-        if not (self._rescue and self._feed):
+        if not (self._rescue and self._feed and self._rollback):
             return
         rescue, feed, count = self._rescue, self._feed, self._feed.count()
         current = feed.get(count - 1) if count and (checks or not self._batch_bytes) else None
         self._batch_bytes = self._batch_bytes or batches.bytes_in(feed.whole(current))
         rescue.catch_up()
         self._warn_of_metrics()
-        scaler, skips = self._worst()
+        scaler, skips = _worst(self._rollback.scalers)
         if skips >= self.patience:
             rescue.on_lasting_overflow()
-            scaler, skips = self._worst()  # A cure ends the run of skips.
+            scaler, skips = _worst(self._rollback.scalers)  # A cure ends the run of skips.
         if skips >= self.patience:
             raise explain(self.model, scaler, rescue.explain_stuck_run())
         if checks and current is not None:
@@ -161,10 +161,6 @@ class NumericsGuard(keras.callbacks.Callback):
             self._headroom = self._headroom if headroom is None else headroom
         room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
         self._until_look = min(self.patience - skips, room, _MOST_HELD_STEPS[self._cures])
-
-    def _worst(self) -> tuple[LossScaler, int]:
-        skips = [(scaler, int(scaler.consecutive_skips)) for scaler in self._scalers]
-        return max(skips, key=lambda pair: pair[1])
 
     def _warn_of_metrics(self) -> None:
         for name in self._rollback.mended_metrics() if self._rollback else ():
@@ -175,3 +171,8 @@ class NumericsGuard(keras.callbacks.Callback):
                     "leaves such batches out, and reads 0 if all are. Training is not affected.",
                     stacklevel=2,
                 )
+
+
+def _worst(scalers: Sequence[LossScaler]) -> tuple[LossScaler, int]:
+    skips = [(scaler, int(scaler.consecutive_skips)) for scaler in scalers]
+    return max(skips, key=lambda pair: pair[1])

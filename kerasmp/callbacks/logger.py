@@ -128,9 +128,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._plot = plots.LivePlot(self._history) if self._live else None
         if model is None:
             return
-        # Room for several optimizer steps in each of an execution's training steps.
-        if log.reserve(8 * model.steps_per_execution):
-            model.make_train_function(force=True)
+        train_function_hook.make_room(model, log)
         self._is_linted = False
         self._lint()
         if lint.computes_in(model, "float16"):

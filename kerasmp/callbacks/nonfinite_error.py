@@ -5,7 +5,7 @@ from typing import final
 import keras
 
 from kerasmp._internal import validation
-from kerasmp.callbacks import rescue
+from kerasmp.callbacks import explanations
 from kerasmp.callbacks.incidents import Incident
 from kerasmp.conversion import lint
 from kerasmp.scalers.base import LossScaler
@@ -43,7 +43,7 @@ def explain(model: keras.Model, scaler: LossScaler, incident: Incident | None) -
     message = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped"
     message += f", from step {incident.step:,} on." if incident else "."
     cause, variables, general = _from_the_last_step(model, scaler)
-    found = rescue.advice(incident) if incident else ""
+    found = explanations.advice(incident) if incident else ""
     if incident and incident.kind == "data":
         rows = validation.listed(map(str, incident.rows))
         found = f"That batch holds NaN or Inf, in row {rows}."

@@ -9,14 +9,13 @@ import keras
 
 from kerasmp._internal import tables, validation
 from kerasmp.backend.feeding import Feed
-from kerasmp.callbacks import incidents
+from kerasmp.callbacks import explanations, incidents
 from kerasmp.callbacks.incidents import Incident
 from kerasmp.callbacks.train_function_hook import TrainFunctionHook
 from kerasmp.callbacks.treatment import Treatment
 from kerasmp.conversion import batches
 from kerasmp.conversion.batches import Batch
 from kerasmp.diagnosis import checkup, findings
-from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
 from kerasmp.scalers.base import LossScaler, variables_of
 from kerasmp.scalers.rules import DynamicScaler
@@ -78,7 +77,8 @@ class Rescue:
     def examine_first(self, data: Any) -> None:
         batch = self._as_batch(data)
         incident = Incident(int(self._scaler.steps), batch=batches.as_numpy(batch))
-        if self._treat(incident, batch, lambda: True) or incident.action.startswith("The cure"):
+        self._treat(incident, batch, lambda: True)
+        if incident.action != Incident.action:  # It has cured the model, or failed to.
             self._note(incident)
 
     def catch_up(self) -> None:
@@ -114,7 +114,7 @@ class Rescue:
             self._feed.release_state()
             try:
                 batch = batches.as_batch(incident.batch)
-                _fill(incident, checkup.examine(self._model, batch)[0])
+                explanations.fill(incident, checkup.examine(self._model, batch)[0])
             except Exception as error:  # The run's own error is the one to report.
                 incident.action += f" It could not be examined: {findings.raises(error)}"
             self._save(incident)
@@ -127,8 +127,8 @@ class Rescue:
             return None
         self._feed.release_state()
         fault, headroom = checkup.check(self._model, batch)
-        incident = Incident(step, batch=batches.as_numpy(batch))
         low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
+        incident = Incident(step, batch=batches.as_numpy(batch) if fault or low else None)
         if fault and self._cures and ("futile", fault.layer) not in self._said:
             if self._treat(incident, batch, lambda: True):
                 self._note(incident)
@@ -182,11 +182,11 @@ class Rescue:
             for _ in range(_ROUNDS):
                 report, cure = checkup.examine(self._model, batch)
                 if incident.report is None:
-                    _fill(incident, report)
+                    explanations.fill(incident, report)
                 if not treatment.follow(report, cure, batch):
                     break
                 if works():
-                    self._conclude(incident, treatment, _cause(incident.report))
+                    self._conclude(incident, treatment, explanations.cause(incident.report))
                     return True
                 trouble = "the batch failed again."
         except Exception as error:
@@ -232,10 +232,10 @@ class Rescue:
     def _warn_of_fault(self, incident: Incident, batch: Batch) -> None:
         report = checkup.examine(self._model, batch)[0]
         if not report.ok:
-            _fill(incident, report)
+            explanations.fill(incident, report)
             incident.action = "It warned, and changed nothing."
             self._note(incident)
-            warnings.warn(f"Step {incident.step:,}: {advice(incident)}", stacklevel=2)
+            warnings.warn(f"Step {incident.step:,}: {explanations.advice(incident)}", stacklevel=2)
 
     def _raise_scale(self, report: Report | None) -> None:
         """It has fallen for a layer's fault, and would take thousands of steps to come back."""
@@ -282,38 +282,3 @@ class Rescue:
 
 
 _DIVERGED = "the run has diverged, or the model has no finite value there."
-
-
-def advice(incident: Incident) -> str:
-    """What an examined incident's report says, and its cure."""
-    report = incident.report
-    if report is None or report.ok:
-        return ""
-    return _cause(report) + (f" Cure:\n{report.cure}" if report.cure else "")
-
-
-def _first(report: Report) -> Finding:
-    """The first cause that is not the data's, if there is one."""
-    return min(report.findings, key=lambda f: (not f.blocking, f.kind == "bad_input"))
-
-
-def _cause(report: Report | None) -> str:
-    if report is None or report.ok:
-        return ""
-    finding, dtype = _first(report), report.policy.removeprefix("mixed_")
-    what = f"overflowed {dtype}" if finding.kind.endswith("overflow") else f"failed in {dtype}"
-    what = "failed" if finding.kind == "float32_nan" else what
-    sentence = finding.message.split(". ")[0].rstrip(".")
-    op = f"{finding.op}: " if finding.op and finding.op not in sentence else ""
-    return f"{finding.layer or 'The model'} {what} ({op}{sentence})."
-
-
-def _fill(incident: Incident, report: Report) -> None:
-    incident.report = report
-    incident.kind = "model" if report.policy == "float32" else "precision"
-    if not report.ok:
-        finding = _first(report)
-        incident.kind = {"bad_input": "data", "float32_nan": "model"}.get(
-            finding.kind, incident.kind
-        )
-        incident.layer, incident.op, incident.rows = finding.layer, finding.op, finding.rows

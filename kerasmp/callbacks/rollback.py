@@ -14,7 +14,7 @@ from keras import ops
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Tensor, Variable
-from kerasmp.callbacks import forward_state
+from kerasmp.callbacks import forward_state, train_function_hook
 from kerasmp.scalers.base import LossScaler
 from kerasmp.step import forms, step_log
 from kerasmp.step.step_log import METRIC_FLAGS
@@ -74,8 +74,7 @@ class Rollback:
 
     def begin_fit(self) -> None:
         self._state = None  # Layers may have been frozen or thawed since the last.
-        if self.logs[0].reserve(8 * self.model.steps_per_execution):
-            self.model.make_train_function(force=True)
+        train_function_hook.make_room(self.model, self.logs[0])
         backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
 
     def _is_all_finite(self, groups: Sequence[Sequence[Variable]]) -> bool:

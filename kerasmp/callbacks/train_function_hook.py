@@ -16,6 +16,7 @@ from kerasmp.backend import backend
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.interface import StepWrapper
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from kerasmp.step.step_log import StepLog
 
 _NAMES = "train_function", keras_private.EPOCH_LOGS_METHOD
 
@@ -152,6 +153,12 @@ def remove_stale(model: keras.Model) -> None:
     hook = getattr(vars(model).get(keras_private.EPOCH_LOGS_METHOD), "__self__", None)
     if isinstance(hook, TrainFunctionHook) and not hook.is_current():
         hook.remove()
+
+
+def make_room(model: keras.Model, log: StepLog) -> None:
+    """For several optimizer steps in each of an execution's training steps."""
+    if log.reserve(8 * model.steps_per_execution):
+        model.make_train_function(force=True)
 
 
 def wrapped_optimizers(model: keras.Model, callback: str) -> dict[str, LossScaleOptimizer]:

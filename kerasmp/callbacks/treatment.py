@@ -8,10 +8,9 @@ import keras
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import hardware
 from kerasmp.conversion import convert, layer_paths, narrowing, probes, storage
-from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.assignment import Assignment, policy_of
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.sandbox import Sandbox
-from kerasmp.diagnosis import checkup
 from kerasmp.diagnosis.report import Report
 from kerasmp.diagnosis.verdict import Cure
 
@@ -27,7 +26,7 @@ class Treatment:
         self._assignment = Assignment(model)
         self._before = self._dtypes()
         self._stored = [(w, w.dtype) for w in storage.narrow_weights(self._assignment.layers)]
-        self._is_pure = formats.is_16_bit(checkup.policy_of(model))
+        self._is_pure = formats.is_16_bit(policy_of(model))
 
     def follow(self, report: Report, cure: Cure | None, batch: Batch) -> bool:
         """Applies a diagnosis's cure. False if that changes nothing."""
@@ -41,7 +40,7 @@ class Treatment:
         layers = self._assignment.layers
         wide = [p for p in layers if not self._assignment.is_narrow(p)]
         keep = [p for p in (*wide, *paths) if not keras_private.is_graph(layers[p])]
-        return self._apply(Cure(formats.mixed_policy(checkup.policy_of(self._model)), keep), batch)
+        return self._apply(Cure(formats.mixed_policy(policy_of(self._model)), keep), batch)
 
     def undo(self) -> None:
         is_changed = self._dtypes() != self._before

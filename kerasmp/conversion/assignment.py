@@ -1,6 +1,7 @@
 """Gives each layer its policy, and can take that back."""
 
 import contextlib
+import statistics
 import weakref
 from collections.abc import Iterator
 
@@ -101,6 +102,16 @@ class Assignment:
 
     def is_narrow(self, path: str) -> bool:
         return formats.is_16_bit(self.layers[path].compute_dtype)
+
+
+def policy_of(model: keras.Layer) -> str:
+    """That of most of its 16-bit layers, or "float32". It is pure if any layer's is."""
+    layers = layer_paths.of(model).values()
+    narrow = [layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)]
+    if not narrow:
+        return "float32"
+    is_pure = any(formats.is_16_bit(layer.variable_dtype) for layer in layers)
+    return statistics.mode(narrow) if is_pure else f"mixed_{statistics.mode(narrow)}"
 
 
 def _set(layer: keras.Layer, policy: str) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import html
 import math
-import statistics
 import warnings
 from collections import Counter
 from typing import NamedTuple
@@ -12,7 +11,7 @@ import keras
 
 from kerasmp._internal import formats, keras_private, tables
 from kerasmp.conversion import footprint, layer_paths, lint, plan
-from kerasmp.conversion.assignment import REASONS
+from kerasmp.conversion.assignment import REASONS, policy_of
 from kerasmp.conversion.convert import require_model
 
 _HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
@@ -100,11 +99,9 @@ def summary(model: keras.Layer) -> Summary:
     'mixed_float16'
     """
     layers = layer_paths.of(require_model(model))
-    narrow = [layer for layer in layers.values() if formats.is_16_bit(layer.compute_dtype)]
-    policy = keras.DTypePolicy("float32") if model in REASONS else keras.config.dtype_policy()
-    if narrow:
-        compute, stored = statistics.mode((n.compute_dtype, n.variable_dtype) for n in narrow)
-        policy = keras.DTypePolicy(compute if compute == stored else f"mixed_{compute}")
+    policy = keras.DTypePolicy(policy_of(model))
+    if policy.name == "float32" and model not in REASONS:
+        policy = keras.config.dtype_policy()
     if message := lint.policy_set_too_late(model):
         warnings.warn(message, stacklevel=2)
 

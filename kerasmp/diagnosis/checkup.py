@@ -1,7 +1,6 @@
 """Looks at a model in the middle of its training, on one batch, under the policy that it has."""
 
 import math
-import statistics
 from typing import NamedTuple
 
 import keras
@@ -9,7 +8,7 @@ import numpy as np
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.conversion import layer_paths, storage
-from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.assignment import Assignment, policy_of
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.convert import built_sandbox
 from kerasmp.conversion.dataflow import Flow
@@ -27,16 +26,6 @@ class Checkup(NamedTuple):
 
     fault: Finding | None
     headroom: dict[str, float]  # Of each 16-bit layer, in powers of two, the fullest first.
-
-
-def policy_of(model: keras.Layer) -> str:
-    """That of most of its 16-bit layers, or "float32". It is pure if any layer's is."""
-    layers = layer_paths.of(model).values()
-    narrow = [layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)]
-    if not narrow:
-        return "float32"
-    is_pure = any(formats.is_16_bit(layer.variable_dtype) for layer in layers)
-    return statistics.mode(narrow) if is_pure else f"mixed_{statistics.mode(narrow)}"
 
 
 def examine(model: keras.Model, batch: Batch) -> tuple[Report, Cure | None]:
