@@ -248,6 +248,9 @@ class Backend(abc.ABC):
         optimizers' variables, and may raise."""
         return edit(result)
 
+    def forget_traces(self) -> None:  # noqa: B027
+        """After a model has changed in place: so that its new functions are really traced anew."""
+
     def endless(self, batches: Sequence[Any]) -> Any:
         """Data for `fit` that goes through these batches again and again."""
         return (batch for batch in itertools.cycle(batches))

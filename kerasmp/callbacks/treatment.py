@@ -81,7 +81,8 @@ class Treatment:
         return is_changed
 
     def _publish(self) -> None:
-        with keras_private.patched(self._model, train_function=None):  # `fit` is using it.
+        # It would drop the function that `fit` is using.
+        with keras_private.patched(self._model, train_function=self._model.train_function):
             convert.publish(self._assignment)
         self._retrace()
 

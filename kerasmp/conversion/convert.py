@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import keras
 
 from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend
 from kerasmp.conversion import layer_paths, mending, narrowing, probes, reloading, storage, wrapping
 from kerasmp.conversion.assignment import REASONS, Assignment
 from kerasmp.conversion.batches import Batch, Batches
@@ -105,6 +106,10 @@ def set_mixed(assignment: Assignment, policy: str, survey: probes.Survey, kept: 
 
 def publish(assignment: Assignment) -> None:
     """Makes the layers' new policies count: in `summary`, in saved files and in `fit`."""
+    used = "train_function", "test_function", "history"
+    models = [layer for layer in assignment.layers.values() if isinstance(layer, keras.Model)]
+    if any(getattr(model, name, None) is not None for model in models for name in used):
+        backend.forget_traces()
     for path, layer in assignment.layers.items():
         REASONS[layer] = assignment.reasons.get(path, "")
         reloading.prepare(layer)

@@ -20,11 +20,14 @@ def fit(
 ) -> dict[str, float]:
     """Trains on batches that are ready for `train_step`, in turn. Returns the epoch's logs."""
     options = {"steps_per_epoch": steps, "callbacks": [*callbacks], "verbose": 0, "shuffle": False}
-    bare, step = {}, model.train_step
-    if not isinstance(batches[0], tuple):  # A generator must yield tuples, and the step wants none.
-        batches = [(batch,) for batch in batches]
-        bare["train_step"] = backend.as_written(lambda *args: step(*args[:-1], args[-1][0]))
-    with keras_private.patched(model, **bare):
+    is_bare, step = not isinstance(batches[0], tuple), model.train_step
+    batches = [(batch,) for batch in batches] if is_bare else batches  # A generator yields tuples.
+
+    def own_step(*args: Any) -> Any:
+        """A function of its own, or JAX would reuse what it traced under another policy."""
+        return step(*args[:-1], args[-1][0] if is_bare else args[-1])
+
+    with keras_private.patched(model, train_step=own_step):
         # Keras's own method: that of a KerasHub task would preprocess the batches again.
         history = keras.Model.fit(model, backend.endless(batches), **options)
     return {name: float(keras.ops.mean(values[-1])) for name, values in history.history.items()}

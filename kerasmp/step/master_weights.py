@@ -107,9 +107,11 @@ class MasterWeights:
 
 def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
     """A master's values, with the variable's wherever they are not the master's, rounded."""
-    # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding.
-    was, now = (backend.bitcast(x, "int16") for x in (formats.saturate(fine, coarse.dtype), coarse))
-    return backend.where(was != now, formats.to_float32(coarse), fine)
+    # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding. It may
+    # also have computed the master twice, with a last bit apart, on the two sides of a tie.
+    low, high = (formats.saturate(fine * (1 + e), coarse.dtype) for e in (-(2.0**-20), 2.0**-20))
+    low, high, now = (backend.bitcast(x, "int16") for x in (low, high, coarse))
+    return backend.where((now != low) & (now != high), formats.to_float32(coarse), fine)
 
 
 # An inner optimizer's slots belong to its masters, so those outlast the wrapper that made them.

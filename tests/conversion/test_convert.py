@@ -195,6 +195,14 @@ def test_converting_to_float32_on_purpose_gets_no_advice_to_go_back():
     fit(model, *regression(), kerasmp.LossScaleLogger())  # A warning would be an error.
 
 
+def test_fit_computes_under_the_new_policy_even_if_the_old_function_is_still_held():
+    model = mlp(kerasmp.wrap(keras.optimizers.SGD(0.0), loss_scale=1))
+    before, held = fit(model, *regression()), model.train_function
+    after = fit(kerasmp.convert(model, "mixed_bfloat16"), *regression())
+    assert after != before
+    assert held is not model.train_function
+
+
 def test_quantized_weights_are_refused():
     model = mlp()
     model.layers[0].quantize("int8")

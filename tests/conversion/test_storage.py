@@ -149,7 +149,7 @@ def test_a_run_goes_on_through_conversions_with_its_slots_and_its_precision(inne
         optimizer = getattr(keras.optimizers, inner)(
             1e-3, weight_decay=5.0, use_ema=True, ema_momentum=0.0
         )
-        model = mlp(optimizer)
+        model = mlp(kerasmp.wrap(optimizer))
         optimizer.exclude_from_weight_decay([model.layers[0].kernel])
         fit(model, *regression())
         return model
@@ -164,7 +164,9 @@ def test_a_run_goes_on_through_conversions_with_its_slots_and_its_precision(inne
             fit(each, *regression())
     assert_close(model.weights, twin.weights, 1e-3)
     assert int(model.optimizer.iterations) == 32
-    assert len(model.optimizer.inner_optimizer.variables) == len(twin.optimizer.variables)
+    assert len(model.optimizer.inner_optimizer.variables) == len(
+        twin.optimizer.inner_optimizer.variables
+    )
 
 
 @pytest.mark.parametrize("policy", ["bfloat16", "float32"])

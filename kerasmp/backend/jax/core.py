@@ -181,6 +181,10 @@ class JaxBackend(interface.Backend):
         logs = _reading(model, state, lambda: edit(logs))
         return logs, private.take_state(model) if private.has_given_back(model) else state
 
+    def forget_traces(self) -> None:
+        # A new `jit` of `model.train_step` would find the old trace, while anything holds that.
+        jax.clear_caches()
+
     def feed(self, model: keras.Model) -> JaxFeed:
         return JaxFeed(model)
 
