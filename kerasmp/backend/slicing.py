@@ -5,6 +5,7 @@ PyTorch an allocation. It must never be applied to an input or to the state.
 """
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ Tensor = Any
 
 # In elements. A CPU's slices stay in its cache; on an accelerator, starting a kernel costs.
 ACCELERATOR_SLICE = 2**25
+
+
+def as_on_a_cpu(is_cpu: bool) -> bool:
+    """Whether work takes its form for a CPU. A switch lets tests run an accelerator's there."""
+    return is_cpu and os.environ.get("KERASMP_ACCELERATOR_FORM") != "1"
 
 
 class Slice(NamedTuple):

@@ -5,7 +5,6 @@ the condition of each branch, so there it does all the work, and each write sele
 value and the old.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from typing import final
 
@@ -13,6 +12,7 @@ import keras
 
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gate, T, Tensor, Variable
+from kerasmp.backend.slicing import as_on_a_cpu
 
 
 @final
@@ -50,8 +50,7 @@ Form = Branching | Selecting
 
 
 def for_device_of(variable: Variable) -> Form:
-    is_forced = os.environ.get("KERASMP_ACCELERATOR_FORM") == "1"  # So that tests can run both.
-    return Branching() if backend.is_on_cpu(variable) and not is_forced else Selecting()
+    return Branching() if as_on_a_cpu(backend.is_on_cpu(variable)) else Selecting()
 
 
 def both(gate: Gate, condition: Tensor) -> Tensor:

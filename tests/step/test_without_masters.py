@@ -6,6 +6,7 @@ import pytest
 from keras import ops
 
 import kerasmp
+from kerasmp.backend import xla_sweep
 from kerasmp.step import rounding
 from tests.helpers import (
     assert_close,
@@ -101,7 +102,8 @@ LARGE = [(1031, 523)]  # Several slices and a rest, on every backend.
 
 
 @pytest.mark.parametrize("name", ["adam", "hybrid_adafactor"])
-def test_slices_of_a_large_variable_follow_numpy_on_its_master(form, name):
+def test_slices_of_a_large_variable_follow_numpy_on_its_master(form, name, monkeypatch):
+    monkeypatch.setattr(xla_sweep, "ACCELERATOR_SLICE", 2**18)
     (weight,) = make_variables(LARGE, "float16")
     optimizer, start = kerasmp.wrap(kerasmp.get_optimizer(name, learning_rate=0.01)), wide(weight)
     step = compiled(lambda grad: optimizer.apply([grad], scaled=False), optimizer, [weight])

@@ -19,7 +19,7 @@ from kerasmp.backend.interface import F, Gradient, StepWrapper, T, Tensor, Varia
 from kerasmp.backend.jax import private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.replicas import Replicas
-from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.slicing import Sweep, as_on_a_cpu
 
 
 @final
@@ -107,7 +107,7 @@ class JaxBackend(interface.Backend):
         return result
 
     def sweep(self, work: Sweep) -> Tensor:
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = as_on_a_cpu(jax.default_backend() == "cpu")
         # To cut a slice, XLA would gather an array that is sharded over several devices.
         may_slice = jax.device_count() == 1
         plan = xla_sweep.Plan(

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasmp.backend import xla_sweep
-from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.slicing import Sweep, as_on_a_cpu
 from kerasmp.backend.tensorflow import private, programs
 
 
@@ -18,9 +18,8 @@ def run(sweep: Sweep) -> tf.Tensor:
     # XLA has no deterministic sum of rows on a GPU.
     is_refused = sweep.jit_compile is False or (is_sparse and private.determinism_enabled())
     is_alone = not (is_inside or is_refused) and programs.xla_works()
-    on_cpu = (
-        programs.is_on_cpu(variables[0]) if variables else not tf.config.get_visible_devices("GPU")
-    )
+    has_gpu = bool(tf.config.get_visible_devices("GPU"))
+    on_cpu = as_on_a_cpu(programs.is_on_cpu(variables[0]) if variables else not has_gpu)
     plan = xla_sweep.Plan(
         sweep.function, sweep.shape, sweep.unit, on_cpu, is_inside or is_alone, is_alone, tf.bitcast
     )
