@@ -1,6 +1,5 @@
 """Runs a `Sweep` on views of PyTorch's tensors."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +8,6 @@ import torch
 from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Sweep
 
 _CPU_SLICE = 2**19  # More than for XLA, since Python starts each op.
-_compiled = functools.cache(lambda function: torch.compile(function, dynamic=True))
 
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -18,7 +16,6 @@ def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
         sweep.unit,
         _CPU_SLICE if sweep.inputs[0].is_cpu else ACCELERATOR_SLICE,
     )
-    function = _compiled(sweep.function) if sweep.jit_compile is True else sweep.function
     flat = [x.reshape(-1) for x in sweep.inputs], [x.view(-1) for x in state]
     total = sweep.total
     for start in range(0, slices.size, slices.length or 1):
@@ -26,7 +23,7 @@ def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
         inputs, old = (
             [x.narrow(0, *slices.span(len(x), start, length)) for x in each] for each in flat
         )
-        new, part = function(Slice(inputs, old, start), sweep.settings)
+        new, part = sweep.function(Slice(inputs, old, start), sweep.settings)
         for target, value in zip(old, new, strict=True):
             target.copy_(value.reshape(-1))
         total = total + part
