@@ -137,6 +137,7 @@ class _Watcher(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if len(self.seconds) == self._fault_at:
+            print()  # For what the guard will say.
             for weight in self.model.get_layer("wide").weights:
                 weight.assign(keras.ops.cast(weight, "float32") * _GROWTH)
         self._start = time.perf_counter()

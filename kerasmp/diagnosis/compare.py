@@ -12,7 +12,7 @@ import numpy as np
 from kerasmp._internal import formats, validation
 from kerasmp.backend import backend, hardware, inspector, memory
 from kerasmp.conversion import assignment, convert, layer_paths, storage, wrapping
-from kerasmp.conversion.batches import Batch, Batches
+from kerasmp.conversion.batches import Batch, Batches, as_numpy
 from kerasmp.diagnosis import findings, stopwatch, trial, verdict
 from kerasmp.diagnosis.comparison import Comparison, Trial
 from kerasmp.diagnosis.examination import examining
@@ -110,7 +110,7 @@ class _Contest:
         self._model = model
         self._batches = batches
         # A batch of another shape would be compiled for, in the middle of the timing.
-        self._data = [batch.data for batch in batches if _shapes(batch) == _shapes(batches[0])]
+        self._data = [_on_host(batch) for batch in batches if _shapes(batch) == _shapes(batches[0])]
         self._steps = steps
         self._progress = progress
         self._reference: dict[str, float] = {}
@@ -207,3 +207,9 @@ def _policies(given: Any) -> dict[str, Policy]:
 
 def _shapes(batch: Batch) -> list[Any]:
     return [tuple(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(batch.data)]
+
+
+def _on_host(batch: Batch) -> Any:
+    """As `fit` is mostly fed, so that a step includes sending its batch to the device."""
+    is_dense = all(map(inspector.is_dense, keras.tree.flatten(batch.data)))
+    return as_numpy(batch) if is_dense else batch.data

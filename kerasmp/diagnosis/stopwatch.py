@@ -10,8 +10,8 @@ import keras
 from kerasmp._internal import keras_private
 from kerasmp.backend import backend
 
-_SHORTEST_ROUND = 0.02  # Seconds. The host waits for the device once a round, and `fit` does not.
-_MOST_CALLS_IN_A_ROUND = 50
+_SHORTEST_ROUND = 0.1  # Seconds. The host waits for the device once a round, and `fit` does not.
+_MOST_CALLS_IN_A_ROUND = 200
 _WARM_UP_CALLS = 2
 
 
@@ -35,7 +35,7 @@ def fit(
 
 def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> list[float]:
     """One figure for each round, after the calls that compile. A round is one step, or as many as
-    fill 20 ms or an accumulation window."""
+    fill 0.1 s or an accumulation window."""
     window = getattr(getattr(model, "optimizer", None), "gradient_accumulation_steps", None) or 1
     stopwatch = _Stopwatch(rounds, window // math.gcd(window, model.steps_per_execution))
     try:
