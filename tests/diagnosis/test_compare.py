@@ -115,6 +115,7 @@ def test_a_model_with_its_own_step_is_compared_and_kept():
 
 
 @pytest.mark.backends("tensorflow")
+@pytest.mark.slow_on("tensorflow")
 def test_a_mirrored_model_is_compared_and_checkpoints_as_before(strategy, tmp_path):
     import tensorflow as tf
 
@@ -180,3 +181,8 @@ def test_bad_arguments_are_refused(options, message):
     x, y = regression()
     with pytest.raises(ValueError, match=message):
         kerasmp.compare(**{"model": mlp("sgd"), "x": x, "y": y} | options)
+
+
+@pytest.fixture(autouse=True)
+def _short_rounds(monkeypatch):
+    monkeypatch.setattr(stopwatch, "_SHORTEST_ROUND", 0.01)

@@ -214,7 +214,7 @@ def test_every_recipe_learns_the_digits_as_float32_adam_does():
     assert found == pytest.approx(dict.fromkeys(found, reference), abs=0.015)
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "torch")
 def test_8_bits_without_masters_learn_the_digits_where_rounding_to_nearest_fails(monkeypatch):
     reference = digits_accuracy("float32", keras.optimizers.Adam(1e-4), 100)
     lean = digits_accuracy("bfloat16", kerasmp.CompactAdam(1e-4, bits=8), 100, master_weights=False)
