@@ -57,9 +57,8 @@ def as_float32(layers: layer_paths.Layers, *, copied: bool, lean: bool = False) 
                 stack.callback(backend.retype(weight, widened(backend.read(weight))))
         elif narrow or lean:
             own = (w for layer in layers.values() for w in keras_private.own_weights(layer))
-            for weight in {
-                id(w): w for w in (*narrow, *(w for w in own if w.dtype == "float32"))
-            }.values():
+            wide = {id(weight): weight for weight in own if weight.dtype == "float32"}
+            for weight in (*narrow, *wide.values()):
                 stack.enter_context(keras_private.read_as_float32(weight, widened))
         for layer in layers.values():
             if formats.is_16_bit(layer.variable_dtype):

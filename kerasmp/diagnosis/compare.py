@@ -91,7 +91,7 @@ def compare(
         model=model.name,
         setting=f"{backend.name}, on {device}, at a batch size of {batches[0].size}",
         results=results,
-        notes=[hardware.fastest_policy()[1], *notes],
+        notes=[hardware.fastest_policy()[1], *notes, *contest.notes],
     )
 
 
@@ -107,6 +107,7 @@ class _Contest:
     def __init__(
         self, model: keras.Model, batches: list[Batch], steps: int, progress: Progress
     ) -> None:
+        self.notes: list[str] = []
         self._model = model
         self._batches = batches
         # A batch of another shape would be compiled for, in the middle of the timing.
@@ -131,9 +132,8 @@ class _Contest:
                     self._show(policy, "timing")
                     self._measure(result)
         except Exception as error:  # The user's code can raise anything.
-            is_memory = re.search("Memory|ResourceExhausted|RESOURCE_EXHAUSTED", repr(error)[:99])
-            result.problem = "It ran out of memory: " * bool(is_memory) + findings.raises(error)
-            result.problem = result.problem[0].upper() + result.problem[1:]
+            lead = "It ran out of memory" if _is_out_of_memory(error) else "It cannot be trained"
+            result.problem = f"{lead}: {findings.raises(error)}"
         return result
 
     def _convert(self, policy: Policy, result: Trial) -> None:
@@ -156,8 +156,15 @@ class _Contest:
     def _diagnose(self, name: str, result: Trial) -> tuple[bool, float | None]:
         """Returns whether `convert` needs a batch, and the loss scale that suits the data."""
         sandbox, count = convert.built_sandbox(self._model, self._batches[0]), len(self._batches)
-        with examining(sandbox, name, self._batches[0], compiles=False) as examination:
-            report = examination.report(self._batches, count, count)
+        try:
+            with examining(sandbox, name, self._batches[0], compiles=False) as examination:
+                report = examination.report(self._batches, count, count)
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
+            # The policy may fit where the float32 reference does not.
+            self.notes.append(f"{name} ran without a diagnosis, which ran out of memory.")
+            return False, None
         cure = examination.cure
         if report.ok or (cure and cure.policy == formats.mixed_policy(name)):
             result.keep_float32 = report.keep_float32
@@ -203,6 +210,12 @@ def _policies(given: Any) -> dict[str, Policy]:
         raise validation.invalid("policies", given, 'a list of policies, such as ["mixed_float16"]')
     found = [as_policy(value, "policies") for value in given or DEFAULT_POLICIES]
     return {p.name: Policy(p.name, loss_scale=fresh(p.scaler)) for p in found}
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """JAX has one class for all its runtime's errors, and puts their code first."""
+    name = f"{type(error).__name__} {str(error)[:30]}"
+    return bool(re.search("MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED", name))
 
 
 def _shapes(batch: Batch) -> list[Any]:

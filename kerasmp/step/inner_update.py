@@ -150,7 +150,8 @@ class InnerUpdate:
             target, is_dense = masters.targets[index], backend.rows_of(grad) is None
             own_decay = decay if decay is not None and keras_private.decays(inner, target) else None
             if is_fusable and is_dense and self._fits_kernel[index]:
-                fused.append((target, self._slots(index), grad, factor, own_decay))
+                slots = () if _only_descends(inner) else self._slots(index)
+                fused.append((target, slots, grad, factor, own_decay))
                 continue
             seed = rounding.seed(step, index)
             if not is_dense:  # Keras clamps each entry before it sums those of a row.

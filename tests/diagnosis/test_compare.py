@@ -1,6 +1,7 @@
 import json
 import random
 import time
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from keras import layers, ops
 import kerasmp
 from kerasmp.diagnosis import stopwatch
 from kerasmp.diagnosis.comparison import Trial
+from kerasmp.diagnosis.examination import Examination
 from tests.diagnosis import own_steps
 from tests.helpers import BACKEND, assert_same, fit, mlp, regression, saved_state, values
 
@@ -103,6 +105,13 @@ def test_an_error_in_the_middle_of_fit_is_a_row_and_ctrl_c_loses_nothing(error, 
         assert "bfloat16: It ran out of memory" in str(found)
         assert "<b>" not in found._repr_html_()
     assert_goes_on_as_its_twin(model, twin)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_a_policy_is_measured_even_if_its_diagnosis_does_not_fit():
+    with mock.patch.object(Examination, "report", side_effect=MemoryError):
+        found = kerasmp.compare(mlp("sgd"), *regression(), policies=["bfloat16"], steps=1)
+    assert (found.best, "without a diagnosis" in str(found)) == ("bfloat16", True)
 
 
 @pytest.mark.slow_on("tensorflow", "jax")

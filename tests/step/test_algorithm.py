@@ -303,3 +303,13 @@ def test_an_eager_loop_sees_objects_that_are_changed_in_place(jit_compile):
             seen += values(weights)
         results.append(seen)
     assert_close(*results)
+
+
+def test_momentum_can_be_turned_off_in_the_middle_of_a_run():
+    weights, twins = make_variables(), make_variables()
+    bare, wrapped = keras.optimizers.SGD(0.1, 0.9), kerasmp.wrap(keras.optimizers.SGD(0.1, 0.9))
+    for grads in make_gradients(2):
+        feed(wrapped, grads, weights)
+        bare.apply(grads, twins)
+        bare.momentum = wrapped.momentum = 0.0
+    assert_close(weights, twins)
