@@ -47,6 +47,9 @@ def test_diagnose_then_convert_cures_a_file(folder, capsys):
 
 
 def test_compare_reads_a_file_and_writes_json_and_a_page(folder, capsys):
+    model = keras.saving.load_model("a<b>&.keras")
+    model.layers[0].name = "loud"  # TensorFlow cannot train a layer of the other name.
+    model.save("a<b>&.keras")
     np.savez("weighted.npz", x=zoo.normal(8, 4), y=zoo.normal(8, 1), sample_weight=np.ones(8))
     flags = [
         "--data=weighted.npz",
@@ -57,9 +60,9 @@ def test_compare_reads_a_file_and_writes_json_and_a_page(folder, capsys):
     ]
     assert main(["compare", "a<b>&.keras", *flags]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["results"][found["best"]]["keep_float32"] == [NAME, "norm"]
+    assert found["results"][found["best"]]["keep_float32"] == ["loud", "norm"]
     page = (folder / "c.html").read_text()
-    assert ("&lt;img" in page, "<img" in page, "<b>" in page) == (True, False, False)
+    assert ("a&lt;b&gt;" in page, "&quot;loud&quot;" in page, "<b>" in page) == (True, True, False)
     assert main(["compare", "good.keras", "--data=batch.npz"]) == 2
     assert "Compile the model" in capsys.readouterr().err
 

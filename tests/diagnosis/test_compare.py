@@ -84,7 +84,13 @@ def test_it_applies_the_cure_and_its_last_lines_convert_the_model():
     assert isinstance(model.optimizer, kerasmp.LossScaleOptimizer)
 
 
-@pytest.mark.parametrize("error", [MemoryError("<b>"), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    "error",
+    [
+        pytest.param(MemoryError("<b>"), marks=pytest.mark.slow_on("tensorflow")),
+        KeyboardInterrupt(),
+    ],
+)
 def test_an_error_in_the_middle_of_fit_is_a_row_and_ctrl_c_loses_nothing(error, monkeypatch):
     model, twin = restless(Adam(0.01)), restless(Adam(0.01))
     end_round = stopwatch._Stopwatch._end_round

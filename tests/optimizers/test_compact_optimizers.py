@@ -197,7 +197,7 @@ def digits_accuracy(policy, optimizer, epochs=30, **options):
     return model.evaluate(*test, verbose=0)[1]
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "torch")
 def test_every_recipe_learns_the_digits_as_float32_adam_does():
     reference = digits_accuracy("float32", keras.optimizers.Adam(3e-3))
     found = {
