@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import kerasmp
+from kerasmp.backend import backend
 from kerasmp.optimizers import block_codes, packing
 from kerasmp.step import rounding
 from tests.helpers import (
@@ -215,10 +216,14 @@ def test_every_recipe_learns_the_digits_as_float32_adam_does():
 
 
 @pytest.mark.slow_on("tensorflow", "torch")
-def test_8_bits_without_masters_learn_the_digits_where_rounding_to_nearest_fails(monkeypatch):
+def test_8_bits_without_masters_learn_the_digits_where_rounding_to_nearest_fails(
+    monkeypatch, request
+):
     reference = digits_accuracy("float32", keras.optimizers.Adam(1e-4), 100)
     lean = digits_accuracy("bfloat16", kerasmp.CompactAdam(1e-4, bits=8), 100, master_weights=False)
     monkeypatch.setattr(rounding, "to_16_bits", lambda x, dtype, _: keras.ops.cast(x, dtype))
+    backend.forget_traces()  # They have the real rounding in them, and afterwards this one.
+    request.addfinalizer(backend.forget_traces)
     nearest = digits_accuracy("bfloat16", keras.optimizers.Adam(1e-4), 100, master_weights=False)
     print(reference, lean, nearest)
     assert lean == pytest.approx(reference, abs=0.015)
