@@ -19,7 +19,7 @@ RECIPES = {
         64,
     ),
     "compact": ("float32", lambda: kerasmp.CompactAdam(0.002), "logmax"),
-    "compact in 8 bits": ("float32", lambda: kerasmp.CompactAdam(0.0002, bits=8), 64),
+    "compact in 8 bits": ("float32", lambda: kerasmp.CompactAdam(0.0002, bits=8), "dynamic"),
     "adafactor": ("float32", lambda: kerasmp.HybridAdafactor(0.002), "dynamic"),
 }
 BAD_LOSS, OVERFLOW = 2, 4
