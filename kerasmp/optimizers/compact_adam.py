@@ -109,7 +109,8 @@ class CompactAdam(keras.optimizers.Adam):
         return super().add_variable(shape, dtype=dtype, name=label, **sharding)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        sliced_rules.update_step(_rule, self, gradient, variable, learning_rate)
+        slots = keras_private.slots_of(self, variable)
+        sliced_rules.update_step(_rule, self, gradient, variable, slots, learning_rate)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({} if self._bits == 16 else {"bits": self._bits})

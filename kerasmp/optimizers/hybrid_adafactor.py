@@ -83,7 +83,10 @@ class HybridAdafactor(keras.optimizers.Optimizer):
             )
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        sliced_rules.update_step(HybridAdafactor._rule, self, gradient, variable, learning_rate)
+        slots = self._slots[keras_private.slot_index(self, variable)]
+        sliced_rules.update_step(
+            HybridAdafactor._rule, self, gradient, variable, slots, learning_rate
+        )
 
     def _rule(self, rate: Tensor, step: Tensor) -> sliced_rules.Rule:
         of_adam = sliced_rules.AdamSettings.of(self, rate, step, self.adam_epsilon)

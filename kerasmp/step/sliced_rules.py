@@ -44,15 +44,23 @@ def require_rule(optimizer: Optimizer) -> None:
 
 
 def update_step(
-    make: MakeRule, optimizer: Optimizer, grad: Gradient, variable: Variable, rate: Any
+    make: MakeRule,
+    optimizer: Optimizer,
+    grad: Gradient,
+    variable: Variable,
+    slots: Sequence[Variable],
+    rate: Any,
 ) -> None:
     """`Optimizer.update_step`, where Keras's own `apply` does the rest of the step."""
+    # A rule writes in place, and Keras's `stateless_apply` only lends its values.
+    if mapping := keras_private.scope_mapping():
+        mapping.update({id(each): backend.snapshot(each) for each in (variable, *slots)})
     step = optimizer.iterations + 1
     seed = rounding.seed(step, keras_private.slot_index(optimizer, variable))
     grad = backend.as_gradient(grad)
     grad = grad if backend.rows_of(grad) is None else gradients.to_float32(grad)
     rule = make(optimizer, ops.cast(rate, "float32"), ops.cast(step, "float32"))
-    rule(SlicedUpdate(variable, grad, seed, is_bare=True), variable)
+    rule(SlicedUpdate(variable, grad, seed), variable)
 
 
 def adam_step_size(optimizer: Any, rate: Tensor, step: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, final
 
 from keras import ops
 
-from kerasmp._internal import formats, keras_private
+from kerasmp._internal import formats
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gate, Gradient, Tensor, Variable
 from kerasmp.backend.slicing import Slice, Sweep
@@ -55,7 +55,6 @@ class SlicedUpdate:
     decay: Tensor | None = None  # The share of the weight that is taken off first.
     only_if: Gate = None
     jit_compile: bool | str = "auto"
-    is_bare: bool = False  # Keras's own `stateless_apply` lends its values, and wants them intact.
 
     def total(self, rule: Pass, shape: tuple[int, ...] = ()) -> Tensor:
         """Sums a pass's results, which have that shape. The weight stays as it is."""
@@ -68,9 +67,6 @@ class SlicedUpdate:
 
     def _sweep(self, function: Any, rule: Pass, weights: list[Variable], total: Any) -> Tensor:
         shape = tuple(self.weight.shape)
-        for variable in [*rule.slots, *weights] if self.is_bare else ():
-            if mapping := keras_private.scope_mapping():
-                mapping[id(variable)] = backend.snapshot(variable)
         shared = self.seed, self.factor, self.limit, self.decay, self.only_if
         return backend.sweep(
             Sweep(

@@ -228,3 +228,15 @@ def test_8_bits_without_masters_learn_the_digits_where_rounding_to_nearest_fails
     print(reference, lean, nearest)
     assert lean == pytest.approx(reference, abs=0.015)
     assert nearest < reference - 0.1
+
+
+@pytest.mark.backends("jax", "torch")
+@pytest.mark.parametrize("name", ["compact_adam", "hybrid_adafactor"])
+def test_a_bare_stateless_apply_leaves_the_values_that_it_is_given(name):
+    optimizer, weights = kerasmp.get_optimizer(name), make_variables(SHAPES)
+    optimizer.build(weights)
+    state, start = ([tensor(v.numpy(), v.dtype) for v in g] for g in (optimizer.variables, weights))
+    before = values([*state, *start])
+    moved, _ = optimizer.stateless_apply(state, make_gradients(1, SHAPES)[0], start)
+    assert_close([*state, *start], before, 0)
+    assert not np.array_equal(numpy(moved[0]), numpy(start[0]))
