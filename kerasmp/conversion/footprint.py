@@ -8,8 +8,9 @@ import numpy as np
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend.interface import Variable
-from kerasmp.conversion import layer_paths
+from kerasmp.conversion import embeddings, layer_paths
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
+from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.step import ema, master_weights
 
 
@@ -22,15 +23,16 @@ def of_training(model: keras.Layer) -> dict[str, int]:
     optimizer = getattr(model, "optimizer", None)
     if not (isinstance(optimizer, keras.optimizers.Optimizer) and model.weights):
         return {}
-    trained, inner = model.trainable_weights, getattr(optimizer, "inner_optimizer", optimizer)
+    trained, inner = model.trainable_weights, inner_of(optimizer)
     is_ours = isinstance(optimizer, LossScaleOptimizer)
     has_masters = is_ours and options_of(optimizer)["master_weights"]
     if not inner.built:
         inner = keras_private.unbuilt_like(inner)
         with keras_private.without_values():
-            master_weights.build_with_float32_slots(inner, trained) if is_ours else inner.build(
-                trained
-            )
+            if is_ours:
+                master_weights.build_with_float32_slots(inner, trained)
+            else:
+                inner.build(trained)
     averages = [average for average in ema.averages_of(inner) if average is not None]
     sums = [total for part in ema.parts_of(inner) for total in keras_private.accumulators(part)]
     apart = set(map(id, [*averages, *sums]))
@@ -39,7 +41,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
     kernels = [bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted]
     return {
         "weights": bytes_of(model.weights),
-        "gradients": bytes_of(trained),
+        "gradients": bytes_of(trained) - bytes_of(embeddings.with_sparse_gradients(model)),
         "masters": bytes_of(narrow if has_masters else (), "float32"),
         "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.ndim),
         "ema": bytes_of(averages),

@@ -35,6 +35,11 @@ def unwrap(
     return optimizer, wrapper
 
 
+def inner_of(optimizer: Any) -> Any:
+    """The optimizer inside a loss-scale wrapper. Anything else is returned as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def choose_scaler(policy: Policy, loss_scale: Any, wrapper: Wrapper | None) -> LossScaler:
     if loss_scale is not None:
         return rules.get(loss_scale, policy.compute_dtype)
