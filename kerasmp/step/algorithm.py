@@ -54,6 +54,7 @@ class Step:
         self._update = InnerUpdate(inner, masters, replicas, jit_compile)
         self._checker = GradientChecker(masters, replicas, form, on_nonfinite, jit_compile)
         self._spikes = SpikeFilter(skip_spikes, scaler.spikes) if skip_spikes else None
+        self._jit_compile = jit_compile
         self._scaler = scaler
         self._pending = pending
         self._log = log
@@ -132,4 +133,4 @@ class Step:
 
     def _param_norm(self) -> Tensor:
         weights = list(map(backend.read, self.masters.variables))
-        return gradients.global_norm(gradients.norms(weights, 1.0, self._form))
+        return gradients.global_norm(gradients.norms(weights, 1.0, self._form, self._jit_compile))

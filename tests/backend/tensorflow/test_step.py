@@ -279,6 +279,16 @@ def test_the_accelerator_form_holds_batches_and_xla_still_in_a_bad_step(selectin
         assert_same([*weights, *optimizer.inner_optimizer.variables], before)
 
 
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+def test_xla_can_be_kept_out_of_a_step_on_large_16_bit_weights(jit_compile):
+    weight = keras.Variable("ones", (256, 256), dtype="bfloat16")
+    optimizer = kerasmp.wrap(SGD(1.0), master_weights=False, jit_compile=jit_compile)
+    optimizer.build([weight])
+    optimizer._log.wants_param_norm = True
+    nodes = nodes_of(lambda grad: optimizer.apply([grad], scaled=False), weight.value * 1)
+    assert any("_XlaMustCompile" in node.attr for node in nodes) == bool(jit_compile)
+
+
 def test_a_branch_on_a_cpu_stays_one_op():
     nodes = nodes_of(lambda x: programs.branch(x > 0, lambda: -x, x), tf.TensorSpec(()))
     assert [n.attr["_lower_using_switch_merge"].b for n in nodes if n.op.endswith("If")] == [False]
