@@ -4,14 +4,13 @@ The model must have been saved compiled. The exit status is 0 if a policy works,
 none does, and 2 on a usage error.
 """
 
-import contextlib
 import json
 from pathlib import Path
 
 from absl import flags
 
-from kerasmp._internal import files, tables, validation
-from kerasmp.cli import data_files, inputs
+from kerasmp._internal import validation
+from kerasmp.cli import data_files, inputs, pages
 from kerasmp.conversion.batches import Batches
 from kerasmp.diagnosis.compare import DEFAULT_POLICIES, compare
 from kerasmp.policy import NAMES
@@ -34,9 +33,7 @@ def run(values: flags.FlagValues, model_path: str) -> int:
         raise ValueError("`--data` is required: a batch to train the model on, as .npz.")
     policies = [validation.one_of("policies", name, NAMES) for name in values.policies or [""]]
     sizes = {name: validation.count(name, values[name].value) for name in ("batch_size", "steps")}
-    if values.html:
-        inputs.require_other_file(values.html, model_path, values.data)
-    with files.replacing(values.html) if values.html else contextlib.nullcontext() as draft:
+    with pages.writing(values.html, sources=[model_path, values.data]) as write:
         model = inputs.load_model(model_path)
         if not model.compiled:
             raise ValueError(
@@ -48,8 +45,6 @@ def run(values: flags.FlagValues, model_path: str) -> int:
                 batches = Batches(model, x, y, weights, batch_size=sizes["batch_size"])
                 x, y = (batch.data for batch in batches), None
             comparison = compare(model, x, y, policies=policies, **sizes)
-        if draft:
-            page = tables.as_page(f"Policies for {Path(model_path).name}", comparison._repr_html_())
-            draft.write_text(page, "utf-8", "backslashreplace")
+        write(f"Policies for {Path(model_path).name}", comparison._repr_html_())
     print(json.dumps(comparison.to_dict()) if values.json else comparison)
     return 0 if comparison.best else 1

@@ -4,14 +4,12 @@ The exit status is 0 if the model is safe on the data, 1 if it is not, and 2 on 
 The data is read whole, so it must fit in memory; a few batches are enough.
 """
 
-import contextlib
 import json
 from pathlib import Path
 
 from absl import flags
 
-from kerasmp._internal import files, tables
-from kerasmp.cli import data_files, inputs
+from kerasmp.cli import data_files, inputs, pages
 from kerasmp.conversion.convert import resolved
 from kerasmp.diagnosis import render
 from kerasmp.diagnosis.diagnose import diagnose
@@ -33,16 +31,11 @@ def run(values: flags.FlagValues, model_path: str) -> int:
     if not values.data:
         raise ValueError("`--data` is required: a batch to run the model on, as .npz or .npy.")
     policy = resolved(values.policy)
-    if values.html:
-        inputs.require_other_file(values.html, model_path, values.data)
-    with files.replacing(values.html) if values.html else contextlib.nullcontext() as draft:
+    with pages.writing(values.html, sources=[model_path, values.data]) as write:
         model = inputs.load_model(model_path)
         x, y, weights = data_files.load(values.data, model)
         with inputs.blaming(f"Cannot run {model_path} on {values.data}"):
             report = diagnose(model, x, y, policy=policy, sample_weight=weights)
-        if draft:
-            title = f"Diagnosis of {Path(model_path).name}"
-            page = tables.as_page(title, render.fragment(report.to_dict()))
-            draft.write_text(page, "utf-8", "backslashreplace")
+        write(f"Diagnosis of {Path(model_path).name}", render.fragment(report.to_dict()))
     print(json.dumps(report.to_dict()) if values.json else report)
     return 0 if report.ok else 1

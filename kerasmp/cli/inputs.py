@@ -43,11 +43,6 @@ def blaming(problem: str, *, with_cause: bool = True) -> Iterator[None]:
         raise ValueError(f"{problem}: {cause}" if with_cause else f"{problem}.") from error
 
 
-def require_other_file(output: str, *inputs: str) -> None:
-    if any(Path(output).resolve() == Path(path).resolve() for path in inputs):
-        raise ValueError(f"Writing {output} would replace an input. Choose another name.")
-
-
 def existing(path: str) -> Path:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {path}. Check the path.")

@@ -1,0 +1,21 @@
+"""Writes the HTML page that a command's `--html` asks for."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from kerasmp._internal import files, tables
+
+
+@contextlib.contextmanager
+def writing(path: str | None, sources: Sequence[str]) -> Iterator[Callable[[str, str], object]]:
+    """Yields a function of a title and a body. A bad path is refused before the work begins."""
+    if not path:
+        yield lambda title, body: None
+        return
+    if any(Path(path).resolve() == Path(source).resolve() for source in sources):
+        raise ValueError(f"Writing {path} would replace an input. Choose another name.")
+    with files.replacing(path) as draft:
+        yield lambda title, body: draft.write_text(
+            tables.as_page(title, body), "utf-8", "backslashreplace"
+        )
