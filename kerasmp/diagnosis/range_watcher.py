@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -53,8 +53,7 @@ class Call:
     makers: frozenset[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Mark:
+class _Mark(NamedTuple):
     """What is known of a tensor."""
 
     source: str = "constant"
@@ -63,6 +62,13 @@ class _Mark:
     computed_by: tuple[str, str] = ("", "")  # The layer and the last op that did arithmetic.
     size: float = 0.0  # Its peak, if it is an activation; without the values of a mask.
     is_masked: bool = False
+
+
+class _Operands(NamedTuple):
+    """What an op read."""
+
+    mark: _Mark  # What its results inherit.
+    constants: list[float]
 
 
 class Taps(Protocol):
@@ -125,41 +131,15 @@ class RangeWatcher(calls.Watcher):
         outputs = [o for o in outputs if inspector.is_dense(o) and inspector.has_values(o)]
         if self._paused or path is None or not outputs:
             return
-        marks = [self._mark(value) for value in inputs if inspector.is_dense(value)]
-        makers = frozenset().union(*(mark.makers for mark in marks))
-        source, inherited = _source(op, marks), _events(marks)
-        constants = self._constants(inputs)
-        computed_by = marks[0].computed_by if op in _NO_ARITHMETIC and marks else (path, op)
-        # Keras may run an op in float32 and cast its result, as on PyTorch's CPU.
-        blamed_op = computed_by[1] if computed_by[0] == path and source == "activation" else op
-        has_mask = any(mark.is_masked for mark in marks) or max([0.0, *constants]) >= _MASK
-        only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
+        read = self._read_by(path, op, inputs)
         for output in outputs:
-            events, size, is_masked = [], marks[0].size if marks else 0.0, has_mask
-            if is_measured := calls.is_float(output) and not only_moves:
-                size = statistics.peak(output)
-            if is_measured and not self._within(size):
-                limit = min(self._limit, _largest(output))
-                unfit = any(not constant <= limit for constant in constants)
-                blamed = "constant" if unfit and op != "Cast" else source
-                if op == "Cast" and source == "activation" and has_mask and _is_mask(output, limit):
-                    blamed = "constant"
-                events = inherited or [self._event(path, blamed_op, blamed, output, makers)]
-                if op == "Cast" and not inherited:
-                    self._casts[inspector.tensor_id(output)] = events[0]
-            elif formats.dtype_name(output.dtype) == "variant":
-                events = inherited
-            if is_measured and (is_masked := has_mask and not size < _MASK / 2):
-                size = float(inspector.as_numpy(output).astype(np.float32).max())
-            size = size if source in ("activation", "input") and calls.is_float(output) else 0.0
-            mark = _Mark(source, tuple(events), makers, computed_by, size, is_masked)
-            self._marks[inspector.tensor_id(output)] = mark
-            self._fill(path, output, size)
+            mark = self._marks[inspector.tensor_id(output)] = self._judge(path, op, read, output)
+            self._fill(path, output, mark.size)
             if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
                 self.narrow_loss_op = self.narrow_loss_op or op
-        for event in inherited:
+        for event in read.mark.events:
             event.touched.add(path)
-        for constant in constants:
+        for constant in read.constants:
             if 0 < constant <= formats.FLOAT16.smallest / 2:
                 self.tiny_constants.setdefault(path, constant)
 
@@ -186,6 +166,50 @@ class RangeWatcher(calls.Watcher):
     def on_loss(self, path: str, loss: Tensor) -> None:
         self.adds_narrow_loss |= formats.is_16_bit(loss.dtype)
 
+    def _read_by(self, path: str, op: str, inputs: Sequence[Any]) -> _Operands:
+        marks = [self._mark(value) for value in inputs if inspector.is_dense(value)]
+        constants = self._constants(inputs)
+        mark = _Mark(
+            source=_source(op, marks),
+            events=tuple(_events(marks)),
+            makers=frozenset().union(*(mark.makers for mark in marks)),
+            computed_by=marks[0].computed_by if op in _NO_ARITHMETIC and marks else (path, op),
+            size=marks[0].size if marks else 0.0,
+            is_masked=any(mark.is_masked for mark in marks) or max([0.0, *constants]) >= _MASK,
+        )
+        return _Operands(mark, constants)
+
+    def _judge(self, path: str, op: str, read: _Operands, output: Tensor) -> _Mark:
+        """The mark of one of an op's results."""
+        source, inherited, makers, computed_by, size, is_masked = read.mark
+        events = inherited if formats.dtype_name(output.dtype) == "variant" else ()
+        only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
+        is_float = calls.is_float(output)
+        if is_float and not only_moves:
+            size = statistics.peak(output)
+            if not self._within(size):
+                events = inherited or (self._blame(path, op, read, output),)
+            if is_masked := is_masked and not size < _MASK / 2:
+                size = float(inspector.as_numpy(output).astype(np.float32).max())
+        size = size if is_float and source in ("activation", "input") else 0.0
+        return _Mark(source, events, makers, computed_by, size, is_masked)
+
+    def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> Event:
+        """The event of a result that is out of range, where the operands were not."""
+        mark, limit = read.mark, min(self._limit, _largest(output))
+        is_activation = mark.source == "activation"
+        if op == "Cast":
+            is_constant = is_activation and mark.is_masked and _is_mask(output, limit)
+        else:
+            is_constant = any(not constant <= limit for constant in read.constants)
+        # Keras may run an op in float32 and cast its result, as on PyTorch's CPU.
+        blamed_op = mark.computed_by[1] if mark.computed_by[0] == path and is_activation else op
+        source = "constant" if is_constant else mark.source
+        event = self._event(path, blamed_op, source, output, mark.makers)
+        if op == "Cast":
+            self._casts[inspector.tensor_id(output)] = event
+        return event
+
     def _note_call(
         self, path: str, outputs: Any, inside: list[Event], makers: frozenset[str]
     ) -> None:
@@ -206,7 +230,7 @@ class RangeWatcher(calls.Watcher):
         mark, operation = self._mark(tensor), self._operations[path]
         self._casts.pop(inspector.tensor_id(tensor), None)  # That one was the layer's own.
         if isinstance(operation, keras.Layer) and not layer_paths.children(operation):
-            mark = dataclasses.replace(mark, makers=frozenset([path]))
+            mark = mark._replace(makers=frozenset([path]))
         with self.paused():
             tensor = self._taps.on_output(path, tensor)
         self._marks[inspector.tensor_id(tensor)] = mark
