@@ -216,6 +216,11 @@ def micro_batches(optimizer: Optimizer) -> keras.Variable:
     return optimizer._iterations
 
 
+def parts_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that do the work: a `MultiOptimizer`'s, or just this one."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
 def accumulators(optimizer: Optimizer) -> list[keras.Variable]:
     return list(getattr(optimizer, "_accumulated_gradients", ()))
 

@@ -5,6 +5,7 @@ import keras
 from kerasmp._internal import keras_private, reachable
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Variable
+from kerasmp.optimizers.unwrapping import inner_of
 
 
 def of(model: keras.Model) -> list[Variable]:
@@ -16,7 +17,7 @@ def of(model: keras.Model) -> list[Variable]:
             found.append(value)
         elif isinstance(value, keras.optimizers.Optimizer):
             # On JAX, a second one's variables travel among the model's.
-            trained = keras_private.built_on(getattr(value, "inner_optimizer", value))
+            trained = keras_private.built_on(inner_of(value))
             constant += [*value.variables, *trained]
         else:
             found += backend.state_in(value)

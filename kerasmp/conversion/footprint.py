@@ -34,7 +34,11 @@ def of_training(model: keras.Layer) -> dict[str, int]:
             else:
                 inner.build(trained)
     averages = [average for average in ema.averages_of(inner) if average is not None]
-    sums = [total for part in ema.parts_of(inner) for total in keras_private.accumulators(part)]
+    sums = [
+        total
+        for part in keras_private.parts_of(inner)
+        for total in keras_private.accumulators(part)
+    ]
     apart = set(map(id, [*averages, *sums]))
     narrow = [weight for weight in trained if formats.is_16_bit(weight.dtype)]
     adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]

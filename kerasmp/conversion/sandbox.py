@@ -44,13 +44,7 @@ class Sandbox:
     def entered(self, seed: int | None = 0, stand_ins: StandIns | None = None) -> Iterator[None]:
         """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
         With None they are the user's own, as new layers need them."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._take_in_what_was_built)
-            stack.enter_context(keras_private.patched(self.model, **self._compiled))
-            stack.enter_context(inspector.keeping(self.variables))
-            stack.enter_context((stand_ins or StandIns()).replacing(self.optimizers))
-            for layer in self._layers:
-                stack.enter_context(keras_private.keeping_losses(layer))
+        with self._isolated(self.variables, stand_ins or StandIns()) as stack:
             if seed is not None:
                 stack.enter_context(self._drawing(seed, inspector.drawing))
             stack.enter_context(np.errstate(all="ignore"))
@@ -64,15 +58,9 @@ class Sandbox:
         others = [
             variable for variable in self.variables if not isinstance(variable, keras.Variable)
         ]
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._take_in_what_was_built)
-            stack.enter_context(keras_private.patched(self.model, **self._compiled))
+        with self._isolated(others, StandIns()) as stack:
             for variable in ours:
                 stack.callback(backend.retype(variable, backend.snapshot(variable)))
-            stack.enter_context(inspector.keeping(others))
-            stack.enter_context(StandIns().replacing(self.optimizers))
-            for layer in self._layers:
-                stack.enter_context(keras_private.keeping_losses(layer))
             stack.enter_context(self._drawing(0, inspector.seeded))
             yield
 
@@ -110,6 +98,20 @@ class Sandbox:
             with self.entered(), contextlib.suppress(Exception):  # The step will say what is wrong.
                 keras_private.build_metrics(self.model, batch.data)
             self._collect()
+
+    @contextlib.contextmanager
+    def _isolated(
+        self, kept: list[Variable], stand_ins: StandIns
+    ) -> Iterator[contextlib.ExitStack]:
+        """With new metrics and idle optimizers. Afterwards `kept` and the losses are as before."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._take_in_what_was_built)
+            stack.enter_context(keras_private.patched(self.model, **self._compiled))
+            stack.enter_context(inspector.keeping(kept))
+            stack.enter_context(stand_ins.replacing(self.optimizers))
+            for layer in self._layers:
+                stack.enter_context(keras_private.keeping_losses(layer))
+            yield stack
 
     def _collect(self) -> None:
         with keras_private.patched(self.model, **self._compiled):

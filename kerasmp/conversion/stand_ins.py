@@ -11,6 +11,7 @@ from keras.optimizers import Optimizer
 from kerasmp._internal import keras_private
 from kerasmp.backend import backend, inspector
 from kerasmp.backend.interface import Gradient, Tensor
+from kerasmp.optimizers.unwrapping import inner_of
 
 # Takes pairs of a gradient and its variable (or that variable's value), and their loss scale.
 OnGradients = Callable[[list[tuple[Gradient, Any]], float], None]
@@ -79,9 +80,7 @@ class StandIns:
         self, optimizer: Optimizer, grads: Any, trainable_variables: Any = None, scaled: bool = True
     ) -> None:
         if trainable_variables is None:
-            trainable_variables = keras_private.built_on(
-                getattr(optimizer, "inner_optimizer", optimizer)
-            )
+            trainable_variables = keras_private.built_on(inner_of(optimizer))
         key = id(optimizer)
         if scaled and key not in self.scaling:
             self.unaware.add(key)

@@ -12,6 +12,7 @@ from kerasmp.backend import backend
 from kerasmp.backend.interface import Tensor, Variable
 from kerasmp.conversion import layer_paths, wrapping
 from kerasmp.optimizers import loss_scale_optimizer
+from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.step import master_weights
 
 Dtypes = list[tuple[Variable, str]]
@@ -90,7 +91,7 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
     if not dtypes:
         return
     changes = [(weight, dtype) for weight, dtype in dtypes if weight.dtype != dtype]
-    built = [o for o in wrapping.optimizers_of(model) if getattr(o, "inner_optimizer", o).built]
+    built = [o for o in wrapping.optimizers_of(model) if inner_of(o).built]
     followers = list(map(_follower, built))
     for weight, dtype in changes:
         value = backend.read(weight)
@@ -104,7 +105,7 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
 
 
 def _follower(optimizer: keras.optimizers.Optimizer) -> master_weights.Retyping:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     return master_weights.Retyping(inner, backend.replicas_of(inner))
 
 

@@ -82,8 +82,8 @@ def summary(model: keras.Layer) -> Summary:
     """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
 
     The policy is the 16-bit one that most layers have, or else the global one; or float32 for a
-    model that was converted to it. For a compiled
-    model it adds the memory that training will hold, without taking it.
+    model that was converted to it. For a compiled model it adds the memory that training will
+    hold, without taking it.
 
     Args:
         model: Any Keras model.

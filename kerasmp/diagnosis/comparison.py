@@ -118,6 +118,11 @@ class Comparison:
     def _rows(self) -> list[list[str]]:
         base, tied = self.results.get("float32"), self._tied()
 
+        def verdict(name: str, r: Trial) -> str:
+            if not r.ok:
+                return "FAILS"
+            return "tie" if name in tied else "best" if name == self.best else "ok"
+
         def speed(r: Trial) -> str:
             if not (base and base.seconds and r.seconds):
                 return "-"
@@ -133,13 +138,7 @@ class Comparison:
                 f"{r.peak_bytes / 2**20:,.0f} MiB" if r.peak_bytes else "-",
                 "-" if r.loss_error is None or r is base else f"{r.loss_error:.2%}",
                 f"{len(r.keep_float32)} kept" if r.keep_float32 else "-",
-                "FAILS"
-                if not r.ok
-                else "tie"
-                if name in tied
-                else "best"
-                if name == self.best
-                else "ok",
+                verdict(name, r),
             ]
             for name, r in self.results.items()
         ]

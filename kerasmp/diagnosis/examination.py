@@ -6,6 +6,7 @@ The data is read once. The cure only grows, so it also holds for the batches tha
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,13 +35,20 @@ _SENSITIVE = (
 )
 
 
+class _Stored(NamedTuple):
+    """What must be noted of the weights before they are seen as float32."""
+
+    lost: LostUpdates
+    has_narrow_frozen: bool
+
+
 @contextlib.contextmanager
 def examining(
     sandbox: Sandbox, policy: str, first: Batch, *, compiles: bool = True
 ) -> Iterator["Examination"]:
     """An examination, after which the layers have their own policies again."""
     layers = layer_paths.of(sandbox.model)
-    lost = LostUpdates(sandbox.model, layers)
+    stored = _Stored(LostUpdates(sandbox.model, layers), storage.has_narrow_frozen(layers))
     with (
         storage.as_float32(layers, copied=True),
         contextlib.closing(Progress("diagnose")) as progress,
@@ -48,7 +56,9 @@ def examining(
     ):
         assignment = Assignment(sandbox.model)
         try:
-            yield Examination(sandbox, assignment, policy, first, progress, lost, compiles=compiles)
+            yield Examination(
+                sandbox, assignment, policy, first, progress, stored, compiles=compiles
+            )
         finally:
             assignment.undo()
 
@@ -63,7 +73,7 @@ class Examination:
         policy: str,
         first: Batch,
         progress: Progress,
-        lost: LostUpdates,
+        stored: _Stored,
         *,
         compiles: bool,
     ) -> None:
@@ -73,7 +83,7 @@ class Examination:
         self._assignment = assignment
         self._policy = policy
         self._progress = progress
-        self._lost = lost
+        self._lost, self._casts_frozen = stored
         self._format = formats.of_policy(policy)
         self._runner = Runner(sandbox, assignment.layers, self._format, progress.tick)
         self._existing = ExistingPolicy(assignment, self._format, self._runner)
@@ -133,9 +143,9 @@ class Examination:
         self._notes = notes + self._notes
         if self.cure is None:
             return ""
-        is_pure, frozen = formats.is_16_bit(self._policy), self._lost.has_frozen
+        is_pure = formats.is_16_bit(self._policy)
         return verdict.as_call(
-            self.cure, needs_x=self.needs_x, is_pure=is_pure, casts_frozen=frozen
+            self.cure, needs_x=self.needs_x, is_pure=is_pure, casts_frozen=self._casts_frozen
         )
 
     def _confirm_compiled(self, comparator: RunComparator) -> list[str]:

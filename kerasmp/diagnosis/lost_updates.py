@@ -13,6 +13,7 @@ from kerasmp.conversion import layer_paths, storage
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.runs import WeightGradient
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from kerasmp.optimizers.unwrapping import inner_of
 
 _SAMPLE = 2**16
 _NOTICEABLE, _MOST = 0.1, 0.5
@@ -22,7 +23,6 @@ class LostUpdates:
     """Notes how the weights are stored, so it must be made before they are seen as float32."""
 
     def __init__(self, model: keras.Layer, layers: layer_paths.Layers) -> None:
-        self.has_frozen = storage.has_narrow_frozen(layers)
         self._layers = layers
         self._optimizer = getattr(model, "optimizer", None)
         self._stored = {id(weight): weight.dtype for weight in storage.narrow_weights(layers)}
@@ -42,7 +42,7 @@ class LostUpdates:
                 lost[path] = lost.get(path, 0) + int(is_lost.sum())
                 sizes[path] = sizes.get(path, 0) + len(values)
         share = sum(lost.values()) / max(sum(sizes.values()), 1)
-        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        inner = inner_of(self._optimizer)
         is_adam = bool(lost) and isinstance(inner, keras.optimizers.Adam)
         if share < _NOTICEABLE and not is_adam:
             return []
@@ -100,7 +100,7 @@ class LostUpdates:
 
     def _update_size(self, peak_gradient: float | None) -> float:
         """An adaptive rule moves each element by about the learning rate. 0 if it is unknown."""
-        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        inner = inner_of(self._optimizer)
         if not isinstance(inner, keras.optimizers.SGD):
             return self._rate()
         return self._rate() * (peak_gradient or 0.0) / max(1 - inner.momentum, 1e-3)

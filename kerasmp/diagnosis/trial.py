@@ -12,6 +12,7 @@ from kerasmp.conversion import footprint, layer_paths, wrapping
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of, wrap
+from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.scalers.base import fresh
 
 
@@ -41,7 +42,7 @@ def idle_bytes(model: keras.Model) -> int:
 
 
 def _new_like(optimizer: Optimizer) -> Optimizer:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     with backend.replicas_of(inner).creating():
         new = keras_private.unbuilt_like(inner)
         if not isinstance(optimizer, LossScaleOptimizer):

@@ -115,34 +115,34 @@ class MovingAverage:
 
     def _parts(self) -> list[tuple[Optimizer, Pairs]]:
         parts = []
-        for part in parts_of(self._inner):
+        for part in keras_private.parts_of(self._inner):
             if part.use_ema and part.built:
                 pairs = zip(keras_private.built_on(part), _averages(part), strict=True)
                 parts.append((part, [pair for pair in pairs if pair[1] is not None]))
         return parts
 
 
-def parts_of(inner: Optimizer) -> list[Optimizer]:
-    """The optimizers that do the work: a `MultiOptimizer`'s, or just this one."""
-    return list(getattr(inner, "optimizers", [inner]))
-
-
 def averages_of(inner: Optimizer) -> list[Variable]:
-    return [v for part in parts_of(inner) if part.use_ema and part.built for v in _averages(part)]
+    return [
+        v
+        for part in keras_private.parts_of(inner)
+        if part.use_ema and part.built
+        for v in _averages(part)
+    ]
 
 
 @contextlib.contextmanager
 def hidden(inner: Optimizer) -> Iterator[None]:
     """Inside, Keras's own code leaves the averages alone."""
     with contextlib.ExitStack() as stack:
-        for part in parts_of(inner):
+        for part in keras_private.parts_of(inner):
             if part.use_ema:
                 stack.enter_context(keras_private.patched(part, use_ema=False))
         yield
 
 
 def require_ema(inner: Optimizer) -> None:
-    if not any(part.use_ema for part in parts_of(inner)):
+    if not any(part.use_ema for part in keras_private.parts_of(inner)):
         raise ValueError(
             "This optimizer keeps no moving average. "
             "Pass `use_ema=True` to the constructor of the optimizer that you wrap."

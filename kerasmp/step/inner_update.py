@@ -52,7 +52,7 @@ class InnerUpdate:
 
     def rows_touched(self, grads: CheckedGradients) -> Rows:
         """What the step reads or changes of the masters, other than in a `SlicedUpdate`."""
-        masters, parts = self._masters, ema.parts_of(self._inner)
+        masters, parts = self._masters, keras_private.parts_of(self._inner)
         averaged = [part for part in parts if part.use_ema]
         rows = {**masters.everything()} if averaged else {}
         if not masters.own or not self._is_ours(grads.indices):
@@ -189,7 +189,7 @@ class InnerUpdate:
 
         def apply(ready: list[Gradient]) -> None:
             by_index = dict(zip(grads.indices, ready, strict=True))
-            if ema.parts_of(inner) != [inner]:  # A MultiOptimizer wants every variable.
+            if keras_private.parts_of(inner) != [inner]:  # A MultiOptimizer wants every variable.
                 by_index = {index: by_index.get(index) for index in range(len(masters.targets))}
             ready, targets = list(by_index.values()), [masters.targets[i] for i in by_index]
             if keras_private.overrides(inner, "apply_gradients"):

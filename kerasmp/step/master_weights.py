@@ -186,7 +186,7 @@ class Retyping:
             new = _BY_INNER[inner] = MasterWeights(
                 inner, self._variables, self._replicas, wanted=self._wanted, ready=self._masters
             )
-        for part in {inner, *getattr(inner, "optimizers", ())}:
+        for part in {inner, *keras_private.parts_of(inner)}:
             keras_private.repoint(part, self._targets, new.targets)
         return True
 

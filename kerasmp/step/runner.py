@@ -9,7 +9,6 @@ from kerasmp._internal import fingerprint, keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gradient
 from kerasmp.scalers.base import LossScaler
-from kerasmp.step import ema
 from kerasmp.step.algorithm import Step
 from kerasmp.step.arguments import GradientMatcher
 from kerasmp.step.step_log import StepLog
@@ -48,7 +47,7 @@ class StepRunner:
     def _settings(self) -> Hashable:
         """A key for the Python values that a trace would freeze. None if the user's own code takes
         part, which can read anything."""
-        parts = ema.parts_of(self._inner)
+        parts = keras_private.parts_of(self._inner)
         pieces = [self._inner, self._scaler, *parts, *map(keras_private.schedule_of, parts)]
         pieces += [variable.constraint for variable in self.step.masters.variables]
         modules = {type(piece).__module__ for piece in pieces if piece is not None}

@@ -12,6 +12,7 @@ from jax import numpy as jnp
 
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
+from kerasmp.conversion import footprint
 
 
 @final
@@ -70,7 +71,7 @@ class Jax(Framework):
         # In the order of the results, as in `fit`: JAX pairs donated buffers by their order.
         program = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
         held = program.lower(values, state, values).compile().memory_analysis()
-        frozen = sum(variable.value.nbytes for variable in model.non_trainable_variables)
+        frozen = footprint.bytes_of(model.non_trainable_variables)
         new = held.output_size_in_bytes - held.alias_size_in_bytes
         return frozen + held.argument_size_in_bytes + new + held.temp_size_in_bytes
 

@@ -15,6 +15,7 @@ from kerasmp.backend.tensorflow.programs import graph_of
 from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
+from kerasmp.conversion import footprint
 
 
 @final
@@ -75,7 +76,7 @@ class TensorFlow(Framework):
         grads = [tf.ones(weight.shape, weight.dtype) for weight in weights]
         compiled = graph_of(step, xla=True).experimental_get_compiler_ir(grads)
         program = hlo_pb2.HloProto.FromString(compiled("optimized_hlo_proto_serialized"))
-        frozen = sum(variable.numpy().nbytes for variable in model.non_trainable_variables)
+        frozen = footprint.bytes_of(model.non_trainable_variables)
         return frozen + sum(each.size for each in program.buffer_assignment.buffer_allocations)
 
 
