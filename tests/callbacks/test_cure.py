@@ -264,7 +264,8 @@ def test_a_transformer_with_a_rising_rate_gets_through_several_overflows():
     logs = fit(model, x, y, guard, batch_size=16, epochs=16)
     assert np.isfinite(logs["loss"]).all()
     assert len([i for i in guard.incidents if "now" in i.action.lower()]) >= 2
-    assert guard.incidents[0].layer.startswith("attention")
+    # A step that fails on its own dropout draws alone is repeated, and names no layer.
+    assert next(i.layer for i in guard.incidents if i.layer).startswith("attention")
     assert "float16" in {
         layer.compute_dtype for layer in layer_paths.of(model).values() if layer.weights
     }
@@ -278,7 +279,9 @@ def transformer():
         h = layers.Embedding(16, 16)(ids)
         for n in range(2):
             normed = layers.LayerNormalization()(h)
-            h += layers.MultiHeadAttention(2, 8, dropout=0.1, name=f"attention_{n}")(normed, normed)
+            attention = layers.MultiHeadAttention(2, 8, dropout=0.1, name=f"attention_{n}")
+            # The scores get a head start, or a CPU's rounding decides what overflows first.
+            h += attention(normed * 4, normed, key=normed * 4)
             h += layers.Dense(16)(layers.Dense(32, "relu")(layers.LayerNormalization()(h)))
         h = layers.LayerNormalization()(h)
         model = keras.Model(ids, layers.Dense(16, dtype="float32")(h))
