@@ -83,7 +83,6 @@ class Backend(abc.ABC):
     # The size from which `fused_update` would make too large a copy. 0 where there is none.
     fused_below: float = math.inf
     is_eager = False  # Whether `fit` runs a step op by op, so that Python can branch in it.
-    has_sparse_gradients = False  # Whether a lookup's gradient holds only its rows.
 
     # Tensors
 

@@ -3,21 +3,18 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend import backend, inspector
-from kerasmp.backend.inspection import Context
-from kerasmp.backend.interface import Tensor, Variable
+from kerasmp.backend.interface import Tensor
 
 Operations = Mapping[str, keras.Operation]
 # Given a layer's path, its `call` and the arguments, returns the outputs.
 Hook = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-# Runs a model without changing it, inside the context manager that its argument makes.
-Probe = Callable[[Callable[[], Context]], None]
 READS_A_WEIGHT = "ReadVariableOp", "ResourceGather"
 
 
@@ -84,39 +81,6 @@ def hooked(
                 stack.enter_context(keras_private.without_remat(operation))
             stack.enter_context(keras_private.patched(operation, **methods))
         yield
-
-
-def watch_weights(
-    probes: Iterable[Probe],
-    layers: Operations,
-    weights: Collection[Variable],
-    on_read: Callable[[keras.Layer, Variable, Tensor], None],
-    on_write: Callable[[Variable], None] = lambda _: None,
-) -> None:
-    """Runs each probe. `on_read` gets the innermost layer, the weight and its value as cast."""
-    running: list[keras.Layer] = []
-
-    def on_call(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        running.append(layers[path])
-        try:
-            return call(*args, **kwargs)
-        finally:
-            running.pop()
-
-    def read(weight: Variable, value: Tensor) -> None:
-        if running:
-            on_read(running[-1], weight, value)
-
-    @contextlib.contextmanager
-    def watching() -> Iterator[None]:
-        with hooked(layers, on_call, lambda *_: None), contextlib.ExitStack() as stack:
-            for weight in weights:
-                hooks = functools.partial(read, weight), functools.partial(on_write, weight)
-                stack.enter_context(keras_private.watching_variable(weight, *hooks))
-            yield
-
-    for probe in probes:
-        probe(watching)
 
 
 def tensors_in(structure: Any) -> list[Tensor]:

@@ -12,8 +12,12 @@ import keras
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend import inspector
+from kerasmp.backend.inspection import Context
 from kerasmp.backend.interface import Tensor
 from kerasmp.conversion import calls, layer_paths
+
+# Runs a model without changing it, inside the context manager that its argument makes.
+Probe = Callable[[Callable[[], Context]], None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +70,7 @@ def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator
                 pending += node.inputs
 
 
-def trace(layers: layer_paths.Layers, probe: calls.Probe) -> Flow:
+def trace(layers: layer_paths.Layers, probe: Probe) -> Flow:
     recorder = _Recorder(layers)
     probe(recorder.watching)
     return recorder.flow

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend.interface import Variable
-from kerasmp.conversion import embeddings, layer_paths
+from kerasmp.conversion import layer_paths
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.step import ema, master_weights
@@ -45,7 +45,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
     kernels = [bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted]
     return {
         "weights": bytes_of(model.weights),
-        "gradients": bytes_of(trained) - bytes_of(embeddings.with_sparse_gradients(model)),
+        "gradients": bytes_of(trained),
         "masters": bytes_of(narrow if has_masters else (), "float32"),
         "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.ndim),
         "ema": bytes_of(averages),

@@ -12,8 +12,7 @@ from kerasmp.backend import inspector
 from kerasmp.backend.interface import Tensor
 from kerasmp.conversion import calls, layer_paths, plan
 from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.calls import Probe
-from kerasmp.conversion.dataflow import Flow
+from kerasmp.conversion.dataflow import Flow, Probe
 
 
 class Failure(NamedTuple):

@@ -1,25 +1,28 @@
 """Decides which weights of a model under a mixed policy can be stored in 16 bits."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import keras
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend.interface import Tensor, Variable
-from kerasmp.conversion import calls, embeddings, layer_paths, lint
+from kerasmp.conversion import calls, layer_paths, lint
 from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.calls import Probe
-from kerasmp.conversion.dataflow import Flow
+from kerasmp.conversion.dataflow import Flow, Probe
 from kerasmp.conversion.storage import Dtypes
 
 
 def tied_embeddings(layers: layer_paths.Layers, flow: Flow, *, frozen_only: bool) -> set[str]:
-    """Those that can compute their logits in float32 from a 16-bit table."""
+    """Those that also compute logits, and can do that in float32 from a 16-bit table."""
+    multiplying = {node.owner for node in flow.nodes if node.stack and "MatMul" in node.op}
     return {
         path
-        for path in embeddings.with_logits(layers, flow)
-        if hasattr(layers[path], "reverse_dtype")
-        if not (frozen_only and layers[path].trainable_weights)
+        for path, layer in layers.items()
+        if path in multiplying and _is_table(layer) and hasattr(layer, "reverse_dtype")
+        if not (frozen_only and layer.trainable_weights)
     }
 
 
@@ -36,15 +39,36 @@ def choose(assignment: Assignment, probes: Iterable[Probe], *, frozen_only: bool
             if not (is_cast and is_plain) or _needs_float32(weight, frozen_only):
                 refused.add(id(weight))
             # It reads its table in float32 and casts the rows, which comes to the same.
-            tables.update([id(weight)] if embeddings.is_table(layer) else [])
+            tables.update([id(weight)] if _is_table(layer) else [])
 
-    def on_read(reader: keras.Layer, weight: Variable, value: Tensor) -> None:
-        is_own = id(weight) in tables and embeddings.is_table(reader)
-        if not is_own and formats.dtype_name(value.dtype) != dtypes[id(weight)][1]:
+    running: list[Any] = []
+
+    def on_read(weight: Variable, value: Tensor) -> None:
+        is_own = id(weight) in tables and running and _is_table(running[-1])
+        if running and not is_own and formats.dtype_name(value.dtype) != dtypes[id(weight)][1]:
             refused.add(id(weight))
 
-    watched = [weight for key, (weight, _) in dtypes.items() if key not in refused]
-    calls.watch_weights(probes, layers, watched, on_read, lambda weight: refused.add(id(weight)))
+    def on_call(path: str, call: Any, args: Any, kwargs: Any) -> Any:
+        running.append(layers[path])
+        try:
+            return call(*args, **kwargs)
+        finally:
+            running.pop()
+
+    @contextlib.contextmanager
+    def watching() -> Iterator[None]:
+        with calls.hooked(layers, on_call, lambda *_: None), contextlib.ExitStack() as stack:
+            for key in dtypes.keys() - refused:
+                weight = dtypes[key][0]
+                read, written = (
+                    functools.partial(on_read, weight),
+                    functools.partial(refused.add, key),
+                )
+                stack.enter_context(keras_private.watching_variable(weight, read, written))
+            yield
+
+    for probe in probes:
+        probe(watching)
     return [pair for key, pair in dtypes.items() if key not in refused]
 
 
@@ -69,3 +93,9 @@ def _needs_float32(weight: Variable, frozen_only: bool) -> bool:
     is_special = weight.name.startswith("lora_") or weight.overwrite_with_gradient
     is_penalised = lint.is_plain_regularizer(weight.regularizer)
     return is_special or is_penalised or (frozen_only and weight.trainable)
+
+
+def _is_table(layer: keras.Layer) -> bool:
+    """Whether it is an embedding whose `call` is Keras's or KerasHub's own."""
+    is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
+    return isinstance(layer, keras.layers.Embedding) and is_stock and not layer.lora_enabled

@@ -11,8 +11,7 @@ from kerasmp._internal import keras_private
 from kerasmp.backend import inspection, inspector
 from kerasmp.conversion import dataflow, layer_paths
 from kerasmp.conversion.batches import Batch
-from kerasmp.conversion.calls import Probe
-from kerasmp.conversion.dataflow import Flow
+from kerasmp.conversion.dataflow import Flow, Probe
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.conversion.stand_ins import StandIns
 

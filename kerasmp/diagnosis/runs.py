@@ -15,7 +15,7 @@ from kerasmp.backend import backend, inspector
 from kerasmp.backend.interface import Gradient, Tensor, Variable
 from kerasmp.conversion import calls, layer_paths, probes
 from kerasmp.conversion.batches import Batch
-from kerasmp.conversion.calls import Probe
+from kerasmp.conversion.dataflow import Probe
 from kerasmp.conversion.sandbox import Sandbox
 from kerasmp.conversion.stand_ins import StandIns
 from kerasmp.diagnosis import statistics

@@ -11,9 +11,6 @@ from tests.helpers import assert_close, assert_same, fit, mlp, numpy, regression
 Adam = keras.optimizers.Adam
 X = np.arange(24).reshape(8, 3) % 20
 Y = np.random.default_rng(0).normal(size=(8, 3, 2)).astype("float32")
-WITH_REVERSIBLE = pytest.mark.skipif(
-    not hasattr(layers, "ReversibleEmbedding"), reason="It came with Keras 3.13."
-)
 
 
 def backbone(policy="float32"):
@@ -131,7 +128,7 @@ def test_only_weights_that_keras_casts_and_no_layer_writes_are_halved():
     assert kerasmp.convert(tied, "bfloat16", x=X).table.embeddings.dtype == "float32"
 
 
-@WITH_REVERSIBLE
+@pytest.mark.skipif(not hasattr(layers, "ReversibleEmbedding"), reason="It came with Keras 3.13.")
 @pytest.mark.parametrize("policy", ["bfloat16", "mixed_bfloat16"])
 def test_a_tied_embedding_is_16_bit_with_float32_logits(policy):
     ids, table = keras.Input((3,), dtype="int32"), layers.ReversibleEmbedding(20, 8)
@@ -306,35 +303,3 @@ def test_summary_counts_what_the_optimizer_will_hold_without_building_it(make):
     assert sum(found.training.values()) == expected
     assert f"Training holds {expected:,} bytes" in str(found)
     assert kerasmp.summary(model).training == found.training
-
-
-class TiedHead(layers.Layer):
-    def __init__(self, embedding):
-        super().__init__()
-        self.embedding = embedding
-
-    def call(self, x):
-        return ops.matmul(x, ops.transpose(ops.cast(self.embedding.embeddings, x.dtype)))
-
-
-@WITH_REVERSIBLE
-@pytest.mark.parametrize("policy", ["float32", "bfloat16"])
-def test_summary_leaves_out_the_gradients_that_are_sparse(policy):
-    with kerasmp.Policy(policy).scope():
-        ids = keras.Input((3,), dtype="int32")
-        plain, read = layers.Embedding(20, 8), layers.Embedding(40, 8)
-        penalised = layers.Embedding(80, 8, embeddings_regularizer=kerasmp.Float32Regularizer("l2"))
-        tied, untied = (layers.ReversibleEmbedding(n, 8, tie_weights=n == 160) for n in (160, 320))
-        x = sum(table(ids) for table in (plain, read, penalised, tied, untied))
-        heads = [TiedHead(read)(x), tied(x, reverse=True), untied(x, reverse=True)]
-        model = keras.Model(ids, ops.concatenate(heads, -1))
-    model.compile(kerasmp.wrap("sgd"), "mse")
-    dense = model.trainable_weights
-    if keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        with tf.GradientTape() as tape:
-            loss = sum(model.losses, ops.sum(ops.cast(model(X), "float32")))
-        dense = [g for g in tape.gradient(loss, dense) if isinstance(g, tf.Tensor)]
-        assert len(dense) == 4
-    assert kerasmp.summary(model).training["gradients"] == sum(numpy(g).nbytes for g in dense)

@@ -25,7 +25,6 @@ class TensorFlowBackend(interface.Backend):
     name = "tensorflow"
     version = tf.__version__
     fused_below = 2**22
-    has_sparse_gradients = True
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         if not tf.is_tensor(a) and tf.is_tensor(b):
