@@ -45,6 +45,7 @@ def run(values: flags.FlagValues, model_path: str) -> int:
                 batches = Batches(model, x, y, weights, batch_size=sizes["batch_size"])
                 x, y = (batch.data for batch in batches), None
             comparison = compare(model, x, y, policies=policies, **sizes)
-        write(f"Policies for {Path(model_path).name}", comparison._repr_html_())
+        if write:
+            write(f"Policies for {Path(model_path).name}", comparison._repr_html_())
     print(json.dumps(comparison.to_dict()) if values.json else comparison)
     return 0 if comparison.best else 1

@@ -36,6 +36,7 @@ def run(values: flags.FlagValues, model_path: str) -> int:
         x, y, weights = data_files.load(values.data, model)
         with inputs.blaming(f"Cannot run {model_path} on {values.data}"):
             report = diagnose(model, x, y, policy=policy, sample_weight=weights)
-        write(f"Diagnosis of {Path(model_path).name}", render.fragment(report.to_dict()))
+        if write:
+            write(f"Diagnosis of {Path(model_path).name}", render.fragment(report.to_dict()))
     print(json.dumps(report.to_dict()) if values.json else report)
     return 0 if report.ok else 1

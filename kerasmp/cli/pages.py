@@ -8,10 +8,13 @@ from kerasmp._internal import files, tables
 
 
 @contextlib.contextmanager
-def writing(path: str | None, sources: Sequence[str]) -> Iterator[Callable[[str, str], object]]:
-    """Yields a function of a title and a body. A bad path is refused before the work begins."""
+def writing(
+    path: str | None, sources: Sequence[str]
+) -> Iterator[Callable[[str, str], object] | None]:
+    """Yields a function of a title and a body, or None without a path. A bad path is refused
+    before the work begins."""
     if not path:
-        yield lambda title, body: None
+        yield None
         return
     if any(Path(path).resolve() == Path(source).resolve() for source in sources):
         raise ValueError(f"Writing {path} would replace an input. Choose another name.")
