@@ -27,7 +27,7 @@ def multiply(grad: Gradient, factor: Tensor, limit: float | None = None) -> Grad
 
 
 def norms(
-    grads: Sequence[Gradient], divisor: Tensor | float, form: Form, jit_compile: bool | str = "auto"
+    grads: Sequence[Gradient], divisor: Tensor | float, form: Form, jit_compile: bool | str
 ) -> Tensor:
     """The L2 norm of each `grad / divisor`: finite exactly where all its elements are.
 
@@ -36,7 +36,8 @@ def norms(
 
     >>> from kerasmp.step.forms import Branching
     >>> grads = [ops.array([6.0, 8.0]), ops.array([2.0**100]), ops.array([float("inf")])]
-    >>> [float(n) for n in norms(grads, 2.0, Branching())] == [5.0, 2.0**99, float("inf")]
+    >>> found = norms(grads, 2.0, Branching(), "auto")
+    >>> [float(n) for n in found] == [5.0, 2.0**99, float("inf")]
     True
     """
     values = [backend.summed_rows(grad) for grad in grads]
