@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -41,34 +41,13 @@ def choose(assignment: Assignment, probes: Iterable[Probe], *, frozen_only: bool
             # It reads its table in float32 and casts the rows, which comes to the same.
             tables.update([id(weight)] if _is_table(layer) else [])
 
-    running: list[Any] = []
-
-    def on_read(weight: Variable, value: Tensor) -> None:
-        is_own = id(weight) in tables and running and _is_table(running[-1])
-        if running and not is_own and formats.dtype_name(value.dtype) != dtypes[id(weight)][1]:
+    def on_read(reader: keras.Layer, weight: Variable, value: Tensor) -> None:
+        is_own = id(weight) in tables and _is_table(reader)
+        if not is_own and formats.dtype_name(value.dtype) != dtypes[id(weight)][1]:
             refused.add(id(weight))
 
-    def on_call(path: str, call: Any, args: Any, kwargs: Any) -> Any:
-        running.append(layers[path])
-        try:
-            return call(*args, **kwargs)
-        finally:
-            running.pop()
-
-    @contextlib.contextmanager
-    def watching() -> Iterator[None]:
-        with calls.hooked(layers, on_call, lambda *_: None), contextlib.ExitStack() as stack:
-            for key in dtypes.keys() - refused:
-                weight = dtypes[key][0]
-                read, written = (
-                    functools.partial(on_read, weight),
-                    functools.partial(refused.add, key),
-                )
-                stack.enter_context(keras_private.watching_variable(weight, read, written))
-            yield
-
-    for probe in probes:
-        probe(watching)
+    watched = [weight for key, (weight, _) in dtypes.items() if key not in refused]
+    _watch_weights(probes, layers, watched, on_read, lambda weight: refused.add(id(weight)))
     return [pair for key, pair in dtypes.items() if key not in refused]
 
 
@@ -99,3 +78,36 @@ def _is_table(layer: keras.Layer) -> bool:
     """Whether it is an embedding whose `call` is Keras's or KerasHub's own."""
     is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
     return isinstance(layer, keras.layers.Embedding) and is_stock and not layer.lora_enabled
+
+
+def _watch_weights(
+    probes: Iterable[Probe],
+    layers: layer_paths.Layers,
+    weights: list[Variable],
+    on_read: Callable[[keras.Layer, Variable, Tensor], None],
+    on_write: Callable[[Variable], None],
+) -> None:
+    """Runs each probe. `on_read` gets the innermost layer, the weight and its value as cast."""
+    running: list[keras.Layer] = []
+
+    def on_call(path: str, call: Any, args: Any, kwargs: Any) -> Any:
+        running.append(layers[path])
+        try:
+            return call(*args, **kwargs)
+        finally:
+            running.pop()
+
+    def read(weight: Variable, value: Tensor) -> None:
+        if running:
+            on_read(running[-1], weight, value)
+
+    @contextlib.contextmanager
+    def watching() -> Iterator[None]:
+        with calls.hooked(layers, on_call, lambda *_: None), contextlib.ExitStack() as stack:
+            for weight in weights:
+                hooks = functools.partial(read, weight), functools.partial(on_write, weight)
+                stack.enter_context(keras_private.watching_variable(weight, *hooks))
+            yield
+
+    for probe in probes:
+        probe(watching)
