@@ -229,3 +229,11 @@ def in_two_processes(module, folder, **env):
         for rank, worker in enumerate(workers):
             assert worker.wait(240) == 0, (folder / f"stderr{rank}").read_text()[-3000:]
     return [(folder / f"results{rank}.json").read_text() for rank in range(2)]
+
+
+def masked_mse(true, predicted):
+    """NaN stands for a missing label."""
+    known = ~ops.isnan(true)
+    return ops.mean(
+        ops.square(ops.where(known, true, 0.0) - predicted) * ops.cast(known, "float32"), -1
+    )

@@ -52,9 +52,3 @@ def is_float(dtype: Any) -> bool:
 def to_float32(x: Any) -> Any:
     """Casts 16-bit floats to float32, and leaves the rest."""
     return keras.ops.cast(x, "float32") if is_16_bit(x.dtype) else x
-
-
-def saturate(x: Any, dtype: Any) -> Any:
-    """Casts float32 to a narrower format; what is too large becomes its largest number, not Inf."""
-    format = FORMATS[dtype_name(dtype)]
-    return keras.ops.cast(keras.ops.clip(x, -format.largest, format.largest), format.name)

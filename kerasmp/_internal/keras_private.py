@@ -300,8 +300,8 @@ def drop_missing_gradients(
 # Files
 
 
-def load_model(file: IO[bytes]) -> Any:
-    """`keras.saving.load_model` in safe mode, whatever the file's name ends in."""
+def load_model(file: IO[bytes] | str) -> Any:
+    """`keras.saving.load_model` in safe mode, whatever the file's or folder's name ends in."""
     return saving_lib.load_model(file, safe_mode=True)
 
 
@@ -334,6 +334,10 @@ def as_sparse(value: Any, kind: str) -> Any:
     if kind == "dense":
         return type(sliceable(value)).convert_to_torch_compatible(value)
     return getattr(data_adapter_utils, f"{own}_sparse_to_{kind}_sparse")(value)
+
+
+def weights_by_class(y: Any, class_weight: Any) -> Any:
+    return data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
 
 
 def _sparse_kind(value: Any) -> str | None:

@@ -19,6 +19,20 @@ def reset_peak() -> bool:
     with contextlib.suppress(OSError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        for command in "51":  # The second marks all pages as unused, for `unused_bytes`.
+            Path("/proc/self/clear_refs").write_text(command)
         return True
     return False
+
+
+def unused_bytes() -> int:
+    """Those of the process's own pages that nothing has read or written since `reset_peak`."""
+    text = Path("/proc/self/smaps").read_text(errors="replace")
+    mappings = re.findall(r"^Referenced: +(\d+) kB\nAnonymous: +(\d+)", text, re.MULTILINE)
+    return 1024 * sum(max(int(own) - int(used), 0) for used, own in mappings)
+
+
+def file_bytes() -> int:
+    """Those of libraries and other files, which the system drops from memory at will."""
+    found = re.findall(r"RssFile:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * sum(map(int, found))

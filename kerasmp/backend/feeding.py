@@ -26,10 +26,10 @@ class Feed:
         self._batches += args[0]
         return args
 
-    def previewing(self, args: tuple[Any, ...], look: Callable[[Any], None]) -> tuple[Any, ...]:
-        """The same arguments, after `look` has seen their first batch. It may use the variables."""
-        look(args[0][0])
-        return args
+    def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
+        """Their first batch, and a function that makes the same arguments, as often as needed.
+        Until that is called, the variables have their values."""
+        return args[0][0], lambda: args
 
     def count(self) -> int:
         return len(self._batches)

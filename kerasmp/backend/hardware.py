@@ -31,6 +31,11 @@ def has_bfloat16() -> bool:
     return fastest_policy()[0] == "mixed_bfloat16"
 
 
+def lacks_bfloat16() -> bool:
+    """Whether there is an accelerator without it. On a CPU, a model may be meant for any device."""
+    return bool(backend.accelerators()) and not has_bfloat16()
+
+
 @functools.cache
 def warn_once_if_float16_is_emulated() -> None:
     flags = cpu.flags()

@@ -126,13 +126,21 @@ class Backend(abc.ABC):
     def values_of(self, grad: Gradient) -> Tensor:
         return grad
 
-    def with_values(self, grad: Gradient, values: Tensor) -> Gradient:
+    def with_values(
+        self, grad: Gradient, values: Tensor, shape: tuple[int, ...] | None = None
+    ) -> Gradient:
+        """`shape` is the variable's, for a sparse gradient that may not know it."""
         return values
 
     def summed_rows(self, grad: Gradient, *, in_each: bool = False) -> Tensor:
         """`values_of`, with rows of the same index summed. Each sum stands once, among zeros and in
         any order; or `in_each` of the rows that make it up."""
         return grad
+
+    def sum_lookups_in_float32(self, loss: Tensor) -> None:  # noqa: B027
+        """Before the backward pass from `loss`: the gradients of a 16-bit table's rows that were
+        read several times will be summed in float32. Where that graph is out of reach, `prepare`
+        sees to it."""
 
     # Variables. In a replica's context, each means that replica's copy; outside, all copies.
 
@@ -153,6 +161,10 @@ class Backend(abc.ABC):
     def snapshot(self, variable: Variable) -> Tensor:
         """The value, which no later write changes."""
         return self.read(variable)
+
+    def copy(self, variable: Variable) -> Tensor:
+        """The value, in memory of its own."""
+        return self.snapshot(variable)
 
     @abc.abstractmethod
     def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
@@ -193,6 +205,10 @@ class Backend(abc.ABC):
     def accelerator_branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
         """The same for an accelerator, where the host waits for the condition."""
         return self.branch(condition, function, otherwise)
+
+    def fuses_sparse(self) -> bool:
+        """Whether `fused_update` takes a sparse gradient here, for a weight of any size."""
+        return False
 
     def fused_update(self, update: FusedUpdate) -> None:
         """Runs one kernel for each weight. The gradients stay intact."""
@@ -262,7 +278,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def accelerators(self) -> list[Accelerator]:
-        """The GPUs or TPUs that training would use."""
+        """The GPUs or TPUs that training would use here: none inside `keras.device("cpu")`."""
 
     @abc.abstractmethod
     def accelerator_peak_bytes(self) -> int | None:
@@ -271,6 +287,10 @@ class Backend(abc.ABC):
     def reset_accelerator_peak(self) -> bool:
         """False where that cannot be done."""
         return False
+
+    def planned_step_bytes(self, model: keras.Model, batch: Any) -> int | None:
+        """What the compiler allocates for a training step, where no peak can be reset."""
+        return None
 
     def event_file(self, folder: str) -> event_files.EventFile:
         return event_files.TensorBoardEventFile(folder)

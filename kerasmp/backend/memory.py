@@ -16,32 +16,43 @@ def peak_bytes() -> int | None:
 class MemoryMeter:
     """For runs that follow each other in one process: the peak that each would have had alone.
 
+    A device counts what is allocated, so what earlier runs have left there is simply taken off. On
+    a CPU they leave pools, which a later run uses in part. There a run counts with the pages that
+    it touches, on top of what the process held unused during the first.
+
     `idle` is the bytes of what waits beside a run, and would not be there without the others.
     """
 
     def __init__(self, idle: int) -> None:
         self._idle = idle
-        self._at_first = _now()
-        self._left_over = 0
-        self._old_peak: int | None = None
+        self._on_cpu = not backend.accelerators()
+        self._at_first = None if self._on_cpu else _reset()
+        self._left_over = self._files = 0
+        self._base: int | None = None
+        self._was_reset = False
 
     def begin_run(self) -> None:
-        """What earlier runs have left behind, such as compiled programs, will not count."""
-        now = _now()
-        self._left_over = now - self._at_first if now and self._at_first else 0
+        """Before a run makes its variables."""
+        if self._at_first is not None:
+            self._left_over = (_reset() or 0) - self._at_first
 
     def begin_peak(self) -> None:
-        self._old_peak = None if _now() else peak_bytes()
+        """Before the steps that count, once they are compiled."""
+        self._was_reset = _reset() is not None
+        self._files = resident.file_bytes() if self._was_reset and self._on_cpu else 0
 
     def peak(self) -> int | None:
-        """None if it is not known, as when an earlier peak cannot be reset and was higher."""
-        peak = peak_bytes()
-        return (
-            None if peak is None or peak == self._old_peak else peak - self._left_over - self._idle
-        )
+        """None where the peak cannot be reset."""
+        if not self._was_reset or (peak := peak_bytes()) is None:
+            return None
+        if not self._on_cpu:
+            return peak - self._left_over - self._idle
+        apart = resident.unused_bytes() + max(self._files, resident.file_bytes())
+        self._base = apart - self._idle if self._base is None else self._base
+        return self._base + peak - apart
 
 
-def _now() -> int | None:
+def _reset() -> int | None:
     """Resets the peak, and returns what is in use. None if it cannot be reset."""
     gc.collect()
     is_reset = backend.reset_accelerator_peak() if backend.accelerators() else resident.reset_peak()

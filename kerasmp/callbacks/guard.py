@@ -88,13 +88,16 @@ class NumericsGuard(keras.callbacks.Callback):
 
     @property
     def keep_float32(self) -> list[str]:
-        """The cure so far, ready for `convert`."""
+        """The cure of the latest `fit`'s model so far, ready for `convert`."""
         return list(self._record.keep_float32)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         optimizers = train_function_hook.wrapped_optimizers(model, "NumericsGuard").values()
         scalers = [optimizer.scaler for optimizer in optimizers]
+        if not self._rollback or self._rollback.model is not model:
+            self._record.keep_float32.clear()  # Another model's layers.
+            self._warned.clear()
         if not self._rollback or (self._rollback.model, self._rollback.scalers) != (model, scalers):
             self._rollback, self._feed = Rollback(model, scalers), backend.feed(model)
         if self._cures or self._check_every:
@@ -115,7 +118,7 @@ class NumericsGuard(keras.callbacks.Callback):
             model, feed = self.model, self._feed
             self._hook = hook = train_function_hook.current(model)
             self._rescue = rescue = Rescue(
-                model, hook, feed, self._rollback.scalers[0], self._record, cures=self._cures
+                model, hook, feed, self._rollback.scalers, self._record, cures=self._cures
             )
             first = rescue.examine_first if self._cures else None
             listener = Listener(self._after_execution, feed.clear, self._rollback, self._traces)

@@ -43,10 +43,10 @@ class History:
         self._window: dict[str, tuple[float, int]] = {}  # The sum and count of each scalar.
         self._lock = threading.RLock()  # Keras may run batch callbacks on several threads.
 
-    def follow(self, log: StepLog, on_steps: Callable[[Columns], None] | None) -> None:
-        """Starts collecting the rows of `log`, beginning with its next step."""
+    def follow(self, log: StepLog, on_steps: Callable[[Columns], None] | None, start: int) -> None:
+        """Starts collecting the rows of `log`, beginning with that one."""
         self.stop()
-        self._log, self._on_steps, self._cursor = log, on_steps, log.written()
+        self._log, self._on_steps, self._cursor = log, on_steps, start
         self._executions = self._due_after = 0
         log.readers.add(self)
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 from typing import Any, final
+from zipfile import ZipFile
 
 import keras
 import numpy as np
@@ -60,8 +61,11 @@ def add(incidents: list[Incident], incident: Incident, spared: Incident | None) 
 def save(incident: Incident, model: keras.Model, folder: Path, stem: str) -> None:
     """Writes the batch as `kerasmp diagnose` reads it, and the rest, with the report, as JSON."""
     if incident.batch is not None:
-        with files.replacing(folder / f"{stem}.npz") as draft:
-            np.savez(draft, **_named_arrays(Batch(incident.batch), model))
+        # `np.savez` would take an array named "file" or "allow_pickle" for its own argument.
+        with files.replacing(folder / f"{stem}.npz") as draft, ZipFile(draft, "w") as archive:
+            for name, array in _named_arrays(Batch(incident.batch), model).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, array, allow_pickle=False)
     plain = vars(incident) | {"report": incident.report and incident.report.to_dict()}
     del plain["batch"]
     with files.replacing(folder / f"{stem}.json") as draft:
@@ -93,4 +97,8 @@ def _named_arrays(batch: Batch, model: keras.Model) -> dict[str, Any]:
             names = [f"{part}_{number}" for number in range(len(leaves))]
         arrays |= {name: leaf for name, leaf in zip(names, leaves, strict=True) if leaf is not None}
     # Without pickle, NumPy saves text only at a fixed width.
-    return {str(k): v.astype(bytes) if v.dtype == object else v for k, v in arrays.items()}
+    return {str(k): _fixed_width(v) if v.dtype == object else v for k, v in arrays.items()}
+
+
+def _fixed_width(text: np.ndarray) -> np.ndarray:
+    return text.astype(bytes if any(isinstance(item, bytes) for item in text.flat) else str)

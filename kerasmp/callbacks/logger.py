@@ -1,6 +1,7 @@
 """The callback that shows what the scaler does."""
 
 import atexit
+import contextlib
 import copy
 import os
 import warnings
@@ -30,7 +31,8 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     Args:
         log_dir: A folder for TensorBoard scalars of every step.
-        scaler: The scaler to follow, in a custom loop or a model with several optimizers.
+        scaler: The scaler to follow in a custom loop. In `fit`, the default is that of the model's
+            first optimizer that takes a step.
         prefix: Put before the names in the logs and in TensorBoard.
         param_norm: Also logs the global norm of the trainable weights, for one more pass over them.
         live: In a notebook, redraws the plot during `fit`.
@@ -76,6 +78,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._is_linted = False
         self._warned: set[str] = set()
         # These belong to a run, and to no copy of the logger.
+        self._candidates: dict[LossScaler, int] = {}  # With the steps that each had before.
         self._log: StepLog | None = None
         self._plot: plots.LivePlot | None = None
         self._hook: TrainFunctionHook | None = None
@@ -128,7 +131,8 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._plot = plots.LivePlot(self._history) if self._live else None
         if model is None:
             return
-        train_function_hook.make_room(model, log)
+        for each in map(step_log.of, self._candidates) if self._candidates else [log]:
+            train_function_hook.make_room(model, each)
         self._is_linted = False
         self._lint()
         if lint.computes_in(model, "float16"):
@@ -150,8 +154,9 @@ class LossScaleLogger(keras.callbacks.Callback):
         if self._param_norm:
             # Only in a trace of the logger's own, so that no later `fit` pays for it.
             log.wants_param_norm = False
-            if not self._norm_wrapper or self._norm_wrapper.log is not log:
-                self._norm_wrapper = _WithParamNorm(log)
+            logs = list(map(step_log.of, self._candidates)) or [log]
+            if not self._norm_wrapper or self._norm_wrapper.logs != logs:
+                self._norm_wrapper = _WithParamNorm(logs)
         listener = Listener(self._after_execution, self._stop, self._norm_wrapper, self._traces)
         self._hook.listen(self, listener)
 
@@ -191,7 +196,7 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = dict.fromkeys(["_log", "_plot", "_hook", "_norm_wrapper"])
-        return vars(self) | of_the_run | {"_traces": {}}
+        return vars(self) | of_the_run | {"_traces": {}, "_candidates": {}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LossScaleLogger":
         """The copy follows the given scaler too, since no optimizer would update a copy of that."""
@@ -201,7 +206,7 @@ class LossScaleLogger(keras.callbacks.Callback):
         twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
-    def _follow(self, scaler: LossScaler) -> StepLog:
+    def _follow(self, scaler: LossScaler, start: int | None = None) -> StepLog:
         log = step_log.of(scaler)
         self._stop()
         for history in list(_WRITING):  # So that an interrupted run's steps come before these.
@@ -212,7 +217,7 @@ class LossScaleLogger(keras.callbacks.Callback):
             write = _WRITING[self._history].write
         self._scaler, self._log = scaler, log
         log.wants_param_norm |= self._param_norm and not keras_private.running_fit()
-        self._history.follow(log, write)
+        self._history.follow(log, write, log.written() if start is None else start)
         return log
 
     def _following(self) -> StepLog:
@@ -229,13 +234,21 @@ class LossScaleLogger(keras.callbacks.Callback):
         if self.model is None:
             raise validation.invalid("scaler", None, "given in a custom loop: `optimizer.scaler`")
         found = train_function_hook.wrapped_optimizers(self.model, "LossScaleLogger")
-        if "optimizer" not in found and len(found) > 1:
-            choices = " or ".join(f"`model.{name}.scaler`" for name in found)
-            expected = f"given for a model with several optimizers: {choices}, with a `prefix`"
-            raise validation.invalid("scaler", None, expected)
-        return found.get("optimizer", next(iter(found.values()))).scaler
+        logs = {optimizer.scaler: step_log.of(optimizer.scaler) for optimizer in found.values()}
+        self._candidates = {scaler: log.written() for scaler, log in logs.items() if len(logs) > 1}
+        return next(iter(logs))
+
+    def _follow_one_that_steps(self) -> None:
+        """A model with its own step may have optimizers that it never uses."""
+        for scaler, start in self._candidates.items():
+            if step_log.of(scaler).written() > start:
+                if scaler is not self._scaler:
+                    self._follow(scaler, start)
+                self._candidates = {}
+                return
 
     def _after_execution(self) -> dict[str, Any]:
+        self._follow_one_that_steps()
         self._history.fetch_if_due()
         if self._plot is not None:
             self._plot.draw()
@@ -258,15 +271,14 @@ class LossScaleLogger(keras.callbacks.Callback):
 class _WithParamNorm:
     """A `StepWrapper` inside which the optimizer's steps record `param_norm`."""
 
-    def __init__(self, log: StepLog) -> None:
-        self.log = log
+    def __init__(self, logs: list[StepLog]) -> None:
+        self.logs = logs
 
     def __call__(self, run: Callable[[], Any], data: Any) -> Any:
-        self.log.wants_param_norm = True
-        try:
+        with contextlib.ExitStack() as stack:
+            for log in self.logs:
+                stack.enter_context(keras_private.patched(log, wants_param_norm=True))
             return run()
-        finally:
-            self.log.wants_param_norm = False
 
 
 # The histories whose last steps TensorBoard may still lack. Keras calls no hook once another

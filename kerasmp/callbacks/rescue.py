@@ -1,21 +1,24 @@
 """What the guard does about the steps that failed: it keeps, examines, cures and repeats them."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
 import keras
 
 from kerasmp._internal import tables, validation
+from kerasmp.backend import backend
 from kerasmp.backend.feeding import Feed
-from kerasmp.callbacks import explanations, incidents
+from kerasmp.callbacks import explanations, forward_state, incidents
 from kerasmp.callbacks.incidents import Incident
 from kerasmp.callbacks.train_function_hook import TrainFunctionHook
 from kerasmp.callbacks.treatment import Treatment
 from kerasmp.conversion import batches
 from kerasmp.conversion.batches import Batch
-from kerasmp.diagnosis import checkup, findings
+from kerasmp.diagnosis import bad_data, checkup, findings
 from kerasmp.diagnosis.report import Report
 from kerasmp.scalers.base import LossScaler, variables_of
 from kerasmp.scalers.rules import DynamicScaler
@@ -24,6 +27,9 @@ from kerasmp.step import step_log
 LOW_HEADROOM = 2.0
 _ROUNDS = 3  # Of examining and curing one batch, whose real draws are not the examination's.
 _FUTILE_EXAMINATIONS = 3  # In one run of failed steps.
+_CONFIRMATIONS = (
+    3  # That NaN or Inf in the same arrays fails in float32. Then it is taken as known.
+)
 _MOST_LOST = 32  # The batches of such a run that are kept, to train on after a cure.
 
 
@@ -34,6 +40,7 @@ class Failed(NamedTuple):
     is_bad: bool
     is_skipped: bool
     batch: Any
+    sets_state: bool  # Its writes to the layers' state were undone, and no later step made any.
 
 
 class Record(NamedTuple):
@@ -53,7 +60,7 @@ class Rescue:
         model: keras.Model,
         hook: TrainFunctionHook,
         feed: Feed,
-        scaler: LossScaler,
+        scalers: Sequence[LossScaler],
         record: Record,
         *,
         cures: bool,
@@ -61,8 +68,9 @@ class Rescue:
         self._model = model
         self._hook = hook
         self._feed = feed
-        self._scaler = scaler
-        self._log = step_log.of(scaler)
+        self._scalers = scalers
+        self._log = step_log.of(scalers[0])
+        self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
         self._record = record
         self._cures = cures
         self._cursor = self._log.outcomes_written()
@@ -74,12 +82,14 @@ class Rescue:
         self._futile = 0
         feed.clear()
 
-    def examine_first(self, data: Any) -> None:
+    def examine_first(self, data: Any, *, compiles: bool = False) -> bool:
+        """Returns whether it has cured the model. `compiles` is for after the step has raised."""
         batch = self._as_batch(data)
-        incident = Incident(int(self._scaler.steps), batch=batches.as_numpy(batch))
-        self._treat(incident, batch, lambda: True)
+        incident = Incident(self._steps(), batch=batches.as_numpy(batch))
+        is_cured = self._treat(incident, batch, lambda: True, compiles=compiles)
         if incident.action != Incident.action:  # It has cured the model, or failed to.
             self._note(incident)
+        return is_cured
 
     def catch_up(self) -> None:
         """Deals with the steps since the last call. It waits for the device."""
@@ -92,7 +102,11 @@ class Rescue:
             elif not (is_cured and self._is_clean(step) and self._train_again(step)):
                 is_cured |= self._on_bad_batch(step)
         # A scaler finds a scale of 1 in a few steps. Below that, a layer may be at fault.
-        if self._cures and len(self._overflowed) >= 8 and float(self._scaler.scale) < 1:
+        if (
+            self._cures
+            and len(self._overflowed) >= 8
+            and min(float(s.scale) for s in self._scalers) < 1
+        ):
             self.on_lasting_overflow()
 
     def on_lasting_overflow(self) -> None:
@@ -122,8 +136,8 @@ class Rescue:
 
     def check(self, data: Any) -> float | None:
         """Examines a batch that did not fail. Returns the headroom, if a layer is 16-bit."""
-        batch, step = self._as_batch(data), int(self._scaler.steps) - 1
-        if findings.bad_input(batch, 0):
+        batch, step = self._as_batch(data), self._steps() - 1
+        if self._bad_input(batch):
             return None
         self._feed.release_state()
         fault, headroom = checkup.check(self._model, batch)
@@ -139,7 +153,7 @@ class Rescue:
         elif low and not fault:
             self._on_low_headroom(incident, batch, low, headroom[low[0]])
         if (least := next(iter(headroom.values()), None)) is not None:
-            self._log.annotate(step, "headroom", least)
+            self._annotate(step, "headroom", least)
         return least
 
     def _take(self) -> list[Failed | None]:
@@ -148,8 +162,11 @@ class Rescue:
         self._cursor = self._log.outcomes_written()
         # A `train_function` of the user's own hides its batches.
         get = self._feed.get if self._feed.count() == len(outcomes) else lambda _: None
+        last_writer = max(
+            (i for i, (_, is_bad, _) in enumerate(outcomes) if not is_bad), default=-1
+        )
         steps = [
-            Failed(*outcome, get(index)) if any(outcome[1:]) else None
+            Failed(*outcome, get(index), index > last_writer) if any(outcome[1:]) else None
             for index, outcome in enumerate(outcomes)
         ]
         self._feed.clear()
@@ -161,7 +178,7 @@ class Rescue:
         if step.batch is not None:
             batch = self._as_batch(step.batch)
             incident.batch = batches.as_numpy(batch)
-            if bad := findings.bad_input(batch, 0):
+            if bad := self._bad_input(batch):
                 incident.kind, incident.rows = "data", bad.rows
                 rows = validation.listed(map(str, bad.rows))
                 self._say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
@@ -175,12 +192,14 @@ class Rescue:
         self._beginning = None if is_cured else self._beginning or incident
         return is_cured
 
-    def _treat(self, incident: Incident, batch: Batch, works: Callable[[], bool]) -> bool:
+    def _treat(
+        self, incident: Incident, batch: Batch, works: Callable[[], bool], *, compiles: bool = False
+    ) -> bool:
         """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
         treatment, trouble = Treatment(self._model, self._hook.retrace), ""
         try:
             for _ in range(_ROUNDS):
-                report, cure = checkup.examine(self._model, batch)
+                report, cure = checkup.examine(self._model, batch, compiles=compiles)
                 if incident.report is None:
                     explanations.fill(incident, report)
                 if not treatment.follow(report, cure, batch):
@@ -207,7 +226,7 @@ class Rescue:
     def _conclude(self, incident: Incident, treatment: Treatment, cause: str) -> None:
         incident.action = treatment.in_words(incident.layer)
         self._record.keep_float32[:] = treatment.keep_float32
-        self._log.annotate(incident.step, "cure", 1.0)
+        self._annotate(incident.step, "cure", 1.0)
         self._say(incident, cause)
 
     def _on_low_headroom(
@@ -239,25 +258,51 @@ class Rescue:
 
     def _raise_scale(self, report: Report | None) -> None:
         """It has fallen for a layer's fault, and would take thousands of steps to come back."""
-        variables, scale = variables_of(self._scaler), report and report.loss_scale
-        if variables and scale and isinstance(self._scaler, DynamicScaler):
-            variables.state["scale"].assign(min(scale, self._scaler.max_scale, 2.0**15))
+        for scaler in self._scalers if report and report.loss_scale else ():
+            if isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
+                variables.state["scale"].assign(min(report.loss_scale, scaler.max_scale, 2.0**15))  # type: ignore[union-attr,type-var]
 
     def _is_clean(self, step: Failed) -> bool:
-        return step.batch is not None and not findings.bad_input(self._as_batch(step.batch), 0)
+        return step.batch is not None and not self._bad_input(self._as_batch(step.batch))
+
+    def _bad_input(self, batch: Batch) -> findings.Finding | None:
+        """NaN or Inf in the batch, unless float32 is known to cope with it."""
+        if not (places := bad_data.suspects(batch)):
+            return None
+        verdicts = self._verdicts[tuple(places)]
+        if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
+            places = verdicts[0]
+        elif self._log.replicas.is_one_process:  # The others would wait for this one.
+            self._feed.release_state()
+            with contextlib.suppress(Exception):  # Such as for a model that has quantized layers.
+                places = checkup.bad_arrays(self._model, batch)
+            verdicts += [places] * bool(places)
+        return bad_data.finding(batch, places, 0) if places else None
+
+    def _steps(self) -> int:
+        return max(int(scaler.steps) for scaler in self._scalers)
+
+    def _annotate(self, step: int, name: str, value: float) -> None:
+        for scaler in self._scalers:
+            step_log.of(scaler).annotate(step, name, value)
 
     def _train_again(self, step: Failed) -> bool:
         """Whether the batch now goes better. One whose update was made is not repeated."""
         if not step.is_skipped or step.batch is None:
             return True
         self._feed.release_state()
+        # State such as a stateful RNN's belongs to the latest batch, not to one that comes late.
+        state = [] if step.sets_state else forward_state.of(self._model)
+        latest = list(map(backend.snapshot, state))
         self._hook.train_on(self._feed, step.batch)
+        for variable, value in zip(state, latest, strict=True):
+            backend.write(variable, value)
         again = [failed for failed in self._take() if failed]
         return not any(failed.is_bad or not step.is_bad for failed in again)
 
     def _note(self, incident: Incident) -> None:
         incidents.add(self._record.incidents, incident, self._beginning)
-        self._log.annotate(incident.step, "incident", 1.0)
+        self._annotate(incident.step, "incident", 1.0)
         self._save(incident)
 
     def _save(self, incident: Incident) -> None:

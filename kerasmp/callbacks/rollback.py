@@ -4,6 +4,7 @@ It works inside the training step: the host sees neither the steps within one ex
 replica's own copy of a variable.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -42,7 +43,7 @@ class Rollback:
         if self._state is None:
             self._state = forward_state.of(self.model)
         before = {id(v): backend.snapshot(v) for v in (*self._state, *self.model.metrics_variables)}
-        number = self.scalers[0].steps
+        number = functools.reduce(ops.maximum, [scaler.steps for scaler in self.scalers])
         logs = run()
 
         metrics = keras_private.single_metrics(self.model)

@@ -15,6 +15,7 @@ from kerasmp._internal import keras_private
 from kerasmp.backend import backend
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.interface import StepWrapper
+from kerasmp.conversion import wrapping
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.step.step_log import StepLog
 
@@ -29,7 +30,7 @@ class Listener(NamedTuple):
     step_wrapper: StepWrapper | None
     traces: dict[Any, Any]  # Keeps the wrapped function for the callback's next `fit`.
     feed: Feed | None = None  # Keeps the batches. It needs a `step_wrapper`.
-    first: Callable[[Any], None] | None = None  # Is shown the first batch, before its step.
+    first: Callable[..., bool] | None = None  # Examines the first batch; see `_run_first`.
     at_epoch_end: Callable[[], None] = lambda: None  # Before the epoch's metrics are read.
 
 
@@ -56,11 +57,9 @@ class TrainFunctionHook:
             backend.before_train_function(self._model, args, self.remove)
             return self._original(*args)
         try:
-            for callback, own in self._listeners.items():
-                if own.feed and own.first:
-                    args = own.feed.previewing(args, own.first)
-                    self._listeners[callback] = own._replace(first=None)
-            return backend.after_train_function(self._model, self._run(*args), self._extend)
+            examining = [c for c, own in self._listeners.items() if own.first]
+            result = self._run_first(examining[0], args) if examining else self._run(*args)
+            return backend.after_train_function(self._model, result, self._extend)
         except StopIteration:  # The end of an epoch's data.
             raise
         except BaseException:
@@ -106,6 +105,27 @@ class TrainFunctionHook:
         for listener in self._listeners.values():
             args = listener.feed.keeping(args) if listener.feed else args
         return self._function(*args)
+
+    def _run_first(self, callback: keras.callbacks.Callback, args: tuple[Any, ...]) -> Any:
+        """A step that only the compiler refuses has changed nothing, so it can be cured too."""
+        own = self._listeners[callback]
+        assert own.feed and own.first
+        batch, arguments = own.feed.peek(args)
+        self._listeners[callback] = own._replace(first=None)
+        own.first(batch)
+        steps = self._steps()
+        try:
+            return self._run(*arguments())
+        except Exception:
+            own.feed.clear()
+            own.feed.release_state()
+            is_curable = keras_private.would_compile(self._model) and self._steps() == steps
+            if not (is_curable and own.first(batch, compiles=True)):
+                raise
+        return self._run(*arguments())
+
+    def _steps(self) -> list[int]:
+        return [int(o.scaler.steps) for o in wrapped_optimizers(self._model, "").values()]
 
     def _extend(self, logs: Any) -> Any:
         self._added = {}
@@ -163,7 +183,9 @@ def make_room(model: keras.Model, log: StepLog) -> None:
 
 def wrapped_optimizers(model: keras.Model, callback: str) -> dict[str, LossScaleOptimizer]:
     """The model's wrapped optimizers, by the attribute that holds them. There is at least one."""
-    found = {k: v for k, v in vars(model).items() if isinstance(v, LossScaleOptimizer)}
+    found = {
+        k: v for k, v in wrapping.all_optimizers(model).items() if isinstance(v, LossScaleOptimizer)
+    }
     if not found:
         cls = type(getattr(model, "optimizer", None))
         raise ValueError(

@@ -43,7 +43,7 @@ class Treatment:
         return self._apply(Cure(formats.mixed_policy(policy_of(self._model)), keep), batch)
 
     def undo(self) -> None:
-        is_changed = self._dtypes() != self._before
+        is_changed = self._dtypes() != self._before or any(w.dtype != d for w, d in self._stored)
         self._assignment.undo()
         if is_changed:
             storage.store(self._model, self._stored)
@@ -55,6 +55,8 @@ class Treatment:
         changed = [path for path, dtype in now.items() if dtype != self._before[path]]
         if any(now[path] == "bfloat16" for path in changed):
             return "Nothing would be left in float16, so the model now computes in bfloat16."
+        if not changed:
+            return "Those weights are now float32."
         others = [path for path in changed if path != subject]
         if subject not in changed:
             return f"Now in float32: {validation.listed(others)}."
@@ -63,20 +65,23 @@ class Treatment:
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         assignment, before = self._assignment, self._dtypes()
         layers, sandbox = assignment.layers, Sandbox(self._model)
-        kept = layer_paths.matching(layers, cure.keep_float32)
+        kept, written = layer_paths.matching(layers, cure.keep_float32), set[int]()
         with storage.as_float32(layers, copied=sandbox.has_own_step):
             assignment.set_float32()
             survey = probes.survey_as_without_x(sandbox, layers, batch)[0]
             convert.set_mixed(assignment, cure.policy, survey, kept)
+            if sandbox.has_own_step and self._stored:
+                sandbox.prepare_step(batch)
+                written = narrowing.written_by_step(sandbox, batch, [w for w, _ in self._stored])
         # A cure only widens, which `undo` can take back.
-        fitting = set(map(id, storage.narrow_weights(layers)))
+        fitting = set(map(id, storage.narrow_weights(layers))) - written
         storage.store(
             self._model, [(w, "float32") for w, _ in self._stored if id(w) not in fitting]
         )
         if self._is_pure:
             narrowing.make_pure(assignment)
         self.keep_float32 = cure.keep_float32
-        if is_changed := self._dtypes() != before:
+        if is_changed := self._dtypes() != before or bool(written):
             self._publish()
         return is_changed
 

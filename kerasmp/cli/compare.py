@@ -11,7 +11,6 @@ from absl import flags
 
 from kerasmp._internal import validation
 from kerasmp.cli import data_files, inputs, pages
-from kerasmp.conversion.batches import Batches
 from kerasmp.diagnosis.compare import DEFAULT_POLICIES, compare
 from kerasmp.policy import NAMES
 
@@ -41,10 +40,7 @@ def run(values: flags.FlagValues, model_path: str) -> int:
             )
         x, y, weights = data_files.load(values.data, model)
         with inputs.blaming(f"Cannot train {model_path} on {values.data}"):
-            if weights is not None:  # They can only come with the batches.
-                batches = Batches(model, x, y, weights, batch_size=sizes["batch_size"])
-                x, y = (batch.data for batch in batches), None
-            comparison = compare(model, x, y, policies=policies, **sizes)
+            comparison = compare(model, x, y, policies=policies, sample_weight=weights, **sizes)
         if write:
             write(f"Policies for {Path(model_path).name}", comparison._repr_html_())
     print(json.dumps(comparison.to_dict()) if values.json else comparison)

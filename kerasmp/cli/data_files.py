@@ -26,6 +26,9 @@ def load(path: str, model: keras.Model) -> tuple[Any, Any, Any]:
             sizes = {name: _size(*opened) for name, opened in streams.items()}
         weights = "sample_weight" if "sample_weight" in streams else None
         chosen = *_choose(path, [name for name in streams if name != weights], model), weights
+        if unused := sorted(set(streams) - set(keras.tree.flatten(chosen))):
+            lack = ' has no "y", and' * (chosen[1] is None) or ":"
+            warnings.warn(f"{path}{lack} {unused} are not used.", stacklevel=2)
         _require_memory(path, sum(sizes[name] for name in keras.tree.flatten(chosen) if name))
         with blaming(problem, with_cause=False):
             return keras.tree.map_structure(lambda name: name and _read(streams[name][0]), chosen)
@@ -110,6 +113,4 @@ def _choose(path: str, found: list[str], model: keras.Model) -> tuple[Any, Any]:
         return x, "y"
     if outputs and set(outputs) <= rest:
         return x, {name: name for name in outputs} if outputs[1:] else outputs[0]
-    if rest:
-        warnings.warn(f'{path} has no "y", and {sorted(rest)} are not used.', stacklevel=2)
     return x, None

@@ -5,6 +5,7 @@ import importlib.util
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -12,20 +13,22 @@ from kerasmp._internal import keras_private
 
 
 def load_model(path: str) -> keras.Model:
-    file = existing(path)
-    if file.suffix.lower() != ".keras" or not zipfile.is_zipfile(file):
+    """A `.keras` file, or the folder that `model.save(path, zipped=False)` writes."""
+    file = Path(path)
+    is_folder = (file / "config.json").is_file()
+    if not is_folder and (
+        existing(path).suffix.lower() != ".keras" or not zipfile.is_zipfile(file)
+    ):
         raise ValueError(
             f"{path} is not a whole .keras file: it is cut short or of another kind. "
             'Save the model with `model.save("model.keras")`.'
         )
-    with blaming(f"Cannot load {path}"):
-        with zipfile.ZipFile(file) as archive:
-            if b'"keras_hub' in archive.read("config.json") and importlib.util.find_spec(
-                "keras_hub"
-            ):
-                importlib.import_module("keras_hub")
-        with open(file, "rb") as stream:
-            model = keras_private.load_model(stream)
+    with blaming(f"Cannot load {path}"), contextlib.ExitStack() as stack:
+        source: Any = path if is_folder else stack.enter_context(open(file, "rb"))
+        config = ((file if is_folder else zipfile.Path(source)) / "config.json").read_bytes()
+        if b'"keras_hub' in config and importlib.util.find_spec("keras_hub"):
+            importlib.import_module("keras_hub")
+        model = keras_private.load_model(source)
     if not isinstance(model, keras.Model):
         raise ValueError(f"{path} holds a {type(model).__name__}, not a model.")
     return model

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -64,11 +64,13 @@ class Batches:
         x: Any,
         y: Any = None,
         sample_weight: Any = None,
+        class_weight: Any = None,
         *,
         batch_size: int,
         most: int | None = None,
     ) -> None:
         self._model = model
+        self._class_weight = class_weight
         items, self.length = _items({"x": x, "y": y, "sample_weight": sample_weight}, batch_size)
         self.most = most or (ENDLESS_BATCHES if self.length is None else self.length)
         self._rest = map(self._batch, itertools.islice(items, self.most))
@@ -86,6 +88,8 @@ class Batches:
             preprocess = getattr(self._model, "preprocess_samples", None)
             parts = keras.tree.map_structure(_text_as_list, list(batch.parts.values()))
             batch = Batch(preprocess(*parts)) if preprocess else batch
+        if self._class_weight is not None:
+            batch = _weighted(batch, self._class_weight)
         batch = as_batch(batch.data)
         if keras_private.has_own(self._model, "train_step"):
             return batch
@@ -113,6 +117,15 @@ def bytes_in(data: Any) -> int:
     """Roughly: each element counts as a float32."""
     shapes = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(data))
     return 4 * sum(math.prod(size or 1 for size in shape) for shape in shapes)
+
+
+def _weighted(batch: Batch, class_weight: Any) -> Batch:
+    if not isinstance(class_weight, Mapping):
+        raise validation.invalid("class_weight", class_weight, "a dict such as {0: 1.0, 1: 5.0}")
+    if batch.y is None or keras.tree.is_nested(batch.y) or batch.sample_weight is not None:
+        expected = "None unless there is one array of targets and no `sample_weight`, as in `fit`"
+        raise validation.invalid("class_weight", class_weight, expected)
+    return Batch((batch.x, batch.y, keras_private.weights_by_class(batch.y, class_weight)))
 
 
 def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int | None]:

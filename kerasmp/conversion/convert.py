@@ -1,5 +1,7 @@
 """Puts a built model under another policy, in place."""
 
+import warnings
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import keras
@@ -88,6 +90,8 @@ def assign(
                 set_mixed(assignment, formats.mixed_policy(policy.name), survey, kept)
                 if narrows:
                     chosen = narrowing.choose(assignment, survey.probes, frozen_only=not is_pure)
+                    if sandbox.has_own_step:
+                        chosen = _unwritten(sandbox, batch if survey.step else None, chosen, dtypes)
                     dtypes |= {id(weight): (weight, dtype) for weight, dtype in chosen}
         storage.require_fit(layers, list(dtypes.values()))
         # Rounding cannot be taken back, so it comes after all that can fail.
@@ -97,6 +101,23 @@ def assign(
     if is_pure:
         narrowing.make_pure(assignment)
     return assignment
+
+
+def _unwritten(
+    sandbox: Sandbox, batch: Batch | None, chosen: storage.Dtypes, narrow: Container[int]
+) -> storage.Dtypes:
+    """Those that the model's own step does not write: a moving average would stall in 16 bits."""
+    if batch is not None:
+        written = narrowing.written_by_step(sandbox, batch, [weight for weight, _ in chosen])
+        return [pair for pair in chosen if id(pair[0]) not in written]
+    if chosen:
+        warnings.warn(
+            f"No weight of {sandbox.model.name!r} was made 16-bit, since its own `train_step` may "
+            "write some, as it does a moving average. Let `convert` run that step: pass `x`, or "
+            "a dataset if the step needs targets.",
+            stacklevel=4,
+        )
+    return [pair for pair in chosen if id(pair[0]) in narrow]
 
 
 def set_mixed(assignment: Assignment, policy: str, survey: probes.Survey, kept: set[str]) -> None:

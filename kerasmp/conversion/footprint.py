@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend.interface import Variable
-from kerasmp.conversion import layer_paths
+from kerasmp.conversion import layer_paths, wrapping
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.step import ema, master_weights
@@ -20,13 +20,32 @@ def bytes_of(variables: Iterable[Variable], dtype: str | None = None) -> int:
 
 def of_training(model: keras.Layer) -> dict[str, int]:
     """Bytes by what they hold. Empty unless the model is built and has an optimizer."""
-    optimizer = getattr(model, "optimizer", None)
-    if not (isinstance(optimizer, keras.optimizers.Optimizer) and model.weights):
+    optimizers = wrapping.stepping_optimizers(model)
+    if not (optimizers and model.weights):
         return {}
-    trained, inner = model.trainable_weights, inner_of(optimizer)
+    trained = model.trainable_weights
+    parts = [_of_optimizer(optimizer, trained) for optimizer in optimizers]
+    if not wrapping.has_stepped(optimizers[0]):  # Which of them will train what is not known yet.
+        parts = [max(parts, key=lambda part: sum(part.values()))]
+    adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]
+    kernels = [bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted]
+    return {
+        "weights": bytes_of(model.weights),
+        "gradients": bytes_of(trained),
+        **{name: sum(part[name] for part in parts) for name in parts[0]},
+        # Keras adds LoRA's product to each kernel, and the backward pass needs that sum. The
+        # product and the sum's gradient exist for one kernel at a time.
+        "lora": sum(kernels) + 2 * max(kernels, default=0),
+    }
+
+
+def _of_optimizer(optimizer: keras.optimizers.Optimizer, trained: list[Variable]) -> dict[str, int]:
+    inner = inner_of(optimizer)
     is_ours = isinstance(optimizer, LossScaleOptimizer)
     has_masters = is_ours and options_of(optimizer)["master_weights"]
-    if not inner.built:
+    if inner.built:
+        trained = master_weights.variables_of(inner)
+    else:
         inner = keras_private.unbuilt_like(inner)
         with keras_private.without_values():
             if is_ours:
@@ -41,16 +60,9 @@ def of_training(model: keras.Layer) -> dict[str, int]:
     ]
     apart = set(map(id, [*averages, *sums]))
     narrow = [weight for weight in trained if formats.is_16_bit(weight.dtype)]
-    adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]
-    kernels = [bytes_of(keras_private.own_weights(x)[:1], x.compute_dtype) for x in adapted]
     return {
-        "weights": bytes_of(model.weights),
-        "gradients": bytes_of(trained),
         "masters": bytes_of(narrow if has_masters else (), "float32"),
         "slots": bytes_of(v for v in inner.variables if id(v) not in apart and v.ndim),
         "ema": bytes_of(averages),
         "accumulation": bytes_of(sums),
-        # Keras adds LoRA's product to each kernel, and the backward pass needs that sum. The
-        # product and the sum's gradient exist for one kernel at a time.
-        "lora": sum(kernels) + 2 * max(kernels, default=0),
     }

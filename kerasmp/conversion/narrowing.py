@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 
 from kerasmp._internal import formats, keras_private
+from kerasmp.backend import backend, inspector
 from kerasmp.backend.interface import Tensor, Variable
 from kerasmp.conversion import calls, layer_paths, lint
 from kerasmp.conversion.assignment import Assignment
+from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.dataflow import Flow, Probe
+from kerasmp.conversion.sandbox import Sandbox
+from kerasmp.conversion.stand_ins import StandIns
 from kerasmp.conversion.storage import Dtypes
 
 
@@ -49,6 +54,23 @@ def choose(assignment: Assignment, probes: Iterable[Probe], *, frozen_only: bool
     watched = [weight for key, (weight, _) in dtypes.items() if key not in refused]
     _watch_weights(probes, layers, watched, on_read, lambda weight: refused.add(id(weight)))
     return [pair for key, pair in dtypes.items() if key not in refused]
+
+
+def written_by_step(sandbox: Sandbox, batch: Batch, weights: list[Variable]) -> set[int]:
+    """The ids of those that a model's own `train_step` changes by itself, in whatever way.
+
+    They are shifted first, since an average that still equals its network would not move.
+    """
+    with sandbox.entered(stand_ins=StandIns()), inspector.op_by_op():
+        for number, weight in enumerate(weights):
+            backend.write(weight, backend.read(weight) * (1 + 2**-6) + (1 + number % 97) * 2**-12)
+        before = [_checksum(weight) for weight in weights]
+        sandbox.train(batch)
+        return {id(w) for w, old in zip(weights, before, strict=True) if _checksum(w) != old}
+
+
+def _checksum(weight: Variable) -> int:
+    return zlib.crc32(inspector.as_numpy(backend.read(weight)).tobytes())
 
 
 def make_pure(assignment: Assignment) -> None:

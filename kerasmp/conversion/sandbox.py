@@ -60,7 +60,7 @@ class Sandbox:
         ]
         with self._isolated(others, StandIns()) as stack:
             for variable in ours:
-                stack.callback(backend.retype(variable, backend.snapshot(variable)))
+                stack.callback(backend.retype(variable, backend.copy(variable)))
             stack.enter_context(self._drawing(0, inspector.seeded))
             yield
 

@@ -13,7 +13,7 @@ from kerasmp.backend.interface import Tensor, Variable
 from kerasmp.conversion import layer_paths, wrapping
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.unwrapping import inner_of
-from kerasmp.step import master_weights
+from kerasmp.step import master_weights, rounding
 
 Dtypes = list[tuple[Variable, str]]
 
@@ -98,7 +98,7 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
         for follower in followers:
             value = follower.hand_over(weight, value, dtype)
         value = formats.to_float32(value)
-        backend.retype(weight, formats.saturate(value, dtype) if dtype != "float32" else value)
+        backend.retype(weight, rounding.to_nearest(value, dtype) if dtype != "float32" else value)
     for optimizer, follower in zip(built, followers, strict=True):
         if follower.finish() and isinstance(optimizer, loss_scale_optimizer.LossScaleOptimizer):
             loss_scale_optimizer.rebuild(optimizer)

@@ -12,6 +12,7 @@ from kerasmp.backend import backend
 from kerasmp.conversion import layer_paths
 from kerasmp.conversion.stand_ins import StandIns
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of, wrap
+from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.policy import Policy
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
 
@@ -32,6 +33,34 @@ def wrap_optimizers(model: keras.Layer, policy: Policy, step: StandIns | None) -
 
 def optimizers_of(model: keras.Layer) -> list[Optimizer]:
     return list({id(optimizer): optimizer for _, _, optimizer in places(model)}.values())
+
+
+def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
+    """Those that have taken a step, or all if none has yet.
+
+    A model with its own step, such as a GAN, often has an `optimizer` that it never uses.
+    """
+    found = list(all_optimizers(model).values())
+    return [optimizer for optimizer in found if has_stepped(optimizer)] or found
+
+
+def all_optimizers(model: keras.Layer) -> dict[str, Optimizer]:
+    """Each once, by the attribute that holds it or else by its name; `optimizer` first."""
+    named = {name: value for name, value in vars(model).items() if isinstance(value, Optimizer)}
+    if not keras_private.has_own(model, "train_step"):
+        return {name: value for name, value in named.items() if name == "optimizer"}
+    found: dict[str, Optimizer] = {}
+    others = ((o.name, o) for o in reachable.objects(model) if isinstance(o, Optimizer))
+    for name, optimizer in [*sorted(named.items(), key=lambda n: n[0] != "optimizer"), *others]:
+        if not any(optimizer is known or optimizer is inner_of(known) for known in found.values()):
+            found[layer_paths.unique(name, found)] = optimizer
+    return found
+
+
+def has_stepped(optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, LossScaleOptimizer) and int(optimizer.scaler.steps):
+        return True
+    return bool(backend.to_numpy(keras_private.micro_batches(inner_of(optimizer))))
 
 
 def fixed_scale(optimizer: Optimizer) -> float | None:

@@ -4,11 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
 from kerasmp._internal import keras_private
-from kerasmp.backend import inspector
-from kerasmp.conversion import calls
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.dataflow import Flow
 from kerasmp.conversion.sandbox import Sandbox
@@ -52,21 +49,6 @@ def choose(
     elif error := _error(run, training):  # Some models train only with further arguments.
         return [inference], [*notes, f"Training was not examined: in float32 too, {raises(error)}"]
     return [inference, training], notes
-
-
-def finite_rows(batch: Batch) -> tuple[Batch, list[int]]:
-    """The rows that hold no bad data, since they can still show other faults, and their places."""
-    good = np.ones(batch.size, bool)
-    for tensor in calls.floats_in(batch.data):
-        is_finite = np.isfinite(inspector.as_numpy(tensor))
-        has_rows = is_finite.ndim and len(is_finite) == batch.size
-        good &= is_finite.reshape(batch.size, -1).all(1) if has_rows else is_finite.all()
-    rows = np.flatnonzero(good)
-    leaves = [leaf for leaf in keras.tree.flatten(batch.data) if leaf is not None]
-    if not all(inspector.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves):
-        return batch, []
-    take = lambda t: None if t is None else keras.ops.take(t, rows, axis=0)  # noqa: E731
-    return Batch(keras.tree.map_structure(take, batch.data)), rows.tolist()
 
 
 def _error(run: Callable[[Case], Any], case: Case) -> Exception | None:

@@ -12,7 +12,7 @@ from kerasmp.conversion.assignment import Assignment, policy_of
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.convert import built_sandbox
 from kerasmp.conversion.dataflow import Flow
-from kerasmp.diagnosis import cases
+from kerasmp.diagnosis import bad_data, cases
 from kerasmp.diagnosis.comparator import RunComparator
 from kerasmp.diagnosis.examination import examining
 from kerasmp.diagnosis.findings import Finding
@@ -28,11 +28,27 @@ class Checkup(NamedTuple):
     headroom: dict[str, float]  # Of each 16-bit layer, in powers of two, the fullest first.
 
 
-def examine(model: keras.Model, batch: Batch) -> tuple[Report, Cure | None]:
-    """`diagnose`, without its compiled run: the caller is about to make a real one."""
+def examine(
+    model: keras.Model, batch: Batch, *, compiles: bool = False
+) -> tuple[Report, Cure | None]:
+    """`diagnose`, by default without its compiled run: the caller is about to make a real one."""
     sandbox = built_sandbox(model, batch)
-    with examining(sandbox, policy_of(model), batch, compiles=False) as examination:
+    with examining(sandbox, policy_of(model), batch, compiles=compiles) as examination:
         return examination.report([batch], 1, 1), examination.cure
+
+
+def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
+    """`bad_data.culprits`, for a model that is in the middle of its training."""
+    sandbox = built_sandbox(model, batch)
+    with storage.as_float32(layer_paths.of(model), copied=True), np.errstate(all="ignore"):
+        assignment = Assignment(model)
+        runner = Runner(sandbox, assignment.layers, formats.FLOAT32, lambda: None)
+        try:
+            assignment.set_float32()
+            case = cases.choose(sandbox, Flow(), batch, runner.try_out)[0][-1]
+            return bad_data.culprits(batch, lambda some: runner.fails(case._replace(batch=some)))
+        finally:
+            assignment.undo()
 
 
 def check(model: keras.Model, batch: Batch) -> Checkup:

@@ -3,13 +3,13 @@
 import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasmp._internal import formats, validation
+from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend, hardware, inspector, memory
 from kerasmp.conversion import assignment, convert, layer_paths, storage, wrapping
 from kerasmp.conversion.batches import Batch, Batches, as_numpy
@@ -35,6 +35,8 @@ def compare(
     policies: Sequence[Policy | str] | None = None,
     batch_size: int = 32,
     steps: int = 10,
+    sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
 ) -> Comparison:
     """Trains a compiled model briefly under each policy, to say which suits it on this hardware.
 
@@ -50,6 +52,8 @@ def compare(
             "bfloat16" can be asked for.
         batch_size: For arrays. Use that of training.
         steps: How many steps are timed. Very short ones are timed in groups.
+        sample_weight: The weights of the samples of arrays, as in `fit`.
+        class_weight: A weight for each class's samples, as in `fit`.
 
     Returns:
         A `Comparison`.
@@ -68,7 +72,7 @@ def compare(
         raise validation.invalid("model", model, expected)
     chosen, steps = _policies(policies), validation.count("steps", steps)
     size = validation.count("batch_size", batch_size)
-    batches = list(Batches(model, x, y, batch_size=size, most=steps))
+    batches = list(Batches(model, x, y, sample_weight, class_weight, batch_size=size, most=steps))
     sandbox = convert.built_sandbox(model, batches[0])
     if batches[0].y is None and sandbox.has_loss and not sandbox.has_own_step:
         raise ValueError(
@@ -118,12 +122,13 @@ class _Contest:
         self._casts_frozen = storage.has_narrow_frozen(layer_paths.of(model))
         self._memory = memory.MemoryMeter(idle=trial.idle_bytes(model))
 
-    def run(self, policy: Policy, *, timed: bool = True) -> Trial:
+    def run(self, policy: Policy, *, timed: bool = True, compiles: bool = False) -> Trial:
+        """The real `fit` stands in for the diagnosis's compiled run, unless it raises."""
         result = Trial(policy.name)
         try:
             self._memory.begin_run()
             with trial.lent(self._model):
-                self._convert(policy, result)
+                self._convert(policy, result, compiles)
                 self._show(policy, "compiling")
                 with inspector.drawing(0):
                     steps = _LOSS_STEPS * self._model.steps_per_execution
@@ -134,13 +139,16 @@ class _Contest:
         except Exception as error:  # The user's code can raise anything.
             lead = "It ran out of memory" if _is_out_of_memory(error) else "It cannot be trained"
             result.problem = f"{lead}: {findings.raises(error)}"
+            is_curable = not (compiles or policy.name == "float32" or _is_out_of_memory(error))
+            if is_curable and keras_private.would_compile(self._model):
+                return self.run(Policy(policy.name, loss_scale=fresh(policy.scaler)), compiles=True)
         return result
 
-    def _convert(self, policy: Policy, result: Trial) -> None:
+    def _convert(self, policy: Policy, result: Trial, compiles: bool) -> None:
         model, needs_x, scale = self._model, False, None
         if policy.name != "float32":
             self._show(policy, "diagnosing")
-            needs_x, scale = self._diagnose(policy.name, result)
+            needs_x, scale = self._diagnose(policy.name, result, compiles)
         casts_frozen = self._casts_frozen and policy.name.startswith("mixed_")
         batch = self._batches[0] if needs_x else None
         convert.assign(model, policy, result.keep_float32, batch, cast_frozen=casts_frozen)
@@ -153,11 +161,11 @@ class _Contest:
             cure, needs_x=needs_x, is_pure=False, casts_frozen=casts_frozen
         )
 
-    def _diagnose(self, name: str, result: Trial) -> tuple[bool, float | None]:
+    def _diagnose(self, name: str, result: Trial, compiles: bool) -> tuple[bool, float | None]:
         """Returns whether `convert` needs a batch, and the loss scale that suits the data."""
         sandbox, count = convert.built_sandbox(self._model, self._batches[0]), len(self._batches)
         try:
-            with examining(sandbox, name, self._batches[0], compiles=False) as examination:
+            with examining(sandbox, name, self._batches[0], compiles=compiles) as examination:
                 report = examination.report(self._batches, count, count)
         except Exception as error:
             if not _is_out_of_memory(error):
@@ -194,6 +202,8 @@ class _Contest:
         seconds = stopwatch.seconds_a_step(self._model, self._data, self._steps)
         low, result.seconds, high = np.percentile(seconds, [25, 50, 75]).tolist()
         result.spread, result.peak_bytes = high - low, self._memory.peak()
+        if result.peak_bytes is None and backend.accelerators():
+            result.peak_bytes = backend.planned_step_bytes(self._model, self._batches[0].data)
         for optimizer in wrapping.optimizers_of(self._model):
             scaler = getattr(optimizer, "scaler", None)
             if scaler and 2 * int(scaler.skipped_steps) > int(scaler.steps):

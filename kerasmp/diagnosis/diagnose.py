@@ -1,5 +1,6 @@
 """`diagnose`: checks its arguments, and leaves the model as it found it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -22,6 +23,7 @@ def diagnose(
     batch_size: int = 32,
     max_batches: int | None = None,
     sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
 ) -> Report:
     """Runs a model under a policy and in float32, says what differs and why, and finds a cure.
 
@@ -41,6 +43,7 @@ def diagnose(
         batch_size: For arrays. Use that of training, since gradients shrink as it grows.
         max_batches: All by default, or 100 of a dataset that does not tell its length.
         sample_weight: The weights of the samples of arrays, as in `fit`.
+        class_weight: A weight for each class's samples, as in `fit`.
 
     Returns:
         A `Report`.
@@ -61,7 +64,9 @@ def diagnose(
     policy = resolved(policy)
     most = None if max_batches is None else validation.count("max_batches", max_batches)
     size = validation.count("batch_size", batch_size)
-    data = Batches(require_model(model), x, y, sample_weight, batch_size=size, most=most)
+    data = Batches(
+        require_model(model), x, y, sample_weight, class_weight, batch_size=size, most=most
+    )
     if loss is not None and data.first.y is None:
         raise ValueError("`loss` needs targets. Pass `y`, or a dataset that yields `(x, y)` pairs.")
     if loss is not None and not isinstance(model, keras.Model):

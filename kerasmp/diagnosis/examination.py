@@ -4,18 +4,20 @@ The data is read once. The cure only grows, so it also holds for the batches tha
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import keras
 import numpy as np
 
 from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import layer_paths, probes, storage, wrapping
+from kerasmp.conversion import layer_paths, narrowing, probes, storage, wrapping
 from kerasmp.conversion.assignment import Assignment
 from kerasmp.conversion.batches import Batch
 from kerasmp.conversion.sandbox import Sandbox
-from kerasmp.diagnosis import cases, findings, verdict
+from kerasmp.diagnosis import bad_data, cases, findings, verdict
 from kerasmp.diagnosis.comparator import RunComparator, first_nonfinite
 from kerasmp.diagnosis.existing_policy import ExistingPolicy
 from kerasmp.diagnosis.findings import FindingList
@@ -89,6 +91,8 @@ class Examination:
         self._existing = ExistingPolicy(assignment, self._format, self._runner)
         self._scales = LossScales(sandbox.model, self._format)
         self._found = FindingList()
+        self._loss_error: float | None = None
+        self._fullness: dict[str, float] = {}
         self._tally: dict[str, LayerStatistics] = {}
         self._first_nonfinite: str | None = None
         self._last: RunComparator | None = None  # Of a case that was sound in float32.
@@ -127,6 +131,7 @@ class Examination:
             notes=self._notes,
             batches=count,
             cure=cure,
+            needs_convert=not self._existing.has_policy and self._policy != "float32",
         )
 
     def _conclude(self, comparator: RunComparator, last: RunComparator) -> str:
@@ -135,12 +140,27 @@ class Examination:
         found.move_to(None)
         found.extend(scales.findings(self._tally, self._wide()), curable=False)
         found.extend(self._lost.of_weights(last.reference.gradients) + self._lost.of_statistics())
+        if last.case.needs_step:
+            self._assignment.set_float32()
+            written = functools.partial(narrowing.written_by_step, self._sandbox, last.case.batch)
+            found.extend(self._lost.of_written(written))
+            # `convert` makes such a model's weights 16-bit only if it can run the step.
+            self.needs_x |= self._casts_frozen or formats.is_16_bit(self._policy)
         narrow = [path for path in self._assignment.layers if path not in search.wide]
         found.extend(self._lost.of_lora(narrow, self._format))
-        self.cure, notes = verdict.recommend(search, comparator, last, scales.converted, found)
-        if self._compiles and not found.has_error:
-            notes += self._confirm_compiled(comparator)
-        self._notes = notes + self._notes
+        if not search.failed:
+            search.finish(last.case, scales.converted)
+        model = self._sandbox.model
+        compiles = self._compiles and isinstance(model, keras.Model) and not found.has_error
+        confirmation = (
+            self._confirm_compiled(comparator, last)
+            if compiles and keras_private.would_compile(model)
+            else []
+        )
+        self.cure, notes = verdict.recommend(search, comparator, last, found)
+        self._notes = (
+            ([] if found.has_blocking else self._evidence()) + notes + confirmation + self._notes
+        )
         if self.cure is None:
             return ""
         is_pure = formats.is_16_bit(self._policy)
@@ -148,28 +168,40 @@ class Examination:
             self.cure, needs_x=self.needs_x, is_pure=is_pure, casts_frozen=self._casts_frozen
         )
 
-    def _confirm_compiled(self, comparator: RunComparator) -> list[str]:
-        """The verdict is on the model without the cure."""
-        has_fault = self._first_fault is not None
-        if self._existing.has_policy:
-            self._assignment.undo()
-        else:
-            self._search.assign(set())
-        scale_of = self._scales.as_it_is if self._existing.has_policy else self._scales.converted
+    def _confirm_compiled(self, first: RunComparator, last: RunComparator) -> list[str]:
+        """Runs the model as `fit` compiles it, and extends the cure to what fails only then."""
+        search, has_fault, has_policy = (
+            self._search,
+            self._first_fault is not None,
+            self._existing.has_policy,
+        )
+
+        def fault_with(keep: set[str]) -> str | None:
+            search.assign(keep)
+            return verdict.compiled_fault(self._runner, last, self._scales.converted)
+
+        self._assignment.undo() if has_policy else search.assign(set())
+        scale_of = self._scales.as_it_is if has_policy else self._scales.converted
         # For a fault in the forward pass that is enough, and it compiles much faster.
         steps = self._fails_in_step or not has_fault
-        outcome = verdict.compiled_outcome(
-            self._assignment, self._runner, comparator, scale_of if steps else None, has_fault
-        )
-        if isinstance(outcome, findings.Finding):
-            self._found.add(outcome, curable=False)
-        return [outcome] if isinstance(outcome, str) else []
+        fault = verdict.compiled_fault(self._runner, first, scale_of if steps else None)
+        if not fault:
+            return [verdict.CLOSE_IF_COMPILED] * (has_fault and fault is not None)
+        if has_fault and (
+            fault == verdict.NOT_CLOSE or search.failed or not fault_with(search.keep)
+        ):
+            return []
+        if in_float32 := fault_with(set(self._assignment.layers)):
+            return [f"No compiled run confirms this: in float32 too, {in_float32}"]
+        needed = search.keep_what_it_takes(lambda keep: not fault_with(keep))
+        self._found.add(findings.compiled_differs(fault, needed))
+        return []
 
     def _examine_batch(self, batch: Batch, number: int) -> None:
         self._found.move_to(number)
-        if finding := findings.bad_input(batch, number):
-            self._found.add(finding, curable=False)
-            batch, rows = cases.finite_rows(batch)
+        if culprits := bad_data.culprits(batch, self._fails_in_float32):
+            self._found.add(finding := bad_data.finding(batch, culprits, number), curable=False)
+            batch, rows = bad_data.without_rows(batch, finding.rows)
             self._found.move_to(number, rows)
             if not rows:
                 return
@@ -188,6 +220,10 @@ class Examination:
             notes += [_SENSITIVE] * comparator.is_sensitive
             self._notes += [note for note in notes if note not in self._notes]
 
+    def _fails_in_float32(self, batch: Batch) -> bool:
+        self._assignment.set_float32()
+        return self._runner.fails(self._cases[-1]._replace(batch=batch))
+
     def _examine_case(self, comparator: RunComparator) -> None:
         self._note_unscaled_steps(comparator.reference)
         search, case, faults = self._search, comparator.case, self._found.curable_count
@@ -203,6 +239,7 @@ class Examination:
         )
         self._found.extend(found)
         self._first_nonfinite = self._first_nonfinite or first_nonfinite(existing or run)
+        self._note_margins(existing or run, comparator.reference)
         is_forward_off = comparator.distance(existing or run, whole_step=False) > 1
         if comparator.distance(run, whole_step=False) > 1:
             search.treat(comparator, run, None)
@@ -216,6 +253,30 @@ class Examination:
             search.treat(comparator, run, self._scales.converted)
         if self._first_fault is None and self._found.curable_count > faults:
             self._first_fault, self._fails_in_step = comparator, not is_forward_off
+
+    def _note_margins(self, run: Run, reference: Run) -> None:
+        for name in run.losses.keys() & reference.losses.keys():
+            error = abs(run.losses[name] - reference.losses[name]) / (
+                abs(reference.losses[name]) or 1
+            )
+            self._loss_error = max(self._loss_error or 0.0, error)
+        wide = self._wide()
+        for path, peak in run.fullness.items():
+            if path in self._assignment.layers and path not in wide:
+                self._fullness[path] = max(peak, self._fullness.get(path, 0.0))
+
+    def _evidence(self) -> list[str]:
+        """What a safe verdict rests on."""
+        notes = []
+        if self._loss_error is not None:
+            notes.append(f"The loss is at most {100 * self._loss_error:.2g}% off float32's.")
+        if path := max(self._fullness, key=self._fullness.__getitem__, default=None):
+            peak = self._fullness[path]
+            notes.append(
+                f"The least headroom is in {path}: it reaches {peak:,.4g}, and {self._format.name} "
+                f"holds 2**{math.log2(self._format.largest / peak):.1f} times that."
+            )
+        return [" ".join(notes)] * bool(notes)
 
     def _is_off_by_chance(self, comparator: RunComparator, run: Run) -> bool:
         """A rounded draw can fall on the other side of a threshold, and drop another sample."""

@@ -61,6 +61,10 @@ class FindingList:
         return sum(f.blocking and key not in self._incurable for key, f in self._found.items())
 
     @property
+    def has_blocking(self) -> bool:
+        return any(finding.blocking for finding in self._found.values())
+
+    @property
     def has_curable(self) -> bool:
         return self.curable_count > 0
 
@@ -87,21 +91,6 @@ class FindingList:
 
     def blocking_first(self) -> list[Finding]:
         return sorted(self._found.values(), key=lambda finding: not finding.blocking)
-
-
-def bad_input(batch: Batch, number: int) -> Finding | None:
-    counts, rows = dict[str, int](), set[int]()
-    for name, part in batch.parts.items():
-        for tensor in calls.floats_in(part):
-            if (bad := ~np.isfinite(inspector.as_numpy(tensor))).any():
-                counts[name] = counts.get(name, 0) + int(bad.sum())
-                rows.update(np.nonzero(bad)[0].tolist() if bad.ndim else ())
-    if not counts:
-        return None
-    held = " and ".join(f"`{name}` holds {count}" for name, count in counts.items())
-    where = f"first in sample {min(rows)}" if rows else "a scalar"
-    message = f"{held} NaN or Inf value(s) in batch {number} ({where}). No dtype can help: "
-    return Finding("bad_input", None, None, message + "clean the data.", rows=tuple(sorted(rows)))
 
 
 def float32_fails(reference: Run) -> Finding | None:
@@ -207,12 +196,14 @@ def fails(failure: Failure, format: formats.Format, *, blocking: bool) -> Findin
     return Finding("dtype_error", failure.path, None, f"{what} {cause} {cure}", blocking)
 
 
-def compiled_differs(what: str) -> Finding:
-    message = (
-        f"Op by op the model is close to float32. But compiled, as `fit` runs it, {what} "
-        "Compile it with `jit_compile=False`."
+def compiled_differs(what: str, needed: list[str]) -> Finding:
+    message = f"Op by op the model is close to float32. But compiled, as `fit` runs it, {what} "
+    message += (
+        f"It works with {validation.listed(needed)} in float32."
+        if needed
+        else "It works as `convert` leaves it."
     )
-    return Finding("compiled_differs", None, None, message)
+    return Finding("compiled_differs", next(iter(needed), None), None, message)
 
 
 def loss_not_scaled(*, blocking: bool) -> Finding:

@@ -1,5 +1,6 @@
 """Searches for a small set of layers that must stay in float32. Every claim is checked by a run."""
 
+import bisect
 import collections
 import contextlib
 import dataclasses
@@ -7,6 +8,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from kerasmp._internal import formats, keras_private
 from kerasmp.conversion import convert, mending, plan
@@ -17,7 +19,7 @@ from kerasmp.diagnosis.comparator import Fault, RunComparator
 from kerasmp.diagnosis.findings import FindingList
 from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf
 
-_PRUNING_RUNS = 20
+T = TypeVar("T")
 
 
 class Float32Search:
@@ -84,7 +86,7 @@ class Float32Search:
         def distance(run: Run) -> float:
             return comparator.distance(run, whole_step=scale_of is not None)
 
-        before, self._guess_size = set(self.keep), 1
+        before, self._guess_size, faults = set(self.keep), 1, collections.Counter[str]()
         while distance(run) > 1:
             fault = comparator.fault(run)
             self._found.add(fault.finding)
@@ -92,7 +94,13 @@ class Float32Search:
             if not (new := next(filter(None, attempts), None)):
                 self.failed = True
                 return
+            # A kind of fault that comes back at the next layer may do so at each: double the pace.
+            ahead = 2 ** faults[fault.finding.kind] // 2
+            faults[fault.finding.kind] += 1
             self.keep |= new
+            self.keep |= set(
+                self._narrow_near(fault, comparator.reference, onward=True)[: ahead * (ahead > 1)]
+            )
             run = self.run(comparator.case, scale_of)
         allowed = min(1.0, max(0.25, 1.5 * distance(run)))
         self._prune(
@@ -101,6 +109,25 @@ class Float32Search:
         )
         self._round_up()
         self.assign()
+
+    def keep_what_it_takes(self, works: Callable[[set[str]], bool]) -> list[str]:
+        """For a fault whose place no run shows. `works` must hold with all layers kept. It halves
+        the classes of layers, and then the layers of those classes. Returns what it has added."""
+        self.assign()
+        narrow = [path for path in self._layers if self._still_narrow([path])]
+        by_class = collections.defaultdict(list)
+        for path in narrow:
+            by_class[type(self._layers[path])].append(path)
+        classes = sorted(by_class.values(), key=self._size)
+        classes = _needed(classes, lambda some: works(self.keep.union(*some)))
+        paths = [path for path in narrow if any(path in group for group in classes)]
+        for half in (paths[: len(paths) // 2], paths[len(paths) // 2 :]) if paths[1:] else ():
+            if works(self.keep | set(half)):
+                paths = _needed(half, lambda some: works(self.keep | set(some)))
+                break
+        self.keep |= set(paths)
+        self.assign()
+        return paths
 
     def finish(self, case: Case, scale_of: ScaleOf) -> None:
         """Adds to `keep` the layers that raise where `convert` would not see it."""
@@ -131,7 +158,7 @@ class Float32Search:
                 by_class[type(self._layers[path])].append(path)
         total = self._size(list(self._layers))
         queue = collections.deque(sorted(by_class.values(), key=self._size, reverse=True))
-        for _ in range(_PRUNING_RUNS):
+        for _ in range(len(by_class) + 2 * len(new).bit_length()):
             if not queue:
                 break
             group = queue.popleft()
@@ -183,14 +210,16 @@ class Float32Search:
         yield {fault.path}.union(*(event.touched for event in alike))
         yield fault.makers
         # Nothing points anywhere: take the layers that ran last before it, twice as many each time.
+        self._guess_size *= 2
+        yield self._narrow_near(fault, reference, onward=False)[: self._guess_size]
+
+    def _narrow_near(self, fault: Fault, reference: Run, *, onward: bool) -> list[str]:
+        """The 16-bit layers from the fault on to where its values go, or back to their source."""
         order = [path for path, _ in reference.calls]
         place = order.index(fault.path) if fault.path in order else len(order)
-        nearest = [*reversed(order[:place]), *order[place:]]
-        if fault.is_backward:  # Gradients come from the other side.
-            nearest = [*order[place:], *reversed(order[:place])]
-        narrow = [path for path in dict.fromkeys(nearest) if self._still_narrow([path])]
-        self._guess_size *= 2
-        yield narrow[: self._guess_size]
+        earlier, later = order[:place][::-1], order[place:]
+        nearest = later + earlier if fault.is_backward != onward else earlier + later
+        return [path for path in dict.fromkeys(nearest) if self._still_narrow([path])]
 
     def _still_narrow(self, found: Iterable[str]) -> set[str]:
         """Those of the paths that are layers in 16 bits, and whose policy makes a difference."""
@@ -205,3 +234,15 @@ class Float32Search:
     def _size(self, group: list[str]) -> int:
         weights = [w for path in group for w in keras_private.own_weights(self._layers[path])]
         return sum(math.prod(weight.shape) for weight in weights)
+
+
+def _needed(items: list[T], works: Callable[[list[T]], bool]) -> list[T]:
+    """A part of `items` with which it still `works`, the earliest first. Each that is needed is
+    found by halving."""
+    needed: list[T] = []
+    while items and not works(needed):
+        count = bisect.bisect_left(
+            range(1, len(items)), True, key=lambda n: works(needed + items[:n])
+        )
+        needed, items = [*needed, items[count]], items[:count]
+    return needed

@@ -1,6 +1,7 @@
 """Finds the changes that training makes to weights and that rounding then takes away."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,7 +10,7 @@ from keras import ops
 from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend, inspector
 from kerasmp.backend.interface import Variable
-from kerasmp.conversion import layer_paths, storage
+from kerasmp.conversion import layer_paths, storage, wrapping
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.runs import WeightGradient
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
@@ -24,7 +25,11 @@ class LostUpdates:
 
     def __init__(self, model: keras.Layer, layers: layer_paths.Layers) -> None:
         self._layers = layers
-        self._optimizer = getattr(model, "optimizer", None)
+        # A stock one is the one to look at, if there is any.
+        stepping = wrapping.stepping_optimizers(model)
+        self._optimizer: Any = min(
+            stepping, key=lambda o: isinstance(o, LossScaleOptimizer), default=None
+        )
         self._stored = {id(weight): weight.dtype for weight in storage.narrow_weights(layers)}
 
     def of_weights(self, gradients: Iterable[WeightGradient]) -> list[Finding]:
@@ -69,6 +74,21 @@ class LostUpdates:
             "stop short of their true values. `kerasmp.convert` stores them in float32."
         )
         return [Finding("update_lost", path, None, message, False) for path in found[:1]]
+
+    def of_written(self, written_by_step: Callable[[list[Variable]], set[int]]) -> list[Finding]:
+        """Those of 16-bit weights that a model's own step writes, such as a moving average."""
+        weights = [
+            w
+            for p, w, _ in self._narrow()
+            if any(w is v for v in keras_private.own_parameters(self._layers[p]))
+        ]
+        written = written_by_step(weights) if weights else set()
+        found = list(dict.fromkeys(p for p, weight, _ in self._narrow() if id(weight) in written))
+        message = (
+            f"The `train_step` writes the 16-bit weights of {validation.listed(found)} by itself, "
+            "where small changes round to nothing. `kerasmp.convert` stores them in float32."
+        )
+        return [Finding("update_lost", path, None, message) for path in found[:1]]
 
     def of_lora(self, narrow: Iterable[str], format: formats.Format) -> list[Finding]:
         """Keras adds LoRA's product to the kernel and then rounds the sum."""

@@ -62,6 +62,7 @@ class _Mark(NamedTuple):
     computed_by: tuple[str, str] = ("", "")  # The layer and the last op that did arithmetic.
     size: float = 0.0  # Its peak, if it is an activation; without the values of a mask.
     is_masked: bool = False
+    missing: frozenset[str] = frozenset()  # The data's own "nan", "inf" or "-inf" that it holds.
 
 
 class _Operands(NamedTuple):
@@ -117,11 +118,17 @@ class RangeWatcher(calls.Watcher):
 
     def mark_inputs(self, x: Any) -> None:
         for tensor in calls.tensors_in(x):
-            size = statistics.peak(tensor) if calls.is_float(tensor) else 0.0
+            size, missing = 0.0, frozenset[str]()
+            if calls.is_float(tensor):
+                size, missing = statistics.peak_without(tensor, statistics.NOT_FINITE)
             events = []
             if not self._within(size):
-                events = [self._event(layer_paths.ROOT, "Input", "input", tensor, frozenset())]
-            self._marks[inspector.tensor_id(tensor)] = _Mark("input", tuple(events))
+                events = [
+                    self._event(layer_paths.ROOT, "Input", "input", tensor, frozenset(), missing)
+                ]
+            self._marks[inspector.tensor_id(tensor)] = _Mark(
+                "input", tuple(events), missing=missing
+            )
 
     def events_of(self, structure: Any) -> list[Event]:
         return _events(map(self._mark, calls.floats_in(structure)))
@@ -176,23 +183,34 @@ class RangeWatcher(calls.Watcher):
             computed_by=marks[0].computed_by if op in _NO_ARITHMETIC and marks else (path, op),
             size=marks[0].size if marks else 0.0,
             is_masked=any(mark.is_masked for mark in marks) or max([0.0, *constants]) >= _MASK,
+            missing=frozenset().union(*(mark.missing for mark in marks)),
         )
         return _Operands(mark, constants)
 
     def _judge(self, path: str, op: str, read: _Operands, output: Tensor) -> _Mark:
         """The mark of one of an op's results."""
-        source, inherited, makers, computed_by, size, is_masked = read.mark
+        source, inherited, makers, computed_by, size, is_masked, missing = read.mark
         events = inherited if formats.dtype_name(output.dtype) == "variant" else ()
         only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
         is_float = calls.is_float(output)
         if is_float and not only_moves:
-            size = statistics.peak(output)
+            # Arithmetic makes NaN of Inf, and Inf of either sign.
+            excused = statistics.NOT_FINITE if missing - {"nan"} else missing
+            size, missing = statistics.peak_without(output, excused)
             if not self._within(size):
                 events = inherited or (self._blame(path, op, read, output),)
             if is_masked := is_masked and not size < _MASK / 2:
                 size = float(inspector.as_numpy(output).astype(np.float32).max())
         size = size if is_float and source in ("activation", "input") else 0.0
-        return _Mark(source, events, makers, computed_by, size, is_masked)
+        return _Mark(
+            source,
+            events,
+            makers,
+            computed_by,
+            size,
+            is_masked,
+            missing if is_float else frozenset(),
+        )
 
     def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> Event:
         """The event of a result that is out of range, where the operands were not."""
@@ -205,7 +223,7 @@ class RangeWatcher(calls.Watcher):
         # Keras may run an op in float32 and cast its result, as on PyTorch's CPU.
         blamed_op = mark.computed_by[1] if mark.computed_by[0] == path and is_activation else op
         source = "constant" if is_constant else mark.source
-        event = self._event(path, blamed_op, source, output, mark.makers)
+        event = self._event(path, blamed_op, source, output, mark.makers, mark.missing)
         if op == "Cast":
             self._casts[inspector.tensor_id(output)] = event
         return event
@@ -247,10 +265,21 @@ class RangeWatcher(calls.Watcher):
         return sizes + [statistics.peak(t) for t in floats if self._mark(t).source == "constant"]
 
     def _event(
-        self, path: str, op: str, source: str, tensor: Tensor, makers: frozenset[str]
+        self,
+        path: str,
+        op: str,
+        source: str,
+        tensor: Tensor,
+        makers: frozenset[str],
+        missing: frozenset[str],
     ) -> Event:
-        rows = () if source == "weight" else statistics.rows_beyond(tensor, self._limit, self._rows)
-        self.events.append(Event(path, op, source, statistics.peak(tensor), makers, rows, {path}))
+        values = statistics.without(inspector.as_numpy(tensor), missing)[0]
+        rows = () if source == "weight" else statistics.rows_beyond(values, self._limit, self._rows)
+        self.events.append(
+            Event(
+                path, op, source, statistics.peak_without(tensor, missing)[0], makers, rows, {path}
+            )
+        )
         return self.events[-1]
 
     def _mark(self, tensor: Tensor) -> _Mark:

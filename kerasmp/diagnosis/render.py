@@ -89,7 +89,8 @@ def figure(report: Plain) -> Any:
 def _headline(report: Plain) -> str:
     verdict = "is safe" if report["ok"] else "is NOT safe"
     batches = f"{report['batches']} batch{'es' * (report['batches'] != 1)}"
-    return f"{report['model']} {verdict} under {report['policy']} on this data ({batches})."
+    when = ", after `kerasmp.convert`" * (report["ok"] and report["needs_convert"])
+    return f"{report['model']} {verdict} under {report['policy']} on this data ({batches}){when}."
 
 
 def _title(finding: Plain) -> str:

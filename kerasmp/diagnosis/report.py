@@ -24,6 +24,8 @@ class Report:
         notes: How the cure fared, and what was not examined.
         batches: How many batches were examined. A note says so if the data may have more.
         cure: The `convert` call that is recommended, as source code; empty if none is.
+        needs_convert: Whether the model does not have the policy yet, so that the verdict is on the
+            model as `convert` would leave it.
 
     >>> import keras, kerasmp
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -41,6 +43,7 @@ class Report:
     notes: list[str]
     batches: int = 0
     cure: str = ""
+    needs_convert: bool = False
 
     @property
     def ok(self) -> bool:

@@ -185,6 +185,12 @@ class Runner:
             fullness=watcher.fullness,
         )
 
+    def fails(self, case: Case) -> bool:
+        """Whether its step gives Inf or NaN: in an output, a loss, a gradient or any state."""
+        run = self.run(case, unit_scale, is_reference=True)
+        spoils = any(np.isnan(change.sketch).any() for change in run.state.values())
+        return spoils or not run.finite or run.first_bad_gradient is not None
+
     def run_compiled(self, case: Case, scale_of: ScaleOf | None) -> Run:
         """The same as one program, whose inside cannot be seen."""
         state, places = list(self._written.values()), list[tuple[str, int]]()

@@ -14,6 +14,8 @@ from kerasmp.backend.interface import Tensor
 
 _SKETCH = 4093  # A prime, so that no layer's width lines up with it.
 _ROW_SAMPLES = 2**16
+_KINDS = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
+NOT_FINITE = frozenset(_KINDS)
 
 
 def peak(tensor: Tensor) -> float:
@@ -28,6 +30,24 @@ def peak(tensor: Tensor) -> float:
     bits = values.view(f"i{size}")
     largest = max(int(bits.max()), int(values.view(f"u{size}").max()) - 2 ** (8 * size - 1))
     return float(np.array(largest, f"i{size}").view(values.dtype))
+
+
+def peak_without(tensor: Tensor, kinds: frozenset[str]) -> tuple[float, frozenset[str]]:
+    """`peak`, where values of these kinds of `NOT_FINITE` do not count; and those that it has."""
+    if (size := peak(tensor)) < math.inf or not kinds:
+        return size, frozenset()
+    values, found = without(inspector.as_numpy(tensor), kinds)
+    return float(np.abs(values).max()), found
+
+
+def without(values: np.ndarray, kinds: frozenset[str]) -> tuple[np.ndarray, frozenset[str]]:
+    """With zeros in place of the values of those kinds; and the kinds that it had."""
+    values, found = values.astype(np.float32, copy=bool(kinds)), set()
+    for kind in kinds:
+        if (places := _KINDS[kind](values)).any():
+            values[places] = 0
+            found.add(kind)
+    return values, frozenset(found)
 
 
 def sample(tensor: Tensor, most: int) -> np.ndarray:
@@ -47,12 +67,11 @@ def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
     return found
 
 
-def rows_beyond(tensor: Tensor, limit: float, rows: int) -> tuple[int, ...]:
+def rows_beyond(values: np.ndarray, limit: float, rows: int) -> tuple[int, ...]:
     """The batch's rows in which a magnitude is above the limit, or not finite."""
-    values = inspector.as_numpy(tensor)
     if not values.ndim or len(values) % rows:
         return ()
-    sizes = np.abs(values.astype(np.float32, copy=False)).reshape(rows, -1).max(1)
+    sizes = np.abs(values).reshape(rows, -1).max(1)
     return tuple(np.flatnonzero(~(np.isfinite(sizes) & (sizes <= limit))).tolist())
 
 

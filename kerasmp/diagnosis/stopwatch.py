@@ -9,6 +9,8 @@ import keras
 
 from kerasmp._internal import keras_private
 from kerasmp.backend import backend
+from kerasmp.conversion import wrapping
+from kerasmp.optimizers.unwrapping import inner_of
 
 _SHORTEST_ROUND = 0.1  # Seconds. The host waits for the device once a round, and `fit` does not.
 _MOST_CALLS_IN_A_ROUND = 200
@@ -36,7 +38,9 @@ def fit(
 def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> list[float]:
     """One figure for each round, after the calls that compile. A round is one step, or as many as
     fill 0.1 s or an accumulation window."""
-    window = getattr(getattr(model, "optimizer", None), "gradient_accumulation_steps", None) or 1
+    window = math.lcm(
+        *(inner_of(o).gradient_accumulation_steps or 1 for o in wrapping.optimizers_of(model))
+    )
     stopwatch = _Stopwatch(rounds, window // math.gcd(window, model.steps_per_execution))
     try:
         fit(model, batches, 2**30, stopwatch)

@@ -1,6 +1,7 @@
 """What a run does at each layer besides watching: it counts, notes gradients, and nudges."""
 
 import math
+import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -77,11 +78,18 @@ class LayerTaps:
             self._tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
         if self._stand_ins is None:
             return tensor
-        tapped = inspector.with_gradient_hook(tensor, lambda grad: self._note(path, grad))
+        # PyTorch's graph holds its hooks out of the garbage collector's sight, and through this
+        # object they would hold the model, and the graph itself.
+        note = weakref.WeakMethod(self._note)
+
+        def hook(grad: Any) -> None:
+            if method := note():
+                method(path, grad)
+
+        tapped = inspector.with_gradient_hook(tensor, hook)
         # Cross-entropy reads the logits, so a softmax's own output gets no gradient.
         if (logits := keras_private.logits_of(tensor)) is not None:
-            hooked = inspector.with_gradient_hook(logits, lambda grad: self._note(path, grad))
-            keras_private.attach_logits(tapped, hooked)
+            keras_private.attach_logits(tapped, inspector.with_gradient_hook(logits, hook))
         return tapped
 
     def _note(self, path: str, grad: Any) -> None:

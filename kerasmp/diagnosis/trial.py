@@ -38,7 +38,11 @@ def lent(model: keras.Model) -> Iterator[None]:
 def idle_bytes(model: keras.Model) -> int:
     """Those of the originals, which wait on the device meanwhile."""
     state = [variable for each in wrapping.optimizers_of(model) for variable in each.variables]
-    return footprint.bytes_of([*model.variables, *state])
+    # PyTorch keeps the last step's gradients.
+    graded = [
+        v for v in model.variables if getattr(keras_private.storage(v), "grad", None) is not None
+    ]
+    return footprint.bytes_of([*model.variables, *state, *graded])
 
 
 def _new_like(optimizer: Optimizer) -> Optimizer:

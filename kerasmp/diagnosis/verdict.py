@@ -3,11 +3,8 @@
 import json
 from typing import NamedTuple
 
-import keras
-
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import inspector
-from kerasmp.conversion.assignment import Assignment
+from kerasmp._internal import formats
+from kerasmp.backend import hardware, inspector
 from kerasmp.diagnosis import findings
 from kerasmp.diagnosis.comparator import RunComparator
 from kerasmp.diagnosis.findings import FindingList
@@ -15,10 +12,11 @@ from kerasmp.diagnosis.float32_search import Float32Search
 from kerasmp.diagnosis.runs import Runner, ScaleOf, unit_scale
 
 _BFLOAT16 = "it has float32's range, and was close on the batch that failed first."
-_CLOSE_IF_COMPILED = (
+CLOSE_IF_COMPILED = (
     "Compiled, as `fit` runs it, the model is close to float32 on the batch that failed first. "
     "The fault shows op by op, as in a plain call; a compiler may skip a rounding."
 )
+NOT_CLOSE = "it is not."
 
 
 class Cure(NamedTuple):
@@ -32,15 +30,12 @@ def recommend(
     search: Float32Search,
     comparator: RunComparator,
     last: RunComparator,
-    scale_of: ScaleOf,
     found: FindingList,
 ) -> tuple[Cure | None, list[str]]:
     """The cure, if there is one, and notes on it.
 
     `comparator` is that of the first fault, and `last` that of the last training step.
     """
-    if not search.failed:
-        search.finish(last.case, scale_of)
     if not found.has_curable:
         return None, []
     if not (search.keep or search.failed):
@@ -60,7 +55,8 @@ def recommend(
     is_useful = bool(narrow) and not search.failed
     # For a mere aside, one case is enough.
     cases = [comparator] if is_useful or last is comparator else [comparator, last]
-    other = _in_bfloat16(search, cases) if search.policy == "mixed_float16" else None
+    tries_bfloat16 = search.policy == "mixed_float16" and not hardware.lacks_bfloat16()
+    other = _in_bfloat16(search, cases) if tries_bfloat16 else None
     if is_useful:
         notes += [f"mixed_bfloat16 needs no list: {_BFLOAT16}"] if other == [] else []
         return Cure(search.policy, search.entries()), notes
@@ -80,35 +76,18 @@ def as_call(cure: Cure, *, needs_x: bool, is_pure: bool, casts_frozen: bool) -> 
     return f'kerasmp.convert(model, "{policy}"{arguments})'
 
 
-def compiled_outcome(
-    assignment: Assignment,
-    runner: Runner,
-    comparator: RunComparator,
-    scale_of: ScaleOf | None,
-    has_fault: bool,
-) -> findings.Finding | str | None:
-    """Runs the model as `fit` would compile it. A finding or a note, if that changes anything."""
-    model, case = assignment.model, comparator.case
-    if not (isinstance(model, keras.Model) and keras_private.would_compile(model)):
-        return None
+def compiled_fault(
+    runner: Runner, comparator: RunComparator, scale_of: ScaleOf | None
+) -> str | None:
+    """Runs the model as `fit` would compile it. Returns what is wrong then, or "" if nothing is.
+    None stands for a finite run whose random draws are not the reference's."""
     try:
-        run = runner.run_compiled(case, scale_of)
+        run = runner.run_compiled(comparator.case, scale_of)
     except Exception as error:  # Either the compiler's or the user's code's.
-        assignment.set_float32()
-        try:
-            runner.run_compiled(case, scale_of)
-        except Exception:
-            return f"No compiled run confirms this: in float32 too, {findings.raises(error)}"
-        return findings.compiled_differs(findings.raises(error))
+        return findings.raises(error)
     if inspector.compiles_same_draws or not comparator.depends_on_draws():
-        is_close = comparator.distance(run) <= 1
-    elif has_fault and run.finite:
-        return None  # With other draws, a finite run may be right or wrong.
-    else:
-        is_close = run.finite and not run.first_bad_gradient
-    if is_close != has_fault:
-        return None
-    return _CLOSE_IF_COMPILED if is_close else findings.compiled_differs("it is not.")
+        return "" if comparator.distance(run) <= 1 else NOT_CLOSE
+    return None if run.finite and not run.first_bad_gradient else NOT_CLOSE
 
 
 def _in_bfloat16(search: Float32Search, comparators: list[RunComparator]) -> list[str] | None:

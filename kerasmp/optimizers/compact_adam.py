@@ -7,7 +7,8 @@ from typing import Any, final
 import keras
 from keras import ops
 
-from kerasmp._internal import keras_private, validation
+from kerasmp._internal import formats, keras_private, validation
+from kerasmp.backend import backend
 from kerasmp.backend.interface import Tensor
 from kerasmp.optimizers import block_codes, packing
 from kerasmp.step import sliced_rules
@@ -16,6 +17,10 @@ from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
 
 # Smaller variables, such as biases and norms, are little of the memory and much of the risk.
 _PACKED_FROM_SIZE = 8192
+# A block shares its scales, so one Inf or NaN in it would spoil all its elements. Within these
+# bounds no product of the 8-bit rule overflows. Adam's own square does from 2**64 on, and its
+# direction stays below 8 with the default betas.
+_LARGEST_ROOT, _LARGEST_DIRECTION = 2.0**63, 2.0**20
 
 
 @final
@@ -117,7 +122,9 @@ class CompactAdam(keras.optimizers.Adam):
 
 
 def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> sliced_rules.Rule:
-    settings = AdamSettings.of(optimizer, rate, step, optimizer.epsilon)
+    # With an epsilon of 0, an element that has had no gradient yet would be 0 / 0.
+    epsilon = optimizer.epsilon + formats.FLOAT32.smallest_normal
+    settings = AdamSettings.of(optimizer, rate, step, epsilon)
 
     def rule(update: SlicedUpdate, variable: Any) -> None:
         slots = keras_private.slots_of(optimizer, variable)
@@ -158,14 +165,14 @@ def _moved(
     grad: Tensor, codes: Tensor, scales: Tensor, settings: AdamSettings
 ) -> tuple[Tensor, Tensor]:
     """Adam's new direction, and the root of its new second moment."""
-    grad = block_codes.in_blocks(grad)
+    grad = backend.clip(block_codes.in_blocks(grad), -_LARGEST_ROOT, _LARGEST_ROOT)
     m, v = block_codes.unpack(block_codes.in_blocks(codes), scales)
     m *= v + settings.epsilon
     v *= v
     m, v = sliced_rules.moments(grad, grad * grad, m, v, settings)
-    root = ops.sqrt(v)
+    root = backend.clip(ops.sqrt(v), 0, _LARGEST_ROOT)
     m /= root + settings.epsilon
-    return m, root
+    return backend.clip(m, -_LARGEST_DIRECTION, _LARGEST_DIRECTION), root
 
 
 def _unpacked_square(root: Tensor) -> Tensor:

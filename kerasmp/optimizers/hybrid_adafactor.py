@@ -13,6 +13,9 @@ from kerasmp.backend.interface import Tensor
 from kerasmp.step import forms, sliced_rules
 from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
 
+# Billions of its squares still sum in float32. An Inf in one row's moment would spoil all rows.
+_LARGEST_GRADIENT = 2.0**48
+
 
 @final
 @keras.saving.register_keras_serializable("kerasmp")
@@ -123,16 +126,21 @@ class HybridAdafactor(keras.optimizers.Optimizer):
         return super().get_config() | {name: getattr(self, name) for name in own}
 
 
+def _matrix(piece: Piece, rows: Tensor) -> Tensor:
+    grad = backend.clip(piece.grad, -_LARGEST_GRADIENT, _LARGEST_GRADIENT)
+    return ops.reshape(grad, (rows.shape[0], -1))
+
+
 def _moments(piece: Piece, settings: tuple[Tensor, float]) -> tuple[Tensor, list[Tensor]]:
     """The sums of the squares in each column, and the new moments of the rows."""
     (rows,), (fresh, epsilon) = piece.slots, settings
-    squares = ops.square(ops.reshape(piece.grad, (rows.shape[0], -1)))
+    squares = ops.square(_matrix(piece, rows))
     return ops.sum(squares, 0), [(1 - fresh) * rows + fresh * (ops.mean(squares, 1) + epsilon)]
 
 
 def _scaled(piece: Piece, by_column: Tensor) -> tuple[Tensor, list[Tensor]]:
     (by_row,) = piece.inputs
-    return ops.reshape(piece.grad, (by_row.shape[0], -1)) * by_row[:, None] * by_column, []
+    return _matrix(piece, by_row) * by_row[:, None] * by_column, []
 
 
 def _sum_of_squares(piece: Piece, by_column: Tensor) -> tuple[Tensor, list[Tensor]]:

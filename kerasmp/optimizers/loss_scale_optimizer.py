@@ -215,6 +215,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         loss = loss if ops.is_tensor(loss) else ops.convert_to_tensor(loss)
         dtype = "float64" if formats.dtype_name(loss.dtype) == "float64" else "float32"
         loss, scale = ops.cast(loss, dtype), self._current_scale()
+        if self._runner is None or self._runner.step.masters.narrow:
+            backend.sum_lookups_in_float32(loss)
         self._pending.add_loss(loss)
         self._recorder.note_new_step()
         return loss * ops.cast(scale, dtype)
@@ -340,7 +342,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         )
 
     @backend.as_written
-    def record(self, **scalars: Any) -> None:
+    def record(self, /, **scalars: Any) -> None:
         """Hands scalars of this step to the logger, which averages them over the window.
 
         Args:

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private
+from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend
 from kerasmp.optimizers.registry import OPTIMIZERS, class_named
 from kerasmp.scalers.base import ScalerVariables
@@ -150,10 +150,7 @@ class StateSerializer:
         if trouble := self._other_family(saved) or _misfit(slots, saved.inner):
             return trouble
         self._inner.load_own_variables(saved.inner)
-        own = {str(i): master for i, master in masters.own.items()}
-        if not _misfit(own, saved.masters):  # Otherwise they start from the weights.
-            for key, master in own.items():
-                master.assign(saved.masters[key])
+        _load_masters(saved.masters, masters)
         return ""
 
     def _other_family(self, saved: Saved) -> str:
@@ -164,6 +161,29 @@ class StateSerializer:
 
 
 _INNER = "the inner optimizer's step count, learning rate and slots"
+
+
+def _load_masters(saved: Arrays, masters: MasterWeights) -> None:
+    """Each one by itself, since other weights may be 16-bit now than when they were saved. A master
+    that the file lacks starts from its weight, which was saved with all its digits."""
+    misfits = []
+    for key, value in saved.items():
+        target = masters.targets[int(key)] if int(key) < len(masters.targets) else None
+        if target is None or _misfit({key: target}, saved):
+            misfits.append(f"number {key}" if target is None else keras_private.path_of(target))
+        elif int(key) in masters.own:
+            target.assign(value)
+        elif target.dtype == "float32":  # The file has this weight only as its master, rounded.
+            now = backend.to_numpy(target)
+            with np.errstate(over="ignore"):
+                if any((value.astype(dtype) == now).all() for dtype in ("float16", "bfloat16")):
+                    target.assign(value)
+    if misfits:
+        _warn(
+            f"The masters of {validation.listed(misfits)} have other shapes than their weights.",
+            loaded="all the rest",
+            dropped="those masters, which start from their 16-bit weights",
+        )
 
 
 def _read(store: Any, inner: Optimizer) -> Saved:
@@ -223,12 +243,12 @@ def _misfit(variables: Mapping[str, keras.Variable], values: Arrays) -> str:
         if key not in values:
             return f"There is no value for {variable.path}."
         value = values[key]
-        if value.shape != tuple(variable.shape) or (
+        if tuple(value.shape) != tuple(variable.shape) or (
             formats.is_float(value.dtype) != formats.is_float(variable.dtype)
         ):
             return (
                 f"{variable.path} is {variable.dtype} of shape {tuple(variable.shape)}, and the "
-                f"value in its place is {value.dtype} of shape {value.shape}."
+                f"value in its place is {value.dtype} of shape {tuple(value.shape)}."
             )
     return ""
 
@@ -247,7 +267,10 @@ def _warn(reason: str, *, loaded: str, dropped: str) -> None:
 
 
 def assign_all(variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
-    arrays = {str(i): np.asarray(value) for i, value in enumerate(values)}
+    arrays = {
+        str(i): value if keras.ops.is_tensor(value) else np.asarray(value)
+        for i, value in enumerate(values)
+    }
     trouble = _misfit({str(i): variable for i, variable in enumerate(variables)}, arrays)
     if trouble or len(values) != len(variables):
         raise ValueError(

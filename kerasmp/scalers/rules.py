@@ -132,7 +132,7 @@ class DynamicScaler(LossScaler):
         failed = state["failed_trials"]
         failed = where(state["on_trial"], where(finite, 0, failed + 1), failed)
         return {
-            "scale": ops.clip(scale, self.min_scale, self.max_scale),
+            "scale": backend.clip(scale, self.min_scale, self.max_scale),
             "finite_steps": where(grow, 0, finite_steps),
             "overflows": overflows,
             "target": where(failed >= 2, 0.0, target),
@@ -210,10 +210,10 @@ class LogMaxScaler(LossScaler):
 
         def weight(decay: float) -> Any:
             """The newest observation's share in a bias-corrected moving average."""
-            n = ops.maximum(ops.cast(observations, "float32"), 1.0)
+            n = backend.clip(ops.cast(observations, "float32"), 1, math.inf)
             return where(seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0)
 
-        fast, slow = ops.minimum(weight(0.99), 1.0), ops.minimum(weight(0.999), 1.0)
+        fast, slow = backend.clip(weight(0.99), 0, 1), backend.clip(weight(0.999), 0, 1)
         mean = state["mean"] + fast * (x - state["mean"])
         # Equal to E[x²] - E[x]², without the cancellation.
         surprise = x - state["slow_mean"]
@@ -223,13 +223,13 @@ class LogMaxScaler(LossScaler):
         relax = finite_steps >= 1000
         ceiling = where(relax, state["ceiling"] * 2, state["ceiling"])
         ceiling = where(finite, ceiling, state["scale"] / 2)
-        ceiling = ops.clip(ceiling, self.min_scale, self.max_scale)
+        ceiling = backend.clip(ceiling, self.min_scale, self.max_scale)
 
         z = -statistics.NormalDist().inv_cdf(self.overflow_probability)
-        wanted = ops.power(2.0, ops.floor(16 - mean - z * ops.sqrt(variance)))
+        wanted = 2.0 ** ops.floor(16 - mean - z * ops.sqrt(variance))
         wanted = where(observations > 0, wanted, state["scale"])
         return {
-            "scale": ops.clip(wanted, self.min_scale, ceiling),
+            "scale": ops.minimum(backend.clip(wanted, self.min_scale, math.inf), ceiling),
             "observations": observations,
             "mean": mean,
             "slow_mean": state["slow_mean"] + slow * surprise,

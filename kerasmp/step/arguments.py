@@ -56,4 +56,4 @@ class GradientMatcher:
                 "Pass gradients and variables in the same order."
             )
         values = ops.cast(values, self._wide_dtypes[index])
-        return backend.with_values(grad, values)
+        return backend.with_values(grad, values, self._shapes[index])

@@ -81,7 +81,7 @@ class MovingAverage:
 
     def _move(self, part: Optimizer, pairs: Pairs, updates: Tensor, only_if: Gate) -> None:
         n = ops.cast(updates, "float32")
-        momentum = backend.where(n > 0, ops.cast(part.ema_momentum, "float32"), 0.0)
+        momentum = backend.where(n > 0, backend.vector([part.ema_momentum])[0], 0.0)
         if self._warmup:
             momentum = ops.minimum(momentum, (1 + n) / (10 + n))
 

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import final
 
-from keras import ops
-
 from kerasmp._internal import formats
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gradient, Tensor
@@ -31,7 +29,9 @@ class CheckedGradients:
     def global_norm(self) -> Tensor:
         if all(self.ordinary):
             return gradients.global_norm(self.norms)
-        return gradients.global_norm(backend.where(ops.array(self.ordinary), self.norms, 0.0))
+        return gradients.global_norm(
+            backend.where(backend.vector(self.ordinary) > 0, self.norms, 0.0)
+        )
 
 
 @final

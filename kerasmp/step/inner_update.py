@@ -159,6 +159,15 @@ class InnerUpdate:
             if self._is_local(grad):
                 _descend_rows(target, grad, rate, seed, only_if)
                 continue
+            if (
+                is_fusable
+                and not is_dense
+                and index not in masters.narrow
+                and backend.fuses_sparse()
+            ):
+                slots = () if _only_descends(inner) else self._slots(index)
+                fused.append((target, slots, grad, ops.ones((), "float32"), own_decay))
+                continue
             options = masters.own.get(index), factor, limit, own_decay, only_if, self._jit_compile
             rule()(SlicedUpdate(masters.variables[index], grad, seed, *options), target)
         if fused:

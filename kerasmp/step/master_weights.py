@@ -12,7 +12,7 @@ from kerasmp._internal import formats, keras_private, validation
 from kerasmp.backend import backend
 from kerasmp.backend.interface import Gate, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
-from kerasmp.step import forms
+from kerasmp.step import forms, rounding
 
 # For each variable that an edit may change, by index: its rows, or None for all of it.
 Rows = Mapping[int, Tensor | None]
@@ -101,7 +101,7 @@ class MasterWeights:
 
     def _write_back(self, index: int, rows: Tensor | None, only_if: Gate) -> None:
         variable = self.variables[index]
-        rounded = formats.saturate(backend.read(self.own[index], rows), variable.dtype)
+        rounded = rounding.to_nearest(backend.read(self.own[index], rows), variable.dtype)
         forms.write(variable, rounded, only_if, rows)
 
 
@@ -109,7 +109,7 @@ def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
     """A master's values, with the variable's wherever they are not the master's, rounded."""
     # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding. It may
     # also have computed the master twice, with a last bit apart, on the two sides of a tie.
-    low, high = (formats.saturate(fine * (1 + e), coarse.dtype) for e in (-(2.0**-20), 2.0**-20))
+    low, high = (rounding.to_nearest(fine * (1 + e), coarse.dtype) for e in (-(2.0**-20), 2.0**-20))
     low, high, now = (backend.bitcast(x, "int16") for x in (low, high, coarse))
     return backend.where((now != low) & (now != high), formats.to_float32(coarse), fine)
 
@@ -131,6 +131,11 @@ def build(
             inner.built = True
         _BY_INNER[inner] = masters
     return _BY_INNER[inner]
+
+
+def variables_of(inner: Optimizer) -> list[Variable]:
+    """The model's variables that a built optimizer trains, by itself or through their masters."""
+    return _BY_INNER[inner].variables if inner in _BY_INNER else keras_private.built_on(inner)
 
 
 def build_with_float32_slots(inner: Optimizer, variables: Sequence[Variable]) -> None:

@@ -68,6 +68,7 @@ def _scalar(name: str, value: Any) -> Tensor:
             f"`record` cannot take the name {name!r}, which the logger has a column for. "
             f"Choose another, such as `my_{name}`."
         )
+    value = backend.vector([value]) if isinstance(value, int | float) else value
     tensor = None if isinstance(value, str | None) else ops.convert_to_tensor(value)
     if tensor is None or any(size not in (1, None) for size in tensor.shape or ()):
         got = repr(value) if tensor is None else f"a tensor of shape {tuple(tensor.shape)}"

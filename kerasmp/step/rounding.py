@@ -48,6 +48,12 @@ def fractions(noise: Tensor, bits: int = 16) -> Tensor:
     return x
 
 
+def to_nearest(x: Tensor, dtype: str) -> Tensor:
+    """Casts float32 to a narrower format; what is too large becomes its largest number, not Inf."""
+    format = formats.FORMATS[formats.dtype_name(dtype)]
+    return ops.cast(backend.clip(x, -format.largest, format.largest), format.name)
+
+
 def to_16_bits(x: Tensor, dtype: str, noise: Tensor) -> Tensor:
     """Rounds float32 to float16 or bfloat16. A number of that format stays as it is, and one that
     is too large becomes the largest."""

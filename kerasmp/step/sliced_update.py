@@ -108,7 +108,7 @@ def _update(part: Slice, settings: _Settings) -> tuple[list[Tensor], float]:
         fine = fine - fine * ops.cast(settings.decay, dtype)
     fine = fine - ops.cast(ops.reshape(change, tuple(fine.shape)), dtype)
     if master:
-        weights = [formats.saturate(fine, weight.dtype), fine]
+        weights = [rounding.to_nearest(fine, weight.dtype), fine]
     elif formats.is_16_bit(weight.dtype):
         weights = [rounding.to_16_bits(fine, weight.dtype, piece.noise())]
     else:

@@ -35,14 +35,14 @@ class SpikeFilter:
         mean, variance, count, in_a_row = (backend.snapshot(v) for v in self._state.values())
         counts = finite & (norm > 0)
         distance = ops.log(norm) - mean
-        deviation = ops.clip(ops.sqrt(variance), *_DEVIATIONS)
+        deviation = backend.clip(ops.sqrt(variance), *_DEVIATIONS)
         is_high = counts & (count >= _WARM_UP) & (distance > self._threshold * deviation)
         is_spike = is_high & (in_a_row < _LONGEST_SPIKE)
 
-        count = ops.minimum(count + 1, _MEMORY)
+        count = backend.clip(count + 1, 0, _MEMORY)
         # Norms fall by decades as a model learns. That is no scatter, and must not widen the limit.
-        scatter = ops.square(ops.maximum(distance, -deviation)) * ops.minimum(count - 1, 1)
-        rate = ops.maximum(1 / count, 0.1)
+        scatter = ops.square(ops.maximum(distance, -deviation)) * backend.clip(count - 1, 0, 1)
+        rate = backend.clip(1 / count, 0.1, 1)
         updates = {
             "mean": mean + distance * backend.where(is_high, 1.0, rate),
             "variance": variance + backend.where(is_high, 0.0, (scatter - variance) / count),

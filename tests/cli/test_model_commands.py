@@ -4,6 +4,7 @@ import shutil
 import stat
 import subprocess
 import tracemalloc
+import warnings
 
 import keras
 import numpy as np
@@ -226,3 +227,12 @@ def test_the_command_runs_without_tensorflows_noise(folder):
     assert [
         line for line in done.stderr.split("\n") if line.strip() and "diagnose:" not in line
     ] == []
+
+
+def test_an_unzipped_model_opens_and_an_ignored_array_is_named(tmp_path, capsys):
+    mlp("sgd", jit_compile=False).save(tmp_path / "folder", zipped=False)
+    np.savez(tmp_path / "b.npz", x=np.ones((2, 4)), y=np.ones(2), sample_weights=np.ones(2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        assert main(["diagnose", str(tmp_path / "folder"), "--data", str(tmp_path / "b.npz")]) == 0
+    assert "['sample_weights'] are not used" in capsys.readouterr().err

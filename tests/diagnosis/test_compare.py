@@ -9,6 +9,8 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
+from kerasmp.backend import backend, memory
+from kerasmp.backend.interface import Accelerator
 from kerasmp.diagnosis import stopwatch
 from kerasmp.diagnosis.comparison import Trial
 from kerasmp.diagnosis.examination import Examination
@@ -201,3 +203,52 @@ def test_bad_arguments_are_refused(options, message):
 @pytest.fixture(autouse=True)
 def _short_rounds(monkeypatch):
     monkeypatch.setattr(stopwatch, "_SHORTEST_ROUND", 0.01)
+
+
+def test_the_memory_of_a_run_leaves_out_the_pool_that_an_earlier_one_left_unused():
+    meter, pool, peaks = memory.MemoryMeter(idle=0), np.empty(2**28, "uint8"), []
+    for size in (2**28, 2**26):
+        meter.begin_run()
+        meter.begin_peak()
+        pool[:size] = 1
+        peaks.append(meter.peak())
+    assert peaks[0] - peaks[1] == pytest.approx(2**28 - 2**26, rel=0.15)
+
+
+@pytest.mark.backends("jax")
+def test_where_a_devices_peak_cannot_be_reset_it_is_the_compiled_steps(monkeypatch):
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(2**17, trainable=False), layers.Dense(1)]
+    )
+    model.compile("sgd", "mse")
+    monkeypatch.setattr(backend, "accelerators", lambda: [Accelerator("A100", False, (8, 0))])
+    found = kerasmp.compare(model, *regression(8), policies=["float32"], steps=1)
+    least = 4 * (model.count_params() + 8 * 2**17)  # The weights, and one batch's activations.
+    assert least <= found.results["float32"].peak_bytes < 2 * least
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_devices_peak_has_the_frozen_weights(monkeypatch):
+    """The statistics of TensorFlow's allocator for the CPU stand in for a GPU's."""
+    import tensorflow as tf
+
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(2**20, trainable=False), layers.Dense(1)]
+    )
+    model.compile("sgd", "mse")
+    statistics = tf.config.experimental
+    monkeypatch.setattr(backend, "accelerators", lambda: [Accelerator("T4", False, (7, 5))])
+    monkeypatch.setattr(
+        backend, "accelerator_peak_bytes", lambda: statistics.get_memory_info("CPU:0")["peak"]
+    )
+    monkeypatch.setattr(
+        backend, "reset_accelerator_peak", lambda: not statistics.reset_memory_stats("CPU:0")
+    )
+    found = kerasmp.compare(model, *regression(1), policies=["float32"], steps=1)
+    assert found.results["float32"].peak_bytes > 4 * model.count_params()
+
+
+def test_class_weights_reach_the_loss_that_is_compared():
+    x, y = regression(8)
+    options = {"policies": ["float32"], "steps": 1, "class_weight": {0: np.inf}}
+    assert kerasmp.compare(mlp("sgd"), x, 0 * y, **options).best is None

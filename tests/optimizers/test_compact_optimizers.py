@@ -240,3 +240,33 @@ def test_a_bare_stateless_apply_leaves_the_values_that_it_is_given(name):
     moved, _ = optimizer.stateless_apply(state, make_gradients(1, SHAPES)[0], start)
     assert_close([*state, *start], before, 0)
     assert not np.array_equal(numpy(moved[0]), numpy(start[0]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"epsilon": 0.0}, {"beta_2": 0.0, "epsilon": 1e-30}, {"beta_1": 0.0, "amsgrad": True}],
+    ids=str,
+)
+def test_8_bits_are_finite_wherever_adam_is(options):
+    rng = np.random.default_rng(0)
+    grads = rng.normal(size=(8, 8200)) * 10.0 ** rng.uniform(-3, 3, 8200)
+    for extreme in (0, 1e-30, 1e15, 3e19, -3e38, 3e38):
+        grads[rng.random(grads.shape) < 0.002] = extreme
+    grads[:, :200:7] = 0
+    finite = []
+    for inner in (keras.optimizers.Adam(**options), kerasmp.CompactAdam(bits=8, **options)):
+        weights = make_variables([(8200,)])
+        step = compiled_feed(kerasmp.wrap(inner, loss_scale=1), weights)
+        for grad in grads:
+            step([tensor(grad)])
+        finite.append(np.isfinite(numpy(weights[0])))
+    assert finite[0].mean() > 0.9 and finite[1][finite[0]].all()
+
+
+def test_one_huge_gradient_does_not_spoil_adafactors_matrix():
+    weights, grads = make_variables([(8, 8)]), np.ones((3, 8, 8))
+    grads[1, 2, 3] = 3e38
+    step = compiled_feed(kerasmp.wrap(kerasmp.HybridAdafactor(), loss_scale=1), weights)
+    for grad in grads:
+        step([tensor(grad)])
+    assert np.isfinite(numpy(weights[0])).all()

@@ -299,3 +299,28 @@ def test_a_killed_process_resumes_through_backup_and_restore(tmp_path):
     assert run("broken", -1).stdout.split() == ["2", "3"]
     whole, resumed = (np.load(tmp_path / f"{name}.npz") for name in ("whole", "broken"))
     assert_same(resumed.values(), whole.values())
+
+
+def test_masters_load_one_by_one_when_other_weights_are_16_bit_now(tmp_path):
+    def stored_as(keep):
+        stack = [keras.layers.Dense(4, name=name) for name in "abc"]
+        model = keras.Sequential([keras.Input((4,)), *stack, keras.layers.Dense(1)])
+        model.compile(kerasmp.wrap("adam"), "mse")
+        return kerasmp.convert(model, "bfloat16", keep_float32=keep)
+
+    def masters(model):
+        return [model.optimizer.master(weight) for weight in model.weights[:4]]
+
+    model, other = stored_as("c"), stored_as("a")
+    fit(model, *regression(16))
+    model.save_weights(tmp_path / "m.weights.h5")
+    other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "m.weights.h5")
+    assert_same(masters(other), masters(model))
+
+    model.optimizer.save_own_variables(store := {})
+    store["masters.2"], store["masters.3"] = np.zeros(3, "float32"), store["masters.3"] * 1.0001
+    with pytest.warns(UserWarning, match="masters of sequential.*/b/kernel have other shapes"):
+        other.optimizer.load_own_variables(store)
+    other.optimizer.save_own_variables(again := {})
+    assert_same([again["masters.3"]], [store["masters.3"]])

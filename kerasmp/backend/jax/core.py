@@ -11,12 +11,13 @@ from typing import Any, final
 
 import jax
 import keras
+import numpy as np
 from jax import numpy as jnp
 
 from kerasmp._internal import keras_private
 from kerasmp.backend import interface, stacking, xla_sweep
 from kerasmp.backend.interface import F, Gradient, StepWrapper, T, Tensor, Variable
-from kerasmp.backend.jax import private
+from kerasmp.backend.jax import arrays, lookups, private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.slicing import Sweep, as_on_a_cpu
@@ -65,6 +66,9 @@ class JaxBackend(interface.Backend):
     def as_gradient(self, value: Any) -> Gradient:
         return keras.ops.convert_to_tensor(value, sparse=False)
 
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        lookups.sum_in_float32(variables)
+
     def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
         value = keras_private.scoped_value(variable)
         if value is None:  # In mid-epoch, `fit` has taken the values out of the variables.
@@ -88,8 +92,11 @@ class JaxBackend(interface.Backend):
             value = _copy(value)  # One buffer cannot be donated twice.
         variable.assign(value)
 
+    def to_numpy(self, variable: Variable) -> np.ndarray:
+        return arrays.on_host(self.read(variable))
+
     def is_on_cpu(self, variable: Variable) -> bool:
-        return jax.default_backend() == "cpu"
+        return _current_device().platform == "cpu"
 
     def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
         if not isinstance(condition, jax.core.Tracer):
@@ -107,17 +114,17 @@ class JaxBackend(interface.Backend):
         return result
 
     def sweep(self, work: Sweep) -> Tensor:
-        on_cpu = as_on_a_cpu(jax.default_backend() == "cpu")
+        on_cpu = as_on_a_cpu(_current_device().platform == "cpu")
         # To cut a slice, XLA would gather an array that is sharded over several devices.
         may_slice = jax.device_count() == 1
         plan = xla_sweep.Plan(
             work.function, work.shape, work.unit, on_cpu, may_slice, False, self.bitcast
         )
         leaves, structure = jax.tree.flatten(work.settings)
-        arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+        traced = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
         fixed = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
         state, total = list(map(self.read, work.variables)), jnp.asarray(work.total, "float32")
-        state, total = _sweep(plan, structure, fixed, arrays, work.inputs, state, total)
+        state, total = _sweep(plan, structure, fixed, traced, work.inputs, state, total)
         for variable, value in zip(work.variables, state, strict=True):
             self.write(variable, value)
         return total
@@ -189,10 +196,19 @@ class JaxBackend(interface.Backend):
         return JaxFeed(model)
 
     def accelerators(self) -> list[interface.Accelerator]:
+        if _current_device().platform == "cpu":
+            return []
         return [_accelerator(d) for d in jax.local_devices() if d.platform != "cpu"]
 
     def accelerator_peak_bytes(self) -> int | None:
-        return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+        return (_current_device().memory_stats() or {}).get("peak_bytes_in_use")
+
+    def planned_step_bytes(self, model: keras.Model, batch: Any) -> int | None:
+        state = tuple(list(map(self.read, group)) for group in private.state_variables(model))
+        step = jax.jit(lambda *args: model.train_step(*args), donate_argnums=0, keep_unused=True)
+        held = step.lower(state, batch).compile().memory_analysis()
+        new = held.output_size_in_bytes - held.alias_size_in_bytes
+        return held.argument_size_in_bytes + new + held.temp_size_in_bytes
 
 
 _WRITE_UNDER_JIT = (
@@ -206,9 +222,9 @@ _copy = jax.jit(jnp.copy)
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _sweep(
-    plan: xla_sweep.Plan, structure: Any, fixed: Any, arrays: Any, inputs: Any, *start: Any
+    plan: xla_sweep.Plan, structure: Any, fixed: Any, traced: Any, inputs: Any, *start: Any
 ) -> xla_sweep.Result:
-    leaves = [a if f is None else f for f, a in zip(fixed, arrays, strict=True)]
+    leaves = [a if f is None else f for f, a in zip(fixed, traced, strict=True)]
     return xla_sweep.run(plan, inputs, start[0], jax.tree.unflatten(structure, leaves), start[1])
 
 
@@ -236,6 +252,12 @@ def _mapping(groups: Sequence[Sequence[Variable]], state: Sequence[Any]) -> dict
     for group, values in zip(groups, state, strict=True):
         mapping.update(zip(map(id, group), values, strict=True))
     return mapping
+
+
+def _current_device() -> Any:
+    """That of the enclosing `keras.device`, or else the first."""
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def _accelerator(device: Any) -> interface.Accelerator:

@@ -22,11 +22,11 @@ class JaxFeed(Feed):
 
         return args[0], map(keep, args[1])
 
-    def previewing(self, args: tuple[Any, ...], look: Callable[[Any], None]) -> tuple[Any, ...]:
+    def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
         item = next(args[1])
         private.give_state_back(self._model, args[0])
-        look(self._batches_in(item)[0]())
-        return private.take_state(self._model), itertools.chain([item], args[1])
+        again = lambda: (private.take_state(self._model), itertools.chain([item], args[1]))  # noqa: E731
+        return self._batches_in(item)[0](), again
 
     def get(self, index: int) -> Any:
         return super().get(index)()

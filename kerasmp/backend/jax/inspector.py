@@ -14,7 +14,7 @@ from jax import numpy as jnp
 from kerasmp._internal import formats, keras_private
 from kerasmp.backend import inspection
 from kerasmp.backend.inspection import Context, OpWatcher
-from kerasmp.backend.jax import private
+from kerasmp.backend.jax import arrays, private
 
 _NAMES = inspection.by_own_name(
     {
@@ -57,7 +57,7 @@ class JaxInspector(inspection.Inspector):
         return value if keras.ops.is_tensor(value) else jax.device_put(np.asarray(value))
 
     def as_numpy(self, tensor: Any) -> np.ndarray:
-        return np.asarray(_primal(tensor))
+        return arrays.on_host(_primal(tensor))
 
     def tensor_id(self, tensor: Any) -> int:
         tensor = _primal(tensor)

@@ -63,17 +63,26 @@ class TensorFlowBackend(interface.Backend):
     def values_of(self, grad: Gradient) -> Tensor:
         return grad.values if isinstance(grad, tf.IndexedSlices) else grad
 
-    def with_values(self, grad: Gradient, values: Tensor) -> Gradient:
+    def with_values(
+        self, grad: Gradient, values: Tensor, shape: tuple[int, ...] | None = None
+    ) -> Gradient:
         if isinstance(grad, tf.IndexedSlices):
-            return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
+            dense_shape = grad.dense_shape if shape is None else tf.constant(shape)
+            return tf.IndexedSlices(values, grad.indices, dense_shape)
         return values
 
     def summed_rows(self, grad: Gradient, *, in_each: bool = False) -> Tensor:
         if not isinstance(grad, tf.IndexedSlices):
             return grad
-        # Unlike `tf.unique`, a search among the sorted indices keeps the shapes static, for XLA.
-        first_places = tf.searchsorted(tf.sort(grad.indices), grad.indices)
-        sums = tf.math.unsorted_segment_sum(grad.values, first_places, tf.size(grad.indices))
+        # Each row's sum goes to one place among its entries. Unlike `tf.unique`, that keeps the
+        # shapes static. XLA would make the search a comparison of all indices with all.
+        rows, count = grad.indices, tf.size(grad.indices)
+        if private.inside_xla():
+            by_row = tf.math.unsorted_segment_min(tf.range(count), rows, grad.dense_shape[0])
+            first_places = tf.gather(by_row, rows)
+        else:
+            first_places = tf.searchsorted(tf.sort(rows), rows)
+        sums = tf.math.unsorted_segment_sum(grad.values, first_places, count)
         return tf.gather(sums, first_places) if in_each else sums
 
     def is_variable(self, value: Any) -> bool:
@@ -94,6 +103,9 @@ class TensorFlowBackend(interface.Backend):
         if tf.executing_eagerly():  # Callbacks ask after every step, and `value` costs twice this.
             return tf.raw_ops.ReadVariableOp(resource=storage.handle, dtype=storage.dtype)
         return storage.value()
+
+    def copy(self, variable: Variable) -> Tensor:
+        return tf.raw_ops.DeepCopy(x=self.read(variable))
 
     def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
         for copy in private.copies(variable):
@@ -142,6 +154,9 @@ class TensorFlowBackend(interface.Backend):
         body = lambda *_: (tf.constant(False), function())  # noqa: E731
         return tf.while_loop(lambda is_due, _: is_due, body, (condition, otherwise))[1]
 
+    def fuses_sparse(self) -> bool:
+        return private.inside_xla()  # Elsewhere each op would make a copy of the table.
+
     def fused_update(self, update: interface.FusedUpdate) -> None:
         kernels.update(update)
 
@@ -184,6 +199,8 @@ class TensorFlowBackend(interface.Backend):
         return TensorFlowFeed(model)
 
     def accelerators(self) -> list[interface.Accelerator]:
+        if private.chosen_device().device_type == "CPU":
+            return []
         gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
         return [
             interface.Accelerator(
@@ -193,14 +210,18 @@ class TensorFlowBackend(interface.Backend):
         ]
 
     def accelerator_peak_bytes(self) -> int | None:
-        return tf.config.experimental.get_memory_info("GPU:0")["peak"]
+        return tf.config.experimental.get_memory_info(_current_gpu())["peak"]
 
     def reset_accelerator_peak(self) -> bool:
-        tf.config.experimental.reset_memory_stats("GPU:0")
+        tf.config.experimental.reset_memory_stats(_current_gpu())
         return True
 
     def event_file(self, folder: str) -> TensorFlowEventFile:
         return TensorFlowEventFile(folder)
+
+
+def _current_gpu() -> str:
+    return f"GPU:{private.chosen_device().device_index or 0}"
 
 
 BACKEND = TensorFlowBackend()

@@ -28,10 +28,9 @@ class TensorFlowFeed(Feed):
     def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args
 
-    def previewing(self, args: tuple[Any, ...], look: Callable[[Any], None]) -> tuple[Any, ...]:
+    def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
         batches = [next(args[0]), *itertools.islice(args[0], self._model.steps_per_execution - 1)]
-        look(batches[0])
-        return (iter(batches),)
+        return batches[0], lambda: (iter(batches),)
 
     def count(self) -> int:
         return super().count() + int(self._on_area(tf.raw_ops.StageSize) or 0)

@@ -58,7 +58,8 @@ def update(plan: FusedUpdate) -> None:
     may_branch = on_cpu and plan.only_if is None
     if private.inside_xla():
         for row in rows:
-            fits = row.grad.shape.num_elements() in _CACHEABLE
+            is_dense = not isinstance(row.grad, tf.IndexedSlices)
+            fits = is_dense and row.grad.shape.num_elements() in _CACHEABLE
             _update_row(row, shared, may_branch and fits and not copies)
         return
     # One program for all rows would take too long to compile. But deep models repeat a few shapes,
@@ -130,7 +131,12 @@ def _update_row(row: _Row, shared: _Shared, in_branch: bool) -> None:
     gate = shared.only_if
     if decay is not None:
         _descend(weight, [], _read(weight), 1.0, gate, rate=decay)
-    if shared.limit is not None:
+    if isinstance(grad, tf.IndexedSlices):  # It is unscaled and clipped already.
+        if shared.kernel is _adam:
+            _adam_on_rows(weight, slots, grad, gate, shared.settings)
+            return
+        grad = tf.convert_to_tensor(grad)
+    elif shared.limit is not None:
         grad, factor = tf.clip_by_value(grad * factor, -shared.limit, shared.limit), 1.0
     shared.kernel(weight, slots, grad, factor, gate, **shared.settings)
 
@@ -155,6 +161,18 @@ def _adam(weight: Any, slots: Any, grad: Any, factor: Any, gate: Gate, **setting
     m, v = slots
     grad = grad * factor if gate is None else _gated(grad, factor, gate)
     tf.raw_ops.ResourceApplyAdam(var=weight, m=m, v=v, grad=grad, **settings)
+
+
+def _adam_on_rows(weight: Any, slots: Any, grad: Any, gate: Gate, settings: Any) -> None:
+    """As in Keras, all moments decay, and each entry is squared before it is added to its row."""
+    values = grad.values if gate is None else _gated(grad.values, 1.0, gate)
+    for slot, beta, entries in zip(slots, ("beta1", "beta2"), (values, values**2), strict=True):
+        tf.raw_ops.AssignVariableOp(resource=slot, value=_read(slot) * settings[beta])
+        added = entries * (1 - settings[beta])
+        tf.raw_ops.ResourceScatterAdd(resource=slot, indices=grad.indices, updates=added)
+    m, v = map(_read, slots)
+    move = m * settings["lr"] / (tf.sqrt(v) + settings["epsilon"])
+    tf.raw_ops.AssignSubVariableOp(resource=weight, value=move)
 
 
 def _descend(weight: Any, _slots: Any, grad: Any, factor: Any, gate: Gate, rate: Any) -> None:
@@ -192,7 +210,8 @@ def _gated(grad: tf.Tensor, factor: Any, gate: tf.Tensor) -> tf.Tensor:
 
 
 def _shaped(grad: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-    return grad if grad.shape == weight.shape else tf.ensure_shape(grad, weight.shape)
+    is_shaped = isinstance(grad, tf.IndexedSlices) or grad.shape == weight.shape
+    return grad if is_shaped else tf.ensure_shape(grad, weight.shape)
 
 
 def _read(handle: tf.Tensor) -> tf.Tensor:

@@ -84,6 +84,11 @@ def initialize_traced_variables() -> None:
                 polymorphic_function.Function._initialize_uninitialized_variables(None, waiting)
 
 
+def chosen_device() -> tf.DeviceSpec:
+    """That of the enclosing `keras.device` or `tf.device`; empty without one. It starts none."""
+    return tf.DeviceSpec.from_string(context.context().device_name)
+
+
 # Strategies
 
 

@@ -1,5 +1,6 @@
 """The interface, in PyTorch."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -12,7 +13,7 @@ from kerasmp.backend import interface
 from kerasmp.backend.interface import F, Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.slicing import Sweep
-from kerasmp.backend.torch import kernels, sweep
+from kerasmp.backend.torch import kernels, lookups, private, sweep
 
 
 @final
@@ -44,6 +45,13 @@ class TorchBackend(interface.Backend):
     version = str(torch.__version__)
     is_eager = True
 
+    @property
+    def fused_below(self) -> float:  # type: ignore[override]
+        # Before 2.13, Apple's fused kernels ignore `found_inf`, and would apply an overflowed step.
+        return (
+            0 if private.current_device().type == "mps" and torch.__version__ < "2.13" else math.inf
+        )
+
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return torch.where(condition, a, b)
 
@@ -54,7 +62,7 @@ class TorchBackend(interface.Backend):
         return x.view(getattr(torch, dtype))
 
     def vector(self, values: Sequence[Any]) -> Tensor:
-        device = next((v.device for v in values if torch.is_tensor(v)), None)
+        device = next((v.device for v in values if torch.is_tensor(v)), private.current_device())
         # Unlike `torch.tensor`, `full` does not wait for the device.
         tensors = [v if torch.is_tensor(v) else torch.full((), v, device=device) for v in values]
         return torch.cat([tensor.reshape(-1).float() for tensor in tensors]).detach()
@@ -67,6 +75,9 @@ class TorchBackend(interface.Backend):
             value = keras.ops.convert_to_tensor(value)
         # Keras's rules take no sparse tensor here.
         return value if value.layout is torch.strided else value.to_dense()
+
+    def sum_lookups_in_float32(self, loss: Tensor) -> None:
+        lookups.sum_in_float32(loss)
 
     def state_in(self, module: Any) -> list[Variable]:
         return list(module.buffers()) if isinstance(module, torch.nn.Module) else []
@@ -94,7 +105,7 @@ class TorchBackend(interface.Backend):
         if rows is None:
             self.read(variable).copy_(value)
         else:
-            self.read(variable).index_copy_(0, rows, value)
+            self.read(variable).index_put_((rows,), value)  # Apple's `index_copy_` is from 2.8 on.
 
     def add(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
         if rows is None:
@@ -150,22 +161,29 @@ class TorchBackend(interface.Backend):
         return super().wrap_train_step(model, compiled, wrapper)
 
     def accelerators(self) -> list[interface.Accelerator]:
-        if torch.backends.mps.is_available():
-            return [interface.Accelerator("Apple's GPU")]
-        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        device = private.current_device()
+        if device.type != "cuda":
+            return (
+                []
+                if device.type == "cpu"
+                else [interface.Accelerator("Apple's GPU" if device.type == "mps" else str(device))]
+            )
+        gpu = torch.cuda.get_device_properties(device)
         # ROCm answers with numbers that are not CUDA's.
         return [
-            interface.Accelerator(g.name, False, None if torch.version.hip else (g.major, g.minor))
-            for g in gpus
+            interface.Accelerator(
+                gpu.name, False, None if torch.version.hip else (gpu.major, gpu.minor)
+            )
         ]
 
     def accelerator_peak_bytes(self) -> int | None:
-        return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
+        device = private.current_device()
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
     def reset_accelerator_peak(self) -> bool:
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.is_available()
+        if (device := private.current_device()).type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        return device.type == "cuda"
 
 
 def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:

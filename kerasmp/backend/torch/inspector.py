@@ -134,19 +134,42 @@ class TorchInspector(inspection.Inspector):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
+        # `fork_rng` would put back CUDA's generators only, and `manual_seed` set all.
+        device = private.current_device()
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                module = torch.get_device_module(device)
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+                module.manual_seed(seed)
             yield
 
     @contextlib.contextmanager
     def exact_float32(self) -> Iterator[None]:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        before = matmul.allow_tf32, cudnn.allow_tf32
-        matmul.allow_tf32 = cudnn.allow_tf32 = False
-        try:
+        backends = torch.backends
+        with contextlib.ExitStack() as stack:
+            if torch.__version__ < "2.9":
+                for group in (g for g in (backends.cuda.matmul, backends.cudnn) if g.allow_tf32):
+                    stack.callback(_allow_tf32, group, torch.get_float32_matmul_precision())
+                    group.allow_tf32 = False
+            else:
+                # The older switches raise once both kinds were set. Of these, one that is "none"
+                # reads as the more general one, so that must be cleared before.
+                cudnn, cpu = backends.cudnn, backends.mkldnn
+                general = backends, cudnn, cpu
+                for group in (
+                    *general,
+                    backends.cuda.matmul,
+                    cudnn.conv,
+                    cudnn.rnn,
+                    cpu.matmul,
+                    cpu.conv,
+                ):
+                    if (before := group.fp32_precision) != "none":
+                        stack.callback(setattr, group, "fp32_precision", before)
+                        group.fp32_precision = "none"
             yield
-        finally:
-            matmul.allow_tf32, cudnn.allow_tf32 = before
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         function(inspection.zeros(inputs))
@@ -168,6 +191,11 @@ class TorchInspector(inspection.Inspector):
         if not isinstance(optimizer, torch.optim.Optimizer):
             return None
         return lambda: [(p.grad, p) for group in optimizer.param_groups for p in group["params"]]
+
+
+def _allow_tf32(group: Any, precision: str) -> None:
+    group.allow_tf32 = True
+    torch.set_float32_matmul_precision(precision)
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import torch
 from torch.utils import _python_dispatch
 
@@ -16,6 +17,17 @@ fused_sgd_ = torch._fused_sgd_
 
 unwatched = torch._C._DisableTorchDispatch
 without_modes = _python_dispatch._disable_current_modes
+running_node = torch._C._current_autograd_node
+
+
+def current_device() -> torch.device:
+    """Where Keras makes tensors: on that of the enclosing `keras.device`, or else its default."""
+    return keras.ops.zeros(0).device
+
+
+def looked_up_ids(node: Any) -> Any:
+    """The ids that a lookup's node in the backward graph has kept."""
+    return node._saved_indices
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

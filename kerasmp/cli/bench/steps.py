@@ -61,7 +61,21 @@ def sparse(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     result = race(f"SGD step: 512 rows of a {work.shapes[0][0]:,}x64 embedding", contenders, rounds)
     result.compare("kerasmp", "stock", 0.10)
     result.compare("kerasmp", "stock, XLA")
-    return [result]
+    return [result, *(_many_ids(framework, rounds, ids // shrink) for ids in (16_384, 65_536))]
+
+
+def _many_ids(framework: Framework, rounds: int, ids: int) -> Result:
+    """As a long text gives them, and as `fit` compiles the step on a GPU."""
+    work = Work(framework, [(100_000, 64)], rows=ids)
+    contenders = {}
+    for make in (SGD, Adam):
+        contenders[f"kerasmp, {make.__name__}"] = work.ours(make, xla=True)
+        contenders[f"stock, {make.__name__}"] = work.stock(make, xla=True)
+    contenders = {name: dataclasses.replace(c, weights=None) for name, c in contenders.items()}
+    result = race(f"Step under XLA: {ids:,} ids of a 100,000x64 embedding", contenders, rounds)
+    for name in ("SGD", "Adam"):
+        result.compare(f"kerasmp, {name}", f"stock, {name}", 1.0)
+    return result
 
 
 def growth(framework: Framework, rounds: int, shrink: int) -> list[Result]:

@@ -22,3 +22,10 @@ def test_watched_primitives_give_what_xla_gives(dtype):
         assert a.dtype == b.dtype
         np.testing.assert_allclose(np.float32(a), np.float32(b), atol=8 * jnp.finfo(dtype).eps)
     assert {"MatMul", "Square", "Sigmoid", "RandomBits"} <= set(ops)
+
+
+def test_reading_an_array_leaves_no_copy_on_the_host():
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    array = jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("x")))
+    assert inspector.as_numpy(array).tolist() == list(range(8))
+    assert array._npy_value is None

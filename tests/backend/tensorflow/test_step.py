@@ -22,6 +22,7 @@ from tests.helpers import (
     python,
     regression,
     values,
+    with_xla,
 )
 from tests.helpers import sparse_gradient as sparse
 from tests.optimizers.test_loss_scale_optimizer import descend
@@ -105,6 +106,23 @@ def test_repeated_rows_are_summed_before_the_norm(form, jit_compile):
     feed(optimizer, [grad], weights)
     norm = np.linalg.norm(dense)
     assert_close([optimizer.scaler.grad_norm, *weights], [norm, start - dense * 0.5 / norm])
+
+
+@pytest.mark.parametrize("cls", [O.AdamW, functools.partial(O.SGD, momentum=0.9)])
+def test_under_xla_repeated_rows_follow_bare_and_are_not_compared_in_pairs(form, cls):
+    rows = np.random.default_rng(0).integers(5, size=77)
+    (ours, theirs), grad = (make_variables([(6, 4)]) for _ in range(2)), sparse(rows)
+    wrapped, bare = kerasmp.wrap(cls(0.1, clipvalue=0.5)), cls(0.1, clipvalue=0.5)
+    wrapped.build(ours)
+    step = with_xla(lambda rows, x: feed(wrapped, [tf.IndexedSlices(x, rows)], ours))
+    for factor in (1.0, np.nan, 1.0):
+        step(grad.indices, grad.values * factor)
+    for _ in range(2):
+        clipped = tf.clip_by_value(grad.values, -0.5, 0.5)
+        bare.apply([tf.IndexedSlices(clipped, grad.indices, grad.dense_shape)], theirs)
+    norm = np.linalg.norm(tf.convert_to_tensor(grad))
+    assert_close([*ours, wrapped.scaler.grad_norm], [*theirs, norm], 1e-5)
+    assert "77,77" not in step.experimental_get_compiler_ir(grad.indices, grad.values)("hlo")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

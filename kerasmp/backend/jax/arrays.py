@@ -1,0 +1,18 @@
+"""Reads JAX's arrays on the host."""
+
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+
+def on_host(array: Any) -> np.ndarray:
+    """An array's values. JAX keeps that copy for as long as the array lives, so it is taken from a
+    twin with the same memory."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return np.asarray(array)
+    if [device.platform for device in array.devices()] != ["cpu"]:
+        parts = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    return np.asarray(array) if array.is_fully_addressable else keras.ops.convert_to_numpy(array)

@@ -1,0 +1,63 @@
+"""Sums the gradient of a 16-bit table in float32 where rows were looked up several times.
+
+PyTorch adds each entry to the 16-bit sum, which stops growing once it is some hundred times an
+entry. `scale_loss` has the whole backward graph before it, so this serves any layer and any loop.
+"""
+
+from typing import Any
+
+import torch
+
+from kerasmp._internal import formats
+from kerasmp.backend.torch import private
+
+_GATHERS = {"IndexSelectBackward0", "GatherBackward0", "TakeBackward0"}
+
+
+def sum_in_float32(loss: torch.Tensor) -> None:
+    """Hooks each lookup that `loss` depends on. The hooks go with the graph."""
+    pending, seen = [loss.grad_fn], {loss.grad_fn, None}
+    while pending and (node := pending.pop()) is not None:
+        if (kind := type(node).__name__) == "EmbeddingBackward0":
+            node.register_prehook(_with_rows_summed)
+        elif kind == "IndexBackward0":
+            node.register_hook(_indexed_in_float32)
+        elif kind in _GATHERS:
+            node.register_hook(_again_in_float32)
+        for source, _ in node.next_functions:
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+
+
+def _with_rows_summed(grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Puts each row's sum in one of its entries and zeros in the others, so that no float32 copy
+    of the table is needed."""
+    (grad,) = grads
+    if not _is_16_bit(grad):
+        return None
+    ids = private.looked_up_ids(private.running_node()).reshape(-1).contiguous()
+    in_order, places = ids.sort()
+    entries = grad.reshape(len(ids), grad.shape[-1]).float()
+    sums = torch.zeros_like(entries).index_add(
+        0, places[torch.searchsorted(in_order, ids)], entries
+    )
+    return (sums.to(grad.dtype).reshape(grad.shape),)
+
+
+def _again_in_float32(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if not _is_16_bit(results[0]):
+        return None
+    return (private.running_node()(grads[0].float()).to(results[0].dtype),)
+
+
+def _indexed_in_float32(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """For `table[ids]`, whose own backward function takes no other dtype."""
+    if not _is_16_bit(results[0]):
+        return None
+    ids, sums = private.looked_up_ids(private.running_node()), torch.zeros_like(results[0].float())
+    return (torch.ops.aten.index_put(sums, ids, grads[0].float(), True).to(results[0].dtype),)
+
+
+def _is_16_bit(grad: torch.Tensor | None) -> bool:
+    return grad is not None and formats.is_16_bit(grad.dtype)
