@@ -1,17 +1,17 @@
 """Mixed-precision training for Keras 3, on TensorFlow, JAX and PyTorch."""
 
 from kerasmp._version import __version__ as __version__
-from kerasmp.callbacks.guard import NumericsGuard
-from kerasmp.callbacks.incidents import Incident
-from kerasmp.callbacks.logger import LossScaleLogger
-from kerasmp.callbacks.nonfinite_error import NonFiniteError
+from kerasmp.callbacks.guard.callback import NumericsGuard
+from kerasmp.callbacks.guard.incidents import Incident
+from kerasmp.callbacks.guard.nonfinite_error import NonFiniteError
+from kerasmp.callbacks.logger.callback import LossScaleLogger
+from kerasmp.comparison.measure import compare
+from kerasmp.comparison.results import Comparison
 from kerasmp.conversion.convert import convert
-from kerasmp.conversion.summary import Summary, summary
-from kerasmp.diagnosis.compare import compare
-from kerasmp.diagnosis.comparison import Comparison
 from kerasmp.diagnosis.diagnose import diagnose
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
+from kerasmp.memory.summary import Summary, summary
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap

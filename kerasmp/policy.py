@@ -166,6 +166,13 @@ def as_policy(value: Any, argument: str = "policy") -> Policy:
     return Policy(validation.one_of(argument, name, NAMES))
 
 
+def resolved(value: Policy | str) -> Policy:
+    """A name means the global policy where it matches, so that its scaler is the optimizer's."""
+    policy = as_policy(value)
+    by_name = not isinstance(value, Policy) and global_policy().name == policy.name
+    return global_policy() if by_name else policy
+
+
 def next_scaler(policy: Policy, default: LossScaler | None = None) -> LossScaler:
     """A scaler for one more optimizer. `default` serves where the user has chosen none."""
     if default is not None and not policy._scaler_was_chosen:  # noqa: SLF001

@@ -1,5 +1,7 @@
 """One suite for every backend: KERAS_BACKEND chooses."""
 
+import gc
+import itertools
 import os
 import tempfile
 
@@ -31,17 +33,49 @@ if BACKEND == "jax":
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="Also the tests marked `slow_on`.")
+    about = "Also the tests marked `slow_on`, and every combination of each test's options."
+    parser.addoption("--full", action="store_true", help=about)
+
+
+def pytest_configure(config):
+    if BACKEND == "tensorflow" and not config.getoption("full"):
+        # Optimizing a graph takes longer than the few steps that a test runs it for.
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         is_slow = any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
-        return (config.getoption("slow") or not is_slow) and all(
+        return (config.getoption("full") or not is_slow) and all(
             BACKEND in marker.args for marker in item.iter_markers("backends")
         )
 
     items[:] = filter(applies, items)
+    if not config.getoption("full"):
+        tests = itertools.groupby(items, lambda item: (item.path, item.originalname))
+        items[:] = [item for _, cases in tests for item in with_each_option_once(list(cases))]
+    # Tracing makes many objects, and each collection would walk through the frameworks' own.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def with_each_option_once(cases):
+    """Few of one test's cases, among which each value of each option still occurs."""
+
+    def options(case):
+        given = dict(getattr(getattr(case, "callspec", None), "params", {}))
+        lists = [mark.args[0] for mark in case.iter_markers("parametrize")]
+        groups = [(names,) if isinstance(names, str) else tuple(names) for names in lists]
+        groups += [(name,) for name in given if not any(name in group for group in groups)]
+        return {(group, *(id(given[name]) for name in group)) for group in groups}
+
+    chosen, seen = [], set()
+    while (best := max(cases, key=lambda case: len(options(case) - seen))) not in chosen:
+        if chosen and options(best) <= seen:
+            break
+        chosen.append(best)
+        seen |= options(best)
+    return [case for case in cases if case in chosen]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._internal import keras_private
+from kerasmp._internal.keras_private.variables import scope_mapping, scope_with
 from kerasmp.cli.digits import load as digits  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -135,7 +135,7 @@ def gradients_of(loss_fn, variables):
 
     def pure(values):
         own = dict(zip(map(id, variables), values, strict=True))
-        with keras_private.scope_with((keras_private.scope_mapping() or {}) | own):
+        with scope_with((scope_mapping() or {}) | own):
             return loss_fn()
 
     return jax.grad(pure)([variable.value for variable in variables])

@@ -18,15 +18,19 @@ MODULES = {
     for path in sorted((ROOT / "kerasmp").rglob("*.py"))
     if not path.stem.startswith("__")
 }
-TIERS = "_version _internal backend scalers policy regularizer step optimizers conversion diagnosis"
-TIERS = [*TIERS.split(), "callbacks", "cli"]
+TIERS = "_version _internal backend scalers policy regularizer step optimizers tracing conversion"
+TIERS = [*TIERS.split(), "memory", "diagnosis", "comparison", "callbacks", "cli"]
 FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "optax", "torch"}
 WITH_EXAMPLES = [module for module, path in MODULES.items() if ">>>" in path.read_text()]
 
 
 def imports(module):
+    return imports_of(MODULES[module])
+
+
+def imports_of(path):
     found = set()
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             found.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -39,7 +43,7 @@ def test_imports_point_down_the_tiers_without_cycles():
     tier = {module: TIERS.index(module.split(".")[1]) for module in MODULES}
     assert [(a, b) for a in graph for b in graph[a] if tier[b] > tier[a]] == []
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("kerasmp.backend.interface") < order.index("kerasmp.step.algorithm")
+    assert order.index("kerasmp.backend.interfaces.ops") < order.index("kerasmp.step.algorithm")
 
 
 def test_only_a_backends_own_folder_and_the_benchmarks_peers_know_its_framework():
@@ -56,7 +60,15 @@ def test_only_the_files_named_for_it_import_private_modules():
     """Ruff's SLF rule does the same for private attributes."""
     private = ("keras.src", "tensorflow.python", "jax._src", "torch._")
     found = [m for m in MODULES if any(name.startswith(private) for name in imports(m))]
-    assert {module.rpartition(".")[2] for module in found} == {"keras_private", "private"}
+    assert {m.split(".")[-1 if ".backend." in m else 2] for m in found} == {
+        "keras_private",
+        "private",
+    }
+
+
+def test_no_test_module_is_imported_by_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert not [n for n in imports_of(path) if n.startswith("tests.") and ".test_" in n], path
 
 
 @pytest.mark.parametrize("name", kerasmp.__all__)

@@ -9,8 +9,8 @@ import pytest
 
 import kerasmp
 from kerasmp._internal import cpu
-from kerasmp.backend import backend, hardware
-from kerasmp.backend.interface import Accelerator
+from kerasmp.backend import devices, hardware
+from kerasmp.backend.interfaces.devices import Accelerator
 from tests.helpers import numpy, tensor
 
 
@@ -83,7 +83,7 @@ def test_a_second_wrap_gets_a_fresh_scaler_with_the_same_settings():
     ],
 )
 def test_auto_chooses_what_the_hardware_does_natively(monkeypatch, gpus, flags, expected):
-    monkeypatch.setattr(backend, "accelerators", lambda: gpus)
+    monkeypatch.setattr(devices, "accelerators", lambda: gpus)
     monkeypatch.setattr(cpu, "flags", lambda: flags)
     policy = kerasmp.Policy("auto")
     assert policy.name == expected
@@ -92,7 +92,7 @@ def test_auto_chooses_what_the_hardware_does_natively(monkeypatch, gpus, flags, 
 
 @pytest.mark.parametrize("cpuinfo", [OSError(), "processor: 0\nFeatures: fp asimd fphp bf16\n"])
 def test_nothing_is_claimed_of_a_cpu_that_could_not_be_read(monkeypatch, cpuinfo):
-    monkeypatch.setattr(backend, "accelerators", list)
+    monkeypatch.setattr(devices, "accelerators", list)
     monkeypatch.setattr(
         cpu, "Path", lambda _: mock.Mock(read_text=mock.Mock(side_effect=[cpuinfo] * 9))
     )
@@ -116,7 +116,7 @@ def test_a_copy_of_a_policy_in_use_serves_a_fresh_optimizer(duplicate):
 
 
 def test_emulated_float16_is_mentioned_once(monkeypatch):
-    monkeypatch.setattr(backend, "accelerators", list)
+    monkeypatch.setattr(devices, "accelerators", list)
     monkeypatch.setattr(cpu, "flags", set)
     hardware.warn_once_if_float16_is_emulated.cache_clear()
     with pytest.warns(UserWarning, match="emulates float16") as caught:

@@ -1,7 +1,15 @@
 """Tables as text and as HTML. Whatever is in a cell stays text."""
 
 import html
+import io
 from collections.abc import Sequence
+
+from rich.box import Box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_RULED_HEADER = Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
 
 
 def printable(text: str) -> str:
@@ -11,15 +19,15 @@ def printable(text: str) -> str:
 
 def as_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     """The columns numbered in `right` are aligned to the right."""
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-
-    def line(row: Sequence[str]) -> str:
-        padded = ((c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row))
-        return "  ".join(padded).rstrip()
-
-    return "\n".join(map(line, cells))
+    table = Table(box=_RULED_HEADER, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for number, name in enumerate(header):
+        table.add_column(Text(name), justify="right" if number in right else "left")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(
+        file=(text := io.StringIO()), width=2**16, color_system=None, force_jupyter=False
+    ).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 class Markup(str):

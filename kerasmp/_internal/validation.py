@@ -4,6 +4,7 @@ import difflib
 import importlib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -83,3 +84,10 @@ def optional_import(module: str, *, extra: str, feature: str) -> ModuleType:
             f"{feature} needs {module.split('.')[0]}, which comes with the extra kerasmp[{extra}]. "
             f'In a clone of kerasmp, run: pip install ".[{extra}]"'
         ) from error
+
+
+def plain_message(error: BaseException) -> str:
+    """An error's own text, without the configs and arguments that Keras puts around it."""
+    text = re.split(r"Exception encountered(?:: | when calling .*\n)", str(error))[-1]
+    text = re.split(r"Full object config|\n\nconfig=|\n\nArguments received by", text)[0]
+    return re.sub(r"\x1b\[\dm|\{\{.*?\}\} ?", "", text).strip()

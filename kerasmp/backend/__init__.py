@@ -1,11 +1,19 @@
-"""All that differs between the frameworks. `interface.py` and `inspection.py` list it."""
+"""All that differs between the frameworks, behind the four objects below.
+
+`interfaces/` says what each does, and each framework's folder has a file for each.
+"""
 
 import importlib
+from typing import Any
 
 import keras
 
-from kerasmp.backend.inspection import Inspector
-from kerasmp.backend.interface import Backend
+from kerasmp.backend.interfaces.devices import Devices
+from kerasmp.backend.interfaces.inspection import Inspector
+from kerasmp.backend.interfaces.ops import Gate, Gradient, Ops, Tensor, Variable
+from kerasmp.backend.interfaces.training import Training
+
+__all__ = ["Gate", "Gradient", "Tensor", "Variable", "backend", "devices", "inspector", "trainer"]
 
 if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
     raise ImportError(
@@ -14,6 +22,12 @@ if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         "Set KERAS_BACKEND to tensorflow, jax or torch before Keras is imported."
     )
 
-_FOLDER = f"{__name__}.{keras.backend.backend()}"
-backend: Backend = importlib.import_module(f"{_FOLDER}.core").BACKEND
-inspector: Inspector = importlib.import_module(f"{_FOLDER}.inspector").INSPECTOR
+
+def _file(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{keras.backend.backend()}.{name}")
+
+
+backend: Ops = _file("ops").OPS
+trainer: Training = _file("training").TRAINING
+devices: Devices = _file("devices").DEVICES
+inspector: Inspector = _file("inspection").INSPECTOR

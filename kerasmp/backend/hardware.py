@@ -4,12 +4,12 @@ import functools
 import warnings
 
 from kerasmp._internal import cpu
-from kerasmp.backend import backend
+from kerasmp.backend import devices
 
 
 def fastest_policy() -> tuple[str, str]:
     """The name of the fastest policy that the hardware does natively, and the reason."""
-    if found := backend.accelerators():
+    if found := devices.accelerators():
         name, is_tpu, capability = min(found, key=lambda device: device.capability or (0, 0))
         if is_tpu:
             return "mixed_bfloat16", f"{name} multiplies in bfloat16."
@@ -33,13 +33,13 @@ def has_bfloat16() -> bool:
 
 def lacks_bfloat16() -> bool:
     """Whether there is an accelerator without it. On a CPU, a model may be meant for any device."""
-    return bool(backend.accelerators()) and not has_bfloat16()
+    return bool(devices.accelerators()) and not has_bfloat16()
 
 
 @functools.cache
 def warn_once_if_float16_is_emulated() -> None:
     flags = cpu.flags()
-    if flags is not None and not (flags & {"amx_fp16", "avx512_fp16"} or backend.accelerators()):
+    if flags is not None and not (flags & {"amx_fp16", "avx512_fp16"} or devices.accelerators()):
         warnings.warn(
             "This CPU emulates float16, so training will be slow: slower than in float32. "
             'Use a GPU, or `kerasmp.set_global_policy("auto")` for the fastest native format.',

@@ -4,12 +4,12 @@ import gc
 from typing import final
 
 from kerasmp._internal import resident
-from kerasmp.backend import backend
+from kerasmp.backend import devices
 
 
 def peak_bytes() -> int | None:
     """None where it is not known."""
-    return backend.accelerator_peak_bytes() if backend.accelerators() else resident.peak_bytes()
+    return devices.accelerator_peak_bytes() if devices.accelerators() else resident.peak_bytes()
 
 
 @final
@@ -25,7 +25,7 @@ class MemoryMeter:
 
     def __init__(self, idle: int) -> None:
         self._idle = idle
-        self._on_cpu = not backend.accelerators()
+        self._on_cpu = not devices.accelerators()
         self._at_first = None if self._on_cpu else _reset()
         self._left_over = self._files = 0
         self._base: int | None = None
@@ -55,5 +55,5 @@ class MemoryMeter:
 def _reset() -> int | None:
     """Resets the peak, and returns what is in use. None if it cannot be reset."""
     gc.collect()
-    is_reset = backend.reset_accelerator_peak() if backend.accelerators() else resident.reset_peak()
+    is_reset = devices.reset_accelerator_peak() if devices.accelerators() else resident.reset_peak()
     return peak_bytes() if is_reset else None

@@ -6,12 +6,13 @@ none does, and 2 on a usage error.
 
 import json
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
 from kerasmp._internal import validation
 from kerasmp.cli import data_files, inputs, pages
-from kerasmp.diagnosis.compare import DEFAULT_POLICIES, compare
+from kerasmp.comparison.measure import DEFAULT_POLICIES, compare
 from kerasmp.policy import NAMES
 
 ARGUMENTS = ("MODEL.keras",)
@@ -31,7 +32,9 @@ def run(values: flags.FlagValues, model_path: str) -> int:
     if not values.data:
         raise ValueError("`--data` is required: a batch to train the model on, as .npz.")
     policies = [validation.one_of("policies", name, NAMES) for name in values.policies or [""]]
-    sizes = {name: validation.count(name, values[name].value) for name in ("batch_size", "steps")}
+    sizes: dict[str, Any] = {
+        name: validation.count(name, values[name].value) for name in ("batch_size", "steps")
+    }
     with pages.writing(values.html, sources=[model_path, values.data]) as write:
         model = inputs.load_model(model_path)
         if not model.compiled:

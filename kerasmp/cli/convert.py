@@ -10,10 +10,12 @@ import keras
 import numpy as np
 from absl import flags
 
-from kerasmp._internal import files, keras_private, validation
+from kerasmp._internal import files, validation
+from kerasmp._internal.keras_private.layers import is_graph
 from kerasmp.cli import inputs
-from kerasmp.conversion import layer_paths
-from kerasmp.conversion.convert import convert, resolved
+from kerasmp.conversion.convert import convert
+from kerasmp.policy import resolved
+from kerasmp.tracing import layer_paths
 
 ARGUMENTS = ("IN.keras", "OUT.keras")
 
@@ -60,6 +62,4 @@ def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
 
 def _dtypes(model: keras.Model) -> dict[str, str]:
     layers = layer_paths.of(model).items()
-    return {
-        path: layer.compute_dtype for path, layer in layers if not keras_private.is_graph(layer)
-    }
+    return {path: layer.compute_dtype for path, layer in layers if not is_graph(layer)}

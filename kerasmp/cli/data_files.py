@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 from numpy.lib import format as npy
 
-from kerasmp._internal import keras_private
+from kerasmp._internal.keras_private.layers import symbolic_inputs
 from kerasmp.cli.inputs import blaming, existing
 
 
@@ -93,7 +93,7 @@ def _container_limit() -> float:
 
 def _choose(path: str, found: list[str], model: keras.Model) -> tuple[Any, Any]:
     """The names of the arrays that are `x` and `y`, in the structure that each is to have."""
-    inputs = keras_private.symbolic_inputs(model)
+    inputs = symbolic_inputs(model)
     names = [tensor.name for tensor in keras.tree.flatten(inputs) if tensor is not None]
     names = list(inputs) if isinstance(inputs, dict) else names
     x: Any

@@ -14,7 +14,7 @@ from absl import flags
 
 from kerasmp._internal import files, plotting, tables, validation
 from kerasmp.backend import hardware
-from kerasmp.callbacks.guard import NumericsGuard
+from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.cli import digits
 from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import NAMES, Policy

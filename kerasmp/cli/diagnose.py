@@ -10,9 +10,9 @@ from pathlib import Path
 from absl import flags
 
 from kerasmp.cli import data_files, inputs, pages
-from kerasmp.conversion.convert import resolved
 from kerasmp.diagnosis import render
 from kerasmp.diagnosis.diagnose import diagnose
+from kerasmp.policy import resolved
 
 ARGUMENTS = ("MODEL.keras",)
 

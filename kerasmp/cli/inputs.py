@@ -9,7 +9,8 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal import keras_private
+from kerasmp._internal.keras_private.saving import load_in_safe_mode
+from kerasmp._internal.validation import plain_message
 
 
 def load_model(path: str) -> keras.Model:
@@ -28,7 +29,7 @@ def load_model(path: str) -> keras.Model:
         config = ((file if is_folder else zipfile.Path(source)) / "config.json").read_bytes()
         if b'"keras_hub' in config and importlib.util.find_spec("keras_hub"):
             importlib.import_module("keras_hub")
-        model = keras_private.load_model(source)
+        model = load_in_safe_mode(source)
     if not isinstance(model, keras.Model):
         raise ValueError(f"{path} holds a {type(model).__name__}, not a model.")
     return model
@@ -42,7 +43,7 @@ def blaming(problem: str, *, with_cause: bool = True) -> Iterator[None]:
     except MemoryError as error:
         raise ValueError(f"{problem.partition(',')[0]}: the memory ran out.") from error
     except Exception as error:
-        cause = keras_private.plain_message(error)
+        cause = plain_message(error)
         raise ValueError(f"{problem}: {cause}" if with_cause else f"{problem}.") from error
 
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 
-from kerasmp._internal import formats, keras_private, validation
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.layers import is_graph, own_weights
 from kerasmp.backend import backend
-from kerasmp.conversion import layer_paths, plan, probes
-from kerasmp.conversion.assignment import REASONS
-from kerasmp.conversion.dataflow import Flow
-from kerasmp.conversion.sandbox import Sandbox
+from kerasmp.conversion import float32_rules
+from kerasmp.conversion.layer_plan import reason_of
+from kerasmp.tracing import layer_paths, probes
+from kerasmp.tracing.dataflow import Flow
+from kerasmp.tracing.sandbox import Sandbox
 
 
 def flow_if_mixed(model: keras.Layer) -> Flow:
@@ -42,7 +44,7 @@ def computes_in(model: keras.Layer, dtype: str) -> bool:
 
 def policy_set_too_late(model: keras.Layer) -> str:
     policy = keras.config.dtype_policy()
-    if model in REASONS:  # It has its policy on purpose.
+    if reason_of(model) is not None:  # It has its policy on purpose.
         return ""
     if not formats.is_16_bit(policy.compute_dtype) or computes_in(model, policy.compute_dtype):
         return ""
@@ -55,9 +57,13 @@ def policy_set_too_late(model: keras.Layer) -> str:
 
 def narrow_probabilities(layers: layer_paths.Layers, flow: Flow) -> list[str]:
     """The layers that compute a final softmax or sigmoid in 16 bits."""
-    found = {node.owner for node in plan.final_probabilities(flow) if formats.is_16_bit(node.dtype)}
+    found = {
+        node.owner
+        for node in float32_rules.final_probabilities(flow)
+        if formats.is_16_bit(node.dtype)
+    }
     # A graph's own ops are mostly the casts for its layers.
-    inner = [path for path in layers if path in found and not keras_private.is_graph(layers[path])]
+    inner = [path for path in layers if path in found and not is_graph(layers[path])]
     return inner or sorted(found)
 
 
@@ -104,5 +110,5 @@ def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[k
 
 def _has_16_bit_penalty(layer: keras.Layer) -> bool:
     penalties = [(layer.activity_regularizer, layer.compute_dtype)]
-    penalties += [(w.regularizer, w.dtype) for w in keras_private.own_weights(layer) if w.trainable]
+    penalties += [(w.regularizer, w.dtype) for w in own_weights(layer) if w.trainable]
     return any(is_plain_regularizer(r) and formats.is_16_bit(dtype) for r, dtype in penalties)

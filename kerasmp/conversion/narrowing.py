@@ -3,21 +3,27 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import backend, inspector
-from kerasmp.backend.interface import Tensor, Variable
-from kerasmp.conversion import calls, layer_paths, lint
-from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.batches import Batch
-from kerasmp.conversion.dataflow import Flow, Probe
-from kerasmp.conversion.sandbox import Sandbox
-from kerasmp.conversion.stand_ins import StandIns
-from kerasmp.conversion.storage import Dtypes
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import (
+    is_autocast,
+    own_parameters,
+    own_weights,
+)
+from kerasmp._internal.keras_private.variables import watching_variable
+from kerasmp.backend import Tensor, Variable, backend, inspector
+from kerasmp.conversion import lint
+from kerasmp.conversion.layer_plan import LayerPlan, LayerSetting
+from kerasmp.conversion.weight_storage import Dtypes
+from kerasmp.tracing import calls, layer_paths
+from kerasmp.tracing.batches import Batch
+from kerasmp.tracing.dataflow import Flow, Probe
+from kerasmp.tracing.sandbox import Sandbox
+from kerasmp.tracing.stand_ins import StandIns
 
 
 def tied_embeddings(layers: layer_paths.Layers, flow: Flow, *, frozen_only: bool) -> set[str]:
@@ -31,15 +37,15 @@ def tied_embeddings(layers: layer_paths.Layers, flow: Flow, *, frozen_only: bool
     }
 
 
-def choose(assignment: Assignment, probes: Iterable[Probe], *, frozen_only: bool) -> Dtypes:
-    """The weights that Keras casts anyway, and that nothing but an optimizer writes."""
-    layers, dtypes, refused = assignment.layers, dict[int, tuple[Variable, str]](), set[int]()
-    tables = set[int]()
-    for path, layer in layers.items():
-        parameters = set(map(id, keras_private.own_parameters(layer)))
-        for weight in keras_private.own_weights(layer):
+def choose(layers: layer_paths.Layers, probes: Iterable[Probe], *, frozen_only: bool) -> Dtypes:
+    """The weights that Keras casts anyway, and that nothing but an optimizer writes, under the
+    plan that the layers have now."""
+    dtypes, refused, tables = dict[int, tuple[Variable, str]](), set[int](), set[int]()
+    for layer in layers.values():
+        parameters = set(map(id, own_parameters(layer)))
+        for weight in own_weights(layer):
             dtypes[id(weight)] = weight, layer.compute_dtype
-            is_cast = assignment.is_narrow(path) and keras_private.is_autocast(weight)
+            is_cast = formats.is_16_bit(layer.compute_dtype) and is_autocast(weight)
             is_plain = weight.dtype == "float32" and id(weight) in parameters
             if not (is_cast and is_plain) or _needs_float32(weight, frozen_only):
                 refused.add(id(weight))
@@ -54,6 +60,12 @@ def choose(assignment: Assignment, probes: Iterable[Probe], *, frozen_only: bool
     watched = [weight for key, (weight, _) in dtypes.items() if key not in refused]
     _watch_weights(probes, layers, watched, on_read, lambda weight: refused.add(id(weight)))
     return [pair for key, pair in dtypes.items() if key not in refused]
+
+
+def still_fitting(layers: layer_paths.Layers, stored: Mapping[int, str]) -> Dtypes:
+    """Of the weights with these ids and dtypes, those whose layers compute in that dtype now."""
+    pairs = ((w, layer.compute_dtype) for layer in layers.values() for w in own_weights(layer))
+    return [(weight, dtype) for weight, dtype in pairs if stored.get(id(weight)) == dtype]
 
 
 def written_by_step(sandbox: Sandbox, batch: Batch, weights: list[Variable]) -> set[int]:
@@ -73,21 +85,25 @@ def _checksum(weight: Variable) -> int:
     return zlib.crc32(inspector.as_numpy(backend.read(weight)).tobytes())
 
 
-def make_pure(assignment: Assignment) -> None:
-    """Gives the pure policy to each 16-bit layer that has no float32 weight left to cast."""
-    mixed = {
-        id(layer)
-        for path, layer in assignment.layers.items()
-        if assignment.is_narrow(path)
-        and any(weight.dtype == "float32" for weight in keras_private.own_weights(layer))
+def pure(layers: layer_paths.Layers, plan: LayerPlan) -> LayerPlan:
+    """With the pure policy in each 16-bit layer that has no float32 weight left to cast."""
+    mixed = {p for p, own in plan.settings.items() if plan.is_narrow(p) and "float32" in own.stored}
+    casting = {
+        id(layers[path])
+        for path in mixed
+        for weight, dtype in zip(
+            own_parameters(layers[path]), plan.settings[path].stored, strict=False
+        )
+        if dtype == "float32" and is_autocast(weight)
     }
-    for path, layer in assignment.layers.items():
+
+    def change(path: str, own: LayerSetting) -> LayerSetting:
         # A parent may read its children's weights itself.
-        inside = [part for part in layer_paths.of(layer).values() if id(part) in mixed]
-        weights = [weight for part in inside for weight in keras_private.own_parameters(part)]
-        casts = any(w.dtype == "float32" and keras_private.is_autocast(w) for w in weights)
-        if assignment.is_narrow(path) and id(layer) not in mixed and not casts:
-            keras_private.set_policy(layer, keras.DTypePolicy(layer.compute_dtype))
+        casts = not casting.isdisjoint(map(id, layer_paths.of(layers[path]).values()))
+        stays = casts or path in mixed or not plan.is_narrow(path)
+        return own if stays else own.under(own.policy.compute_dtype, own.reason)
+
+    return plan.changing(change)
 
 
 def _needs_float32(weight: Variable, frozen_only: bool) -> bool:
@@ -128,7 +144,7 @@ def _watch_weights(
         with calls.hooked(layers, on_call, lambda *_: None), contextlib.ExitStack() as stack:
             for weight in weights:
                 hooks = functools.partial(read, weight), functools.partial(on_write, weight)
-                stack.enter_context(keras_private.watching_variable(weight, *hooks))
+                stack.enter_context(watching_variable(weight, *hooks))
             yield
 
     for probe in probes:

@@ -11,14 +11,15 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import layer_paths
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import is_saved_by_config
+from kerasmp.tracing import layer_paths
 
 
 def prepare(layer: keras.Layer) -> None:
     if isinstance(vars(layer).get("get_config"), _ConfigWithoutPolicy):
         del vars(layer)["get_config"]
-    rebuilt = layer_paths.children(layer) and not keras_private.is_saved_by_config(layer)
+    rebuilt = layer_paths.children(layer) and not is_saved_by_config(layer)
     if rebuilt and formats.is_16_bit(layer.compute_dtype) and not _comes_back(layer):
         vars(layer)["get_config"] = _ConfigWithoutPolicy(layer)
 
@@ -31,7 +32,7 @@ class _ConfigWithoutPolicy:
 
     def __call__(self) -> dict[str, Any]:
         config = type(self._layer).get_config(self._layer)
-        if self._layer.dtype_policy is self._policy:  # Otherwise the user has set it since.
+        if self._layer.dtype_policy == self._policy:  # Otherwise the user has set it since.
             config.pop("dtype", None)
         return config
 

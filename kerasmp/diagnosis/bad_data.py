@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 from kerasmp.backend import inspector
-from kerasmp.conversion import calls
-from kerasmp.conversion.batches import Batch
 from kerasmp.diagnosis.findings import Finding
+from kerasmp.tracing import calls
+from kerasmp.tracing.batches import Batch
 
 
 def suspects(batch: Batch) -> list[int]:

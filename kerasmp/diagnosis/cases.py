@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal import keras_private
-from kerasmp.conversion.batches import Batch
-from kerasmp.conversion.dataflow import Flow
-from kerasmp.conversion.sandbox import Sandbox
+from kerasmp._internal.patching import has_own
 from kerasmp.diagnosis.findings import raises
-from kerasmp.diagnosis.runs import Case
+from kerasmp.diagnosis.recording.runs import Case
+from kerasmp.tracing.batches import Batch
+from kerasmp.tracing.dataflow import Flow
+from kerasmp.tracing.sandbox import Sandbox
 
 
 def choose(
@@ -24,7 +24,7 @@ def choose(
         training = inference._replace(training=True, has_step=True, needs_step=True)
         error, can_call = _error(run, training), _error(run, inference) is None
         if error is None:
-            if keras_private.has_own(model, "test_step"):
+            if has_own(model, "test_step"):
                 notes.append("The model's own `test_step` was not run.")
             return [inference if can_call else training._replace(training=False), training], notes
         if not can_call:
@@ -33,8 +33,8 @@ def choose(
         sandbox.use_default_step()
 
     has_loss = sandbox.has_loss
-    has_own = keras_private.has_own(model, "compute_loss") or any(flow.losses.values())
-    with_loss = batch.y is not None if has_loss else has_own and isinstance(model, keras.Model)
+    adds_loss = has_own(model, "compute_loss") or any(flow.losses.values())
+    with_loss = batch.y is not None if has_loss else adds_loss and isinstance(model, keras.Model)
     inference = inference._replace(with_loss=with_loss)
     if with_loss and not has_loss and (error := _error(run, inference)):
         notes.append(f"Gradients were not examined: for the loss, {raises(error)}")

@@ -6,11 +6,13 @@ from typing import Any
 import keras
 
 from kerasmp._internal import validation
-from kerasmp.conversion.batches import Batches
-from kerasmp.conversion.convert import built_sandbox, require_model, resolved
-from kerasmp.diagnosis.examination import examining
+from kerasmp._internal.progress import progress_line
+from kerasmp.diagnosis.examination import examine
 from kerasmp.diagnosis.report import Report
-from kerasmp.policy import Policy
+from kerasmp.policy import Policy, resolved
+from kerasmp.tracing.batches import Batches
+from kerasmp.tracing.layer_paths import require_model
+from kerasmp.tracing.sandbox import built_sandbox
 
 
 def diagnose(
@@ -71,5 +73,12 @@ def diagnose(
         raise ValueError("`loss` needs targets. Pass `y`, or a dataset that yields `(x, y)` pairs.")
     if loss is not None and not isinstance(model, keras.Model):
         raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
-    with examining(built_sandbox(model, data.first, loss), policy.name, data.first) as examination:
-        return examination.report(data, data.most, data.length)
+    sandbox = built_sandbox(model, data.first, loss)
+    with progress_line("diagnose") as show:
+        report = examine(sandbox, policy.name, data.first, data, compiles=True, show=show).report
+    if report.batches == data.most != data.length:
+        rest = "the data may have more" if data.length is None else f"it has {data.length}"
+        report.notes.append(
+            f"It stopped after {report.batches} batches, and {rest}: see `max_batches`."
+        )
+    return report

@@ -2,27 +2,26 @@
 
 import dataclasses
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import lint, mending, plan
-from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.dataflow import Flow
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import is_graph
+from kerasmp.conversion import dtype_mismatches, float32_rules, lint
 from kerasmp.diagnosis import findings
-from kerasmp.diagnosis.comparator import RunComparator
 from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.runs import Run, Runner, ScaleOf
+from kerasmp.diagnosis.recording.runs import Run, Runner, ScaleOf
+from kerasmp.diagnosis.run_differences import PairedRun
+from kerasmp.tracing.dataflow import Flow
 
 
 class ExistingPolicy:
-    """Notes the policies that a model came with, so it must be made before they are changed."""
+    """It must be made while the layers have their own plan."""
 
-    def __init__(self, assignment: Assignment, format: formats.Format, runner: Runner) -> None:
-        self._assignment = assignment
-        self._format = format
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        layers = assignment.layers
+        self._format = format = runner.format
+        layers = runner.layers
         self.narrow = {p for p, layer in layers.items() if layer.compute_dtype == format.name}
         self.has_policy = bool(self.narrow) and formats.is_16_bit(format.name)
-        flow = lint.flow_if_mixed(assignment.model) if self.has_policy else Flow()
+        flow = lint.flow_if_mixed(runner.sandbox.model) if self.has_policy else Flow()
         self._softmax = lint.narrow_probabilities(layers, flow)
         self._penalised = [
             path
@@ -35,24 +34,25 @@ class ExistingPolicy:
         """The float32 layers that a `convert` without a list would not keep."""
         if not self.has_policy:
             return set()
-        layers = self._assignment.layers
+        layers = self._runner.layers
         wide = {path for path, layer in layers.items() if layer.compute_dtype in formats.FORMATS}
-        wide -= self.narrow | set(plan.float32_layers(layers, flow, (), self._assignment.tied))
-        return {path for path in wide if not keras_private.is_graph(layers[path])}
+        wide -= self.narrow | set(
+            float32_rules.float32_layers(layers, flow, (), self._runner.own.tied)
+        )
+        return {path for path in wide if not is_graph(layers[path])}
 
     def examine(
-        self, comparator: RunComparator, flow: Flow, scale_of: ScaleOf
+        self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
     ) -> tuple[list[Finding], Run | None]:
         """The findings, and the run as it stands, if it has the policy and can be run."""
-        case, found = comparator.case, self._without_a_run(comparator, flow)
+        case, found = pair.case, self._without_a_run(pair, flow)
         if self._raises or not self.has_policy or any(f.kind == "regularizer" for f in found):
             return found, None
-        self._assignment.undo()
         try:
-            run = self._runner.run(case, scale_of)
-            failures = self._mend(comparator, flow, scale_of) if self._runner.has_remat else []
+            run = self._runner.run(case, self._runner.own, scale_of)
+            failures = self._mend(pair, flow, scale_of) if self._runner.has_remat else []
         except Exception:
-            if not (failures := self._mend(comparator, flow, scale_of)):
+            if not (failures := self._mend(pair, flow, scale_of)):
                 raise
         if failures:
             self._raises = True
@@ -61,8 +61,8 @@ class ExistingPolicy:
             found.append(findings.narrow_loss(run.narrow_loss_op))
         fault = None
         # A dynamic scaler would lower its scale; the search for a cure tries that.
-        if comparator.distance(run, whole_step=not run.first_bad_gradient or run.scale <= 1) > 1:
-            fault = comparator.fault(run).finding
+        if pair.distance(run, whole_step=not run.first_bad_gradient or run.scale <= 1) > 1:
+            fault = pair.fault(run).finding
         is_vague = fault is not None and fault.kind in ("precision_loss", "gradient_error")
         if self._softmax:
             advice = lint.probability_advice(self._softmax)
@@ -73,20 +73,21 @@ class ExistingPolicy:
         return found, run
 
     def _mend(
-        self, comparator: RunComparator, flow: Flow, scale_of: ScaleOf
-    ) -> list[mending.Failure]:
-        return mending.mend(self._assignment, flow, [self._runner.probe(comparator.case, scale_of)])
+        self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
+    ) -> list[dtype_mismatches.Failure]:
+        runner = self._runner
+        return dtype_mismatches.mend(
+            runner.layers, runner.own, flow, [runner.probe(pair.case, scale_of)]
+        )[1]
 
-    def _without_a_run(self, comparator: RunComparator, flow: Flow) -> list[Finding]:
-        layers = self._assignment.layers
+    def _without_a_run(self, pair: PairedRun, flow: Flow) -> list[Finding]:
+        layers = self._runner.layers
         carriers = [
             path
-            for path in plan.id_carriers(layers, flow)
-            if (
-                path in self.narrow if self.has_policy else not keras_private.is_graph(layers[path])
-            )
+            for path in float32_rules.id_carriers(layers, flow)
+            if (path in self.narrow if self.has_policy else not is_graph(layers[path]))
         ]
-        batch = comparator.case.batch
+        batch = pair.case.batch
         ids = findings.rounded_ids(batch, carriers, self._format, blocking=self.has_policy)
         found = [ids] if ids else []
         for path in self._penalised:

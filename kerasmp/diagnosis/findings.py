@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 import keras
 import numpy as np
 
-from kerasmp._internal import formats, keras_private, validation
+from kerasmp._internal import formats, validation
+from kerasmp._internal.validation import plain_message
 from kerasmp.backend import inspector
-from kerasmp.conversion import calls
-from kerasmp.conversion.batches import Batch
-from kerasmp.conversion.mending import Failure
-from kerasmp.diagnosis.range_watcher import LOSS, Event
-from kerasmp.diagnosis.runs import Run
+from kerasmp.conversion.dtype_mismatches import Failure
+from kerasmp.diagnosis.recording.range_watcher import LOSS, Event
+from kerasmp.diagnosis.recording.runs import Run
+from kerasmp.tracing import calls
+from kerasmp.tracing.batches import Batch
 
 _ERRORS = "dtype_error", "regularizer"
 _SINGULAR_AT_ZERO = ("Rsqrt", "RealDiv", "Reciprocal", "Log")
@@ -50,6 +51,7 @@ class FindingList:
     """One finding for each kind and layer, with the batch that was current when it first came."""
 
     def __init__(self) -> None:
+        self.first_nonfinite: str | None = None  # The first layer that gave Inf or NaN.
         self._found: dict[tuple[str, str | None], Finding] = {}
         self._batch: int | None = None
         self._rows: Sequence[int] | None = None
@@ -72,6 +74,9 @@ class FindingList:
     def has_error(self) -> bool:
         """Whether the model raises under the policy."""
         return any(f.blocking and f.kind in _ERRORS for f in self._found.values())
+
+    def note_nonfinite(self, layer: str | None) -> None:
+        self.first_nonfinite = self.first_nonfinite or layer
 
     def move_to(self, batch: int | None, rows: Sequence[int] | None = None) -> None:
         """`rows` are those of the user's batch that are examined, if not all."""
@@ -175,7 +180,7 @@ def metric_error(name: str, found: float, expected: float) -> Finding:
 
 
 def raises(error: Exception) -> str:
-    first_line = keras_private.plain_message(error).partition("\n")[0].rstrip(".")
+    first_line = plain_message(error).partition("\n")[0].rstrip(".")
     return f"it raises {type(error).__name__}: {textwrap.shorten(first_line, 240)}."
 
 

@@ -10,14 +10,15 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.conversion import convert, mending, plan
-from kerasmp.conversion.assignment import Assignment
-from kerasmp.conversion.probes import Survey
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import casts_inputs, is_graph, own_weights
+from kerasmp.conversion import dtype_mismatches, planner
+from kerasmp.conversion.layer_plan import LayerPlan
 from kerasmp.diagnosis import findings
-from kerasmp.diagnosis.comparator import Fault, RunComparator
 from kerasmp.diagnosis.findings import FindingList
-from kerasmp.diagnosis.runs import Case, Run, Runner, ScaleOf
+from kerasmp.diagnosis.recording.runs import Case, Run, Runner, ScaleOf
+from kerasmp.diagnosis.run_differences import Fault, PairedRun
+from kerasmp.tracing.probes import Survey
 
 T = TypeVar("T")
 
@@ -26,95 +27,92 @@ class Float32Search:
     """Grows `keep` until a case's runs are close to float32, and gives back what is not needed.
 
     Attributes:
-        wide: All the layers that were float32 in the last run: `keep`, and `convert`'s own choice.
+        keep: The cure so far, as `convert` takes it.
+        failed: Whether a fault has turned up that no choice of float32 layers cures.
     """
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        survey: Survey,
-        policy: str,
-        runner: Runner,
-        found: FindingList,
-    ) -> None:
+    def __init__(self, runner: Runner, survey: Survey, policy: str, found: FindingList) -> None:
         self.policy = policy
         self.keep: set[str] = set()
-        self.wide: set[str] = set()
         self.failed = False
-        self._assignment = assignment
-        self._layers = assignment.layers
+        self._layers = runner.layers
         self._survey = survey
         self._runner = runner
         self._found = found
         self._certain: set[str] = set()  # They hold activations that float32 shows to be too large.
         self._guess_size = 1
-        self._failures: dict[str, tuple[mending.Failure, int]] = {}  # With the case's number.
-        self._mended: dict[frozenset[str], plan.Reasons] = {}
-        self._always_mended: plan.Reasons = {}  # They fail whatever the other layers' policies.
+        self._failures: dict[
+            str, tuple[dtype_mismatches.Failure, int]
+        ] = {}  # With the case's number.
+        self._plans: dict[frozenset[str], LayerPlan] = {}  # By their `keep`.
+        # They fail whatever the other layers' policies.
+        self._always_mended: dict[str, str] = {}
+
+    @property
+    def wide(self) -> set[str]:
+        """All the layers that are float32 with the cure: `keep`, and `convert`'s own choice."""
+        return set(self.plan_with(self.keep).reasons)
 
     def for_policy(self, policy: str) -> "Float32Search":
-        return Float32Search(self._assignment, self._survey, policy, self._runner, FindingList())
+        return Float32Search(self._runner, self._survey, policy, FindingList())
 
-    def assign(self, keep: set[str] | None = None) -> None:
-        """Gives the layers the policies that `convert` would, as far as they are known yet."""
-        keep = self.keep if keep is None else keep
-        self._assignment.set_mixed(self.policy, self._survey.flow, keep)
-        self._assignment.keep_in_float32(
-            self._always_mended | self._mended.get(frozenset(keep), {})
-        )
-        self.wide = set(self._assignment.reasons)
+    def plan_with(self, keep: set[str]) -> LayerPlan:
+        """The plan that `convert` would make, as far as that is known yet."""
+        if (key := frozenset(keep)) not in self._plans:
+            self._plans[key] = planner.by_rules(
+                self._layers, self._runner.own, self.policy, self._survey.flow, keep
+            )
+        return self._plans[key].keeping(self._always_mended)
 
     def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
         keep = self.keep if keep is None else keep
-        self.assign(keep)
+        plan = self.plan_with(keep)
         with contextlib.suppress(Exception):  # If it is not the policy's, it is raised again below.
-            run = self._runner.run(case, scale_of)
+            run = self._runner.run(case, plan, scale_of)
             if not (run.adds_narrow_loss or self._runner.has_remat):
                 return run
         probe = self._runner.probe(case, scale_of)
-        for failure in mending.mend(self._assignment, self._survey.flow, [probe]):
+        plan, failures = dtype_mismatches.mend(self._layers, plan, self._survey.flow, [probe])
+        for failure in failures:
             self._failures.setdefault(failure.path, (failure, case.seed))
             if not keep and (failure.moved == [failure.path] or failure.cause == "remat"):
                 self._always_mended |= dict.fromkeys(failure.moved, "needs float32")
-        self._mended[frozenset(keep)] = dict(self._assignment.reasons)
-        self.wide = set(self._assignment.reasons)
-        return self._runner.run(case, scale_of)
+        self._plans[frozenset(keep)] = plan
+        return self._runner.run(case, plan, scale_of)
 
-    def treat(self, comparator: RunComparator, run: Run, scale_of: ScaleOf | None) -> None:
+    def cure(self, pair: PairedRun, run: Run, scale_of: ScaleOf | None) -> None:
         """Cures a run that is not close: its whole step, or without `scale_of` its forward pass."""
 
         def distance(run: Run) -> float:
-            return comparator.distance(run, whole_step=scale_of is not None)
+            return pair.distance(run, whole_step=scale_of is not None)
 
         before, self._guess_size, faults = set(self.keep), 1, collections.Counter[str]()
         while distance(run) > 1:
-            fault = comparator.fault(run)
+            fault = pair.fault(run)
             self._found.add(fault.finding)
-            attempts = map(self._still_narrow, self._attempts(fault, comparator.reference))
+            attempts = map(self._still_narrow, self._attempts(fault, pair.reference))
             if not (new := next(filter(None, attempts), None)):
                 self.failed = True
                 return
             # A kind of fault that comes back at the next layer may do so at each: double the pace.
             ahead = 2 ** faults[fault.finding.kind] // 2
             faults[fault.finding.kind] += 1
-            self.keep |= new
+            self.keep |= set(new)
             self.keep |= set(
-                self._narrow_near(fault, comparator.reference, onward=True)[: ahead * (ahead > 1)]
+                self._narrow_near(fault, pair.reference, onward=True)[: ahead * (ahead > 1)]
             )
-            run = self.run(comparator.case, scale_of)
+            run = self.run(pair.case, scale_of)
         allowed = min(1.0, max(0.25, 1.5 * distance(run)))
         self._prune(
             self.keep - before,
-            lambda keep: distance(self.run(comparator.case, scale_of, keep)) <= allowed,
+            lambda keep: distance(self.run(pair.case, scale_of, keep)) <= allowed,
         )
         self._round_up()
-        self.assign()
 
     def keep_what_it_takes(self, works: Callable[[set[str]], bool]) -> list[str]:
         """For a fault whose place no run shows. `works` must hold with all layers kept. It halves
         the classes of layers, and then the layers of those classes. Returns what it has added."""
-        self.assign()
-        narrow = [path for path in self._layers if self._still_narrow([path])]
+        narrow = self._still_narrow(self._layers)
         by_class = collections.defaultdict(list)
         for path in narrow:
             by_class[type(self._layers[path])].append(path)
@@ -126,7 +124,6 @@ class Float32Search:
                 paths = _needed(half, lambda some: works(self.keep | set(some)))
                 break
         self.keep |= set(paths)
-        self.assign()
         return paths
 
     def finish(self, case: Case, scale_of: ScaleOf) -> None:
@@ -134,8 +131,10 @@ class Float32Search:
         if not self._failures:
             return
         self.run(case, scale_of)
-        convert.set_mixed(self._assignment, self.policy, self._survey, self.keep)
-        unseen = self.wide - set(self._assignment.reasons)
+        as_converted = planner.mended(
+            self._layers, self._runner.own, self.policy, self._survey, self.keep
+        )
+        unseen = self.wide - set(as_converted.reasons)
         self.keep |= unseen
         format = formats.of_policy(self.policy)
         for path, (failure, batch) in self._failures.items():
@@ -147,7 +146,7 @@ class Float32Search:
 
     def narrow_share(self) -> tuple[int, int]:
         """How many of the layers with weights compute in 16 bits, and how many there are."""
-        weighted = {p for p, layer in self._layers.items() if keras_private.own_weights(layer)}
+        weighted = {p for p, layer in self._layers.items() if own_weights(layer)}
         return len(weighted - self.wide - self.keep), len(weighted)
 
     def _prune(self, new: set[str], is_close: Callable[[set[str]], bool]) -> None:
@@ -219,20 +218,18 @@ class Float32Search:
         place = order.index(fault.path) if fault.path in order else len(order)
         earlier, later = order[:place][::-1], order[place:]
         nearest = later + earlier if fault.is_backward != onward else earlier + later
-        return [path for path in dict.fromkeys(nearest) if self._still_narrow([path])]
+        return self._still_narrow(nearest)
 
-    def _still_narrow(self, found: Iterable[str]) -> set[str]:
+    def _still_narrow(self, found: Iterable[str]) -> list[str]:
         """Those of the paths that are layers in 16 bits, and whose policy makes a difference."""
-        layers = {p: self._layers[p] for p in found if p in self._layers and p not in self.keep}
-        return {
-            path
-            for path, layer in layers.items()
-            if path not in self.wide
-            and (keras_private.casts_inputs(layer) or not keras_private.is_graph(layer))
-        }
+        wide = self.wide | self.keep
+        layers = {p: self._layers[p] for p in found if p in self._layers and p not in wide}
+        return [
+            path for path, layer in layers.items() if casts_inputs(layer) or not is_graph(layer)
+        ]
 
     def _size(self, group: list[str]) -> int:
-        weights = [w for path in group for w in keras_private.own_weights(self._layers[path])]
+        weights = [w for path in group for w in own_weights(self._layers[path])]
         return sum(math.prod(weight.shape) for weight in weights)
 
 

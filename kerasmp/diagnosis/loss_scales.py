@@ -7,11 +7,11 @@ import keras
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats
-from kerasmp.conversion import wrapping
+from kerasmp.conversion import model_optimizers
 from kerasmp.diagnosis import findings
 from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.runs import Run
-from kerasmp.diagnosis.statistics import LayerStatistics
+from kerasmp.diagnosis.recording.runs import Run
+from kerasmp.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.scalers.rules import MAX_SCALE, MIN_SCALE
 
 _HEADROOM = 8  # Between the largest scaled gradient seen and the format's largest number.
@@ -24,12 +24,12 @@ class LossScales:
         self.recommended: float | None = None  # None while no step has called `scale_loss`.
         self._format = format
         self._is_compiled = getattr(model, "compiled", False)
-        self._replaced = wrapping.replaced_under_float16(model)
+        self._replaced = model_optimizers.replaced_under_float16(model)
         self._peaks: dict[str, float] = {}
         self._ceiling = MAX_SCALE if format is formats.FLOAT16 else 1.0
 
     def as_it_is(self, optimizer: Optimizer) -> float:
-        fixed = wrapping.fixed_scale(optimizer) if self._is_compiled else None
+        fixed = model_optimizers.fixed_scale(optimizer) if self._is_compiled else None
         return fixed or self.recommended or 1.0
 
     def converted(self, optimizer: Optimizer) -> float:

@@ -7,14 +7,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend, inspector
-from kerasmp.backend.interface import Variable
-from kerasmp.conversion import layer_paths, storage, wrapping
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.layers import own_parameters, own_weights
+from kerasmp.backend import Variable, backend, inspector
+from kerasmp.conversion import model_optimizers, weight_storage
 from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.runs import WeightGradient
+from kerasmp.diagnosis.recording.runs import WeightGradient
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.optimizers.unwrapping import inner_of
+from kerasmp.tracing import layer_paths
 
 _SAMPLE = 2**16
 _NOTICEABLE, _MOST = 0.1, 0.5
@@ -26,11 +27,13 @@ class LostUpdates:
     def __init__(self, model: keras.Layer, layers: layer_paths.Layers) -> None:
         self._layers = layers
         # A stock one is the one to look at, if there is any.
-        stepping = wrapping.stepping_optimizers(model)
+        stepping = model_optimizers.stepping_optimizers(model)
         self._optimizer: Any = min(
             stepping, key=lambda o: isinstance(o, LossScaleOptimizer), default=None
         )
-        self._stored = {id(weight): weight.dtype for weight in storage.narrow_weights(layers)}
+        self._stored = {
+            id(weight): weight.dtype for weight in weight_storage.narrow_weights(layers)
+        }
 
     def of_weights(self, gradients: Iterable[WeightGradient]) -> list[Finding]:
         """Those of 16-bit weights under an optimizer that rounds to nearest."""
@@ -78,9 +81,7 @@ class LostUpdates:
     def of_written(self, written_by_step: Callable[[list[Variable]], set[int]]) -> list[Finding]:
         """Those of 16-bit weights that a model's own step writes, such as a moving average."""
         weights = [
-            w
-            for p, w, _ in self._narrow()
-            if any(w is v for v in keras_private.own_parameters(self._layers[p]))
+            w for p, w, _ in self._narrow() if any(w is v for v in own_parameters(self._layers[p]))
         ]
         written = written_by_step(weights) if weights else set()
         found = list(dict.fromkeys(p for p, weight, _ in self._narrow() if id(weight) in written))
@@ -109,7 +110,7 @@ class LostUpdates:
 
     def _narrow(self) -> Iterator[tuple[str, Variable, str]]:
         for path, layer in self._layers.items():
-            for weight in keras_private.own_weights(layer):
+            for weight in own_weights(layer):
                 if id(weight) in self._stored:
                     yield path, weight, self._stored[id(weight)]
 
@@ -129,7 +130,7 @@ class LostUpdates:
         """The relative error of its change, and whether that is still to come."""
         if not getattr(layer, "lora_enabled", False):
             return 0.0, False
-        base, *others = keras_private.own_weights(layer)
+        base, *others = own_weights(layer)
         a, b = (_matrix(weight) for weight in others if weight.name.startswith("lora_"))
         if is_new := not b.any():
             b = np.resize(np.array([1, -1, -1], "float32"), b.shape) * self._update_size(None)

@@ -112,7 +112,7 @@ def _cure(report: Plain) -> list[str]:
 
 
 def _remarks(report: Plain) -> list[str]:
-    remarks = list(report["notes"])
+    remarks = list(filter(None, [report["evidence"], *report["notes"]]))
     if report["loss_scale"] is not None:
         remarks.append(f"Recommended loss scale: 2**{math.log2(report['loss_scale']):.0f}.")
     return remarks

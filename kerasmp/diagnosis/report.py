@@ -5,7 +5,7 @@ from typing import Any, final
 
 from kerasmp.diagnosis import render
 from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.statistics import LayerStatistics
+from kerasmp.diagnosis.recording.statistics import LayerStatistics
 
 
 @final
@@ -26,6 +26,7 @@ class Report:
         cure: The `convert` call that is recommended, as source code; empty if none is.
         needs_convert: Whether the model does not have the policy yet, so that the verdict is on the
             model as `convert` would leave it.
+        evidence: If it is `ok`: the loss's error, and the layer with the least headroom, in words.
 
     >>> import keras, kerasmp
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -44,6 +45,7 @@ class Report:
     batches: int = 0
     cure: str = ""
     needs_convert: bool = False
+    evidence: str = ""
 
     @property
     def ok(self) -> bool:

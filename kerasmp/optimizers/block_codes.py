@@ -12,8 +12,7 @@ import math
 
 from keras import ops
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend
 from kerasmp.step import rounding
 
 BLOCK = 128

@@ -7,13 +7,14 @@ from typing import Any, final
 import keras
 from keras import ops
 
-from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.optimizers import slot_name, slots_of
+from kerasmp._internal.keras_private.variables import layout_of
+from kerasmp.backend import Tensor, backend
 from kerasmp.optimizers import block_codes, packing
-from kerasmp.step import sliced_rules
-from kerasmp.step.sliced_rules import AdamSettings
-from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
+from kerasmp.step.update import rules
+from kerasmp.step.update.rules import AdamSettings
+from kerasmp.step.update.sliced import Pass, Piece, SlicedUpdate
 
 # Smaller variables, such as biases and norms, are little of the memory and much of the risk.
 _PACKED_FROM_SIZE = 8192
@@ -102,34 +103,34 @@ class CompactAdam(keras.optimizers.Adam):
         if name not in ("momentum", "velocity", "velocity_hat"):
             return super().add_variable_from_reference(reference_variable, name, initializer)
         shape, dtype = tuple(reference_variable.shape), "float32"
-        sharding = keras_private.layout_of(reference_variable)
+        sharding = layout_of(reference_variable)
         if math.prod(shape) >= _PACKED_FROM_SIZE:
             if self._bits == 8 and name == "velocity":  # The first slot has both moments' codes.
                 blocks = math.ceil(math.prod(shape) / block_codes.BLOCK)
                 name, shape, sharding = "block_scales", (blocks, block_codes.SCALES), {}
             else:
                 name, dtype = f"packed_{name}", "float16"
-        label = keras_private.slot_name(reference_variable, name)
+        label = slot_name(reference_variable, name)
         # Past the object's own method, which `master_weights=False` has turn float16 to float32.
         return super().add_variable(shape, dtype=dtype, name=label, **sharding)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        slots = keras_private.slots_of(self, variable)
-        sliced_rules.update_step(_rule, self, gradient, variable, slots, learning_rate)
+        slots = slots_of(self, variable)
+        rules.update_step(_rule, self, gradient, variable, slots, learning_rate)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({} if self._bits == 16 else {"bits": self._bits})
+        return super().get_config() | {"bits": self._bits}
 
 
-def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> sliced_rules.Rule:
+def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> rules.Rule:
     # With an epsilon of 0, an element that has had no gradient yet would be 0 / 0.
     epsilon = optimizer.epsilon + formats.FLOAT32.smallest_normal
     settings = AdamSettings.of(optimizer, rate, step, epsilon)
 
     def rule(update: SlicedUpdate, variable: Any) -> None:
-        slots = keras_private.slots_of(optimizer, variable)
+        slots = slots_of(optimizer, variable)
         if slots[0].dtype == "float32":
-            update.subtract(Pass(sliced_rules.adam_pass, settings, slots))
+            update.subtract(Pass(rules.adam_pass, settings, slots))
         else:
             function, unit = (
                 (_in_8_bits, block_codes.BLOCK) if optimizer.bits == 8 else (_in_16_bits, 1)
@@ -142,7 +143,7 @@ def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> sliced_rules.Ru
 def _in_16_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
     m, *roots = piece.slots
     slots = [packing.unpack(m, signed=True), *map(_unpacked_square, roots)]
-    change, (m, *squares) = sliced_rules.adam_pass(piece._replace(slots=slots), settings)
+    change, (m, *squares) = rules.adam_pass(piece._replace(slots=slots), settings)
     roots = [_packed_root(square, piece) for square in squares]
     return change, [packing.pack(m, piece.noise(), signed=True), *roots]
 
@@ -169,7 +170,7 @@ def _moved(
     m, v = block_codes.unpack(block_codes.in_blocks(codes), scales)
     m *= v + settings.epsilon
     v *= v
-    m, v = sliced_rules.moments(grad, grad * grad, m, v, settings)
+    m, v = rules.moments(grad, grad * grad, m, v, settings)
     root = backend.clip(ops.sqrt(v), 0, _LARGEST_ROOT)
     m /= root + settings.epsilon
     return backend.clip(m, -_LARGEST_DIRECTION, _LARGEST_DIRECTION), root
@@ -183,4 +184,4 @@ def _packed_root(square: Tensor, piece: Piece) -> Tensor:
     return packing.pack(ops.sqrt(square), ops.right_shift(piece.noise(), 16), signed=False)
 
 
-sliced_rules.register(CompactAdam, _rule)
+rules.register(CompactAdam, _rule)

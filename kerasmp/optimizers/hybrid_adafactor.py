@@ -7,11 +7,13 @@ from typing import Any, final
 import keras
 from keras import ops
 
-from kerasmp._internal import keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
-from kerasmp.step import forms, sliced_rules
-from kerasmp.step.sliced_update import Pass, Piece, SlicedUpdate
+from kerasmp._internal import validation
+from kerasmp._internal.keras_private.optimizers import slot_index, slot_name
+from kerasmp._internal.keras_private.variables import layout_of
+from kerasmp.backend import Tensor, backend
+from kerasmp.step import forms
+from kerasmp.step.update import rules
+from kerasmp.step.update.sliced import Pass, Piece, SlicedUpdate
 
 # Billions of its squares still sum in float32. An Inf in one row's moment would spoil all rows.
 _LARGEST_GRADIENT = 2.0**48
@@ -74,10 +76,10 @@ class HybridAdafactor(keras.optimizers.Optimizer):
         for variable in variables:
             shape = tuple(variable.shape)
             shapes = {"momentum": shape, "velocity": shape}
-            options = keras_private.layout_of(variable)
+            options = layout_of(variable)
             if len(shape) >= 2:  # These are too small to be worth sharding.
                 shapes, options = {"rows": (math.prod(shape[:-1]),), "columns": shape[-1:]}, {}
-            names = [keras_private.slot_name(variable, name) for name in shapes]
+            names = [slot_name(variable, name) for name in shapes]
             self._slots.append(
                 [
                     self.add_variable(size, dtype="float32", name=name, **options)
@@ -86,19 +88,17 @@ class HybridAdafactor(keras.optimizers.Optimizer):
             )
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        slots = self._slots[keras_private.slot_index(self, variable)]
-        sliced_rules.update_step(
-            HybridAdafactor._rule, self, gradient, variable, slots, learning_rate
-        )
+        slots = self._slots[slot_index(self, variable)]
+        rules.update_step(HybridAdafactor._rule, self, gradient, variable, slots, learning_rate)
 
-    def _rule(self, rate: Tensor, step: Tensor) -> sliced_rules.Rule:
-        of_adam = sliced_rules.AdamSettings.of(self, rate, step, self.adam_epsilon)
+    def _rule(self, rate: Tensor, step: Tensor) -> rules.Rule:
+        of_adam = rules.AdamSettings.of(self, rate, step, self.adam_epsilon)
         fresh = backend.clip((1 - self.beta_2) / -ops.expm1(step * math.log(self.beta_2)), 0, 1)
 
         def rule(update: SlicedUpdate, variable: Any) -> None:
-            slots = self._slots[keras_private.slot_index(self, variable)]
+            slots = self._slots[slot_index(self, variable)]
             if len(variable.shape) < 2:
-                update.subtract(Pass(sliced_rules.adam_pass, of_adam, slots))
+                update.subtract(Pass(rules.adam_pass, of_adam, slots))
             else:
                 self._factored(update, slots[0], slots[1], rate, fresh)
 
@@ -147,4 +147,4 @@ def _sum_of_squares(piece: Piece, by_column: Tensor) -> tuple[Tensor, list[Tenso
     return ops.sum(ops.square(_scaled(piece, by_column)[0])), []
 
 
-sliced_rules.register(HybridAdafactor, HybridAdafactor._rule)  # noqa: SLF001
+rules.register(HybridAdafactor, HybridAdafactor._rule)  # noqa: SLF001

@@ -4,9 +4,9 @@ import itertools
 import warnings
 from collections.abc import Sequence
 
-from kerasmp._internal import keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Variable
+from kerasmp._internal import validation
+from kerasmp._internal.keras_private.variables import path_of
+from kerasmp.backend import Variable, backend
 
 
 def warn_if_emptied(variables: Sequence[Variable]) -> None:
@@ -18,7 +18,7 @@ def warn_if_emptied(variables: Sequence[Variable]) -> None:
         if all(v.name.startswith("lora_") for v in pair)
     )
     empty = [
-        keras_private.path_of(a)
+        path_of(a)
         for a, b in pairs
         if a.name.endswith("_a") and not (backend.to_numpy(a).any() or backend.to_numpy(b).any())
     ]

@@ -8,8 +8,10 @@ from typing import Any, final
 import keras
 from keras import ops
 
-from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend, hardware
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.optimizers import built_on
+from kerasmp._internal.keras_private.variables import path_of, scope_mapping, scope_with
+from kerasmp.backend import backend, hardware, trainer
 from kerasmp.optimizers import lora, serialization, unwrapping
 from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
 from kerasmp.policy import Policy, adopt, as_policy, global_policy
@@ -20,9 +22,7 @@ from kerasmp.step.algorithm import Options, Step
 from kerasmp.step.pending import PendingLoss
 from kerasmp.step.recorder import ScalarRecorder
 from kerasmp.step.runner import StepRunner
-
-# From a config, so that a release from before these options reads it.
-_LEFT_OUT = ("skip_spikes", None), ("master_weights", True)
+from kerasmp.step.update.route import UpdateRoute
 
 
 def wrap(
@@ -147,7 +147,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         inner, former_wrapper = unwrapping.unwrap(inner_optimizer, with_masters=master_weights)
         scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
         require_usable(scaler)
-        replicas = backend.replicas_of(inner)
+        replicas = trainer.replicas_of(inner)
         if jit_compile is True and not replicas.can_compile:
             warnings.warn("`jit_compile=True` has no effect under a strategy.", stacklevel=3)
 
@@ -184,10 +184,10 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
     def variables(self) -> list[keras.Variable]:
         """The scaler's, the inner optimizer's and the masters; on JAX, then the logger's."""
         masters = self._runner.step.masters.own.values() if self._runner else ()
-        log = self._log.variables if backend.is_stateless else ()
+        log = self._log.variables if trainer.is_stateless else ()
         return [*self._scaler_variables.all(), *self.inner_optimizer.variables, *masters, *log]
 
-    @backend.as_written
+    @trainer.as_written
     def build(self, var_list: Sequence[Any]) -> None:
         """Makes the masters and the inner optimizer's slots. The first `apply` calls it.
 
@@ -199,7 +199,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         """
         self._replicas.together(lambda _: self._build(var_list))
 
-    @backend.as_written
+    @trainer.as_written
     def scale_loss(self, loss: Any) -> Any:
         """Multiplies the loss by the scale, and notes it for the next step.
 
@@ -216,12 +216,12 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         dtype = "float64" if formats.dtype_name(loss.dtype) == "float64" else "float32"
         loss, scale = ops.cast(loss, dtype), self._current_scale()
         if self._runner is None or self._runner.step.masters.narrow:
-            backend.sum_lookups_in_float32(loss)
+            trainer.sum_lookups_in_float32(loss)
         self._pending.add_loss(loss)
         self._recorder.note_new_step()
         return loss * ops.cast(scale, dtype)
 
-    @backend.as_written
+    @trainer.as_written
     def apply(
         self,
         grads: Sequence[Any],
@@ -269,9 +269,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             )
         self._recorder.write_held()
         runner.run(indices, grads, scaled)
-        self._recorder.note_applied(stateless=keras_private.scope_mapping() is not None)
+        self._recorder.note_applied(stateless=scope_mapping() is not None)
 
-    @backend.as_written
+    @trainer.as_written
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
         """`apply` for pairs.
 
@@ -319,13 +319,13 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
                     f"`{name}` must have a value for each of its {len(group)} variables. "
                     f"Received {len(values)}. Read them after `optimizer.build`."
                 )
-            mapping.update(zip(map(id, group), map(backend.as_state, values), strict=True))
-        with keras_private.scope_with(mapping):
+            mapping.update(zip(map(id, group), map(trainer.as_state, values), strict=True))
+        with scope_with(mapping):
             self.apply(grads, scaled=scaled)
         weights, state = ([mapping[id(variable)] for variable in group] for group in groups)
         return weights, state
 
-    @backend.as_written
+    @trainer.as_written
     def unscale(self, grads: Any) -> Any:
         """Divides gradients by the scale. It changes nothing in the optimizer.
 
@@ -341,7 +341,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             grads,
         )
 
-    @backend.as_written
+    @trainer.as_written
     def record(self, /, **scalars: Any) -> None:
         """Hands scalars of this step to the logger, which averages them over the window.
 
@@ -354,13 +354,13 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         """
         self._recorder.record(scalars)
 
-    @backend.as_written
+    @trainer.as_written
     def flush(self) -> None:
         """Ends the accumulation window, and applies the average of the micro-batches in it."""
         if self._runner:
             self._runner.flush()
 
-    @backend.as_written
+    @trainer.as_written
     def master(self, variable: Any) -> Any:
         """Looks up the variable that the inner optimizer really trains.
 
@@ -408,7 +408,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         """`scale_loss`, which also takes a function and then returns one."""
         return (lambda: self.scale_loss(loss())) if callable(loss) else self.scale_loss(loss)
 
-    @backend.as_written
+    @trainer.as_written
     def get_unscaled_gradients(self, grads: Any) -> Any:
         """`unscale`, after which the next `apply` does not unscale again. Not on JAX."""
         unscaled = self.unscale(grads)
@@ -442,7 +442,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "name": self.name,
             "inner_optimizer": serialization.config_of(self.inner_optimizer),
             "loss_scale": keras.saving.serialize_keras_object(self.scaler),
-            **{k: v for k, v in self._options._asdict().items() if (k, v) not in _LEFT_OUT},
+            **self._options._asdict(),
         }
 
     @classmethod
@@ -455,9 +455,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         if self.built:
             return
         inner = self.inner_optimizer
-        variables = keras_private.built_on(inner) if inner.built else variables
+        variables = built_on(inner) if inner.built else variables
         variables = list(map(master_weights.require_trainable, variables))
-        backend.prepare(variables)
+        trainer.prepare(variables)
         jit_compile = self._replicas.can_compile and self._options.jit_compile
         with self._replicas.creating():
             masters = master_weights.build(
@@ -474,7 +474,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             self._runner = StepRunner(step, inner, self.scaler, self._log, jit_compile)
             self.built = True
             for index, master in masters.own.items():
-                backend.checkpoint_as(self, f"master_{index}", master)
+                trainer.checkpoint_as(self, f"master_{index}", master)
             self._serializer.finish_loading(masters)
             lora.warn_if_emptied(variables)
         if self._computes_in_float16:
@@ -490,7 +490,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
 
     def _current_scale(self) -> Any:
         if not isinstance(self.scaler, StaticScaler):
-            backend.require_current(self.dynamic_scale)
+            trainer.require_current(self.dynamic_scale)
         return self.scaler.scale if self._scales else ops.ones((), "float32")
 
     def _defer_scaling(self) -> None:
@@ -511,6 +511,12 @@ def rebuild(optimizer: LossScaleOptimizer) -> None:
     """Makes its step anew, after `master_weights.Retyping`."""
     former = optimizer._built("`rebuild`").step.masters  # noqa: SLF001
     for index in former.own:
-        backend.checkpoint_as(optimizer, f"master_{index}", None)
+        trainer.checkpoint_as(optimizer, f"master_{index}", None)
     optimizer.built = False
     optimizer.build(former.variables)
+
+
+def routes_of(optimizer: LossScaleOptimizer) -> dict[str, UpdateRoute]:
+    """How a built optimizer updates each variable from a dense gradient, by the variable's path."""
+    step = optimizer._built("`routes_of`").step  # noqa: SLF001
+    return dict(zip(map(path_of, step.masters.variables), step.updater.routes(), strict=True))

@@ -9,8 +9,7 @@ Inf and NaN patterns so that no copy can alter them.
 from keras import ops
 from keras.ops import left_shift, right_shift
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend
 
 _LOWEST_EXPONENT = (127 - 45) << 23
 _LARGEST_CODE = 0x7BFF

@@ -4,7 +4,8 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal import keras_private, validation
+from kerasmp._internal import validation
+from kerasmp._internal.keras_private.layers import default_name
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
 
@@ -32,7 +33,7 @@ def get_optimizer(name: str, **kwargs: Any) -> keras.optimizers.Optimizer:
     """
     cls = class_named(name) if isinstance(name, str) else None
     if cls is None:
-        names = ["bs_adam", "bs_adafactor", *map(keras_private.default_name, _classes())]
+        names = ["bs_adam", "bs_adafactor", *map(default_name, _classes())]
         expected = 'the name of an optimizer, such as "adam", "compact_adam" or "hybrid_adafactor"'
         raise validation.invalid("name", name, expected, names)
     if _plain(name) in _CLIPPED and all(kwargs.get(k) is None for k in ("clipnorm", "clipvalue")):

@@ -15,8 +15,11 @@ import keras
 import numpy as np
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.optimizers import public_class
+from kerasmp._internal.keras_private.saving import saved_name
+from kerasmp._internal.keras_private.variables import path_of
+from kerasmp.backend import backend, trainer
 from kerasmp.optimizers.registry import OPTIMIZERS, class_named
 from kerasmp.scalers.base import ScalerVariables
 from kerasmp.scalers.rules import DynamicScaler, StaticScaler
@@ -170,7 +173,7 @@ def _load_masters(saved: Arrays, masters: MasterWeights) -> None:
     for key, value in saved.items():
         target = masters.targets[int(key)] if int(key) < len(masters.targets) else None
         if target is None or _misfit({key: target}, saved):
-            misfits.append(f"number {key}" if target is None else keras_private.path_of(target))
+            misfits.append(f"number {key}" if target is None else path_of(target))
         elif int(key) in masters.own:
             target.assign(value)
         elif target.dtype == "float32":  # The file has this weight only as its master, rounded.
@@ -208,11 +211,11 @@ def _read_stock(arrays: Arrays, store: Any, inner: Optimizer) -> Saved:
     the scale (once it is built), and then the inner optimizer's."""
     head = [arrays[key] for key in "01234" if key in arrays]
     kinds = "".join("t" if value.ndim else value.dtype.kind for value in head)
-    inner_name = keras_private.saved_name(store, "inner_optimizer")
+    inner_name = saved_name(store, "inner_optimizer")
     # A bare MultiOptimizer starts with the same two unused variables.
     looks_wrapped = kinds.startswith("ifi") and not head[1] and not hasattr(inner, "optimizers")
     if not (inner_name or looks_wrapped):
-        return Saved(family=_family_named(keras_private.saved_name(store)), inner=arrays)
+        return Saved(family=_family_named(saved_name(store)), inner=arrays)
     start = 4 if kinds == "ififi" else 2
     saved = Saved(family=_family_named(inner_name))
     saved.inner = {str(i - start): arrays[str(i)] for i in range(start, len(arrays))}
@@ -284,7 +287,7 @@ def assign_all(variables: Sequence[keras.Variable], values: Sequence[Any]) -> No
 def config_of(inner: Optimizer) -> dict[str, Any]:
     """Names the public class, since no other backend can import the one that PyTorch's uses."""
     config = keras.saving.serialize_keras_object(inner)
-    if keras_private.public_class(inner) is not type(inner):
+    if public_class(inner) is not type(inner):
         config |= {"module": "keras.optimizers", "registered_name": None}
     return config
 
@@ -296,10 +299,10 @@ def name_for_checkpoints(owner: Optimizer, variables: ScalerVariables) -> None:
     stock = {"scale": "dynamic_scale", "finite_steps": "step_counter"}
     stock = stock if isinstance(scaler, DynamicScaler) else {}
     for key, variable in variables.state.items():
-        backend.checkpoint_as(owner, stock.get(key, f"{type(scaler).__name__}_{key}"), variable)
+        trainer.checkpoint_as(owner, stock.get(key, f"{type(scaler).__name__}_{key}"), variable)
     for key, variable in variables.counters.items():
-        backend.checkpoint_as(owner, f"scaler_{key}", variable)
+        trainer.checkpoint_as(owner, f"scaler_{key}", variable)
     for key, variable in variables.spikes.items():
-        backend.checkpoint_as(owner, f"spikes_{key}", variable)
+        trainer.checkpoint_as(owner, f"spikes_{key}", variable)
     version = keras.Variable(FORMAT_VERSION, dtype=backend.count_dtype, trainable=False, name="v")
-    backend.checkpoint_as(owner, "_format_version", version)
+    trainer.checkpoint_as(owner, "_format_version", version)

@@ -12,7 +12,7 @@ from kerasmp.policy import Policy, next_scaler
 from kerasmp.scalers import rules
 from kerasmp.scalers.base import LossScaler, ScalerVariables
 from kerasmp.step.master_weights import require_float32_slots
-from kerasmp.step.sliced_rules import require_rule
+from kerasmp.step.update.rules import require_rule
 
 
 def unwrap(

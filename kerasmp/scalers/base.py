@@ -11,8 +11,7 @@ import numpy as np
 from keras import ops
 
 from kerasmp._internal import formats, validation
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend
 from kerasmp.backend.replicas import Replicas
 
 State = dict[str, Any]

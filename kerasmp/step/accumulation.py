@@ -10,9 +10,13 @@ from typing import final
 from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gate, Gradient, Tensor
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.optimizers import (
+    accumulator_slots,
+    micro_batches,
+    without_accumulation,
+)
+from kerasmp.backend import Gate, Gradient, Tensor, backend
 from kerasmp.backend.replicas import Replicas, Shards
 from kerasmp.step import forms, gradients
 from kerasmp.step.gradient_checks import CheckedGradients
@@ -32,8 +36,8 @@ class GradientAccumulator:
         self._replicas = replicas
         self._form = form
         self._apply_sums = apply_sums
-        self._count = keras_private.micro_batches(inner)
-        self._sums = keras_private.accumulators(inner)
+        self._count = micro_batches(inner)
+        self._sums = accumulator_slots(inner)
         self._fed: set[int] = set()
         for total in self._sums:  # So that gradients cross the wire once a window.
             replicas.unshare(total)
@@ -83,7 +87,7 @@ class GradientAccumulator:
         sums = self._replicas.each(lambda: [backend.read(self._sums[i]) for i in indices])
         # In Keras the schedule sees the last micro-batch's number, and the rule the update's.
         backend.write(self._count, last)
-        with keras_private.without_accumulation(self._inner):
+        with without_accumulation(self._inner):
             backend.write(self._count, last // size)
             applied = self._apply_sums(indices, sums, ops.cast(last % size + 1, "float32"))
         backend.write(self._count, backend.read(self._count) * size)

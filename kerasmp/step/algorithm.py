@@ -6,20 +6,19 @@ from typing import NamedTuple, final
 from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import keras_private
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gate, Tensor
+from kerasmp._internal.keras_private.variables import path_of
+from kerasmp.backend import Gate, Tensor, backend
 from kerasmp.backend.replicas import Shards
 from kerasmp.scalers.base import ScalerVariables, Stats
 from kerasmp.step import forms, gradients
 from kerasmp.step.accumulation import GradientAccumulator
 from kerasmp.step.ema import MovingAverage
 from kerasmp.step.gradient_checks import CheckedGradients, GradientChecker
-from kerasmp.step.inner_update import InnerUpdate
 from kerasmp.step.master_weights import MasterWeights
 from kerasmp.step.pending import PendingLoss
 from kerasmp.step.spikes import SpikeFilter
 from kerasmp.step.step_log import SPIKE, Latest, Row, StepLog
+from kerasmp.step.update.updater import Updater
 
 
 class Options(NamedTuple):
@@ -51,14 +50,14 @@ class Step:
         self.masters = masters
         self.average = MovingAverage(inner, masters, replicas, form, warmup=ema_warmup)
         self._accumulator = GradientAccumulator(inner, replicas, form, self._apply_sums)
-        self._update = InnerUpdate(inner, masters, replicas, jit_compile)
+        self.updater = Updater(inner, masters, replicas, jit_compile)
         self._checker = GradientChecker(masters, replicas, form, on_nonfinite, jit_compile)
         self._spikes = SpikeFilter(skip_spikes, scaler.spikes) if skip_spikes else None
         self._jit_compile = jit_compile
         self._scaler = scaler
         self._pending = pending
         self._log = log
-        log.build([keras_private.path_of(variable) for variable in masters.variables])
+        log.build([path_of(variable) for variable in masters.variables])
 
     def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
         scaler, given = self._scaler.scaler, self._pending.take()
@@ -99,9 +98,9 @@ class Step:
 
     def _apply_if_finite(self, grads: CheckedGradients) -> Tensor:
         def apply(only_if: Gate) -> None:
-            norm, rows = grads.global_norm(), self._update.rows_touched(grads)
+            norm, rows = grads.global_norm(), self.updater.rows_touched(grads)
             with self.masters.editing(rows, only_if), self.average.following(only_if):
-                self._update(grads, norm, only_if)
+                self.updater(grads, norm, only_if)
             forms.write(self._scaler.counters["grad_norm"], norm, only_if)
 
         is_due = grads.finite
@@ -120,10 +119,10 @@ class Step:
 
         def constrain(only_if: Gate) -> None:
             with self.masters.editing(dict.fromkeys(constrained), only_if):
-                self._update.constrain(constrained, only_if)
+                self.updater.constrain(constrained, only_if)
 
         # Keras applies constraints after every micro-batch, the first of a run included.
-        if constrained := self._update.constrained(grads.indices):
+        if constrained := self.updater.constrained(grads.indices):
             self._form.when(grads.finite & ~is_full, constrain)
         return self._accumulator.close_if(is_full, grads.indices, grads.finite)
 

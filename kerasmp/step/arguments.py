@@ -6,9 +6,10 @@ from typing import Any, final
 from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gradient, Variable
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.optimizers import drop_missing_gradients
+from kerasmp._internal.keras_private.variables import path_of
+from kerasmp.backend import Gradient, Variable, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step.master_weights import MasterWeights
 
@@ -36,7 +37,7 @@ class GradientMatcher:
         self, grads: Sequence[Any], variables: Sequence[Variable]
     ) -> tuple[list[int], list[Gradient]]:
         """The variables' indices, and their gradients, which stay 16-bit if they can. Nones go."""
-        grads, variables = keras_private.drop_missing_gradients(self._inner, grads, variables)
+        grads, variables = drop_missing_gradients(self._inner, grads, variables)
         known = self._indices
         indices = [known[id(v)] if id(v) in known else self._masters.index(v) for v in variables]
         return indices, list(map(self._matched, map(backend.as_gradient, grads), indices))
@@ -50,7 +51,7 @@ class GradientMatcher:
         fits = shape is None or validation.shapes_agree(shape, self._shapes[index])
         if not fits or "complex" in formats.dtype_name(values.dtype):
             raise ValueError(
-                f"The gradient of {keras_private.path_of(self._masters.variables[index])} must be "
+                f"The gradient of {path_of(self._masters.variables[index])} must be "
                 f"real, of shape {self._shapes[index]}. Received: "
                 f"{formats.dtype_name(values.dtype)} of shape {shape}. "
                 "Pass gradients and variables in the same order."

@@ -7,9 +7,16 @@ from typing import Any, NoReturn, final
 from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gate, Tensor, Variable
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.optimizers import (
+    average_slots,
+    built_on,
+    micro_batches,
+    parts_of,
+    replace_averages,
+)
+from kerasmp._internal.patching import overrides, patched
+from kerasmp.backend import Gate, Tensor, Variable, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
 from kerasmp.step.master_weights import MasterWeights
@@ -36,11 +43,9 @@ class MovingAverage:
         self._form = form
         self._warmup = warmup
         for part, pairs in self._parts():
-            if masters.narrow or isinstance(keras_private.averages(part), _Unswappable):
+            if masters.narrow or isinstance(average_slots(part), _Unswappable):
                 averages = _averages(part)
-                keras_private.replace_averages(
-                    part, _Unswappable(averages) if masters.narrow else averages
-                )
+                replace_averages(part, _Unswappable(averages) if masters.narrow else averages)
             # `SwapEMAWeights` does not ask whether there has been an update.
             if updates_of(part) == 0:
                 self._copy([(average, weight) for weight, average in pairs])
@@ -56,7 +61,7 @@ class MovingAverage:
 
     def finalize(self) -> None:
         """Ends `fit` as Keras does: the averages become the weights."""
-        if self._parts() or keras_private.overrides(self._inner, "finalize_variable_values"):
+        if self._parts() or overrides(self._inner, "finalize_variable_values"):
             with self._masters.editing(self._masters.everything()):
                 for part, pairs in self._parts():
                     self._overwrite_if(updates_of(part) > 0, pairs)
@@ -115,34 +120,29 @@ class MovingAverage:
 
     def _parts(self) -> list[tuple[Optimizer, Pairs]]:
         parts = []
-        for part in keras_private.parts_of(self._inner):
+        for part in parts_of(self._inner):
             if part.use_ema and part.built:
-                pairs = zip(keras_private.built_on(part), _averages(part), strict=True)
+                pairs = zip(built_on(part), _averages(part), strict=True)
                 parts.append((part, [pair for pair in pairs if pair[1] is not None]))
         return parts
 
 
 def averages_of(inner: Optimizer) -> list[Variable]:
-    return [
-        v
-        for part in keras_private.parts_of(inner)
-        if part.use_ema and part.built
-        for v in _averages(part)
-    ]
+    return [v for part in parts_of(inner) if part.use_ema and part.built for v in _averages(part)]
 
 
 @contextlib.contextmanager
 def hidden(inner: Optimizer) -> Iterator[None]:
     """Inside, Keras's own code leaves the averages alone."""
     with contextlib.ExitStack() as stack:
-        for part in keras_private.parts_of(inner):
+        for part in parts_of(inner):
             if part.use_ema:
-                stack.enter_context(keras_private.patched(part, use_ema=False))
+                stack.enter_context(patched(part, use_ema=False))
         yield
 
 
 def require_ema(inner: Optimizer) -> None:
-    if not any(part.use_ema for part in keras_private.parts_of(inner)):
+    if not any(part.use_ema for part in parts_of(inner)):
         raise ValueError(
             "This optimizer keeps no moving average. "
             "Pass `use_ema=True` to the constructor of the optimizer that you wrap."
@@ -164,7 +164,7 @@ class _Unswappable:
 
 
 def _averages(part: Optimizer) -> list[Any]:
-    averages = keras_private.averages(part)
+    averages = average_slots(part)
     if averages is None:
         raise ValueError(
             "`use_ema` must be set before the optimizer is built. Pass it to the constructor."
@@ -174,5 +174,5 @@ def _averages(part: Optimizer) -> list[Any]:
 
 def updates_of(part: Optimizer) -> Tensor:
     """The value that `iterations` has now."""
-    count = backend.snapshot(keras_private.micro_batches(part))
+    count = backend.snapshot(micro_batches(part))
     return count // (part.gradient_accumulation_steps or 1)

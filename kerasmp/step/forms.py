@@ -10,8 +10,8 @@ from typing import final
 
 import keras
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gate, T, Tensor, Variable
+from kerasmp.backend import Gate, Tensor, Variable, backend, devices
+from kerasmp.backend.interfaces.ops import T
 from kerasmp.backend.slicing import as_on_a_cpu
 
 
@@ -50,7 +50,7 @@ Form = Branching | Selecting
 
 
 def for_device_of(variable: Variable) -> Form:
-    return Branching() if as_on_a_cpu(backend.is_on_cpu(variable)) else Selecting()
+    return Branching() if as_on_a_cpu(devices.is_on_cpu(variable)) else Selecting()
 
 
 def both(gate: Gate, condition: Tensor) -> Tensor:

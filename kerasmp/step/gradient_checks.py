@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import final
 
 from kerasmp._internal import formats
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gradient, Tensor
+from kerasmp.backend import Gradient, Tensor, backend
 from kerasmp.backend.replicas import Replicas, Shards
 from kerasmp.step import gradients
 from kerasmp.step.forms import Form

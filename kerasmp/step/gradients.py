@@ -7,8 +7,7 @@ from typing import Any
 from keras import ops
 
 from kerasmp._internal import formats
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gradient, Tensor
+from kerasmp.backend import Gradient, Tensor, backend
 from kerasmp.backend.slicing import Slice, Sweep
 from kerasmp.step.forms import Form
 

@@ -8,9 +8,17 @@ from typing import Any, final
 import keras
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import formats, keras_private, validation
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gate, Tensor, Variable
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.optimizers import (
+    built_on,
+    inherit_decay_exclusion,
+    parts_of,
+    repoint,
+    variable_key,
+)
+from kerasmp._internal.keras_private.variables import path_of
+from kerasmp._internal.patching import patched
+from kerasmp.backend import Gate, Tensor, Variable, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
 
@@ -63,13 +71,13 @@ class MasterWeights:
         }
         self.targets = [self.own.get(i, variable) for i, variable in enumerate(self.variables)]
         self._replicas = replicas
-        self._indices = {keras_private.variable_key(v): i for i, v in enumerate(self.variables)}
+        self._indices = {variable_key(v): i for i, v in enumerate(self.variables)}
 
     def index(self, variable: Variable) -> int:
-        index = self._indices.get(keras_private.variable_key(require_trainable(variable)))
+        index = self._indices.get(variable_key(require_trainable(variable)))
         if index is None:
             raise ValueError(
-                f"Unknown variable: {keras_private.path_of(variable)}. An optimizer serves only "
+                f"Unknown variable: {path_of(variable)}. An optimizer serves only "
                 "the variables that it was built with. Call `optimizer.build(all_variables)` "
                 "first, or wrap a new optimizer."
             )
@@ -135,7 +143,7 @@ def build(
 
 def variables_of(inner: Optimizer) -> list[Variable]:
     """The model's variables that a built optimizer trains, by itself or through their masters."""
-    return _BY_INNER[inner].variables if inner in _BY_INNER else keras_private.built_on(inner)
+    return _BY_INNER[inner].variables if inner in _BY_INNER else built_on(inner)
 
 
 def build_with_float32_slots(inner: Optimizer, variables: Sequence[Variable]) -> None:
@@ -144,7 +152,7 @@ def build_with_float32_slots(inner: Optimizer, variables: Sequence[Variable]) ->
         return type(inner).add_variable(inner, *args, dtype=dtype, **kwargs)
 
     is_needed = any(formats.is_16_bit(variable.dtype) for variable in variables)
-    with keras_private.patched(inner, **{"add_variable": add_variable} if is_needed else {}):
+    with patched(inner, **{"add_variable": add_variable} if is_needed else {}):
         inner.build(variables)
 
 
@@ -158,7 +166,7 @@ class Retyping:
     def __init__(self, inner: Optimizer, replicas: Replicas) -> None:
         self._inner = inner
         self._replicas = replicas
-        self._targets = keras_private.built_on(inner)
+        self._targets = built_on(inner)
         old = self._old = _BY_INNER.get(inner)
         self._variables = old.variables if old else self._targets
         self._wanted = old.wanted if old else True
@@ -191,8 +199,8 @@ class Retyping:
             new = _BY_INNER[inner] = MasterWeights(
                 inner, self._variables, self._replicas, wanted=self._wanted, ready=self._masters
             )
-        for part in {inner, *keras_private.parts_of(inner)}:
-            keras_private.repoint(part, self._targets, new.targets)
+        for part in {inner, *parts_of(inner)}:
+            repoint(part, self._targets, new.targets)
         return True
 
 
@@ -202,8 +210,8 @@ def require_float32_slots(inner: Optimizer, *, wanted: bool) -> None:
         is_unfit = bool(masters.narrow) and masters.wanted != wanted
         how = f"with `master_weights={masters.wanted}`"
     else:
-        built_on = keras_private.built_on(inner) if inner.built else []
-        is_unfit, how = any(formats.is_16_bit(v.dtype) for v in built_on), "without masters"
+        trained = built_on(inner) if inner.built else []
+        is_unfit, how = any(formats.is_16_bit(v.dtype) for v in trained), "without masters"
     if is_unfit:
         raise ValueError(
             f"`optimizer` is already built on 16-bit variables, {how}. Received: "
@@ -217,7 +225,7 @@ def _require_roundable(masters: MasterWeights) -> None:
     if masters.narrow and others:
         raise ValueError(
             "`master_weights=False` cannot train 16-bit variables beside float64 ones or those "
-            f"of float8 layers. Received: {validation.listed(map(keras_private.path_of, others))}. "
+            f"of float8 layers. Received: {validation.listed(map(path_of, others))}. "
             "Leave `master_weights` at True."
         )
 
@@ -229,7 +237,7 @@ def require_trainable(variable: Any) -> Variable:
     if not formats.is_float(variable.dtype):
         raise ValueError(
             f"kerasmp trains real floating-point variables, whose gradients it measures and "
-            f"scales. Received: {keras_private.path_of(variable)}, of dtype "
+            f"scales. Received: {path_of(variable)}, of dtype "
             f"{formats.dtype_name(variable.dtype)}. Keep a complex weight as two real ones, and "
             "make any other `trainable=False`."
         )
@@ -238,5 +246,5 @@ def require_trainable(variable: Any) -> Variable:
 
 def _make_master(inner: Optimizer, variable: Variable) -> keras.Variable:
     master = backend.new_master(variable)
-    keras_private.inherit_decay_exclusion(inner, variable, master)
+    inherit_decay_exclusion(inner, variable, master)
     return master

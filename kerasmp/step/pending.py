@@ -6,8 +6,7 @@ from typing import NamedTuple, final
 import keras
 from keras import ops
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend, devices, trainer
 from kerasmp.backend.replicas import Replicas
 
 
@@ -40,9 +39,9 @@ class PendingLoss:
         self._add(backend.vector([ops.sum(ops.stop_gradient(loss)), 1.0, 0.0]))
 
     def mark_unscaled(self) -> None:
-        if backend.is_stateless:
+        if trainer.is_stateless:
             raise NotImplementedError(
-                f"On {backend.name}, `get_unscaled_gradients` cannot tell a later call that the "
+                f"On {devices.name}, `get_unscaled_gradients` cannot tell a later call that the "
                 "gradients are unscaled. Use `unscale`, and pass `scaled=False` with the result."
             )
         self._add(backend.vector([0.0, 0.0, 1.0]))
@@ -56,16 +55,16 @@ class PendingLoss:
         )
 
     def _add(self, values: Tensor) -> None:
-        if backend.is_stateless:
+        if trainer.is_stateless:
             self._held = self._take() + values
         else:
             backend.add(self._sums, values)
 
     def _take(self) -> Tensor:
         nothing = ops.zeros(3, "float32")
-        if backend.is_stateless:
+        if trainer.is_stateless:
             held, self._held = self._held, None
-            return held if held is not None and backend.is_usable(held) else nothing
+            return held if held is not None and trainer.is_usable(held) else nothing
         sums = backend.snapshot(self._sums)
         backend.write(self._sums, nothing)
         return sums

@@ -4,8 +4,7 @@ from typing import Any, final
 
 from keras import ops
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend, trainer
 from kerasmp.backend.replicas import Shards
 from kerasmp.step.step_log import Latest, Row, StepLog
 
@@ -28,19 +27,19 @@ class ScalarRecorder:
         self._just_applied_in = _NO_TRACE
 
     def note_applied(self, *, stateless: bool) -> None:
-        self._just_applied_in, self._state_is_gone = backend.current_trace(), stateless
+        self._just_applied_in, self._state_is_gone = trainer.current_trace(), stateless
 
     def record(self, scalars: dict[str, Any]) -> None:
         values = {name: _scalar(name, value) for name, value in scalars.items()}
-        after = self._just_applied_in is backend.current_trace()
+        after = self._just_applied_in is trainer.current_trace()
         late = [name for name in values if self._follows_apply.get(name, after)]
-        if late and backend.is_stateless and self._state_is_gone:
+        if late and trainer.is_stateless and self._state_is_gone:
             raise NotImplementedError(
                 "`stateless_apply` has already returned this step's state, so nothing can be added "
                 f"to it. Received: {', '.join(late)}. Call `record` before `stateless_apply`."
             )
         for name in list(values):
-            if backend.is_stateless and name not in late:
+            if trainer.is_stateless and name not in late:
                 self._log.register(name)
                 self._held[name] = values.pop(name)
             self._follows_apply.setdefault(name, after)
@@ -48,7 +47,7 @@ class ScalarRecorder:
 
     def write_held(self) -> None:
         held, self._held = self._held, {}
-        self._write({name: value for name, value in held.items() if backend.is_usable(value)})
+        self._write({name: value for name, value in held.items() if trainer.is_usable(value)})
 
     def _write(self, values: dict[str, Tensor]) -> None:
         replicas = self._log.replicas

@@ -10,8 +10,7 @@ from keras import ops
 from keras.ops import right_shift
 
 from kerasmp._internal import formats
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend
 
 
 def seed(step: Tensor, index: int) -> Tensor:

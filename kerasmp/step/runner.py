@@ -5,9 +5,10 @@ from typing import final
 
 from keras.optimizers import Optimizer
 
-from kerasmp._internal import fingerprint, keras_private
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Gradient
+from kerasmp._internal import fingerprint
+from kerasmp._internal.keras_private.optimizers import parts_of, schedule_of
+from kerasmp._internal.patching import has_replaced_methods
+from kerasmp.backend import Gradient, trainer
 from kerasmp.scalers.base import LossScaler
 from kerasmp.step.algorithm import Step
 from kerasmp.step.arguments import GradientMatcher
@@ -33,7 +34,7 @@ class StepRunner:
     ) -> None:
         self.step = step
         self.match = GradientMatcher(inner, step.masters, log.replicas)
-        self.run = backend.step_runner(self._run, jit_compile, self._settings)
+        self.run = trainer.step_runner(self._run, jit_compile, self._settings)
         self._inner = inner
         self._scaler = scaler
         self._log = log
@@ -47,12 +48,12 @@ class StepRunner:
     def _settings(self) -> Hashable:
         """A key for the Python values that a trace would freeze. None if the user's own code takes
         part, which can read anything."""
-        parts = keras_private.parts_of(self._inner)
-        pieces = [self._inner, self._scaler, *parts, *map(keras_private.schedule_of, parts)]
+        parts = parts_of(self._inner)
+        pieces = [self._inner, self._scaler, *parts, *map(schedule_of, parts)]
         pieces += [variable.constraint for variable in self.step.masters.variables]
         modules = {type(piece).__module__ for piece in pieces if piece is not None}
         is_built_in = all(module.startswith(("keras.", "kerasmp.")) for module in modules)
-        if not is_built_in or any(map(keras_private.has_replaced_methods, parts)):
+        if not is_built_in or any(map(has_replaced_methods, parts)):
             return None
         options = [None if piece is None else fingerprint.of_options(piece) for piece in pieces]
         return *options, self._log.capacity, self._log.wants_param_norm

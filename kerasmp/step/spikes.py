@@ -9,8 +9,7 @@ from typing import final
 
 from keras import ops
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor, Variable
+from kerasmp.backend import Tensor, Variable, backend
 from kerasmp.step import forms
 
 INITIAL_STATE = dict.fromkeys(("mean", "variance", "count", "in_a_row"), 0.0)

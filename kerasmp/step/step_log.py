@@ -9,8 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Tensor
+from kerasmp.backend import Tensor, backend, devices, trainer
 from kerasmp.backend.replicas import Replicas
 from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
 
@@ -69,7 +68,7 @@ class StepLog:
         self._outcomes = self._new_outcomes()
         self._outcomes_written = self._zeros("outcomes_written", (), backend.count_dtype)
         # A stateless step can get no further variables once it has been traced.
-        self._scalars = [self._new_scalars()] if backend.is_stateless else []
+        self._scalars = [self._new_scalars()] if trainer.is_stateless else []
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -123,9 +122,9 @@ class StepLog:
         if name in self._scalar_names:
             return
         if len(self._scalar_names) == SCALARS_IN_A_RING * len(self._scalars):
-            if backend.is_stateless:
+            if trainer.is_stateless:
                 raise NotImplementedError(
-                    f"On {backend.name}, a step's state has a fixed size, with room for "
+                    f"On {devices.name}, a step's state has a fixed size, with room for "
                     f"{SCALARS_IN_A_RING} recorded scalars. Received one more: {name!r}. "
                     "Return further values in the logs of `train_step`."
                 )

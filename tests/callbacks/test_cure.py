@@ -9,11 +9,11 @@ from keras import layers, ops
 
 import kerasmp
 from kerasmp.backend import hardware
-from kerasmp.callbacks import rescue
+from kerasmp.callbacks.guard import periodic_check
 from kerasmp.cli.main import main
-from kerasmp.conversion import layer_paths
-from tests.diagnosis.test_diagnose import RootMeanSquare, dense
-from tests.diagnosis.test_training_step import wrong_backward
+from kerasmp.diagnosis.recommendation import Cure
+from kerasmp.tracing import layer_paths
+from tests.diagnosis.faulty import RootMeanSquare, dense, wrong_backward
 from tests.helpers import MODES, assert_close, assert_same, digits, fit, regression
 
 LOUD = 45  # The row that overflows: the sixth of the sixth batch.
@@ -152,12 +152,12 @@ def test_where_nothing_is_left_in_float16_it_goes_to_bfloat16_if_that_is_native(
 
 
 def test_a_cure_that_fails_leaves_the_model_as_it_was(monkeypatch):
-    def examine(model, batch):
-        report, cure = original(model, batch)
-        return report, cure and cure._replace(policy=report.policy, keep_float32=["calm"])
+    def examine(*args, **kwargs):
+        found = original(*args, **kwargs)
+        return found._replace(cure=found.cure and Cure(found.report.policy, ["calm"]))
 
-    original, guard = rescue.checkup.examine, kerasmp.NumericsGuard(cure=True)
-    monkeypatch.setattr(rescue.checkup, "examine", examine)
+    original, guard = periodic_check.examine, kerasmp.NumericsGuard(cure=True)
+    monkeypatch.setattr(periodic_check, "examine", examine)
     logs = fit(model := fragile(), *data(LOUD), guard)
     assert [i.action[:15] for i in guard.incidents] == ["The cure failed"]
     assert (set(dtypes(model).values()), guard.keep_float32) == ({"float16"}, [])

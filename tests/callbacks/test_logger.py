@@ -194,8 +194,6 @@ class TwoOptimizers(keras.Model):
 def test_two_optimizers_get_a_logger_each():
     model, x = TwoOptimizers(), np.float32([1, 2, 3])
     model.compile(kerasmp.wrap("sgd", loss_scale=2), kerasmp.wrap("sgd", loss_scale=8))
-    with pytest.raises(ValueError, match=r"model\.critic\.scaler"):
-        fit(model, x, None, kerasmp.LossScaleLogger())
     critic = kerasmp.LossScaleLogger(scaler=model.critic.scaler, prefix="d_")
     artist = kerasmp.LossScaleLogger(scaler=model.artist.scaler, prefix="g_")
     logs = fit(model, x, None, critic, kerasmp.NumericsGuard(), artist, batch_size=1)

@@ -207,6 +207,7 @@ data_files.load("large.npy", model)
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4"])
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed, lambda f, x, **_: np.save(f, x)])
+@pytest.mark.filterwarnings("ignore:.*are not used")
 def test_data_is_held_once_and_unused_arrays_not_at_all(folder, save, dtype):
     x, model = np.ones((2**20, 4), dtype), mlp()
     with open("data", "wb") as file:

@@ -4,8 +4,8 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
-from kerasmp._internal import keras_private
-from kerasmp.conversion import layer_paths
+from kerasmp._internal.keras_private.layers import is_saved_by_config
+from kerasmp.tracing import layer_paths
 from tests.conversion import zoo
 from tests.helpers import (
     BACKEND,
@@ -46,11 +46,7 @@ def test_any_model_converts_trains_reloads_and_converts_back(make, tmp_path):
     if make in (zoo.subclassed, zoo.nested_and_shared):  # Their blocks are rebuilt from code.
         kerasmp.convert(loaded, "mixed_float16")
     # Keras saves no policy for a Sequential or Functional model itself.
-    plain = [
-        path
-        for path, layer in layer_paths.of(model).items()
-        if keras_private.is_saved_by_config(layer)
-    ]
+    plain = [path for path, layer in layer_paths.of(model).items() if is_saved_by_config(layer)]
     assert dtypes(loaded) | {path: converted[path] for path in plain} == converted
 
     assert_same([kerasmp.convert(model, "float32").predict(x, verbose=0)], [expected])

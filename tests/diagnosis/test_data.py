@@ -7,7 +7,7 @@ import scipy.sparse
 from keras import layers
 
 import kerasmp
-from tests.diagnosis.test_diagnose import X, chain, dense, found
+from tests.diagnosis.faulty import X, chain, dense, found
 from tests.helpers import BACKEND
 
 Y = X[:, :2]

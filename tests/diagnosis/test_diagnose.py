@@ -6,26 +6,10 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
-from kerasmp.conversion import layer_paths
-from kerasmp.diagnosis import progress
+from kerasmp.tracing import layer_paths
 from tests.conversion import zoo
+from tests.diagnosis.faulty import RootMeanSquare, X, chain, dense, found
 from tests.helpers import BACKEND, assert_same, fit, mlp, numpy, values
-
-X = zoo.normal(16, 4)
-
-
-def chain(*stack):
-    return keras.Sequential([keras.Input((4,)), *stack, layers.Dense(2, name="head")])
-
-
-def dense(size, name, **kwargs):
-    return layers.Dense(
-        4, kernel_initializer=keras.initializers.Identity(size), name=name, **kwargs
-    )
-
-
-def found(report):
-    return [(finding.kind, finding.layer) for finding in report.findings]
 
 
 def assert_cured(model, x, report):
@@ -79,15 +63,6 @@ def test_a_planted_overflow_is_named_and_cured(seed):
     assert report.layers[path].activations.overflow > 0
     assert_cured(model, X * 2, report)
     assert kerasmp.diagnose(model, X * 2).ok
-
-
-class RootMeanSquare(keras.Layer):
-    def __init__(self, epsilon=1e-6, **kwargs):
-        super().__init__(**kwargs)
-        self.epsilon = epsilon
-
-    def call(self, x):
-        return x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + self.epsilon)
 
 
 class Masked(keras.Layer):
@@ -235,11 +210,13 @@ def test_it_says_when_only_bfloat16_helps():
     assert kerasmp.diagnose(model, X, policy="mixed_bfloat16").ok
 
 
-def test_progress_goes_to_stderr(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_goes_to_stderr_on_a_terminal(is_terminal, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
     kerasmp.diagnose(mlp(), X, max_batches=1, batch_size=8)
     printed = capsys.readouterr()
-    assert ("batch 1 of 1" in printed.err, printed.out) == (True, "")
+    assert ("diagnose: batch 1" in printed.err, printed.out) == (is_terminal, "")
 
 
 def test_the_statistics_are_those_of_numpy():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kerasmp
-from kerasmp.conversion import layer_paths
+from kerasmp.tracing import layer_paths
 from tests.helpers import BACKEND, numpy
 
 pytestmark = [

@@ -8,10 +8,10 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
-from kerasmp.conversion import layer_paths
+from kerasmp.tracing import layer_paths
 from tests.conversion import zoo
 from tests.diagnosis import own_steps
-from tests.diagnosis.test_diagnose import X, chain, dense, found
+from tests.diagnosis.faulty import X, chain, dense, found, wrong_backward
 from tests.helpers import BACKEND, assert_close, assert_same, numpy, strict_add, values
 
 Y = X[:, :2]
@@ -70,20 +70,6 @@ def test_what_a_layer_writes_into_its_state_is_compared(rate, level):
     assert found(report)[0] == ("state_error", "average")
     steps(apply_cure(model, report), 1, x, Y)
     assert_close([model.layers[0].total], [np.full(4, 1 + rate * 16 * level)])
-
-
-def wrong_backward(transform):
-    """The identity, whose gradient is transformed when it is in 16 bits."""
-
-    @ops.custom_gradient
-    def identity(x):
-        def backward(*args, upstream=None):
-            grad = args[0] if upstream is None else upstream
-            return transform(grad) if "16" in str(grad.dtype) else grad
-
-        return x * 1, backward
-
-    return layers.Lambda(lambda x: identity(x), lambda shape: shape, name="wrong")
 
 
 def test_a_gradient_of_the_right_norm_and_the_wrong_direction_is_found():

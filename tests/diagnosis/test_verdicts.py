@@ -11,11 +11,11 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
-from kerasmp.backend import backend
-from kerasmp.backend.interface import Accelerator
-from kerasmp.diagnosis.runs import Runner
+from kerasmp.backend import devices
+from kerasmp.backend.interfaces.devices import Accelerator
+from kerasmp.diagnosis.recording.runs import Runner
 from tests.diagnosis import own_steps
-from tests.diagnosis.test_diagnose import X, chain, dense, found
+from tests.diagnosis.faulty import X, chain, dense, found
 from tests.helpers import BACKEND, fit, masked_mse, numpy
 
 Y = X[:, :2]
@@ -85,7 +85,7 @@ def test_bfloat16_is_not_recommended_on_a_gpu_without_it(monkeypatch):
     model, cures = chain(dense(1000, "loud")), []
     for capability in ((7, 5), (8, 0)):
         monkeypatch.setattr(
-            backend, "accelerators", lambda c=capability: [Accelerator("", False, c)]
+            devices, "accelerators", lambda c=capability: [Accelerator("", False, c)]
         )
         cures.append(kerasmp.diagnose(model, X * 1000).cure)
     assert cures == [f'kerasmp.convert(model, "{p}")' for p in ("float32", "mixed_bfloat16")]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kerasmp
-from kerasmp.backend import backend
+from kerasmp.backend import trainer
 from kerasmp.optimizers import block_codes, packing
 from kerasmp.step import rounding
 from tests.helpers import (
@@ -21,6 +21,7 @@ from tests.helpers import (
     tensor,
     values,
 )
+from tests.step.references import numpy_adafactor, numpy_adam
 
 SHAPES = [(128, 64), (5,), (3, 2, 4)]
 
@@ -28,28 +29,6 @@ SHAPES = [(128, 64), (5,), (3, 2, 4)]
 def state_bytes(optimizer, shapes):
     optimizer.build([keras.Variable("zeros", shape) for shape in shapes])
     return sum(variable.numpy().nbytes for variable in optimizer.variables)
-
-
-def numpy_adam(weight, grads, rate, amsgrad=False):
-    m = v = peak = 0
-    for t, g in enumerate(grads, 1):
-        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
-        peak = np.maximum(peak, v) if amsgrad else v
-        weight = weight - rate * np.sqrt(1 - 0.999**t) / (1 - 0.9**t) * m / (np.sqrt(peak) + 1e-7)
-    return weight
-
-
-def numpy_adafactor(weight, grads, rate):
-    rows = columns = 0
-    for t, g in enumerate(grads, 1):
-        g = g.reshape(-1, g.shape[-1])
-        rows = 0.999 * rows + 0.001 * (g**2 + 1e-30).sum(1)
-        columns = 0.999 * columns + 0.001 * (g**2 + 1e-30).sum(0)
-        update = g / np.sqrt(np.outer(rows, columns) / rows.sum() / (1 - 0.999**t))
-        weight = weight - rate * (update / max(1, np.sqrt(np.mean(update**2)))).reshape(
-            weight.shape
-        )
-    return weight
 
 
 def trained(optimizer):
@@ -222,8 +201,8 @@ def test_8_bits_without_masters_learn_the_digits_where_rounding_to_nearest_fails
     reference = digits_accuracy("float32", keras.optimizers.Adam(1e-4), 100)
     lean = digits_accuracy("bfloat16", kerasmp.CompactAdam(1e-4, bits=8), 100, master_weights=False)
     monkeypatch.setattr(rounding, "to_16_bits", lambda x, dtype, _: keras.ops.cast(x, dtype))
-    backend.forget_traces()  # They have the real rounding in them, and afterwards this one.
-    request.addfinalizer(backend.forget_traces)
+    trainer.forget_traces()  # They have the real rounding in them, and afterwards this one.
+    request.addfinalizer(trainer.forget_traces)
     nearest = digits_accuracy("bfloat16", keras.optimizers.Adam(1e-4), 100, master_weights=False)
     print(reference, lean, nearest)
     assert lean == pytest.approx(reference, abs=0.015)

@@ -13,20 +13,15 @@ from tests.helpers import (
     assert_same,
     feed,
     fit,
-    gradients_of,
     mlp,
     numpy,
     regression,
     tensor,
     values,
 )
+from tests.step.references import descend
 
 SGD, Adam, Stock = keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.LossScaleOptimizer
-
-
-def descend(optimizer, weight, loss_fn=lambda w: w):
-    grads = gradients_of(lambda: optimizer.scale_loss(loss_fn(1.0 * weight)), [weight])
-    return optimizer.apply_gradients(zip(grads, [weight], strict=True))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 import kerasmp
-from kerasmp.step import inner_update
+from kerasmp.optimizers.loss_scale_optimizer import routes_of
 from tests.helpers import (
     BACKEND,
     HAS_MUON,
@@ -23,25 +23,11 @@ from tests.helpers import (
     tensor,
     values,
 )
+from tests.step.references import CLIPPING, O, compare
 
-O = keras.optimizers  # noqa: E741
 NAMES = "SGD RMSprop Adam AdamW Adadelta Adagrad Adamax Adafactor Nadam Ftrl Lion Lamb"
 BUILT_IN = [getattr(O, n) for n in [*NAMES.split(), "ScheduleFreeAdamW"] if hasattr(O, n)]
 BUILT_IN += [O.Muon] if HAS_MUON else []
-CLIPPING = [{}, {"clipnorm": 2.0}, {"global_clipnorm": 3.0}, {"clipvalue": 0.5}]
-
-
-def compare(make, steps=None, variables=make_variables, tolerance=2e-6, **options):
-    ours, theirs = variables(), variables()
-    wrapped, bare = kerasmp.wrap(make(), **options), make()
-    start = values(ours)
-    for grads in steps or make_gradients(4):
-        feed(wrapped, grads, ours)
-        bare.apply_gradients(zip(grads, theirs, strict=True))
-    assert not np.array_equal(start[0], ours[0].numpy())
-    assert_close(ours, theirs, tolerance)
-    assert_close(wrapped.inner_optimizer.variables, bare.variables, 2e-5)
-    return wrapped
 
 
 @pytest.mark.parametrize("clipping", CLIPPING, ids=str)
@@ -107,11 +93,20 @@ def test_a_users_subclass_keeps_its_meaning(form, cls):
 
 @pytest.mark.backends("tensorflow", "torch")
 def test_the_fused_path_steps_aside_for_what_it_does_not_cover():
+    def routes(inner, dtypes=("float32", "float16")):
+        optimizer = kerasmp.wrap(inner)
+        optimizer.build([keras.Variable("zeros", (2,), dtype, name=dtype) for dtype in dtypes])
+        return [route.name for route in routes_of(optimizer).values()]
+
     replaced = O.Adam()
     replaced.update_step = lambda *_: None
-    assert all(inner_update.has_kernel(o) for o in (O.Adam(), O.AdamW(), O.SGD(momentum=0.9)))
-    for other in (Halved(), replaced, O.Adam(amsgrad=True), O.Adam(beta_2=0.99999)):
-        assert not inner_update.has_kernel(other)
+    for inner in (O.Adam(), O.AdamW(), O.SGD(momentum=0.9)):
+        assert routes(inner) == ["FUSED", "SLICED"]
+    for inner in (O.Adam(amsgrad=True), O.Adam(beta_2=0.99999), kerasmp.CompactAdam()):
+        assert routes(inner) == ["SLICED", "SLICED"]
+    for inner in (Halved(), replaced, O.Lion()):
+        assert routes(inner) == ["OWN", "OWN"]
+    assert routes(O.Adam(amsgrad=True), ["float32"]) == ["OWN"]
 
 
 @pytest.mark.skipif(not hasattr(O, "MultiOptimizer"), reason="This Keras has no MultiOptimizer.")

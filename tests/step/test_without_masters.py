@@ -22,7 +22,7 @@ from tests.helpers import (
     tensor,
     values,
 )
-from tests.optimizers.test_compact_optimizers import numpy_adafactor, numpy_adam
+from tests.step.references import numpy_adafactor, numpy_adam
 
 SGD, Adam, AdamW = keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.AdamW
 RULES = {

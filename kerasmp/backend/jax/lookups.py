@@ -13,7 +13,8 @@ import jax
 import keras
 from jax import numpy as jnp
 
-from kerasmp._internal import formats, keras_private
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import own_weights
 
 
 def sum_in_float32(variables: Sequence[keras.Variable]) -> None:
@@ -22,7 +23,7 @@ def sum_in_float32(variables: Sequence[keras.Variable]) -> None:
     # A variable does not know its layer, and in a custom loop nothing else does.
     for layer in gc.get_objects() if tables else ():
         is_plain = issubclass(type(layer), keras.layers.Embedding) and "call" not in vars(layer)
-        if is_plain and not tables.isdisjoint(map(id, keras_private.own_weights(layer))):
+        if is_plain and not tables.isdisjoint(map(id, own_weights(layer))):
             vars(layer)["call"] = functools.wraps(layer.call)(functools.partial(_call, layer))
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from kerasmp.backend import stacking
-from kerasmp.backend.interface import AdamRule, FusedUpdate, Gate, SGDRule
+from kerasmp.backend.interfaces.ops import AdamRule, FusedUpdate, Gate, SGDRule
 from kerasmp.backend.tensorflow import private, programs
 
-_SMALL_BATCHES, _LARGE_BATCHES = range(12, 25), range(12, 33)  # For small and large tensors.
+_BATCH_SIZES = range(12, 25)
 _CHEAP_TO_COPY = 1024
 # TensorFlow keeps a megabyte or two for each graph that calls a program, even when the graph is
-# gone. From these sizes on a program saves a millisecond a step, and the model is far larger.
-_ENOUGH_TENSORS, _ENOUGH_ELEMENTS = 96, 2**22
+# gone. From so many tensors on a program saves a millisecond a step, and the model is far larger.
+_ENOUGH_TENSORS = 96
 _CACHEABLE = range(2**16, 2**21 + 1)  # Enough elements to pay for a branch, few enough for a cache.
 
 
@@ -68,11 +68,10 @@ def update(plan: FusedUpdate) -> None:
     for row in rows:
         alike[programs.signature(row)].append(row)
     for group in alike.values():
-        elements = group[0].grad.shape.num_elements()
-        sizes = _LARGE_BATCHES if elements in _CACHEABLE else _SMALL_BATCHES
-        size = min(sizes, key=lambda size: sum(divmod(len(group), size)))
-        is_enough = len(group) >= _ENOUGH_TENSORS or len(group) * elements >= _ENOUGH_ELEMENTS
-        pays = is_enough and (not copies or elements <= _CHEAP_TO_COPY)
+        size = min(_BATCH_SIZES, key=lambda size: sum(divmod(len(group), size)))
+        # SGD's one kernel for each weight is faster than such a program.
+        is_enough = len(group) >= _ENOUGH_TENSORS and shared.kernel is _adam
+        pays = is_enough and (not copies or group[0].grad.shape.num_elements() <= _CHEAP_TO_COPY)
         compiles = pays and plan.may_compile and _can_compile(weights)
         for start in range(0, len(group), size):
             batch = group[start : start + size]
@@ -135,7 +134,7 @@ def _update_row(row: _Row, shared: _Shared, in_branch: bool) -> None:
         if shared.kernel is _adam:
             _adam_on_rows(weight, slots, grad, gate, shared.settings)
             return
-        grad = tf.convert_to_tensor(grad)
+        grad, factor = tf.convert_to_tensor(grad), 1.0
     elif shared.limit is not None:
         grad, factor = tf.clip_by_value(grad * factor, -shared.limit, shared.limit), 1.0
     shared.kernel(weight, slots, grad, factor, gate, **shared.settings)

@@ -22,16 +22,18 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.types import core
 
-from kerasmp._internal import formats, keras_private
-from kerasmp.backend import inspection
-from kerasmp.backend.inspection import OpWatcher
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.variables import storage_of
+from kerasmp._internal.patching import patched
+from kerasmp.backend.interfaces import inspection
+from kerasmp.backend.interfaces.inspection import OpWatcher
 
 # Variables
 
 
 def local(variable: Any) -> tf.Variable:
     """The current replica's own copy of a variable; outside a replica, the first one's."""
-    variable = keras_private.storage(variable)
+    variable = storage_of(variable)
     if isinstance(variable, distributed.DistributedVariable):
         return variable._get_on_device_or_primary()
     return variable
@@ -39,7 +41,7 @@ def local(variable: Any) -> tf.Variable:
 
 def copies(variable: Any) -> Sequence[tf.Variable]:
     """The current replica's own copy of a variable; outside a replica, all of them."""
-    variable = keras_private.storage(variable)
+    variable = storage_of(variable)
     is_distributed = isinstance(variable, distributed.DistributedVariable)
     replica = values_util.get_current_replica_id_as_int() if tf.distribute.has_strategy() else None
     if is_distributed and replica is None:
@@ -110,7 +112,7 @@ def mirrored(values: Sequence[Any]) -> Any:
 
 def without_merge_call(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[None]:
     """Lets `Optimizer.apply` run in a cross-replica context, on gradients already summed."""
-    return keras_private.patched(strategy.extended, _use_merge_call=lambda: False)
+    return patched(strategy.extended, _use_merge_call=lambda: False)
 
 
 # Graphs
@@ -141,7 +143,7 @@ def before_each_step(model: keras.Model, look: Callable[[Any], None]) -> Any:
 
         return original(looking_step)
 
-    return keras_private.patched(model, _autoconvert_optionals=wrap)
+    return patched(model, _autoconvert_optionals=wrap)
 
 
 # Tensors
@@ -223,8 +225,8 @@ def stateless_draws(seed: int) -> Iterator[None]:
     }
     # Each sampler would also take a seed from the context, which moves that on.
     with (
-        keras_private.patched(gen_random_ops, **samplers),
-        keras_private.patched(context.context(), _internal_operation_seed=lambda: 0),
+        patched(gen_random_ops, **samplers),
+        patched(context.context(), _internal_operation_seed=lambda: 0),
     ):
         yield
 
@@ -244,6 +246,6 @@ def float32_draws() -> Iterator[None]:
     names = [f"stateless_{n}_v2" for n in ("random_uniform", "random_normal", "truncated_normal")]
     with (
         inspection.drawing_in_float32(gen_stateless_random_ops_v2, names),
-        keras_private.patched(nn_ops, _dropout=dropout),
+        patched(nn_ops, _dropout=dropout),
     ):
         yield

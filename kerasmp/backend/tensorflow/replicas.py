@@ -11,7 +11,7 @@ from typing import Any, final
 import keras
 import tensorflow as tf
 
-from kerasmp._internal import keras_private
+from kerasmp._internal.keras_private.variables import replace_storage, storage_of
 from kerasmp.backend.replicas import Replicas, Shards, T
 from kerasmp.backend.tensorflow import private
 
@@ -71,7 +71,7 @@ class Replicated(Replicas):
             yield
 
     def unshare(self, variable: Any) -> None:
-        shared = keras_private.storage(variable)
+        shared = storage_of(variable)
         if self.count > 1 and shared.synchronization != tf.VariableSynchronization.ON_READ:
             own = tf.Variable(
                 tf.zeros(shared.shape, shared.dtype),
@@ -81,7 +81,7 @@ class Replicated(Replicas):
                 aggregation=tf.VariableAggregation.SUM,
             )
             own.assign(shared)
-            keras_private.replace_storage(variable, own, variable.dtype)
+            replace_storage(variable, own, variable.dtype)
 
     def together(self, function: Callable[[Shards], T], values: Sequence[Any] = ()) -> T:
         if not self._inside_run():

@@ -5,7 +5,8 @@ from typing import Any, final
 
 import tensorflow as tf
 
-from kerasmp.backend.interface import Gradient, RunStep
+from kerasmp.backend.interfaces.ops import Gradient
+from kerasmp.backend.interfaces.training import RunStep
 from kerasmp.backend.tensorflow import private, programs
 
 # A loop that changes an option at every step must not trace at every step.

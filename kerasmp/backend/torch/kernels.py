@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from kerasmp._internal import keras_private
+from kerasmp._internal.keras_private.variables import scoped_values
 from kerasmp.backend import slicing, stacking
-from kerasmp.backend.interface import AdamRule, FusedUpdate
+from kerasmp.backend.interfaces.ops import AdamRule, FusedUpdate
 from kerasmp.backend.torch import private
 
 
@@ -32,8 +32,8 @@ def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
 
 def update(plan: FusedUpdate) -> None:
     rule, gate = plan.rule, plan.only_if
-    weights = keras_private.scoped_values(plan.weights)
-    slots = [keras_private.scoped_values(column) for column in zip(*plan.slots, strict=True)]
+    weights = scoped_values(plan.weights)
+    slots = [scoped_values(column) for column in zip(*plan.slots, strict=True)]
     columns = [weights, plan.grads, *slots], [plan.factors, plan.decays]
     (weights, all_grads, *slots), (factors, decays) = _in_pieces(*columns)
     options: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 from keras import layers
 
-from kerasmp.callbacks.guard import NumericsGuard
-from kerasmp.callbacks.logger import LossScaleLogger
+from kerasmp.callbacks.guard.callback import NumericsGuard
+from kerasmp.callbacks.logger.callback import LossScaleLogger
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.diagnosis import stopwatch
+from kerasmp.comparison import stopwatch
 from kerasmp.optimizers.loss_scale_optimizer import wrap
 
 Adam = keras.optimizers.Adam

@@ -19,7 +19,7 @@ from absl import flags
 
 from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
-from kerasmp.backend import backend
+from kerasmp.backend import devices
 from kerasmp.cli.bench import callbacks, memory, peers, steps, training
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
@@ -57,7 +57,7 @@ def run(values: flags.FlagValues) -> int:
     framework, results = peers.load(), []
     possible = [name for name in _SUITES if name != "sparse" or framework.has_sparse_gradients]
     if "sparse" in chosen and "sparse" not in possible:
-        raise NotImplementedError(f"Keras has no sparse gradients on {backend.name} to time.")
+        raise NotImplementedError(f"Keras has no sparse gradients on {devices.name} to time.")
     for name in possible if "all" in chosen else dict.fromkeys(chosen):
         try:
             with Policy("float32").scope():
@@ -80,12 +80,12 @@ def run(values: flags.FlagValues) -> int:
 
 
 def _machine() -> dict[str, Any]:
-    versions = {"kerasmp": __version__, "keras": keras.__version__, backend.name: backend.version}
+    versions = {"kerasmp": __version__, "keras": keras.__version__, devices.name: devices.version}
     for package in ("torch", "optax", "torchao", "bitsandbytes"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.setdefault(package, importlib.metadata.version(package))
-    gpu = next((device.name for device in backend.accelerators()), "none")
-    machine = {"cpu": cpu.name(), "cores": os.cpu_count(), "gpu": gpu, "backend": backend.name}
+    gpu = next((device.name for device in devices.accelerators()), "none")
+    machine = {"cpu": cpu.name(), "cores": os.cpu_count(), "gpu": gpu, "backend": devices.name}
     return machine | {"python": platform.python_version()} | versions
 
 

@@ -12,11 +12,12 @@ from keras import layers
 from kerasmp.backend import hardware, memory
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.conversion import batches, footprint
-from kerasmp.diagnosis import stopwatch
+from kerasmp.comparison import stopwatch
+from kerasmp.memory import footprint
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import Policy
+from kerasmp.tracing import batches
 
 Adam = keras.optimizers.Adam
 _DISTILBERT = "hf://distilbert/distilbert-base-uncased"

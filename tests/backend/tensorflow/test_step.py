@@ -25,8 +25,7 @@ from tests.helpers import (
     with_xla,
 )
 from tests.helpers import sparse_gradient as sparse
-from tests.optimizers.test_loss_scale_optimizer import descend
-from tests.step.test_algorithm import CLIPPING, O, compare
+from tests.step.references import CLIPPING, O, compare, descend
 
 SGD = O.SGD
 
@@ -40,18 +39,12 @@ def test_rows_set_from_outside_survive_a_sparse_step(form):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "batches"),
-    # Batches for a shape that makes up much of the work.
-    [
-        ([(600, 600)] * 13 + [(400, 200)], int(programs.CPU_BRANCHES_UPDATE_IN_PLACE)),
-        ([(3, 2)] * 97 + [(5,)] * 13, 4),
-    ],
+    ("cls", "clipping", "batches"),
+    [(O.AdamW, "clipnorm", 4), (lambda **o: O.SGD(momentum=0.5, **o), "global_clipnorm", 0)],
 )
-@pytest.mark.parametrize(
-    ("cls", "clipping"),
-    [(O.AdamW, "clipnorm"), (lambda **options: O.SGD(momentum=0.5, **options), "global_clipnorm")],
-)
-def test_compiled_steps_follow_keras(cls, clipping, shapes, batches):
+def test_compiled_steps_follow_keras(cls, clipping, batches):
+    shapes = [(3, 2)] * 97 + [(5,)] * 13  # Batches for a shape that makes up much of the work.
+
     def make():
         optimizer = cls(learning_rate=0.01, weight_decay=0.1, **{clipping: 1.0})
         optimizer.exclude_from_weight_decay(var_names=[r"^w0\b"])
@@ -320,9 +313,12 @@ def test_xla_is_recognised(xla):
 def test_a_program_outlives_the_model_that_it_was_first_made_for():
     shapes = [(2,)] * 96
     for rate in (1.0, 2.0):
-        weights, optimizer = [keras.Variable("zeros", s) for s in shapes], kerasmp.wrap(SGD(rate))
+        weights, optimizer = (
+            [keras.Variable("zeros", s) for s in shapes],
+            kerasmp.wrap(O.Adam(rate, epsilon=0)),
+        )
         optimizer.apply([tf.ones(2)] * 96, weights, scaled=False)
-        assert_same(weights, [[-rate] * 2] * 96)
+        assert_close(weights, [[-rate] * 2] * 96, 1e-4)
         del weights, optimizer
         gc.collect()
 

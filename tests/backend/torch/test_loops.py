@@ -18,7 +18,7 @@ from tests.helpers import (
     regression,
     values,
 )
-from tests.step.test_algorithm import compare
+from tests.step.references import compare
 
 O = keras.optimizers  # noqa: E741
 

@@ -2,9 +2,9 @@
 
 import importlib
 
-from kerasmp.backend import backend
+from kerasmp.backend import devices
 from kerasmp.cli.bench.work import Framework
 
 
 def load() -> Framework:
-    return importlib.import_module(f"{__name__}.on_{backend.name}").FRAMEWORK
+    return importlib.import_module(f"{__name__}.on_{devices.name}").FRAMEWORK

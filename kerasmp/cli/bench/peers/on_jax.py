@@ -12,7 +12,7 @@ from jax import numpy as jnp
 
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
-from kerasmp.conversion import footprint
+from kerasmp.memory import footprint
 
 
 @final

@@ -15,7 +15,7 @@ from kerasmp.backend.tensorflow.programs import graph_of
 from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
-from kerasmp.conversion import footprint
+from kerasmp.memory import footprint
 
 
 @final

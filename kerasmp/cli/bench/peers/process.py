@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any, final
 
-from kerasmp.backend import backend
+from kerasmp.backend import devices
 from kerasmp.cli.bench.timing import Contender
 
 
@@ -47,5 +47,5 @@ def start(
     if not all(map(importlib.util.find_spec, ("torch", package))):
         return None
     peer = TorchPeer(stack, environment)
-    device = "cuda" if backend.accelerators() else "cpu"
+    device = "cuda" if devices.accelerators() else "cpu"
     return peer if peer.ask("start", kind, *arguments, device) else None

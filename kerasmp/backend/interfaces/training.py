@@ -1,0 +1,117 @@
+"""How a framework runs a step, and `fit` around it. The optimizer and the callbacks use this.
+
+A method's body is what most backends do.
+"""
+
+import abc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+
+from kerasmp.backend.feeding import Feed
+from kerasmp.backend.interfaces.ops import Gradient, T, Tensor, Variable
+from kerasmp.backend.replicas import Replicas
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+# Takes the variables' indices, their gradients, and whether those carry the loss scale.
+RunStep = Callable[[Sequence[int], list[Gradient], bool], None]
+
+
+# Takes a function that runs one `train_step` and returns its logs, and that step's batch. Returns
+# the logs. Variables hold the old state before that function is called, and the new state after.
+StepWrapper = Callable[[Callable[[], Any], Any], Any]
+
+
+class Training(abc.ABC):
+    """`kerasmp.backend.trainer` is the one of the framework in use."""
+
+    # Whether a step is a pure function, so that only `optimizer.variables` outlasts it.
+    is_stateless = False
+    is_eager = False  # Whether `fit` runs a step op by op, so that Python can branch in it.
+
+    def log_values(self, vector: Tensor, count: int) -> list[Any]:
+        """The first numbers of a vector, for `logs`. Only `float()` of one waits for the device."""
+        return [_Element(vector, index) for index in range(count)]
+
+    def sum_lookups_in_float32(self, loss: Tensor) -> None:  # noqa: B027
+        """Before the backward pass from `loss`: the gradients of a 16-bit table's rows that were
+        read several times will be summed in float32. Where that graph is out of reach, `prepare`
+        sees to it."""
+
+    def prepare(self, variables: Sequence[Variable]) -> None:  # noqa: B027
+        """Makes sure that these can be trained and have values, before slots are made for them."""
+
+    def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:  # noqa: B027
+        """Names a variable in the framework's own checkpoints of `owner`. None frees the name."""
+
+    def as_written(self, function: F) -> F:
+        """Keeps the framework's source compiler, if it has one, out of a function."""
+        return function
+
+    def step_runner(
+        self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
+    ) -> RunStep:
+        """`run`, made fast. `settings()` is a key for the Python values that a trace would freeze,
+        or None where they cannot be known."""
+        return run
+
+    def current_trace(self) -> Any:
+        """Equal for two calls within one traced function, or for two outside of any."""
+        return None
+
+    def is_usable(self, held: Tensor) -> bool:
+        """Whether a tensor that was kept in Python belongs to the step that is now running."""
+        return True
+
+    def require_current(self, scale: Variable) -> None:  # noqa: B027
+        """Raises if the running trace would keep today's `scale` for good."""
+
+    @abc.abstractmethod
+    def as_state(self, value: Any) -> Tensor:
+        """For `stateless_apply`: a variable's value that the step may write without harm."""
+
+    @abc.abstractmethod
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas: ...
+
+    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
+        """A function with the signature of `train_step` that runs `step` through `wrapper`."""
+        return self.as_written(lambda data: wrapper(lambda: step(data), data))
+
+    def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
+        """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""
+        return run
+
+    def before_train_function(
+        self, model: keras.Model, args: Any, read: Callable[[], None]
+    ) -> None:
+        """Calls `read`, which may read the optimizers' variables, given the function's `args`."""
+        read()
+
+    def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
+        """The result of a `train_function`, with `edit(logs)` as its logs. `edit` may read the
+        optimizers' variables, and may raise."""
+        return edit(result)
+
+    def forget_traces(self) -> None:  # noqa: B027
+        """After a model has changed in place: so that its new functions are really traced anew."""
+
+    def endless(self, batches: Sequence[Any]) -> Any:
+        """Data for `fit` that goes through these batches again and again."""
+        return (batch for batch in itertools.cycle(batches))
+
+    def feed(self, model: keras.Model) -> Feed:
+        return Feed(model)
+
+
+class _Element:
+    """One number of a vector, read from the device only when it is made a float."""
+
+    def __init__(self, vector: Tensor, index: int) -> None:
+        self._vector, self._index = vector, index
+
+    def __float__(self) -> float:
+        return float(self._vector.tolist()[self._index])

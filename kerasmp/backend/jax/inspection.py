@@ -1,0 +1,153 @@
+"""Looks inside a model while JAX runs or traces it, primitive by primitive."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, final
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.data import as_sparse
+from kerasmp._internal.keras_private.variables import storage_of, stored_in
+from kerasmp.backend.interfaces import inspection
+from kerasmp.backend.interfaces.inspection import Context, OpWatcher
+from kerasmp.backend.jax import arrays, private
+
+_NAMES = inspection.by_own_name(
+    {
+        "MatMul": "dot_general",
+        "Conv2D": "conv_general_dilated",
+        "Cast": "convert_element_type",
+        "AddV2": "add add_any",
+        "RealDiv": "div",
+        "Maximum": "max",
+        "Minimum": "min",
+        "Sum": "reduce_sum",
+        "Max": "reduce_max",
+        "Sigmoid": "logistic",
+        "Identity": "copy stage device_put sharding_constraint",
+        "BroadcastTo": "broadcast_in_dim",
+        "ConcatV2": "concatenate",
+        "StridedSlice": "slice dynamic_slice",
+        "SelectV2": "select_n",
+    }
+)
+_POWERS = {2: "Square", -1: "Reciprocal"}
+
+
+@final
+class JaxInspector(inspection.Inspector):
+    compiles_same_draws = True
+
+    def __init__(self) -> None:
+        self._ids: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._numbers = itertools.count()
+
+    def is_dense(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def has_values(self, tensor: Any) -> bool:
+        return not isinstance(_primal(tensor), jax.core.Tracer)
+
+    def as_tensor(self, value: Any) -> Any:
+        value = as_sparse(value, "jax")
+        return value if keras.ops.is_tensor(value) else jax.device_put(np.asarray(value))
+
+    def as_numpy(self, tensor: Any) -> np.ndarray:
+        return arrays.on_host(_primal(tensor))
+
+    def tensor_id(self, tensor: Any) -> int:
+        tensor = _primal(tensor)
+        if (key := id(tensor)) not in self._ids:
+            forget = weakref.ref(tensor, lambda _: self._ids.pop(key))
+            self._ids[key] = next(self._numbers), forget
+        return self._ids[key][0]
+
+    def identity(self, tensor: Any) -> Any:
+        return jnp.copy(tensor)
+
+    def with_gradient_hook(self, tensor: Any, hook: Callable[[Any], None]) -> Any:
+        return _hooked(hook, tensor) if isinstance(tensor, jax.core.Tracer) else tensor
+
+    def watching_ops(self, watch: OpWatcher) -> Context:
+        def on_primitive(name: str, params: Any, args: Sequence[Any], outputs: Any) -> None:
+            if name == "integer_pow":
+                name = _POWERS.get(params["y"], "pow")
+            op = name if name[0].isupper() else inspection.op_name(name, _NAMES)
+            watch(op, list(map(_operand, args)), outputs)
+
+        return private.watching_primitives(on_primitive)
+
+    @contextlib.contextmanager
+    def op_by_op(self) -> Iterator[None]:
+        with jax.disable_jit(), private.watching_primitives():
+            yield
+
+    @contextlib.contextmanager
+    def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for variable in variables:
+                stack.enter_context(stored_in(variable, storage_of(variable)))
+            yield
+
+    def drawing(self, seed: int) -> Context:
+        return inspection.drawing_in_float32(jax.random, ["uniform", "normal", "truncated_normal"])
+
+    def exact_float32(self) -> Context:
+        return jax.default_matmul_precision("highest")
+
+    def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
+        jax.eval_shape(lambda: function(inspection.zeros(inputs)))
+
+    def run_compiled(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> Any:
+        def pure(values: list[Any], data: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for variable, value in zip(variables, values, strict=True):
+                    stack.enter_context(stored_in(variable, value))
+                return function(data)
+
+        # As None, this setting means the same. By its name, it keeps this run's traces of the
+        # user's own `jax.jit` functions apart from later ones.
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "default"):
+            return jax.jit(pure)(list(map(storage_of, variables)), data)
+
+    def train_step(self, model: keras.Model, data: Any) -> Any:
+        groups = private.state_variables(model)
+        logs, state = model.train_step(tuple([v.value for v in group] for group in groups), data)
+        for group, values in zip(groups, state, strict=True):
+            for variable, value in zip(group, values, strict=True):
+                if value is not storage_of(variable):
+                    variable.assign(value)
+        return logs
+
+
+def _primal(tensor: Any) -> Any:
+    """The array behind the tracers with which `jax.grad` follows it."""
+    while isinstance(tensor, jax.core.Tracer) and hasattr(tensor, "primal"):
+        tensor = tensor.primal
+    return tensor
+
+
+def _operand(value: Any) -> Any:
+    """A constant from NumPy is given as its largest magnitude."""
+    if isinstance(value, jax.Array) or not formats.is_float(getattr(value, "dtype", None)):
+        return value
+    return float(np.abs(np.asarray(value, "float64")).max(initial=0))
+
+
+def _backward(hook: Callable[[Any], None], _: None, grad: Any) -> tuple[Any]:
+    hook(grad)
+    return (grad,)
+
+
+_hooked = jax.custom_vjp(lambda _, tensor: tensor, nondiff_argnums=(0,))
+_hooked.defvjp(lambda hook, tensor: (INSPECTOR.with_gradient_hook(tensor, hook), None), _backward)
+
+INSPECTOR: JaxInspector = JaxInspector()

@@ -1,0 +1,148 @@
+"""Tensors, gradients and variables in JAX.
+
+The step is written as if variables could change. Inside a `keras.StatelessScope`, reads and writes
+go to the scope's mapping, which makes the same code a pure function.
+"""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from kerasmp._internal.keras_private.trainer import running_fit
+from kerasmp._internal.keras_private.variables import (
+    scope_mapping,
+    scope_with,
+    scoped_value,
+    storage_of,
+)
+from kerasmp.backend import stacking, xla_sweep
+from kerasmp.backend.interfaces.ops import Gradient, Ops, T, Tensor, Variable
+from kerasmp.backend.jax import arrays, private
+from kerasmp.backend.jax.devices import current_device
+from kerasmp.backend.slicing import Sweep, as_on_a_cpu
+
+
+@final
+class JaxOps(Ops):
+    count_dtype = "int32"
+    fused_below = 0  # XLA fuses Keras's own code.
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return jnp.where(condition, a, b)
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return jax.lax.bitcast_convert_type(x, dtype)
+
+    def vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        return jnp.concatenate([jnp.asarray(value, "float32").ravel() for value in values])
+
+    def norms(self, tensors: Sequence[Tensor], factor: float = 1.0) -> Tensor:
+        def one_by_one(some: list[Tensor]) -> Tensor:
+            return self.vector([jnp.sum(jnp.square(tensor * factor)) for tensor in some])
+
+        def stacked(alike: list[Tensor]) -> Tensor:
+            rows = jnp.stack(alike).reshape(len(alike), -1) * factor
+            return jnp.sum(jnp.square(rows), 1).astype("float32")
+
+        return jnp.sqrt(stacking.measure(tensors, one_by_one, stacked))
+
+    def as_gradient(self, value: Any) -> Gradient:
+        return keras.ops.convert_to_tensor(value, sparse=False)
+
+    def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
+        value = scoped_value(variable)
+        if value is None:  # In mid-epoch, `fit` has taken the values out of the variables.
+            value = LAST_STATE.get({}).get(id(variable))
+        if value is None:
+            _sync_running_fit(variable)
+            value = storage_of(variable)
+        return value if rows is None else value[rows]
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        value = self.read(variable)
+        # The next step is given the buffer to write in, and the array is then gone.
+        return value if isinstance(value, jax.core.Tracer) else _copy(value)
+
+    def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        if rows is not None:
+            value = self.read(variable).at[rows].set(value)
+        if scope_mapping() is None:
+            if isinstance(value, jax.core.Tracer):
+                raise ValueError(_WRITE_UNDER_JIT)
+            value = _copy(value)  # One buffer cannot be donated twice.
+        variable.assign(value)
+
+    def to_numpy(self, variable: Variable) -> np.ndarray:
+        return arrays.on_host(self.read(variable))
+
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        if not isinstance(condition, jax.core.Tracer):
+            return function() if condition else otherwise
+        mapping = scope_mapping()
+        if mapping is None:
+            raise ValueError(_WRITE_UNDER_JIT)
+
+        def taken() -> tuple[T, list[Tensor]]:
+            with scope_with(dict(mapping)) as inside:
+                return function(), [inside[key] for key in mapping]
+
+        result, values = jax.lax.cond(condition, taken, lambda: (otherwise, list(mapping.values())))
+        mapping.update(zip(list(mapping), values, strict=True))
+        return result
+
+    def sweep(self, work: Sweep) -> Tensor:
+        on_cpu = as_on_a_cpu(current_device().platform == "cpu")
+        # To cut a slice, XLA would gather an array that is sharded over several devices.
+        may_slice = jax.device_count() == 1
+        plan = xla_sweep.Plan(
+            work.function, work.shape, work.unit, on_cpu, may_slice, False, self.bitcast
+        )
+        leaves, structure = jax.tree.flatten(work.settings)
+        traced = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+        fixed = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+        state, total = list(map(self.read, work.variables)), jnp.asarray(work.total, "float32")
+        state, total = _sweep(plan, structure, fixed, traced, work.inputs, state, total)
+        for variable, value in zip(work.variables, state, strict=True):
+            self.write(variable, value)
+        return total
+
+
+_WRITE_UNDER_JIT = (
+    "Variables cannot change under `jax.jit`. Use `optimizer.stateless_apply` there, and call "
+    "`apply`, `flush` and `master` outside."
+)
+
+
+# The optimizer's values by their variables' ids, while callbacks look at a step's result.
+LAST_STATE = contextvars.ContextVar[dict[int, Tensor]]("last_state")
+
+
+_copy = jax.jit(jnp.copy)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sweep(
+    plan: xla_sweep.Plan, structure: Any, fixed: Any, traced: Any, inputs: Any, *start: Any
+) -> xla_sweep.Result:
+    leaves = [a if f is None else f for f, a in zip(fixed, traced, strict=True)]
+    return xla_sweep.run(plan, inputs, start[0], jax.tree.unflatten(structure, leaves), start[1])
+
+
+def _sync_running_fit(variable: Variable) -> None:
+    if (frame := running_fit()) and not private.is_tracing():
+        with scope_with(None):
+            frame.f_locals["self"].jax_state_sync()
+    if storage_of(variable) is None:
+        raise ValueError(
+            f"{variable.path} has no value here, because `fit` holds the state. In a callback, "
+            "reach the optimizer through `self.model`; in `train_step`, through a `StatelessScope`."
+        )
+
+
+OPS = JaxOps()

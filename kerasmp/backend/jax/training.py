@@ -1,0 +1,118 @@
+"""How JAX runs a step, and `fit` around it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import jax
+import keras
+
+from kerasmp._internal.keras_private.variables import scope_with, scoped_value
+from kerasmp.backend.interfaces.ops import T, Tensor, Variable
+from kerasmp.backend.interfaces.training import F, StepWrapper, Training
+from kerasmp.backend.jax import lookups, private
+from kerasmp.backend.jax.feed import JaxFeed
+from kerasmp.backend.jax.ops import LAST_STATE
+from kerasmp.backend.replicas import Replicas
+
+
+@final
+class Mesh(Replicas):
+    """JAX computes on whole arrays, wherever their parts lie, so a step sees one device."""
+
+    @property
+    def is_chief(self) -> bool:
+        return jax.process_index() == 0
+
+    @property
+    def is_one_process(self) -> bool:
+        return jax.process_count() == 1
+
+
+@final
+class JaxTraining(Training):
+    is_stateless = True
+
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        lookups.sum_in_float32(variables)
+
+    def current_trace(self) -> Any:
+        return private.current_trace()
+
+    def is_usable(self, held: Tensor) -> bool:
+        if isinstance(held, jax.core.Tracer):
+            return private.is_of_this_function(held)
+        return not private.is_tracing()  # A trace would keep this one value for good.
+
+    def require_current(self, scale: Variable) -> None:
+        if private.is_tracing() and not isinstance(scoped_value(scale), jax.core.Tracer):
+            raise ValueError(
+                "Under `jax.jit`, the loss scale must come from the optimizer's state, or its "
+                "first value would be kept for good. Make this call inside `with "
+                "keras.StatelessScope(list(zip(optimizer.variables, optimizer_variables))):`."
+            )
+
+    def as_state(self, value: Any) -> Tensor:
+        return keras.ops.convert_to_tensor(value)
+
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
+        return Mesh()
+
+    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
+        if keras.config.is_nnx_enabled():
+            raise NotImplementedError(
+                "`NumericsGuard` and `param_norm` wrap the model's `train_step`, which Keras does "
+                "not allow under NNX. Leave them out, or unset KERAS_NNX_ENABLED."
+            )
+
+        def wrapped_step(state: Any, data: Any) -> tuple[Any, Any]:
+            groups = private.state_variables(model)
+
+            def run() -> Any:
+                nonlocal state
+                with scope_with(None):
+                    logs, state = step(state, data)
+                mapping.update(_mapping(groups, state))
+                return logs
+
+            with scope_with(_mapping(groups, state)) as mapping:
+                logs = wrapper(run, data)
+            return logs, tuple([mapping[id(v)] for v in group] for group in groups)
+
+        return wrapped_step
+
+    def before_train_function(
+        self, model: keras.Model, args: Any, read: Callable[[], None]
+    ) -> None:
+        _reading(model, args[0], read)
+
+    def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
+        logs, state = result
+        # The old state's buffers are gone, so `fit` must have the new one even if `edit` raises.
+        private.keep_state(model, state)
+        logs = _reading(model, state, lambda: edit(logs))
+        return logs, private.take_state(model) if private.has_given_back(model) else state
+
+    def forget_traces(self) -> None:
+        # A new `jit` of `model.train_step` would find the old trace, while anything holds that.
+        jax.clear_caches()
+
+    def feed(self, model: keras.Model) -> JaxFeed:
+        return JaxFeed(model)
+
+
+def _reading(model: keras.Model, state: Any, function: Callable[[], T]) -> T:
+    token = LAST_STATE.set(_mapping([getattr(model.optimizer, "variables", [])], [state[2]]))
+    try:
+        return function()
+    finally:
+        LAST_STATE.reset(token)
+
+
+def _mapping(groups: Sequence[Sequence[Variable]], state: Sequence[Any]) -> dict[int, Tensor]:
+    mapping: dict[int, Tensor] = {}
+    for group, values in zip(groups, state, strict=True):
+        mapping.update(zip(map(id, group), values, strict=True))
+    return mapping
+
+
+TRAINING = JaxTraining()

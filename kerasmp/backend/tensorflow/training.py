@@ -1,0 +1,71 @@
+"""How TensorFlow runs a step, and `fit` around it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import keras
+import tensorflow as tf
+
+from kerasmp._internal.keras_private.trainer import call_model
+from kerasmp.backend.interfaces.ops import T, Tensor, Variable
+from kerasmp.backend.interfaces.training import F, RunStep, Training
+from kerasmp.backend.replicas import Replicas
+from kerasmp.backend.tensorflow import private, replicas
+from kerasmp.backend.tensorflow.feed import TensorFlowFeed
+from kerasmp.backend.tensorflow.step_compiler import StepCompiler
+
+
+@final
+class TensorFlowTraining(Training):
+    def log_values(self, vector: Tensor, count: int) -> list[Any]:
+        return [private.Element(vector, index) for index in range(count)]
+
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        private.initialize_traced_variables()
+
+    def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:
+        private.checkpoint_as(owner, name, variable)
+
+    def as_written(self, function: F) -> F:
+        # AutoGraph would rewrite this package's source inside a `tf.function`, slowly and in vain.
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def step_runner(
+        self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
+    ) -> RunStep:
+        return StepCompiler(run, jit_compile, settings)
+
+    def current_trace(self) -> Any:
+        return tf.compat.v1.get_default_graph()
+
+    def as_state(self, value: Any) -> Tensor:
+        raise ValueError("Keras has no `stateless_apply` on the TensorFlow backend. Use `apply`.")
+
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
+        return replicas.of(optimizer)
+
+    def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
+        if not (tf.executing_eagerly() or tf.distribute.has_strategy()):
+            # Tracing makes them, and runs nothing. Under a strategy, `fit` has made them already.
+            return tf.function(functools.partial(run), autograph=False).get_concrete_function()
+        if not model.built:
+            x = keras.utils.unpack_x_y_sample_weight(data)[0]
+            mapping = [(variable, private.local(variable)) for variable in model.variables]
+            with contextlib.suppress(NotImplementedError), keras.StatelessScope(mapping):
+                call_model(model, x, training=False)
+        return run
+
+    def endless(self, batches: Sequence[Any]) -> tf.data.Dataset:
+        # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        parts = map(tf.data.Dataset.from_tensors, batches)
+        return functools.reduce(tf.data.Dataset.concatenate, parts).repeat().with_options(options)
+
+    def feed(self, model: keras.Model) -> TensorFlowFeed:
+        return TensorFlowFeed(model)
+
+
+TRAINING = TensorFlowTraining()

@@ -1,0 +1,209 @@
+"""Looks inside a model while PyTorch runs it, at the level of its dispatcher."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, final
+
+import keras
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.data import as_sparse
+from kerasmp._internal.keras_private.variables import storage_of
+from kerasmp._internal.patching import patched
+from kerasmp.backend.interfaces import inspection
+from kerasmp.backend.interfaces.inspection import Context, OpWatcher
+from kerasmp.backend.torch import private, tf32
+
+_NAMES = inspection.by_own_name(
+    {
+        "MatMul": "mm bmm addmm baddbmm mv dot",
+        "Conv2D": "convolution",
+        "Cast": "to_copy",
+        "AddV2": "add",
+        "Sub": "rsub",
+        "RealDiv": "div",
+        "Max": "amax",
+        "Softmax": "safe_softmax",
+        "Identity": "clone detach alias lift_fresh copy",
+        "Reshape": "view unsafe_view",
+        "ExpandDims": "unsqueeze",
+        "BroadcastTo": "expand",
+        "Transpose": "t permute",
+        "ConcatV2": "cat",
+        "Pack": "stack",
+        "Unpack": "unbind",
+        "Split": "split_with_sizes",
+        "StridedSlice": "slice select",
+        "ResizeBilinear": "upsample_bilinear2d",
+        "ResizeNearestNeighbor": "upsample_nearest2d upsample_nearest_exact2d",
+        "SelectV2": "where",
+    }
+)
+# Fused kernels, by a part of their name. Only the first output is a result; the rest is workspace.
+_FUSED = ("_norm", "attention", "rnn", "lstm", "gru")
+_COPIED_BELOW = 2**16
+_SAMPLERS = ("rand", "randn", "rand_like", "randn_like", "uniform", "normal", "bernoulli")
+
+
+@final
+class TorchInspector(inspection.Inspector):
+    def __init__(self) -> None:
+        self._ids = WeakIdKeyDictionary()
+        self._numbers = itertools.count()
+
+    def is_dense(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+    def has_values(self, tensor: Any) -> bool:
+        return private.has_storage(tensor)
+
+    def as_tensor(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):  # Keras has no sparse inputs on PyTorch.
+            value = np.array(as_sparse(value, "dense"))
+        is_double = formats.dtype_name(value.dtype) == "float64"
+        return keras.ops.convert_to_tensor(value, "float32" if is_double else None)
+
+    def as_numpy(self, tensor: Any) -> np.ndarray:
+        with private.unwatched():
+            tensor = tensor.detach().cpu()
+            if tensor.dtype is torch.bfloat16:
+                return tensor.view(torch.int16).numpy().view("bfloat16")
+            return tensor.numpy()
+
+    def tensor_id(self, tensor: Any) -> int:
+        if (number := self._ids.get(tensor)) is None:
+            number = self._ids[tensor] = next(self._numbers)
+        return number
+
+    def identity(self, tensor: Any) -> Any:
+        return tensor.clone()
+
+    def with_gradient_hook(self, tensor: Any, hook: Callable[[Any], None]) -> Any:
+        if tensor.requires_grad:
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(lambda grad: None if grad is None else hook(grad))
+        return tensor
+
+    def watching_ops(self, watch: OpWatcher) -> Context:
+        def run(op: Any, args: Any, kwargs: Any) -> Any:
+            result = op(*args, **kwargs)
+            name, results = _describe(op)
+            inputs = [a for arg in args for a in (arg if isinstance(arg, list) else [arg])]
+            outputs = result if isinstance(result, list | tuple) else [result]
+            is_square = name == "Pow" and isinstance(args[1], int | float) and args[1] == 2
+            watch("Square" if is_square else name, inputs, outputs[:results])
+            return result
+
+        return private.Dispatching(run)
+
+    def op_by_op(self) -> Context:
+        return torch.compiler.set_stance("force_eager")
+
+    @contextlib.contextmanager
+    def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
+        tensors = list(map(storage_of, variables))
+        before = [(tensor.data, tensor.grad) for tensor in tensors]
+        # A large one is copied only when an op is about to write it. BatchNormalization's op does
+        # not declare that it writes, but its statistics are small.
+        waiting = {_address(m): m for m, _ in before if m.numel() >= _COPIED_BELOW}
+        copies = [(m, m.clone()) for m, _ in before if _address(m) not in waiting]
+
+        def run(op: Any, args: Any, kwargs: Any) -> Any:
+            for tensor in private.written_by(op, args, kwargs):
+                if (memory := waiting.pop(_address(tensor), None)) is not None:
+                    copies.append((memory, memory.clone()))
+            return op(*args, **kwargs)
+
+        for tensor in tensors:
+            tensor.grad = None
+        try:
+            with private.Dispatching(run) if waiting else contextlib.nullcontext():
+                yield
+        finally:
+            for memory, value in copies:
+                memory.copy_(value)
+            for tensor, (memory, grad) in zip(tensors, before, strict=True):
+                tensor.data, tensor.grad = memory, grad
+
+    @contextlib.contextmanager
+    def drawing(self, seed: int) -> Iterator[None]:
+        with self.seeded(seed), private.Dispatching(_draw_in_float32):
+            yield
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        # `fork_rng` would put back CUDA's generators only, and `manual_seed` set all.
+        device = private.current_device()
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                module = torch.get_device_module(device)
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+                module.manual_seed(seed)
+            yield
+
+    def exact_float32(self) -> Context:
+        return tf32.turned_off()
+
+    def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
+        function(inspection.zeros(inputs))
+
+    def run_compiled(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> Any:
+        for variable in variables:  # No write will be seen, so this has `keeping` make its copies.
+            storage_of(variable).data.copy_(storage_of(variable).data)
+        with private.without_modes():  # Under one, nothing would be compiled.
+            return torch.compile(function)(data)
+
+    def train_step(self, model: keras.Model, data: Any) -> Any:
+        # `DistributedDataParallel` would wait for the other processes.
+        with patched(model, ddp_model=None), torch.enable_grad():
+            return model.train_step(data)
+
+    def native_gradients(self, optimizer: Any) -> Callable[[], list[tuple[Any, Any]]] | None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            return None
+        return lambda: [(p.grad, p) for group in optimizer.param_groups for p in group["params"]]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """The same for all views of one tensor."""
+    has_memory = tensor.layout is torch.strided and private.has_storage(tensor)
+    return tensor.untyped_storage().data_ptr() if has_memory else 0
+
+
+@functools.cache
+def _own_name(op: Any) -> str:
+    return op.overloadpacket.__name__.strip("_")
+
+
+@functools.cache
+def _describe(op: Any) -> tuple[str, int | None]:
+    """An op's name, and how many of its outputs are results. None means all."""
+    name = _own_name(op)
+    is_fused = any(part in name for part in _FUSED) and "backward" not in name
+    return inspection.op_name(name, _NAMES), 0 if "empty" in name else 1 if is_fused else None
+
+
+def _draw_in_float32(op: Any, args: Any, kwargs: Any) -> Any:
+    if _own_name(op) not in (*_SAMPLERS, "native_dropout"):
+        return op(*args, **kwargs)
+    first = args[0] if isinstance(args[0], torch.Tensor) else None
+    dtype = kwargs.get("dtype") or getattr(first, "dtype", None)
+    if not formats.is_16_bit(dtype):
+        return op(*args, **kwargs)
+    wide = [formats.to_float32(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    drawn = op(*wide, **kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {}))
+    if isinstance(drawn, tuple):
+        return drawn[0].to(dtype), *drawn[1:]
+    return args[0].copy_(drawn) if op.overloadpacket.__name__.endswith("_") else drawn.to(dtype)
+
+
+INSPECTOR = TorchInspector()

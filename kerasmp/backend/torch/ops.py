@@ -1,0 +1,106 @@
+"""Tensors, gradients and variables in PyTorch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import keras
+import torch
+
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.variables import (
+    replace_storage,
+    scoped_value,
+    storage_of,
+)
+from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
+from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.torch import kernels, private, sweep
+
+
+@final
+class TorchOps(Ops):
+    @property
+    def fused_below(self) -> float:  # type: ignore[override]
+        # Before 2.13, Apple's fused kernels ignore `found_inf`, and would apply an overflowed step.
+        return (
+            0 if private.current_device().type == "mps" and torch.__version__ < "2.13" else math.inf
+        )
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(condition, a, b)
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def vector(self, values: Sequence[Any]) -> Tensor:
+        device = next((v.device for v in values if torch.is_tensor(v)), private.current_device())
+        # Unlike `torch.tensor`, `full` does not wait for the device.
+        tensors = [v if torch.is_tensor(v) else torch.full((), v, device=device) for v in values]
+        return torch.cat([tensor.reshape(-1).float() for tensor in tensors]).detach()
+
+    def norms(self, tensors: Sequence[Tensor], factor: float = 1.0) -> Tensor:
+        return kernels.norms(tensors, factor)
+
+    def as_gradient(self, value: Any) -> Gradient:
+        if type(value) is not torch.Tensor:
+            value = keras.ops.convert_to_tensor(value)
+        # Keras's rules take no sparse tensor here.
+        return value if value.layout is torch.strided else value.to_dense()
+
+    def state_in(self, module: Any) -> list[Variable]:
+        return list(module.buffers()) if isinstance(module, torch.nn.Module) else []
+
+    def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
+        value = _tensor(variable).detach()
+        return value if rows is None else value[rows]
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        return self.read(variable).clone()
+
+    def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        if rows is None:
+            self.read(variable).copy_(value)
+        else:
+            self.read(variable).index_put_((rows,), value)  # Apple's `index_copy_` is from 2.8 on.
+
+    def add(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
+        if rows is None:
+            self.read(variable).add_(value)
+        else:
+            self.read(variable).index_add_(0, rows, value)
+
+    def retype(self, variable: keras.Variable, value: Tensor) -> Callable[[], None]:
+        # Modules and PyTorch's own optimizers hold the parameter, so it stays.
+        parameter = storage_of(variable)
+        before = parameter.data, parameter.grad
+        parameter.grad, parameter.data = None, value.detach()
+        undo = replace_storage(variable, parameter, formats.dtype_name(value.dtype))
+
+        def take_back() -> None:
+            undo()
+            parameter.grad = None
+            parameter.data, parameter.grad = before
+
+        return take_back
+
+    def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
+        return function() if condition else otherwise
+
+    def fused_update(self, update: FusedUpdate) -> None:
+        kernels.update(update)
+
+    def sweep(self, work: Sweep) -> Tensor:
+        return sweep.run(work, list(map(self.read, work.variables)))
+
+
+def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:
+    """A module's buffer serves as a variable too."""
+    is_buffer = isinstance(variable, torch.Tensor)
+    return variable if is_buffer else scoped_value(variable)
+
+
+OPS = TorchOps()

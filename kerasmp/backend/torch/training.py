@@ -1,0 +1,87 @@
+"""How PyTorch runs a step, and `fit` around it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import keras
+import torch
+from torch import distributed
+
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.variables import scoped_values
+from kerasmp.backend.interfaces.ops import Tensor, Variable
+from kerasmp.backend.interfaces.training import F, RunStep, StepWrapper, Training
+from kerasmp.backend.replicas import Replicas
+from kerasmp.backend.torch import lookups
+
+
+@final
+class ProcessGroup(Replicas):
+    """One process, or all those of `torch.distributed`.
+
+    `DistributedDataParallel` has averaged the gradients by the time of the step. The loss is each
+    process's own, and the scales would drift apart if each judged by that.
+    """
+
+    @property
+    def is_chief(self) -> bool:
+        return _world_size() == 1 or distributed.get_rank() == 0
+
+    @property
+    def is_one_process(self) -> bool:
+        return _world_size() == 1
+
+    def mean_over_processes(self, value: Any) -> Any:
+        if (size := _world_size()) > 1:
+            value = value / size
+            distributed.all_reduce(value)
+        return value
+
+
+@final
+class TorchTraining(Training):
+    is_eager = True
+
+    def sum_lookups_in_float32(self, loss: Tensor) -> None:
+        lookups.sum_in_float32(loss)
+
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        tensors = zip(variables, scoped_values(variables), strict=True)
+        if sharded := [variable.path for variable, t in tensors if hasattr(t, "placements")]:
+            raise NotImplementedError(
+                "On PyTorch, kerasmp needs each weight whole on one device, for the fused kernels. "
+                f"Received sharded ones: {validation.listed(sharded)}. Use `DataParallel`, or "
+                "`ModelParallel` on the JAX backend."
+            )
+        for tensor in scoped_values(variables):
+            # The kernels walk through a weight's memory and its slots' side by side.
+            tensor.data = tensor.data.contiguous()
+
+    def as_written(self, function: F) -> F:
+        # The kernels are fused already, and `torch.compile` cannot follow the Python around them.
+        return torch.compiler.disable(function)
+
+    def step_runner(
+        self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
+    ) -> RunStep:
+        return torch.no_grad()(run)
+
+    def as_state(self, value: Any) -> Tensor:
+        tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(value.dtype))
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
+        return ProcessGroup()
+
+    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
+        # Only the wrapper stays out of `torch.compile`: the step inside it is compiled as it was.
+        compiled = torch.compile(step) if model.jit_compile and not model.run_eagerly else step
+        return super().wrap_train_step(model, compiled, wrapper)
+
+
+def _world_size() -> int:
+    is_running = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_running else 1
+
+
+TRAINING = TorchTraining()

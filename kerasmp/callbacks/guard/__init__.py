@@ -1,0 +1,1 @@
+"""`NumericsGuard`: undoes bad batches, cures overflows and stops a stuck run."""

@@ -1,0 +1,88 @@
+"""Gives a model a cure's plan in the middle of `fit`, and can give it its earlier plan back."""
+
+from collections.abc import Callable, Iterable
+from typing import final
+
+import keras
+
+from kerasmp._internal import formats, validation
+from kerasmp._internal.keras_private.layers import is_graph
+from kerasmp._internal.patching import patched
+from kerasmp.backend import hardware
+from kerasmp.conversion import layer_plan, planner
+from kerasmp.conversion.layer_plan import LayerPlan
+from kerasmp.diagnosis.examination import Diagnosis
+from kerasmp.diagnosis.recommendation import Cure
+from kerasmp.tracing import layer_paths
+from kerasmp.tracing.batches import Batch
+from kerasmp.tracing.sandbox import Sandbox
+
+
+@final
+class CureAttempt:
+    """The changes for one incident. `retrace` makes `fit` use the model as it is then."""
+
+    def __init__(self, model: keras.Model, retrace: Callable[[], None]) -> None:
+        self.keep_float32: list[str] = []
+        self._model, self._layers, self._retrace = model, layer_paths.of(model), retrace
+        self._before = LayerPlan.of(self._layers)
+
+    def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
+        """Applies a diagnosis's cure. False if that changes nothing."""
+        report, cure, _ = diagnosis
+        policy = formats.mixed_policy(report.policy)
+        if (
+            cure
+            and cure.policy != policy
+            and (cure.policy == "float32" or not hardware.has_bfloat16())
+        ):
+            cure = Cure(policy, report.keep_float32) if report.keep_float32 else None
+        return cure is not None and self._apply(cure, batch)
+
+    def keep_also(self, paths: Iterable[str], batch: Batch) -> bool:
+        wide = [path for path in self._layers if not self._before.is_narrow(path)]
+        keep = [path for path in (*wide, *paths) if not is_graph(self._layers[path])]
+        policy = formats.mixed_policy(layer_plan.policy_of(self._model))
+        return self._apply(Cure(policy, keep), batch)
+
+    def undo(self) -> None:
+        if LayerPlan.of(self._layers) != self._before:
+            self._give(self._before)
+
+    def in_words(self, subject: str | None) -> str:
+        """What has changed. `subject` is the layer that the sentence before was about."""
+        now = LayerPlan.of(self._layers)
+        changed = self._differences(self._before, now)
+        if any(
+            now.compute_dtype(p) == "bfloat16" != self._before.compute_dtype(p) for p in changed
+        ):
+            return "Nothing would be left in float16, so the model now computes in bfloat16."
+        others = [path for path in changed if path != subject]
+        if subject not in changed or now.is_narrow(subject):
+            return f"Now in float32: {validation.listed(changed)}."
+        return f"It now computes in float32{f', with {validation.listed(others)}' * bool(others)}."
+
+    def _apply(self, cure: Cure, batch: Batch) -> bool:
+        plan = planner.for_cure(Sandbox(self._model), cure.policy, cure.keep_float32, batch)
+        if is_changed := bool(self._differences(LayerPlan.of(self._layers), plan)):
+            self._give(plan)
+            self.keep_float32 = cure.keep_float32
+        return is_changed
+
+    def _give(self, plan: LayerPlan) -> None:
+        try:
+            # It would drop the function that `fit` is using.
+            with patched(self._model, train_function=self._model.train_function):
+                layer_plan.apply(self._layers, plan, lasting=True)
+        finally:
+            self._retrace()
+
+    def _differences(self, a: LayerPlan, b: LayerPlan) -> list[str]:
+        """The layers that compute or store in other dtypes. A graph's own policy does nothing."""
+        return [
+            path
+            for path, layer in self._layers.items()
+            if not is_graph(layer)
+            if a.compute_dtype(path) != b.compute_dtype(path)
+            or a.settings[path].stored != b.settings[path].stored
+        ]

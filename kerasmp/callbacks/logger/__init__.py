@@ -1,0 +1,1 @@
+"""`LossScaleLogger`: keeps every step, for plots, TensorBoard and CSV."""

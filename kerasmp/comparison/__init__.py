@@ -1,0 +1,1 @@
+"""`compare`: trains a model briefly under each policy, and measures it."""

@@ -1,0 +1,289 @@
+"""A model's precision as a value, and the one function that gives a model such a value.
+
+`convert`, the guard's cure, the search in `diagnose` and `compare` each make a `LayerPlan` and
+`apply` it. Nothing else changes a layer's policy or a weight's dtype for longer than one run.
+To undo a change is to apply the earlier plan.
+"""
+
+import contextlib
+import dataclasses
+import statistics
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._internal import formats, validation
+from kerasmp._internal.interrupts import uninterrupted
+from kerasmp._internal.keras_private.layers import (
+    own_weights,
+    policy_attribute,
+    recompute_normalization,
+    set_policy,
+    set_symbolic_dtype,
+    symbolic_inputs,
+    symbolic_outputs,
+)
+from kerasmp.backend import inspector, trainer
+from kerasmp.conversion import reloading, weight_storage
+from kerasmp.tracing import layer_paths
+from kerasmp.tracing.layer_paths import ROOT, Layers
+
+_INPUT = "(input)"
+# Each layer's `reason`, which Keras has no place for.
+_REASONS: "weakref.WeakKeyDictionary[keras.Layer, str | None]" = weakref.WeakKeyDictionary()
+
+
+class LayerSetting(NamedTuple):
+    """One layer's part of a plan.
+
+    Attributes:
+        policy: Its dtype policy.
+        stored: The dtype of each of its own weights.
+        reason: Why it is float32, such as "output"; "" if it has the model's policy; None if it
+            has the policy that it was made with.
+        logits_dtype: The dtype in which a tied embedding computes logits, if it has chosen one.
+        is_tied: Whether it is such an embedding, whose logits are float32 under a 16-bit policy.
+        narrow_tensors: The 16-bit tensors that it made in `build`, by attribute, with their dtype.
+            A Sequential without an Input has made its input so.
+    """
+
+    policy: keras.DTypePolicy
+    stored: tuple[str, ...]
+    reason: str | None
+    logits_dtype: str | None
+    is_tied: bool
+    narrow_tensors: tuple[tuple[str, str], ...]
+
+    def under(self, policy: str, reason: str | None) -> "LayerSetting":
+        # A layer of strings, integers or float64 has its dtype for a reason of its own.
+        is_float = self.policy.compute_dtype in formats.FORMATS
+        return self._replace(
+            policy=keras.DTypePolicy(policy) if is_float else self.policy, reason=reason
+        )
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class LayerPlan:
+    """A `LayerSetting` for each layer, by its path. Each method returns a new plan.
+
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="a")])
+    >>> layers = layer_paths.of(model)
+    >>> before = LayerPlan.of(layers)
+    >>> apply(layers, before.mixed("mixed_bfloat16", {}))
+    >>> model.layers[0].compute_dtype
+    'bfloat16'
+    >>> apply(layers, before)
+    >>> LayerPlan.of(layers) == before
+    True
+    """
+
+    settings: Mapping[str, LayerSetting]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "settings", MappingProxyType(dict(self.settings)))
+
+    @classmethod
+    def of(cls, layers: Layers) -> "LayerPlan":
+        """The plan that these layers have now."""
+        return cls({path: _setting_of(layer) for path, layer in layers.items()})
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """The layers that are float32 on purpose, and why."""
+        return {path: own.reason for path, own in self.settings.items() if own.reason}
+
+    @property
+    def tied(self) -> set[str]:
+        return {path for path, own in self.settings.items() if own.is_tied}
+
+    def compute_dtype(self, path: str) -> str:
+        return self.settings[path].policy.compute_dtype
+
+    def is_narrow(self, path: str) -> bool:
+        """Whether that layer computes in 16 bits."""
+        return formats.is_16_bit(self.compute_dtype(path))
+
+    def changing(self, change: Callable[[str, LayerSetting], LayerSetting]) -> "LayerPlan":
+        return LayerPlan({path: change(path, own) for path, own in self.settings.items()})
+
+    def mixed(self, policy: str, reasons: Mapping[str, str]) -> "LayerPlan":
+        """With that policy in all layers but those of `reasons`, which are float32."""
+        return self.changing(
+            lambda path, own: own.under(
+                "float32" if path in reasons else policy, reasons.get(path, "")
+            )._replace(narrow_tensors=())
+        )
+
+    def float32(self) -> "LayerPlan":
+        return self.mixed("float32", {})
+
+    def keeping(self, reasons: Mapping[str, str]) -> "LayerPlan":
+        """With these layers in float32 too."""
+        moved = set(filter(self.is_narrow, reasons))
+        return self.changing(lambda p, own: own.under("float32", reasons[p]) if p in moved else own)
+
+    def tying(self, paths: Container[str]) -> "LayerPlan":
+        """With just these as the embeddings that compute their logits in float32."""
+        return self.changing(
+            lambda path, own: own._replace(
+                is_tied=path in paths, logits_dtype="float32" if path in paths else own.logits_dtype
+            )
+        )
+
+    def storing(self, layers: Layers, dtypes: Mapping[int, str]) -> "LayerPlan":
+        """With those dtypes, by the weights' ids."""
+
+        def change(path: str, own: LayerSetting) -> LayerSetting:
+            pairs = zip(own_weights(layers[path]), own.stored, strict=True)
+            return own._replace(stored=tuple(dtypes.get(id(w), dtype) for w, dtype in pairs))
+
+        return self.changing(change)
+
+
+def apply(layers: Layers, plan: LayerPlan, *, lasting: bool = False) -> None:
+    """Gives the layers that plan, whole or not at all. The model's optimizers keep their state.
+
+    After an error the model has the plan that it had. Rounding cannot be taken back, so after an
+    interruption the change is finished instead.
+
+    Args:
+        layers: The model's, from `layer_paths.of`.
+        plan: A plan for them.
+        lasting: Also makes the plan count in `fit`, in `predict` and in saved files. That drops
+            the model's compiled functions, so a plan that is only tried leaves it False.
+
+    Raises:
+        ValueError: If a weight does not fit float16.
+    """
+    changes = _changed_weights(layers, plan)
+    weight_storage.require_fit(layers, changes)
+    before = LayerPlan.of(layers) if changes or lasting else plan
+    with uninterrupted():
+        try:
+            _set(layers, plan)
+        except BaseException as error:
+            _set(layers, before if isinstance(error, Exception) else plan)
+            raise
+        finally:
+            if lasting:
+                _publish(layers)
+
+
+@contextlib.contextmanager
+def experimenting(layers: Layers, *, copied: bool, lean: bool = False) -> Iterator[LayerPlan]:
+    """Inside, plans may be tried out, and the model sees its weights as float32. Afterwards it has
+    the plan that it had. `copied` and `lean` are those of `weight_storage.as_float32`.
+
+    Yields:
+        The model's own plan on those terms, with mixed policies in place of pure ones.
+    """
+    before = LayerPlan.of(layers)
+    try:
+        with weight_storage.as_float32(layers, copied=copied, lean=lean):
+            own = LayerPlan.of(layers).changing(
+                lambda _, s: (
+                    s.under(f"mixed_{s.policy.name}", s.reason)
+                    if formats.is_16_bit(s.policy.name)
+                    else s
+                )
+            )
+            apply(layers, own)
+            yield own
+    finally:
+        apply(layers, before)
+
+
+def policy_of(model: keras.Layer) -> str:
+    """That of most of its 16-bit layers, or "float32". It is pure if any layer's is."""
+    layers = layer_paths.of(model).values()
+    narrow = [layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)]
+    if not narrow:
+        return "float32"
+    is_pure = any(formats.is_16_bit(layer.variable_dtype) for layer in layers)
+    return statistics.mode(narrow) if is_pure else f"mixed_{statistics.mode(narrow)}"
+
+
+def reason_of(layer: keras.Layer) -> str | None:
+    return _REASONS.get(layer)
+
+
+def require_convertible(layers: Layers) -> None:
+    if quantized := [path for path, layer in layers.items() if layer.quantization_mode]:
+        raise ValueError(
+            "Quantized layers cannot change their policy. Received: "
+            f"{validation.listed(quantized)}. Convert the float model first, and then quantize it."
+        )
+
+
+def _setting_of(layer: keras.Layer) -> LayerSetting:
+    logits_dtype = getattr(layer, "reverse_dtype", None)
+    dtypes = ((name, formats.dtype_name(t.dtype)) for name, t in _built_tensors(layer).items())
+    return LayerSetting(
+        policy_attribute(layer),
+        tuple(weight.dtype for weight in own_weights(layer)),
+        reason_of(layer),
+        logits_dtype,
+        logits_dtype == "float32" and formats.is_16_bit(layer.compute_dtype),
+        tuple(pair for pair in dtypes if formats.is_16_bit(pair[1])),
+    )
+
+
+def _built_tensors(layer: keras.Layer) -> dict[str, Any]:
+    found = {name: value for name, value in vars(layer).items() if inspector.is_dense(value)}
+    inputs = symbolic_inputs(layer) if isinstance(layer, keras.Sequential) else None
+    return found | ({_INPUT: inputs} if isinstance(inputs, keras.KerasTensor) else {})
+
+
+def _changed_weights(layers: Layers, plan: LayerPlan) -> weight_storage.Dtypes:
+    # A layer that has been built since the plan was made has more weights.
+    pairs = (
+        p
+        for path, x in layers.items()
+        for p in zip(own_weights(x), plan.settings[path].stored, strict=False)
+    )
+    return list({id(w): (w, dtype) for w, dtype in pairs if w.dtype != dtype}.values())
+
+
+def _set(layers: Layers, plan: LayerPlan) -> None:
+    """Changes what differs, so a second call finishes or undoes a first that was cut short."""
+    for path, layer in layers.items():
+        setting = plan.settings[path]
+        set_policy(layer, setting.policy)
+        _REASONS[layer] = setting.reason
+        if getattr(layer, "reverse_dtype", None) != setting.logits_dtype:
+            layer.reverse_dtype = setting.logits_dtype
+        _set_built_tensors(layer, dict(setting.narrow_tensors))
+    weight_storage.store(layers[ROOT], _changed_weights(layers, plan))
+
+
+def _set_built_tensors(layer: keras.Layer, narrow: Mapping[str, str]) -> None:
+    for name, tensor in _built_tensors(layer).items():
+        dtype = narrow.get(name, "float32" if formats.is_16_bit(tensor.dtype) else None)
+        if dtype in (None, formats.dtype_name(tensor.dtype)):
+            continue
+        if name == _INPUT:
+            set_symbolic_dtype(tensor, dtype)
+        elif isinstance(layer, keras.layers.Normalization):  # It has their digits elsewhere.
+            recompute_normalization(layer)
+        else:
+            vars(layer)[name] = keras.ops.cast(tensor, dtype)
+
+
+def _publish(layers: Layers) -> None:
+    used = "train_function", "test_function", "history"
+    models = [layer for layer in layers.values() if isinstance(layer, keras.Model)]
+    if any(getattr(model, name, None) is not None for model in models for name in used):
+        trainer.forget_traces()
+    for layer in layers.values():
+        reloading.prepare(layer)
+        if isinstance(layer, keras.Model):
+            layer.train_function = layer.test_function = layer.predict_function = None
+        if hasattr(layer, "generate_function"):  # KerasHub's.
+            layer.generate_function = None
+    for output in symbolic_outputs(layers[ROOT]):
+        if formats.is_16_bit(output.dtype):
+            set_symbolic_dtype(output, "float32")

@@ -1,0 +1,174 @@
+"""What is kept of a tensor: its peak, a sample or a sketch, and a histogram of its exponents."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from kerasmp._internal.formats import Format
+from kerasmp.backend import Tensor, inspector
+
+_SKETCH = 4093  # A prime, so that no layer's width lines up with it.
+_ROW_SAMPLES = 2**16
+_KINDS: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
+NOT_FINITE = frozenset(_KINDS)
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude; Inf or NaN if there is one.
+
+    Floats without their sign are ordered as their bits are, and NumPy is slow on 16-bit floats.
+    """
+    values = inspector.as_numpy(tensor)
+    if not values.size:
+        return 0.0
+    size = values.dtype.itemsize
+    bits = values.view(f"i{size}")
+    largest = max(int(bits.max()), int(values.view(f"u{size}").max()) - 2 ** (8 * size - 1))
+    return float(np.array(largest, f"i{size}").view(values.dtype))
+
+
+def peak_without(tensor: Tensor, kinds: frozenset[str]) -> tuple[float, frozenset[str]]:
+    """`peak`, where values of these kinds of `NOT_FINITE` do not count; and those that it has."""
+    if (size := peak(tensor)) < math.inf or not kinds:
+        return size, frozenset()
+    values, found = without(inspector.as_numpy(tensor), kinds)
+    return float(np.abs(values).max()), found
+
+
+def without(values: np.ndarray, kinds: frozenset[str]) -> tuple[np.ndarray, frozenset[str]]:
+    """With zeros in place of the values of those kinds; and the kinds that it had."""
+    values, found = values.astype(np.float32, copy=bool(kinds)), set()
+    for kind in kinds:
+        if (places := _KINDS[kind](values)).any():
+            values[places] = 0
+            found.add(kind)
+    return values, frozenset(found)
+
+
+def sample(tensor: Tensor, most: int) -> np.ndarray:
+    """Values from the same places of any tensor of this size."""
+    flat = inspector.as_numpy(tensor).reshape(-1)
+    return (flat if flat.size <= most else flat[_places(flat.size, most)]).astype(np.float64)
+
+
+def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
+    """A matrix with a sample of each of the batch's rows, or with one row if it has none."""
+    values = inspector.as_numpy(tensor)
+    values = values.reshape(rows if values.shape[:1] == (rows,) else 1, -1)
+    most, size = max(_ROW_SAMPLES // len(values), 1), values.shape[1]
+    found = (values if size <= most else values[:, _places(size, most)]).astype(np.float64)
+    if not peak(tensor) < math.inf:  # The sample must not miss that.
+        found[:, 0] = np.where((values < math.inf).all(1), found[:, 0], math.nan)
+    return found
+
+
+def rows_beyond(values: np.ndarray, limit: float, rows: int) -> tuple[int, ...]:
+    """The batch's rows in which a magnitude is above the limit, or not finite."""
+    if not values.ndim or len(values) % rows:
+        return ()
+    sizes = np.abs(values).reshape(rows, -1).max(1)
+    return tuple(np.flatnonzero(~(np.isfinite(sizes) & (sizes <= limit))).tolist())
+
+
+def sketch(tensor: Tensor) -> np.ndarray:
+    """A short vector to which every value adds, with a fixed random sign.
+
+    The distance between two sketches is that between their tensors, within a few percent.
+    """
+    flat = inspector.as_numpy(tensor).reshape(-1).astype(np.float32, copy=False)
+    if not (rows := flat.size // _SKETCH):
+        return flat.astype(np.float64)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rows)
+    folded = (signs @ flat[: rows * _SKETCH].reshape(rows, _SKETCH)).astype(np.float64)
+    folded[: flat.size % _SKETCH] += flat[rows * _SKETCH :]
+    return folded
+
+
+@functools.lru_cache(maxsize=64)
+def _places(size: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(size, size=count)
+
+
+def relative_error(found: list[np.ndarray], reference: list[np.ndarray], limit: float) -> float:
+    """The largest relative error, by norm, among pairs of arrays.
+
+    A mask's values, at or below `-limit`, do not count.
+    """
+    if [a.shape for a in found] != [b.shape for b in reference]:
+        return math.inf
+    worst = 0.0
+    for a, b in zip(found, reference, strict=True):
+        counted = np.isfinite(b) & ~((b <= -limit) & (a == -np.inf))
+        a, b = a[counted], b[counted]
+        if not np.isfinite(a).all():
+            return math.inf
+        worst = max(worst, float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-30)))
+    return worst
+
+
+@dataclasses.dataclass
+class Distribution:
+    """A layer's values in float32, held against the range of the policy's format.
+
+    Attributes:
+        min, max: The range of the finite values.
+        histogram: For each exponent e, the number of values with `2**e <= |value| < 2**(e + 1)`.
+        overflow: The share of all values that are too large for the format, or not finite.
+        underflow: The share of the values other than zero that the format rounds to zero.
+    """
+
+    min: float = math.inf
+    max: float = -math.inf
+    histogram: Counter[int] = dataclasses.field(default_factory=Counter)
+    count: int = 0
+    too_large: int = 0
+    too_small: int = 0
+
+    @property
+    def overflow(self) -> float:
+        return self.too_large / max(self.count, 1)
+
+    @property
+    def underflow(self) -> float:
+        return self.too_small / max(self.histogram.total(), 1)
+
+    @property
+    def peak(self) -> float:
+        return max(self.max, -self.min, 0.0)
+
+    def add(self, tensor: Tensor, format: Format) -> None:
+        flat = inspector.as_numpy(tensor).reshape(-1)
+        # In pieces, so that the temporary arrays stay small beside the tensor.
+        for start in range(0, flat.size, 2**18):
+            piece = flat[start : start + 2**18].astype(np.float32, copy=False)
+            finite = piece[np.isfinite(piece)]
+            sizes = np.abs(finite[finite != 0])
+            self.count += piece.size
+            self.too_large += piece.size - finite.size + int((sizes > format.largest).sum())
+            self.too_small += int((sizes <= format.smallest / 2).sum())
+            self.min = min(self.min, float(finite.min(initial=np.inf)))
+            self.max = max(self.max, float(finite.max(initial=-np.inf)))
+            counts = np.bincount(sizes.view(np.int32) >> 23)
+            self.histogram.update({int(e) - 127: int(counts[e]) for e in np.flatnonzero(counts)})
+
+    def to_dict(self) -> dict[str, Any]:
+        has_range = self.min <= self.max
+        return {
+            "min": self.min if has_range else None,
+            "max": self.max if has_range else None,
+            "overflow": self.overflow,
+            "underflow": self.underflow,
+            "histogram": {str(e): n for e, n in sorted(self.histogram.items())},
+        }
+
+
+@dataclasses.dataclass
+class LayerStatistics:
+    """A layer's outputs, and the unscaled gradients of the loss with respect to them."""
+
+    activations: Distribution = dataclasses.field(default_factory=Distribution)
+    gradients: Distribution = dataclasses.field(default_factory=Distribution)

@@ -1,0 +1,136 @@
+"""One variable's whole update in one pass, a slice at a time.
+
+A slice of the gradient becomes float32 here, and is gone before the next. With it go unscaling,
+clipping, weight decay, the rule, and the way back to a 16-bit weight.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, final
+
+from keras import ops
+
+from kerasmp._internal import formats
+from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
+from kerasmp.backend.slicing import Slice, Sweep
+from kerasmp.step import gradients, master_weights, rounding
+
+
+class Piece(NamedTuple):
+    """What a rule is given of one slice."""
+
+    grad: Tensor  # In float32, unscaled and clipped.
+    inputs: Sequence[Tensor]
+    slots: Sequence[Tensor]
+    noise: Callable[[], Tensor]  # Random int32s in the gradient's shape.
+
+
+class Pass(NamedTuple):
+    """A rule's pass over one variable. The fields that `Sweep` has mean the same.
+
+    `function` takes a `Piece` and `settings`, and returns a result and the new slots.
+    """
+
+    function: Callable[[Piece, Any], tuple[Tensor, Sequence[Tensor]]]
+    settings: Any
+    slots: Sequence[Variable] = ()
+    inputs: Sequence[Gradient] = ()
+    unit: int = 1
+    compiles_from: int = gradients.LARGE  # The size from which a program of its own pays.
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class SlicedUpdate:
+    """One variable and its gradient, waiting for a rule."""
+
+    weight: Variable
+    grad: Gradient
+    seed: Tensor
+    master: Variable | None = None
+    factor: Tensor | None = None  # A dense gradient is multiplied by this,
+    limit: float | None = None  # and then clamped to this.
+    decay: Tensor | None = None  # The share of the weight that is taken off first.
+    only_if: Gate = None
+    jit_compile: bool | str = "auto"
+
+    def total(self, rule: Pass, shape: tuple[int, ...] = ()) -> Tensor:
+        """Sums a pass's results, which have that shape. The weight stays as it is."""
+        return self._sweep(_measure, rule, [], ops.zeros(shape, "float32"))
+
+    def subtract(self, rule: Pass) -> None:
+        """Takes a pass's result off the weight."""
+        weights = [self.weight] if self.master is None else [self.weight, self.master]
+        self._sweep(_update, rule, weights, 0.0)
+
+    def _sweep(self, function: Any, rule: Pass, weights: list[Variable], total: Any) -> Tensor:
+        shape = tuple(self.weight.shape)
+        shared = self.seed, self.factor, self.limit, self.decay, self.only_if
+        return backend.sweep(
+            Sweep(
+                function,
+                [self.grad, *rule.inputs],
+                shape,
+                [*rule.slots, *weights],
+                _Settings(rule.function, rule.settings, len(rule.slots), *shared),
+                total,
+                rule.unit,
+                math.prod(shape) >= rule.compiles_from and self.jit_compile,
+            )
+        )
+
+
+class _Settings(NamedTuple):
+    rule: Callable[[Piece, Any], tuple[Tensor, Sequence[Tensor]]]
+    of_rule: Any
+    slots: int
+    seed: Tensor
+    factor: Tensor | None
+    limit: float | None
+    decay: Tensor | None
+    only_if: Gate
+
+
+def _measure(part: Slice, settings: _Settings) -> tuple[list[Tensor], Tensor]:
+    result, slots = settings.rule(_piece(part, settings), settings.of_rule)
+    return _gated(slots, part.state, settings.only_if), result
+
+
+def _update(part: Slice, settings: _Settings) -> tuple[list[Tensor], float]:
+    piece = _piece(part, settings)
+    change, slots = settings.rule(piece, settings.of_rule)
+    weight, *master = part.state[settings.slots :]
+    fine = master_weights.refreshed(weight, *master) if master else formats.to_float32(weight)
+    dtype = formats.dtype_name(fine.dtype)
+    if settings.decay is not None:
+        fine = fine - fine * ops.cast(settings.decay, dtype)
+    fine = fine - ops.cast(ops.reshape(change, tuple(fine.shape)), dtype)
+    if master:
+        weights = [rounding.to_nearest(fine, weight.dtype), fine]
+    elif formats.is_16_bit(weight.dtype):
+        weights = [rounding.to_16_bits(fine, weight.dtype, piece.noise())]
+    else:
+        weights = [fine]
+    return _gated([*slots, *weights], part.state, settings.only_if), 0.0
+
+
+def _piece(part: Slice, settings: _Settings) -> Piece:
+    grad, made = ops.cast(part.inputs[0], "float32"), list[Tensor]()
+    if settings.factor is not None:
+        grad = gradients.multiply(grad, settings.factor, settings.limit)
+
+    def noise() -> Tensor:
+        if not made:
+            places = rounding.places(tuple(grad.shape), part.start)
+            made.append(rounding.noise(places, settings.seed))
+        return made[0]
+
+    return Piece(grad, part.inputs[1:], part.state[: settings.slots], noise)
+
+
+def _gated(new: Sequence[Tensor], old: Sequence[Tensor], only_if: Gate) -> list[Tensor]:
+    if only_if is None:
+        return list(new)
+    pairs = zip(new, old, strict=True)
+    return [backend.where(only_if, ops.reshape(a, tuple(b.shape)), b) for a, b in pairs]

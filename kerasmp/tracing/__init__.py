@@ -1,0 +1,1 @@
+"""Runs a model to read it, and changes nothing. `convert` and `diagnose` are built on this."""

@@ -1,0 +1,186 @@
+"""Runs a model forward, or through its real `train_step`, and leaves no trace of that."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, reachable
+from kerasmp._internal.keras_private.layers import keeping_losses
+from kerasmp._internal.keras_private.optimizers import variable_key
+from kerasmp._internal.keras_private.trainer import (
+    build_metrics,
+    call_model,
+    compiled_afresh,
+    compiled_loss,
+)
+from kerasmp._internal.keras_private.variables import global_seeds
+from kerasmp._internal.patching import has_own, patched
+from kerasmp.backend import Variable, backend, inspector, trainer
+from kerasmp.tracing.batches import Batch
+from kerasmp.tracing.stand_ins import StandIns
+
+_SEED_STRIDE = 7919  # More than the draws of one generator in a step.
+
+
+class NeedsBatchError(ValueError):
+    """The model cannot be called without data."""
+
+    def __init__(self, model: keras.Layer, reason: str) -> None:
+        super().__init__(
+            f"`convert` must call {model.name!r} once to find its outputs, and {reason}. "
+            "Pass a batch of inputs: `convert(model, policy, x=batch)`."
+        )
+
+
+class Sandbox:
+    """All that a model's code can reach: its sub-models, variables, optimizers and seeds.
+
+    `loss` takes the place of the compiled one.
+    """
+
+    def __init__(self, model: keras.Layer, loss: Any = None) -> None:
+        self.model = model
+        self.has_own_step = has_own(model, "train_step")
+        self.has_loss = loss is not None or getattr(model, "loss", None) is not None
+        self.variables: list[Variable] = []
+        self.state: list[Variable] = []  # Those of floats, without the metrics'.
+        self.optimizers: list[Any] = []
+        is_model = isinstance(model, keras.Model)
+        self._compiled = compiled_afresh(model, loss) if is_model else {}
+        self._global_seeds = keras.random.SeedGenerator(0, name="global_seeds")
+        self._layers: list[keras.Layer] = []
+        self._seeds: list[Variable] = []
+        self._unbuilt_layers: list[keras.Layer] = []
+        self._unbuilt_metrics: list[keras.Metric] = []
+        self._collect()
+
+    @contextlib.contextmanager
+    def entered(self, seed: int | None = 0, stand_ins: StandIns | None = None) -> Iterator[None]:
+        """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
+        With None they are the user's own, as new layers need them."""
+        with self._isolated(self.variables, stand_ins or StandIns()) as stack:
+            if seed is not None:
+                stack.enter_context(self._drawing(seed, inspector.drawing))
+            stack.enter_context(np.errstate(all="ignore"))
+            yield
+
+    @contextlib.contextmanager
+    def on_copies(self) -> Iterator[None]:
+        """Inside, the model may be trained at full speed, since its variables hold copies. The
+        optimizers that it had when the sandbox was made update nothing."""
+        ours = [variable for variable in self.variables if isinstance(variable, keras.Variable)]
+        others = [
+            variable for variable in self.variables if not isinstance(variable, keras.Variable)
+        ]
+        with self._isolated(others, StandIns()) as stack:
+            for variable in ours:
+                stack.callback(backend.retype(variable, backend.copy(variable)))
+            stack.enter_context(self._drawing(0, inspector.seeded))
+            yield
+
+    def forward(self, batch: Batch, training: bool, with_loss: bool = False) -> tuple[Any, Any]:
+        """The outputs, and the loss or None."""
+        outputs = call_model(self.model, batch.x, training)
+        if not with_loss:
+            return outputs, None
+        return outputs, compiled_loss(self.model, batch, outputs, training)
+
+    def train(self, batch: Batch) -> Any:
+        """The logs of the first step of an epoch."""
+        self.model.reset_metrics()
+        return inspector.train_step(self.model, batch.data)
+
+    def build(self, batch: Batch) -> None:
+        """Builds the model's layers, as `fit` would."""
+        is_called = not self.has_own_step or has_own(self.model, "call")
+        # A model with its own step may be given data that its `call` does not take.
+        ignored = (Exception,) if self.has_own_step else ()
+        if is_called and self._unbuilt_layers:
+            with self.entered(seed=None), contextlib.suppress(*ignored):
+                self.forward(batch, training=False)
+        # Only on TensorFlow may a step build layers. Tracing it makes them, and changes nothing.
+        if self.has_own_step and any(layer is not self.model for layer in self._unbuilt_layers):
+            with self.entered(seed=None), inspector.op_by_op(), contextlib.suppress(*ignored):
+                inspector.trace(lambda _: self.train(batch), ())
+
+    def use_default_step(self) -> None:
+        self._compiled["train_step"] = functools.partial(keras.Model.train_step, self.model)
+
+    def prepare_step(self, batch: Batch) -> None:
+        """A stateless step needs the metrics' variables before it starts."""
+        if trainer.is_stateless:
+            with self.entered(), contextlib.suppress(Exception):  # The step will say what is wrong.
+                build_metrics(self.model, batch.data)
+            self._collect()
+
+    @contextlib.contextmanager
+    def _isolated(
+        self, kept: list[Variable], stand_ins: StandIns
+    ) -> Iterator[contextlib.ExitStack]:
+        """With new metrics and idle optimizers. Afterwards `kept` and the losses are as before."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._take_in_what_was_built)
+            stack.enter_context(patched(self.model, **self._compiled))
+            stack.enter_context(inspector.keeping(kept))
+            stack.enter_context(stand_ins.replacing(self.optimizers))
+            for layer in self._layers:
+                stack.enter_context(keeping_losses(layer))
+            yield stack
+
+    def _collect(self) -> None:
+        with patched(self.model, **self._compiled):
+            found = [*reachable.objects(self.model), self._global_seeds]
+        self._layers = [value for value in found if isinstance(value, keras.Layer)]
+        self._unbuilt_layers = [layer for layer in self._layers if not layer.built]
+        self._seeds = [v.state for v in found if isinstance(v, keras.random.SeedGenerator)]
+        self._unbuilt_metrics = [
+            m for m in found if isinstance(m, keras.Metric) and not m.variables
+        ]
+        self.optimizers = [
+            value
+            for value in found
+            if isinstance(value, keras.optimizers.Optimizer) or inspector.native_gradients(value)
+        ]
+        variables = [*filter(backend.is_variable, found), *self._seeds]
+        variables += [variable for value in found for variable in backend.state_in(value)]
+        self.variables = list({variable_key(v): v for v in variables}.values())
+        of_metrics = {id(v) for m in found if isinstance(m, keras.Metric) for v in m.variables}
+        floats = [v for v in self.variables if formats.is_float(v.dtype)]
+        self.state = [variable for variable in floats if id(variable) not in of_metrics]
+
+    @contextlib.contextmanager
+    def _drawing(self, seed: int, of_framework: Callable[[int], Any]) -> Iterator[None]:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        for state in self._seeds if seed else ():
+            state.assign(state.value + seed * _SEED_STRIDE)
+        try:
+            with global_seeds(self._global_seeds), of_framework(seed):
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+    def _take_in_what_was_built(self) -> None:
+        """A first call makes variables, which the next must put back too."""
+        new_metrics = [metric for metric in self._unbuilt_metrics if metric.variables]
+        for metric in new_metrics:
+            metric.reset_state()
+        if new_metrics or any(layer.built for layer in self._unbuilt_layers):
+            self._collect()
+
+
+def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> Sandbox:
+    """A sandbox for the model, whose layers are first built on the batch if they need it."""
+    sandbox = Sandbox(model, loss)
+    if batch is not None:
+        sandbox.build(batch)
+    elif not (model.built or sandbox.has_own_step):
+        raise NeedsBatchError(model, "it is not built")
+    return sandbox
