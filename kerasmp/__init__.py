@@ -1,5 +1,6 @@
 """Mixed-precision training for Keras 3, on TensorFlow, JAX and PyTorch."""
 
+from kerasmp import trainer_hooks as _trainer_hooks  # noqa: F401  For the first optimizer.
 from kerasmp._version import __version__ as __version__
 from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.callbacks.guard.incidents import Incident
@@ -14,12 +15,13 @@ from kerasmp.diagnosis.report import Report
 from kerasmp.memory.summary import Summary, summary
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, wrap
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.optimizers.registry import get_optimizer
 from kerasmp.policy import Policy, bfloat16_scope, global_policy, set_global_policy
 from kerasmp.regularizer import Float32Regularizer
 from kerasmp.scalers.base import LossScaler, Stats
 from kerasmp.scalers.rules import DynamicScaler, LogMaxScaler, StaticScaler
+from kerasmp.wrap import wrap
 
 __all__ = [
     "CompactAdam",

@@ -38,3 +38,35 @@ class Float32Regularizer(keras.regularizers.Regularizer):
 
     def get_config(self) -> dict[str, Any]:
         return {"regularizer": keras.regularizers.serialize(self.regularizer)}
+
+
+def in_float32(regularizer: Any) -> Any:
+    """The same regularizer, computing in float32. Unlike a `Float32Regularizer` it is saved as the
+    one that it stands for, so that the file opens without kerasmp."""
+    if regularizer is None or type(regularizer) in (_Widening, Float32Regularizer):
+        return regularizer
+    return _Widening(regularizer)
+
+
+@final
+class _Widening:
+    def __init__(self, regularizer: Any) -> None:
+        vars(self).update(
+            __wrapped__=regularizer, __module__=getattr(regularizer, "__module__", None)
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __call__(self, x: Any) -> Any:
+        return self.__wrapped__(formats.to_float32(keras.ops.convert_to_tensor(x)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        return in_float32, (self.__wrapped__,)

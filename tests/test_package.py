@@ -19,7 +19,16 @@ MODULES = {
     if not path.stem.startswith("__")
 }
 TIERS = "_version _internal backend scalers policy regularizer step optimizers tracing conversion"
-TIERS = [*TIERS.split(), "memory", "diagnosis", "comparison", "callbacks", "cli"]
+TIERS = [
+    *TIERS.split(),
+    "memory",
+    "diagnosis",
+    "comparison",
+    "callbacks",
+    "trainer_hooks",
+    "wrap",
+    "cli",
+]
 FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "optax", "torch"}
 WITH_EXAMPLES = [module for module, path in MODULES.items() if ">>>" in path.read_text()]
 

@@ -1,7 +1,8 @@
 """Shadows attributes of single objects, and tells whether someone else has."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -20,6 +21,19 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
+
+
+def wrap_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> None:
+    """From now on the layer's `call` is `wrapper(layer, call, ...)`. A second time does nothing."""
+    call = layer.call
+    if wrapper not in (wrappers := getattr(call, "kerasmp_wrappers", ())):
+
+        @functools.wraps(call)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(layer, call, *args, **kwargs)
+
+        vars(wrapped)["kerasmp_wrappers"] = (*wrappers, wrapper)
+        vars(layer)["call"] = wrapped
 
 
 def overrides(optimizer: Optimizer, method: str) -> bool:

@@ -14,10 +14,9 @@ from absl import flags
 
 from kerasmp._internal import files, plotting, tables, validation
 from kerasmp.backend import hardware
-from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.cli import digits
-from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import NAMES, Policy
+from kerasmp.wrap import wrap
 
 ARGUMENTS = ()
 
@@ -98,25 +97,26 @@ def _train(
             keras.layers.Dense(128, name="wide"),
             keras.layers.LayerNormalization(name="norm"),
         )
-        rest = keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax", dtype="float32")
+        rest = keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")
         model = keras.Sequential([keras.Input((64,)), wide, norm, *rest])
         adam = keras.optimizers.Adam(2e-3)
         # Under mixed_float16, `compile` gives a bare optimizer Keras's own loss scaling.
         model.compile(
             wrap(adam) if is_ours else adam, "sparse_categorical_crossentropy", metrics=["accuracy"]
         )
-    watcher, guard = _Watcher(name, fault_at), NumericsGuard(cure=True)
+    watcher = _Watcher(name, fault_at)  # The demo's own: it plants the fault and times the steps.
     history = model.fit(
         *data[0],
         batch_size=_BATCH,
         epochs=epochs,
         validation_data=data[1],
         validation_batch_size=len(data[1][0]),
-        callbacks=[watcher, guard] if is_ours else [watcher],
+        callbacks=[watcher],
         verbose=0,
     ).history
     print()
-    cures = [incident.step for incident in guard.incidents if incident.kind == "precision"]
+    incidents = model.optimizer.guard.incidents if is_ours else []
+    cures = [incident.step for incident in incidents if incident.kind == "precision"]
     return _Run(
         history["val_accuracy"],
         int(adam.iterations.numpy()),

@@ -13,7 +13,7 @@ from kerasmp._internal.keras_private.variables import storage_of
 from kerasmp.backend import trainer
 from kerasmp.conversion import layer_plan, model_optimizers
 from kerasmp.memory import footprint
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of, wrap
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.scalers.base import fresh
 from kerasmp.tracing import layer_paths
@@ -56,4 +56,4 @@ def _new_like(optimizer: Optimizer) -> Optimizer:
         if not isinstance(optimizer, LossScaleOptimizer):
             return new
         scaler = fresh(optimizer.scaler)
-        return wrap(new, policy="float32", loss_scale=scaler, **options_of(optimizer))
+        return LossScaleOptimizer(new, policy="float32", loss_scale=scaler, **options_of(optimizer))

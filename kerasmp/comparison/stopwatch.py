@@ -7,6 +7,7 @@ from typing import Any, final
 
 import keras
 
+from kerasmp._internal.keras_private.trainer import own_fit
 from kerasmp._internal.patching import patched
 from kerasmp.backend import trainer
 from kerasmp.conversion import model_optimizers
@@ -18,9 +19,12 @@ _WARM_UP_CALLS = 2
 
 
 def fit(
-    model: keras.Model, batches: Sequence[Any], steps: int, *callbacks: Any
+    model: keras.Model, batches: Sequence[Any], steps: int, *callbacks: Any, hooked: bool = False
 ) -> dict[str, float]:
-    """Trains on batches that are ready for `train_step`, in turn. Returns the epoch's logs."""
+    """Trains on batches that are ready for `train_step`, in turn. Returns the epoch's logs.
+
+    Unless it is `hooked`, no guard is added, which might cure the model while it is measured.
+    """
     options = {"steps_per_epoch": steps, "callbacks": [*callbacks], "verbose": 0, "shuffle": False}
     is_bare, step = not isinstance(batches[0], tuple), model.train_step
     batches = [(batch,) for batch in batches] if is_bare else batches  # A generator yields tuples.
@@ -30,8 +34,10 @@ def fit(
         return step(*args[:-1], args[-1][0] if is_bare else args[-1])
 
     with patched(model, train_step=own_step):
-        # Keras's own method: that of a KerasHub task would preprocess the batches again.
-        history = keras.Model.fit(model, trainer.endless(batches), **options)
+        # Not the model's own method: that of a KerasHub task would preprocess the batches again.
+        history = (keras.Model.fit if hooked else own_fit())(
+            model, trainer.endless(batches), **options
+        )
     return {name: float(keras.ops.mean(values[-1])) for name, values in history.history.items()}
 
 

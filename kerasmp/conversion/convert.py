@@ -6,7 +6,9 @@ import keras
 
 from kerasmp._internal import validation
 from kerasmp._internal.interrupts import uninterrupted
+from kerasmp._internal.keras_private.trainer import finish_compile_again
 from kerasmp.conversion import layer_plan, model_optimizers, planner, weight_storage
+from kerasmp.optimizers.loss_scale_optimizer import prepare_keras
 from kerasmp.policy import Policy, resolved
 from kerasmp.tracing import layer_paths
 from kerasmp.tracing.batches import Batch, Batches
@@ -61,6 +63,8 @@ def convert(
     layer_paths.require_model(model)
     batch = None if x is None else Batches(model, x, batch_size=2, most=1).first
     give_policy(model, policy, keep_float32, batch, cast_frozen=cast_frozen, lasting=True)
+    prepare_keras()  # Even without an optimizer: a later `compile` must wrap its own.
+    finish_compile_again(model)
     return model
 
 

@@ -39,6 +39,12 @@ def float32_layers(
     return reasons
 
 
+def output_reasons(layers: layer_paths.Layers, flow: Flow, tied: Container[str]) -> Reasons:
+    """Of `float32_layers`, only what float32 outputs take."""
+    reasons = {path: "output" for path in output_layers(layers, flow) if path not in tied}
+    return reasons | _companions(layers, flow, reasons)
+
+
 def preprocessing(layers: layer_paths.Layers) -> list[str]:
     inside: set[int] = set()
     for layer in layers.values():

@@ -27,7 +27,7 @@ from kerasmp._internal.keras_private.layers import (
     symbolic_outputs,
 )
 from kerasmp.backend import inspector, trainer
-from kerasmp.conversion import reloading, weight_storage
+from kerasmp.conversion import reloading, result_widening, weight_storage
 from kerasmp.tracing import layer_paths
 from kerasmp.tracing.layer_paths import ROOT, Layers
 
@@ -46,6 +46,7 @@ class LayerSetting(NamedTuple):
             has the policy that it was made with.
         logits_dtype: The dtype in which a tied embedding computes logits, if it has chosen one.
         is_tied: Whether it is such an embedding, whose logits are float32 under a 16-bit policy.
+        widens_result: Whether it hands on in float32 what it has computed in 16 bits.
         narrow_tensors: The 16-bit tensors that it made in `build`, by attribute, with their dtype.
             A Sequential without an Input has made its input so.
     """
@@ -55,6 +56,7 @@ class LayerSetting(NamedTuple):
     reason: str | None
     logits_dtype: str | None
     is_tied: bool
+    widens_result: bool
     narrow_tensors: tuple[tuple[str, str], ...]
 
     def under(self, policy: str, reason: str | None) -> "LayerSetting":
@@ -97,8 +99,9 @@ class LayerPlan:
         return {path: own.reason for path, own in self.settings.items() if own.reason}
 
     @property
-    def tied(self) -> set[str]:
-        return {path for path, own in self.settings.items() if own.is_tied}
+    def with_float32_results(self) -> set[str]:
+        """The layers whose results are float32 under any policy."""
+        return {path for path, own in self.settings.items() if own.is_tied or own.widens_result}
 
     def compute_dtype(self, path: str) -> str:
         return self.settings[path].policy.compute_dtype
@@ -228,6 +231,7 @@ def _setting_of(layer: keras.Layer) -> LayerSetting:
         reason_of(layer),
         logits_dtype,
         logits_dtype == "float32" and formats.is_16_bit(layer.compute_dtype),
+        result_widening.is_on(layer),
         tuple(pair for pair in dtypes if formats.is_16_bit(pair[1])),
     )
 
@@ -254,6 +258,7 @@ def _set(layers: Layers, plan: LayerPlan) -> None:
         setting = plan.settings[path]
         set_policy(layer, setting.policy)
         _REASONS[layer] = setting.reason
+        result_widening.turn(layer, setting.widens_result)
         if getattr(layer, "reverse_dtype", None) != setting.logits_dtype:
             layer.reverse_dtype = setting.logits_dtype
         _set_built_tensors(layer, dict(setting.narrow_tensors))

@@ -26,6 +26,7 @@ def flow_if_mixed(model: keras.Layer) -> Flow:
 
 
 def before_training(model: keras.Model, flow: Flow) -> list[str]:
+    """What `summary` advises. Compiling with a wrapped optimizer leaves only the first."""
     softmaxes = narrow_probabilities(layer_paths.of(model), flow)
     penalised = [
         path for path, layer in layer_paths.of(model).items() if _has_16_bit_penalty(layer)
@@ -44,7 +45,7 @@ def computes_in(model: keras.Layer, dtype: str) -> bool:
 
 def policy_set_too_late(model: keras.Layer) -> str:
     policy = keras.config.dtype_policy()
-    if reason_of(model) is not None:  # It has its policy on purpose.
+    if any(reason_of(layer) is not None for layer in layer_paths.of(model).values()):  # On purpose.
         return ""
     if not formats.is_16_bit(policy.compute_dtype) or computes_in(model, policy.compute_dtype):
         return ""
@@ -71,33 +72,20 @@ def probability_advice(found: list[str]) -> str:
     return (
         f"The final softmax or sigmoid is computed in 16 bits, by {validation.listed(found)}. "
         "Small probabilities become 0, so a confident mistake can get a wrong loss and no "
-        'gradient. Give that layer `dtype="float32"`, or call `kerasmp.convert`.'
+        "gradient. Compile with `kerasmp.wrap(optimizer)`, or call `kerasmp.convert`."
     )
 
 
 def penalty_advice(found: list[str]) -> str:
     return (
         f"The regularizer of {validation.listed(found)} gives a 16-bit penalty, which Keras "
-        "cannot add to the loss. Wrap it: `kerasmp.Float32Regularizer(regularizer)`."
+        "cannot add to the loss. Compile with `kerasmp.wrap(...)`, or use `Float32Regularizer`."
     )
 
 
 def is_plain_regularizer(regularizer: object) -> bool:
     """Whether it is one of Keras's own, which compute in the dtype that they are given."""
     return type(regularizer).__module__.startswith("keras.")
-
-
-def spoiled_statistics(model: keras.Layer) -> str:
-    statistics = {p: layer_paths.statistics_of(layer) for p, layer in layer_paths.of(model).items()}
-    spoiled = set(map(id, nonfinite(model, keras.tree.flatten(statistics))))
-    found = [path for path, own in statistics.items() if spoiled & set(map(id, own))]
-    if not found:
-        return ""
-    return (
-        f"The moving statistics of {validation.listed(found)} are not finite, so validation and "
-        "`predict` give NaN while training looks fine. One bad batch does this for good. Reload "
-        "the weights, and train with `kerasmp.NumericsGuard()`."
-    )
 
 
 def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[keras.Variable]:

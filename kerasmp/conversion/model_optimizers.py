@@ -12,7 +12,7 @@ from kerasmp._internal.keras_private.optimizers import micro_batches
 from kerasmp._internal.keras_private.trainer import replace_optimizer
 from kerasmp._internal.patching import has_own
 from kerasmp.backend import backend, trainer
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of, wrap
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.policy import Policy
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
@@ -105,7 +105,7 @@ def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
         options |= options_of(optimizer)
         optimizer = optimizer.inner_optimizer
     with trainer.replicas_of(optimizer).creating():
-        return wrap(optimizer, policy=policy, **options)
+        return LossScaleOptimizer(optimizer, policy=policy, **options)
 
 
 def _seems_to_scale(model: keras.Layer) -> bool:

@@ -68,7 +68,9 @@ def by_rules(
     layers: Layers, own: LayerPlan, policy: str, flow: Flow, kept: Iterable[str]
 ) -> LayerPlan:
     """A mixed policy in all layers but the `kept` ones and those that `float32_rules` names."""
-    return own.mixed(policy, float32_rules.float32_layers(layers, flow, kept, own.tied))
+    return own.mixed(
+        policy, float32_rules.float32_layers(layers, flow, kept, own.with_float32_results)
+    )
 
 
 def mended(

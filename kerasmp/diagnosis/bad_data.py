@@ -47,12 +47,10 @@ def finding(batch: Batch, places: list[int], number: int) -> Finding:
 
 def without_rows(batch: Batch, bad: tuple[int, ...]) -> tuple[Batch, list[int]]:
     """The other rows, since they can still show other faults, and their places in the batch."""
-    leaves = [leaf for leaf in keras.tree.flatten(batch.data) if leaf is not None]
-    if not all(inspector.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves):
+    if not batch.has_rows:
         return batch, []
     rows = np.setdiff1d(np.arange(batch.size), bad)
-    take = lambda t: None if t is None else keras.ops.take(t, rows, axis=0)  # noqa: E731
-    return Batch(keras.tree.map_structure(take, batch.data)), rows.tolist()
+    return batch.rows(rows), rows.tolist()
 
 
 def _with_zeros(batch: Batch, places: set[int]) -> Batch:

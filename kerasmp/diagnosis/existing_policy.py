@@ -37,7 +37,7 @@ class ExistingPolicy:
         layers = self._runner.layers
         wide = {path for path, layer in layers.items() if layer.compute_dtype in formats.FORMATS}
         wide -= self.narrow | set(
-            float32_rules.float32_layers(layers, flow, (), self._runner.own.tied)
+            float32_rules.float32_layers(layers, flow, (), self._runner.own.with_float32_results)
         )
         return {path for path in wide if not is_graph(layers[path])}
 

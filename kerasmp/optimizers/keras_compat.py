@@ -54,7 +54,9 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
 
     def __dir__(self) -> list[str]:
         # Keras saves and loads each optimizer that `dir` shows; the wrapper has its own way.
-        return [name for name in super().__dir__() if name != "inner_optimizer"]
+        # It also reads every attribute, which for the scale would look like a loop that uses it.
+        hidden = "inner_optimizer", "loss_scale", "dynamic_scale", "initial_scale"
+        return [name for name in super().__dir__() if name not in hidden]
 
     def _is_inner(self, name: str) -> bool:
         own = name.startswith("_") or name in _OWN or hasattr(type(self), name)
@@ -69,6 +71,7 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
     @property
     def dynamic_scale(self) -> keras.Variable:
         """The scaler's own variable."""
+        self._scaler_variables.note_read()
         return self._scaler_variables.state["scale"]
 
     @property
@@ -79,6 +82,7 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
 
     @property
     def initial_scale(self) -> float:
+        self._scaler_variables.note_read()
         return float(self._scaler_variables.scaler.initial_state()["scale"])
 
     @initial_scale.setter

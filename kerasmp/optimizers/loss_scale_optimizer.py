@@ -1,8 +1,8 @@
-"""The optimizer that users call, and `wrap`."""
+"""The optimizer that `wrap` returns. It checks each call, and leaves the work to `step/`."""
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, final
 
 import keras
@@ -24,66 +24,8 @@ from kerasmp.step.recorder import ScalarRecorder
 from kerasmp.step.runner import StepRunner
 from kerasmp.step.update.route import UpdateRoute
 
-
-def wrap(
-    optimizer: Any,
-    *,
-    policy: Policy | str | None = None,
-    loss_scale: Any = None,
-    on_nonfinite: str = "skip",
-    ema_warmup: bool = False,
-    jit_compile: bool | str = "auto",
-    skip_spikes: float | None = None,
-    master_weights: bool = True,
-) -> "LossScaleOptimizer":
-    """Makes an optimizer safe for mixed precision, without changing what it means.
-
-    Args:
-        optimizer: A Keras optimizer or its name. Set clipping, weight decay, accumulation and EMA
-            on it, as usual. A stock `LossScaleOptimizer` is unwrapped and its scale carried over.
-        policy: The policy that supplies the scaler. The global one by default.
-        loss_scale: Overrides the policy's: "auto", "dynamic", "logmax", a number or a `LossScaler`.
-        on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
-        ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
-        jit_compile: On TensorFlow, whether XLA compiles the update. "auto" compiles the parts
-            where that pays, and True all of it.
-        skip_spikes: A number of standard deviations, such as 6. A finite step whose gradient norm
-            is that far above its recent level, on a logarithmic scale, is skipped.
-        master_weights: With False, 16-bit variables get no float32 masters, which saves four bytes
-            a parameter. Each update is computed in float32 and rounded stochastically. It needs
-            Adam, AdamW, SGD, `CompactAdam` or `HybridAdafactor`.
-
-    Returns:
-        A `LossScaleOptimizer`, for `compile` or a custom loop. One that is given is returned.
-
-    Raises:
-        ValueError: If an argument is not one of the above, if the scaler already serves another
-            optimizer, or if `optimizer` is already built on 16-bit variables.
-
-    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    >>> model.compile(wrap(keras.optimizers.Adam(1e-3)), "mse")
-    >>> _ = model.train_on_batch(ops.ones((4, 1)), ops.ones((4, 1)))
-    >>> int(model.optimizer.scaler.steps)
-    1
-    """
-    options: dict[str, Any] = {
-        "policy": policy,
-        "loss_scale": loss_scale,
-        "on_nonfinite": on_nonfinite,
-        "ema_warmup": ema_warmup,
-        "jit_compile": jit_compile,
-        "skip_spikes": skip_spikes,
-        "master_weights": master_weights,
-    }
-    if not isinstance(optimizer, LossScaleOptimizer):
-        return LossScaleOptimizer(optimizer, **options)
-    defaults = wrap.__kwdefaults__ or {}
-    if given := [f"{k}={value!r}" for k, value in options.items() if value != defaults[k]]:
-        raise ValueError(
-            f"`optimizer` is already wrapped. Received: {', '.join(given)}. "
-            "To change them, wrap `optimizer.inner_optimizer`."
-        )
-    return optimizer
+# Called before each wrapped optimizer is made. The hooks on `keras.Model` lie above this module.
+BEFORE_CREATION: list[Callable[[], None]] = []
 
 
 @final
@@ -100,7 +42,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         dynamic_growth_steps: Likewise.
         name: The optimizer's name.
         **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup`, `jit_compile`,
-            `skip_spikes` and `master_weights`, as in `wrap`.
+            `skip_spikes`, `master_weights` and `guard`, as in `wrap`.
 
     Raises:
         ValueError: As `wrap` does.
@@ -129,11 +71,13 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         jit_compile: bool | str = "auto",
         skip_spikes: float | None = None,
         master_weights: bool = True,
+        guard: bool = True,
         **kwargs: Any,
     ) -> None:
         validation.one_of("on_nonfinite", on_nonfinite, gradients.REPAIRS)
         validation.flag("ema_warmup", ema_warmup)
         validation.flag("master_weights", master_weights)
+        validation.flag("guard", guard)
         if skip_spikes is not None:
             skip_spikes = validation.between("skip_spikes", skip_spikes, 0)
         if not isinstance(jit_compile, bool) and jit_compile != "auto":
@@ -151,6 +95,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         if jit_compile is True and not replicas.can_compile:
             warnings.warn("`jit_compile=True` has no effect under a strategy.", stacklevel=3)
 
+        prepare_keras()
         with replicas.creating():
             super().__init__(inner, name, **kwargs)
         self._scaler_variables = ScalerVariables(
@@ -162,10 +107,12 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         self._recorder = ScalarRecorder(self._log)
         self._serializer = serialization.StateSerializer(inner, self._scaler_variables)
         self._runner: StepRunner | None = None
-        self._options = Options(on_nonfinite, ema_warmup, jit_compile, skip_spikes, master_weights)
+        self._options = Options(
+            on_nonfinite, ema_warmup, jit_compile, skip_spikes, master_weights, guard
+        )
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
-        self._warned = False
+        self._guard: Any = None
         with replicas.creating():
             serialization.name_for_checkpoints(self, self._scaler_variables)
         if former_wrapper is not None and initial_scale is None:
@@ -179,6 +126,15 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
     def scaler(self) -> LossScaler:
         """The loss scale and the counters."""
         return self._scaler_variables.scaler
+
+    @property
+    def guard(self) -> Any:
+        """The `NumericsGuard` of the latest `fit`, or None. See `incidents` and `keep_float32`."""
+        return self._guard
+
+    @guard.setter
+    def guard(self, guard: Any) -> None:
+        self._guard = guard
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -227,17 +183,19 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         grads: Sequence[Any],
         trainable_variables: Sequence[Any] | None = None,
         *,
-        scaled: bool = True,
+        scaled: bool | None = None,
     ) -> None:
         """Takes one step, or skips it if a gradient is not finite.
 
         Args:
             grads: A gradient, or None, for each variable.
             trainable_variables: The variables. By default, those that it was built with.
-            scaled: False for gradients from `unscale`.
+            scaled: False for gradients from `unscale`, and True for ones that carry the scale
+                without `scale_loss`. By default they are those of `scale_loss(loss)`.
 
         Raises:
-            ValueError: If the gradients do not fit the variables. Nothing has changed then.
+            ValueError: If the gradients do not fit the variables, or if nothing has scaled the loss
+                or read the scale. Nothing has changed then.
         """
         grads = list(grads)
         if not grads:
@@ -256,17 +214,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             self.build(variables)
         runner = self._built("`apply`")
         indices, grads = runner.match(grads, variables)
-        scaled = validation.flag("scaled", scaled) and self._scales
-        if scaled and not (
-            self._pending.has_seen_a_loss or self._warned or is_unscaled(self.scaler)
-        ):
-            self._warned = True
-            warnings.warn(
-                "`scale_loss` was never called, so these gradients are divided by a scale that "
-                "they do not have, and the model may not learn. Take the gradients of "
-                "`optimizer.scale_loss(loss)`, or pass `scaled=False` to `apply`.",
-                stacklevel=3,
-            )
+        if scaled is None:
+            self._require_scaled_loss("apply")
+        scaled = (scaled is None or validation.flag("scaled", scaled)) and self._scales
         self._recorder.write_held()
         runner.run(indices, grads, scaled)
         self._recorder.note_applied(stateless=scope_mapping() is not None)
@@ -291,7 +241,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         grads: Sequence[Any],
         trainable_variables: Sequence[Any],
         *,
-        scaled: bool = True,
+        scaled: bool | None = None,
     ) -> tuple[list[Any], list[Any]]:
         """`apply` as a pure function, for `jax.jit`.
 
@@ -299,7 +249,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             optimizer_variables: A value for each of `variables`.
             grads: A gradient for each variable that it was built with.
             trainable_variables: A value for each of those.
-            scaled: False for gradients from `unscale`.
+            scaled: As in `apply`.
 
         Returns:
             The new `trainable_variables`, and the new `optimizer_variables`.
@@ -334,7 +284,11 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
 
         Returns:
             The true gradients in that structure, in float32, for `apply(..., scaled=False)`.
+
+        Raises:
+            ValueError: If nothing has scaled the loss or read the scale.
         """
+        self._require_scaled_loss("unscale")
         factor = 1 / self._current_scale()
         return keras.tree.map_structure(
             lambda g: None if g is None else gradients.multiply(backend.as_gradient(g), factor),
@@ -388,9 +342,11 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         Raises:
             ValueError: If the inner optimizer was made without `use_ema=True`.
         """
-        ema.require_ema(self.inner_optimizer)
-        with self._runner.step.average.swapped() if self._runner else contextlib.nullcontext():
+        bring_back = averages_in_place(self)
+        try:
             yield
+        finally:
+            bring_back()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Makes the averages the weights, if there are any. `fit` calls it at its end."""
@@ -493,6 +449,15 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             trainer.require_current(self.dynamic_scale)
         return self.scaler.scale if self._scales else ops.ones((), "float32")
 
+    def _require_scaled_loss(self, caller: str) -> None:
+        if self._scales and not (self._scaler_variables.scale_was_read or is_unscaled(self.scaler)):
+            remedy = ", or say what they are: `scaled=False` or `scaled=True`" * (caller == "apply")
+            raise ValueError(
+                f"`{caller}` would divide these gradients by the loss scale, but `scale_loss` was "
+                "never called, so the model would hardly learn. Take the gradients of "
+                f"`optimizer.scale_loss(loss)`{remedy}."
+            )
+
     def _defer_scaling(self) -> None:
         self._scales = False
         warnings.warn(
@@ -500,6 +465,18 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "None, as a stock `LossScaleOptimizer` around it does. Use `kerasmp.wrap` alone.",
             stacklevel=3,
         )
+
+
+def prepare_keras() -> None:
+    """Installs the hooks through which wrapped optimizers meet their models, once."""
+    for function in BEFORE_CREATION:
+        function()
+
+
+def averages_in_place(optimizer: LossScaleOptimizer) -> Callable[[], None]:
+    """Gives the model the averaged weights. Returns a function that takes that back."""
+    ema.require_ema(optimizer.inner_optimizer)
+    return optimizer._runner.step.average.swap_in() if optimizer._runner else lambda: None  # noqa: SLF001
 
 
 def options_of(optimizer: LossScaleOptimizer) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class StateSerializer:
         ours = type(scaler).__name__
         if saved.rule != ours or set(saved.scaler) != set(variables.state):
             return f"It was saved with a {saved.rule}, and this optimizer has another: a {ours}."
-        if isinstance(scaler, StaticScaler) and saved.scaler["scale"] != float(scaler.scale):
+        if isinstance(scaler, StaticScaler) and saved.scaler["scale"] != variables.current_scale():
             return f"It was saved with a static scale of {saved.scaler['scale']:g}, not {scaler}."
         if isinstance(scaler, DynamicScaler):  # Stock Keras's scale has no bounds.
             saved.scaler["scale"] = saved.scaler["scale"].clip(scaler.min_scale, scaler.max_scale)

@@ -45,13 +45,14 @@ def choose_scaler(policy: Policy, loss_scale: Any, wrapper: Wrapper | None) -> L
         return rules.get(loss_scale, policy.compute_dtype)
     if wrapper is None:
         return next_scaler(policy)
-    return next_scaler(policy, like_stock(wrapper.initial_scale, wrapper.dynamic_growth_steps))
+    chosen = None if wrapper.initial_scale == rules.DEFAULT_SCALE else wrapper.initial_scale
+    return next_scaler(policy, like_stock(chosen, wrapper.dynamic_growth_steps))
 
 
 def like_stock(initial_scale: float | None, growth_steps: int | None) -> rules.DynamicScaler:
     """A scaler for the stock constructor's arguments, with bounds widened to admit them."""
     scale = validation.positive(
-        "initial_scale", 2.0**15 if initial_scale is None else initial_scale
+        "initial_scale", rules.DEFAULT_SCALE if initial_scale is None else initial_scale
     )
     steps = validation.count("dynamic_growth_steps", 2000 if growth_steps is None else growth_steps)
     low, high = min(scale, rules.MIN_SCALE), max(scale, rules.MAX_SCALE)

@@ -64,6 +64,7 @@ class LossScaler(abc.ABC):
     # Class attributes, so that a subclass need not call `super().__init__`.
     _variables: "ScalerVariables | None" = None
     _copied: tuple[State, State] | None = None  # The original's state and counters.
+    _scale_was_read = False  # If not, no gradient can have been multiplied by it.
 
     @abc.abstractmethod
     def initial_state(self) -> State:
@@ -93,6 +94,7 @@ class LossScaler(abc.ABC):
     @property
     def scale(self) -> Any:
         """The factor for the next loss."""
+        self._scale_was_read = True
         if self._variables is None:
             return self._first_values()[0]["scale"][()]
         return backend.snapshot(self._variables.state["scale"])
@@ -149,6 +151,17 @@ class ScalerVariables:
             self.state, self.counters = map(_make, scaler._first_values())  # noqa: SLF001
         self.scaler = scaler
         scaler._variables = self  # noqa: SLF001
+
+    @property
+    def scale_was_read(self) -> bool:
+        return self.scaler._scale_was_read  # noqa: SLF001
+
+    def note_read(self) -> None:
+        self.scaler._scale_was_read = True  # noqa: SLF001
+
+    def current_scale(self) -> float:
+        """For kerasmp's own use, which is no sign that a loop multiplies by it."""
+        return float(backend.to_numpy(self.state["scale"]))
 
     def all(self) -> list[keras.Variable]:
         return [*self.state.values(), *self.counters.values(), *self.spikes.values()]

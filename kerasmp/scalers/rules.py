@@ -17,6 +17,8 @@ where = backend.where  # On PyTorch, `ops.where` would cost more than the rest o
 # below 1 because some models' gradients overflow float16 unscaled.
 MIN_SCALE = 2.0**-14
 MAX_SCALE = 2.0**24
+# This very object stands for a first scale that the user has not chosen, which `fit` may replace.
+DEFAULT_SCALE = 2.0**15
 
 
 def _bounds(initial: Any, low: Any, high: Any) -> tuple[float, float, float]:
@@ -65,7 +67,7 @@ class DynamicScaler(LossScaler):
 
     Args:
         initial_scale: The largest power of two in float16 by default: coming down costs a step
-            per halving, going up thousands.
+            per halving, going up thousands. By default the guard fits it to the first batch.
         growth_steps: Finite steps in a row before the scale grows.
         growth_factor: What it grows by.
         backoff_factor: What an overflow multiplies it by.
@@ -84,7 +86,7 @@ class DynamicScaler(LossScaler):
 
     def __init__(
         self,
-        initial_scale: float = 2**15,
+        initial_scale: float = DEFAULT_SCALE,
         *,
         growth_steps: int = 2000,
         growth_factor: float = 2.0,
@@ -178,7 +180,7 @@ class LogMaxScaler(LossScaler):
 
     def __init__(
         self,
-        initial_scale: float = 2**15,
+        initial_scale: float = DEFAULT_SCALE,
         *,
         overflow_probability: float = 1e-3,
         min_scale: float = MIN_SCALE,
@@ -245,6 +247,10 @@ class LogMaxScaler(LossScaler):
             "min_scale": self.min_scale,
             "max_scale": self.max_scale,
         }
+
+
+def has_default_scale(scaler: LossScaler) -> bool:
+    return getattr(scaler, "initial_scale", None) is DEFAULT_SCALE
 
 
 def is_unscaled(scaler: LossScaler) -> bool:

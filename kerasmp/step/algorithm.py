@@ -29,6 +29,7 @@ class Options(NamedTuple):
     jit_compile: bool | str
     skip_spikes: float | None
     master_weights: bool
+    guard: bool
 
 
 @final
@@ -44,7 +45,7 @@ class Step:
         log: StepLog,
         options: Options,
     ) -> None:
-        on_nonfinite, ema_warmup, jit_compile, skip_spikes, _ = options
+        on_nonfinite, ema_warmup, jit_compile, skip_spikes, *_ = options
         self._replicas = replicas = log.replicas
         self._form = form = forms.for_device_of(scaler.state["scale"])
         self.masters = masters

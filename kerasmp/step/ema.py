@@ -68,21 +68,21 @@ class MovingAverage:
                 with hidden(self._inner):
                     self._inner.finalize_variable_values(self._masters.targets)
 
-    @contextlib.contextmanager
-    def swapped(self) -> Iterator[None]:
-        """Inside, the weights are the averages."""
+    def swap_in(self) -> Callable[[], None]:
+        """Makes the weights the averages. Returns a function that takes that back."""
         pairs = [pair for part, pairs in self._parts() if updates_of(part) > 0 for pair in pairs]
         everything = self._masters.everything()
         self._masters.refresh(everything)
         # A copy, not an exchange: a file saved inside still has the averages as its averages.
         trained = [(weight, backend.snapshot(weight)) for weight, _ in pairs]
-        try:
-            with self._masters.editing(everything):
-                self._copy(pairs)
-            yield
-        finally:
+        with self._masters.editing(everything):
+            self._copy(pairs)
+
+        def bring_back() -> None:
             with self._masters.editing(everything):
                 self._for_each(trained, backend.write)
+
+        return bring_back
 
     def _move(self, part: Optimizer, pairs: Pairs, updates: Tensor, only_if: Gate) -> None:
         n = ops.cast(updates, "float32")
@@ -158,8 +158,8 @@ class _Unswappable:
 
     def __iter__(self) -> NoReturn:
         raise ValueError(
-            "`SwapEMAWeights` cannot swap 16-bit weights with their float32 averages. Remove it, "
-            "and evaluate or save inside `with model.optimizer.ema_weights():`."
+            "`SwapEMAWeights` swaps 16-bit weights only as a callback of `fit`, `evaluate` or "
+            "`predict`. In a loop of your own, use `with optimizer.ema_weights():`."
         )
 
 

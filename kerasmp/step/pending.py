@@ -27,7 +27,6 @@ class PendingLoss:
     """
 
     def __init__(self, replicas: Replicas) -> None:
-        self.has_seen_a_loss = False
         self._replicas = replicas
         self._held: Tensor | None = None
         with replicas.creating():
@@ -35,7 +34,6 @@ class PendingLoss:
             replicas.unshare(self._sums)
 
     def add_loss(self, loss: Tensor) -> None:
-        self.has_seen_a_loss = True
         self._add(backend.vector([ops.sum(ops.stop_gradient(loss)), 1.0, 0.0]))
 
     def mark_unscaled(self) -> None:

@@ -106,11 +106,11 @@ class StepLog:
     def outcomes_written(self) -> int:
         return int(backend.to_numpy(self._outcomes_written))
 
-    def outcomes(self, start: int) -> list[tuple[int, bool, bool]]:
-        """Those from `start` on. It waits for the device."""
-        places = np.arange(start, self.outcomes_written())[-self.capacity :] % self.capacity
+    def outcomes(self, start: int) -> tuple[list[tuple[int, bool, bool]], int]:
+        """Those from `start` on, and where the next will be. It waits for the device."""
+        places = np.arange(start, stop := self.outcomes_written())[-self.capacity :] % self.capacity
         rows = self._take(self._outcomes, places).astype(int).tolist()
-        return [(high * _DIGIT + low, bool(bad), bool(skip)) for high, low, bad, skip in rows]
+        return [(high * _DIGIT + low, bool(bad), bool(skip)) for high, low, bad, skip in rows], stop
 
     def annotate(self, step: int, name: str, value: float) -> None:
         """A value that the host has found for a past step."""

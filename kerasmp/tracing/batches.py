@@ -52,6 +52,16 @@ class Batch:
         )
         return next((shape[0] for shape in shapes if len(shape)), 1)
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether all its parts are plain tensors with a row for each sample."""
+        leaves = [leaf for leaf in keras.tree.flatten(self.data) if leaf is not None]
+        return all(inspector.is_dense(leaf) and leaf.shape[:1] == (self.size,) for leaf in leaves)
+
+    def rows(self, places: np.ndarray) -> "Batch":
+        take = lambda t: None if t is None else keras.ops.take(t, places, axis=0)  # noqa: E731
+        return Batch(keras.tree.map_structure(take, self.data))
+
 
 class Batches:
     """The user's data, to be gone through once. `first` is part of that pass.

@@ -4,6 +4,7 @@ One call under watch gives this for any model alike: Functional, subclassed or a
 """
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ class Node:
     inputs: list["Node"]  # Only those that are floats and depend on the model's inputs.
     dtype: str
     uses_weights: bool = False
+    size: int = 0  # Its elements, where an axis of unknown length counts as 1.
 
     @property
     def is_float(self) -> bool:
@@ -95,7 +97,8 @@ class _Recorder(calls.Watcher):
             return
         sources = self._nodes_of(inputs)
         for output in outputs:
-            self._add(output, Node(op, tuple(self.stack), sources, _dtype(output), weighted))
+            size = math.prod(length or 1 for length in output.shape or ()) if weighted else 0
+            self._add(output, Node(op, tuple(self.stack), sources, _dtype(output), weighted, size))
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         layer, given = self._operations[path], calls.tensors_in((args, kwargs))

@@ -45,12 +45,11 @@ from kerasmp._internal.keras_private.trainer import (
     compiled_afresh,
     compiled_loss,
     replace_optimizer,
-    running_fit,
 )
 from kerasmp._internal.patching import has_replaced_methods, overrides, patched
 from kerasmp.tracing.batches import Batch
 from tests.conversion import zoo
-from tests.helpers import fit, mlp, regression
+from tests.helpers import mlp
 
 Adam = keras.optimizers.Adam
 
@@ -150,13 +149,6 @@ def test_cross_entropy_reads_the_logits_that_are_attached():
     assert logits_of(with_attachments(x + 0, keras.activations.softmax(x))) is x
     attach_logits(even := ops.array([[0.5, 0.5]]), ops.array([[10.0, -10.0]]))
     assert float(ops.sparse_categorical_crossentropy(np.array([1]), even)[0]) == 20
-
-
-def test_the_running_fit_is_known_only_inside_it():
-    model, seen = mlp("sgd"), []
-    look = lambda *_: seen.append(running_fit().f_locals["self"])  # noqa: E731
-    fit(model, *regression(8), keras.callbacks.LambdaCallback(on_epoch_end=look))
-    assert (seen, running_fit()) == ([model], None)
 
 
 def test_compiled_state():

@@ -130,15 +130,14 @@ def test_flan_t5_is_cured_by_one_call():
     assert narrow >= 140
 
 
-def test_flan_t5_without_a_list_fine_tunes_under_the_guard_as_in_float32():
+def test_flan_t5_built_under_mixed_float16_fine_tunes_with_the_one_line_as_in_float32():
     losses = []
     for policy in ("float32", "mixed_float16"):
+        kerasmp.set_global_policy(policy)
         model, x, y = flan_t5(dropout=0.0)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
-        model.compile(kerasmp.wrap(keras.optimizers.Adam(1e-5), loss_scale=2**10), loss)
-        guard = [kerasmp.NumericsGuard(cure=True)] * (policy != "float32")
-        logs = kerasmp.convert(model, policy).fit(x, y, epochs=5, verbose=0, callbacks=guard)
-        losses.append(logs.history["loss"])
+        model.compile(kerasmp.wrap(keras.optimizers.Adam(1e-5)), loss)
+        losses.append(model.fit(x, y, epochs=5, verbose=0).history["loss"])
     print(losses)
     np.testing.assert_allclose(losses[1], losses[0], rtol=0.02)
     assert losses[0][-1] < 0.9 * losses[0][0]

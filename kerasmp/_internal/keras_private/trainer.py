@@ -1,13 +1,14 @@
 """What `compile` and `fit` keep to themselves: the compiled loss, metrics and settings."""
 
-import inspect
-import sys
-import types
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras.optimizers import Optimizer
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
+
+from kerasmp._internal.patching import patched
 
 
 def call_model(layer: keras.Layer, x: Any, training: bool) -> Any:
@@ -62,19 +63,50 @@ def single_metrics(model: keras.Model) -> list[keras.Metric]:
     return [metric for group in groups for metric in group]
 
 
-def running_fit() -> types.FrameType | None:
-    """The frame of the innermost `Model.fit` that this thread is in.
-
-    Nothing else tells that a `fit` has ended in an exception: Keras calls no hook then.
-    """
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _FIT:
-        frame = frame.f_back
-    return frame
-
-
-_FIT = inspect.unwrap(keras.Model.fit).__code__
-
-
 # The method with which `fit` turns the last batch's logs into the epoch's.
 EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
+
+
+def own_fit() -> Callable[..., Any]:
+    """Keras's `fit`, past any hook on `keras.Model`, which only inherits it."""
+    return super(keras.Model, keras.Model).fit  # type: ignore[misc]
+
+
+def call_after_compile(function: Callable[[keras.Model], None]) -> None:
+    """From now on, `compile` ends by calling `function` with the model.
+
+    To replace `compile` would come too late for `model.compile(wrap(...))`, where Python looks the
+    method up before it makes the first optimizer. So this watches its last assignment.
+    """
+
+    def get(model: keras.Model) -> Any:
+        if "_compile_config" not in vars(model):
+            raise AttributeError("_compile_config")
+        return vars(model)["_compile_config"]
+
+    def set(model: keras.Model, config: Any) -> None:
+        vars(model)["_compile_config"] = config
+        function(model)
+
+    keras.Model._compile_config = property(get, set)
+
+
+def finish_compile_again(model: keras.Layer) -> None:
+    """For a compiled model whose optimizer was replaced: repeats that last assignment."""
+    if hasattr(model, "_compile_config"):
+        model._compile_config = model._compile_config
+
+
+def swapping_with(
+    callback: keras.callbacks.SwapEMAWeights, swap_in: Callable[[], Callable[[], None]]
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, it calls `swap_in` for the averages, and what that returns to take them out."""
+    waiting: list[Callable[[], None]] = []
+
+    def swap() -> None:
+        if not callback._ema_weights_in_model:
+            waiting[:] = [swap_in()]
+        elif waiting:
+            waiting.pop()()
+
+    return patched(callback, _swap_variables=swap, _finalize_ema_values=waiting.clear)

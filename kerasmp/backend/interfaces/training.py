@@ -85,11 +85,11 @@ class Training(abc.ABC):
         """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""
         return run
 
-    def before_train_function(
-        self, model: keras.Model, args: Any, read: Callable[[], None]
-    ) -> None:
-        """Calls `read`, which may read the optimizers' variables, given the function's `args`."""
-        read()
+    def can_wrap_train_step(self) -> bool:
+        return True
+
+    def release_gradients(self, model: keras.Model) -> None:  # noqa: B027
+        """Frees the last step's gradients, if the framework keeps them until the next."""
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
         """The result of a `train_function`, with `edit(logs)` as its logs. `edit` may read the

@@ -4,7 +4,6 @@ XLA adds each entry to the 16-bit sum, on a GPU too, and that stops growing once
 times an entry. So each row's sum goes to one of its entries first, and zeros to the others.
 """
 
-import functools
 import gc
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from jax import numpy as jnp
 
 from kerasmp._internal import formats
 from kerasmp._internal.keras_private.layers import own_weights
+from kerasmp._internal.patching import wrap_call
 
 
 def sum_in_float32(variables: Sequence[keras.Variable]) -> None:
@@ -22,13 +22,15 @@ def sum_in_float32(variables: Sequence[keras.Variable]) -> None:
     tables = {id(v) for v in variables if v.name == "embeddings" and formats.is_16_bit(v.dtype)}
     # A variable does not know its layer, and in a custom loop nothing else does.
     for layer in gc.get_objects() if tables else ():
-        is_plain = issubclass(type(layer), keras.layers.Embedding) and "call" not in vars(layer)
-        if is_plain and not tables.isdisjoint(map(id, own_weights(layer))):
-            vars(layer)["call"] = functools.wraps(layer.call)(functools.partial(_call, layer))
+        is_ours = issubclass(type(layer), keras.layers.Embedding)
+        if is_ours and not tables.isdisjoint(map(id, own_weights(layer))):
+            wrap_call(layer, _summing_in_float32)
 
 
-def _call(layer: keras.layers.Embedding, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    rows = type(layer).call(layer, inputs, *args, **kwargs)
+def _summing_in_float32(
+    _layer: keras.Layer, call: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    rows = call(inputs, *args, **kwargs)
     # A tied embedding is also called in reverse, for the logits.
     is_lookup = isinstance(rows, jax.core.Tracer) and rows.shape[:-1] == jnp.shape(inputs)
     return _looked_up(rows, jnp.asarray(inputs, "int32")) if is_lookup else rows

@@ -14,13 +14,13 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
-from kerasmp._internal.keras_private.trainer import running_fit
 from kerasmp._internal.keras_private.variables import (
     scope_mapping,
     scope_with,
     scoped_value,
     storage_of,
 )
+from kerasmp._internal.running import FITTING
 from kerasmp.backend import stacking, xla_sweep
 from kerasmp.backend.interfaces.ops import Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.jax import arrays, private
@@ -135,9 +135,9 @@ def _sweep(
 
 
 def _sync_running_fit(variable: Variable) -> None:
-    if (frame := running_fit()) and not private.is_tracing():
+    if (model := FITTING.get()) is not None and not private.is_tracing():
         with scope_with(None):
-            frame.f_locals["self"].jax_state_sync()
+            model.jax_state_sync()
     if storage_of(variable) is None:
         raise ValueError(
             f"{variable.path} has no value here, because `fit` holds the state. In a callback, "

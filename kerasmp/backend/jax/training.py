@@ -58,12 +58,6 @@ class JaxTraining(Training):
         return Mesh()
 
     def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
-        if keras.config.is_nnx_enabled():
-            raise NotImplementedError(
-                "`NumericsGuard` and `param_norm` wrap the model's `train_step`, which Keras does "
-                "not allow under NNX. Leave them out, or unset KERAS_NNX_ENABLED."
-            )
-
         def wrapped_step(state: Any, data: Any) -> tuple[Any, Any]:
             groups = private.state_variables(model)
 
@@ -80,10 +74,8 @@ class JaxTraining(Training):
 
         return wrapped_step
 
-    def before_train_function(
-        self, model: keras.Model, args: Any, read: Callable[[], None]
-    ) -> None:
-        _reading(model, args[0], read)
+    def can_wrap_train_step(self) -> bool:
+        return not keras.config.is_nnx_enabled()  # There, Keras looks it up on the class.
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
         logs, state = result

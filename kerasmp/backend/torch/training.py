@@ -66,6 +66,9 @@ class TorchTraining(Training):
     ) -> RunStep:
         return torch.no_grad()(run)
 
+    def release_gradients(self, model: keras.Model) -> None:
+        model.zero_grad()
+
     def as_state(self, value: Any) -> Tensor:
         tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(value.dtype))
         return tensor.detach().clone(memory_format=torch.contiguous_format)

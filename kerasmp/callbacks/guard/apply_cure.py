@@ -1,14 +1,14 @@
 """Gives a model a cure's plan in the middle of `fit`, and can give it its earlier plan back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import final
 
 import keras
 
 from kerasmp._internal import formats, validation
 from kerasmp._internal.keras_private.layers import is_graph
-from kerasmp._internal.patching import patched
 from kerasmp.backend import hardware
+from kerasmp.callbacks.fit_hook import FitHook
 from kerasmp.conversion import layer_plan, planner
 from kerasmp.conversion.layer_plan import LayerPlan
 from kerasmp.diagnosis.examination import Diagnosis
@@ -20,11 +20,11 @@ from kerasmp.tracing.sandbox import Sandbox
 
 @final
 class CureAttempt:
-    """The changes for one incident. `retrace` makes `fit` use the model as it is then."""
+    """The changes for one incident."""
 
-    def __init__(self, model: keras.Model, retrace: Callable[[], None]) -> None:
+    def __init__(self, model: keras.Model, hook: FitHook) -> None:
         self.keep_float32: list[str] = []
-        self._model, self._layers, self._retrace = model, layer_paths.of(model), retrace
+        self._model, self._layers, self._hook = model, layer_paths.of(model), hook
         self._before = LayerPlan.of(self._layers)
 
     def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
@@ -70,12 +70,8 @@ class CureAttempt:
         return is_changed
 
     def _give(self, plan: LayerPlan) -> None:
-        try:
-            # It would drop the function that `fit` is using.
-            with patched(self._model, train_function=self._model.train_function):
-                layer_plan.apply(self._layers, plan, lasting=True)
-        finally:
-            self._retrace()
+        with self._hook.changing_the_model():
+            layer_plan.apply(self._layers, plan, lasting=True)
 
     def _differences(self, a: LayerPlan, b: LayerPlan) -> list[str]:
         """The layers that compute or store in other dtypes. A graph's own policy does nothing."""

@@ -4,9 +4,10 @@ It works inside the training step: the host sees neither the steps within one ex
 replica's own copy of a variable.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
@@ -14,8 +15,9 @@ from keras import ops
 
 from kerasmp._internal import formats
 from kerasmp._internal.keras_private.trainer import single_metrics
+from kerasmp._internal.patching import patched
 from kerasmp.backend import Tensor, Variable, backend, trainer
-from kerasmp.callbacks import fit_hook
+from kerasmp.callbacks.fit_hook import ModelCache, wrapped_optimizers
 from kerasmp.callbacks.guard import forward_state
 from kerasmp.scalers.base import LossScaler
 from kerasmp.step import forms, step_log
@@ -27,17 +29,29 @@ class Rollback:
     """A `StepWrapper`. A batch is bad if its loss is not finite, or if it spoils a layer's state.
 
     A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
-    gets each step's outcome.
+    gets each step's outcome. With `mends_logs` the step's logs are those from before a bad batch.
     """
 
-    def __init__(self, model: keras.Model, scalers: Sequence[LossScaler]) -> None:
+    def __init__(
+        self, model: keras.Model, scalers: Sequence[LossScaler], *, mends_logs: bool
+    ) -> None:
         self.model = model
+        self._mends_logs = mends_logs
         self.scalers = scalers
         self.logs = list(map(step_log.of, scalers))
         self._state: list[Variable] | None = None
         # On a CPU, to read a value costs no wait, and far less than the ops that it saves.
         is_on_cpu = isinstance(forms.for_device_of(self.logs[0].metric_flags), forms.Branching)
         self._looks_first = trainer.is_eager and is_on_cpu and self.logs[0].replicas.is_one_process
+
+    @classmethod
+    def of(cls, model: keras.Model, *, mends_logs: bool) -> "Rollback":
+        """The same one while the model has the same optimizers, so that its step is traced once."""
+        kept, key = ModelCache.of(model).kept, f"rollback, {mends_logs=}"
+        scalers = [optimizer.scaler for optimizer in wrapped_optimizers(model)]
+        if key not in kept or kept[key].scalers != scalers:
+            kept[key] = cls(model, scalers, mends_logs=mends_logs)
+        return kept[key]
 
     def __call__(self, run: Callable[[], Any], data: Any) -> Any:
         run = trainer.with_variables_made(self.model, run, data)
@@ -66,7 +80,7 @@ class Rollback:
             forms.take_back(group, old, ~is_undone)
         self.logs[0].write_outcome(number, votes[0], is_skipped)
         self._flag(votes[1:] & ~votes[0], len(metrics))
-        return _with_current_results(logs, metrics, undone[1:])
+        return _with_current_results(logs, metrics, undone[1:]) if self._mends_logs else logs
 
     def mended_metrics(self) -> list[str]:
         """The names of the flagged metrics. It waits for the device."""
@@ -76,7 +90,6 @@ class Rollback:
 
     def begin_fit(self) -> None:
         self._state = None  # Layers may have been frozen or thawed since the last.
-        fit_hook.make_room(self.model, self.logs[0])
         backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
 
     def _is_all_finite(self, groups: Sequence[Sequence[Variable]]) -> bool:
@@ -87,6 +100,22 @@ class Rollback:
         padded = backend.vector([mended, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])
         flags = self.logs[0].metric_flags
         backend.write(flags, ops.maximum(backend.read(flags), padded[:METRIC_FLAGS]))
+
+
+@contextlib.contextmanager
+def in_single_steps(model: keras.Model) -> Iterator[None]:
+    """Around `train_on_batch`, whose caller still gets to see that its loss was not finite."""
+    make, wrappers = model.make_train_function, [Rollback.of(model, mends_logs=False)]
+
+    def make_and_stand_in() -> None:
+        make()
+        twin = ModelCache.of(model).function_with(
+            model.train_function, make, wrappers, keeps_batches=False
+        )
+        stack.enter_context(patched(model, train_function=twin))
+
+    with patched(model, make_train_function=make_and_stand_in), contextlib.ExitStack() as stack:
+        yield
 
 
 def _is_spoiled(variables: Sequence[Variable], before: Sequence[Tensor]) -> Tensor:

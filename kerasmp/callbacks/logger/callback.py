@@ -3,20 +3,18 @@
 import atexit
 import contextlib
 import copy
+import dataclasses
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, final
 
 import keras
 
 from kerasmp._internal import validation
-from kerasmp._internal.keras_private.trainer import running_fit
 from kerasmp._internal.patching import patched
 from kerasmp.backend import hardware, trainer
 from kerasmp.callbacks import fit_hook
-from kerasmp.callbacks.fit_hook import Listener, TrainFunctionHook
-from kerasmp.callbacks.guard.callback import NumericsGuard
+from kerasmp.callbacks.fit_hook import Listener
 from kerasmp.callbacks.logger import plots
 from kerasmp.callbacks.logger.history import Columns, History, write_csv
 from kerasmp.callbacks.logger.tensorboard import ScalarWriter
@@ -77,16 +75,10 @@ class LossScaleLogger(keras.callbacks.Callback):
         self._param_norm = validation.flag("param_norm", param_norm)
         self._live = validation.flag("live", live)
         self._history = History(param_norm=param_norm)
-        self._at_epoch_begin = (0, 0)
-        self._is_linted = False
-        self._warned: set[str] = set()
         # These belong to a run, and to no copy of the logger.
         self._candidates: dict[LossScaler, int] = {}  # With the steps that each had before.
         self._log: StepLog | None = None
         self._plot: plots.LivePlot | None = None
-        self._hook: TrainFunctionHook | None = None
-        self._norm_wrapper: _WithParamNorm | None = None
-        self._traces: dict[Any, Any] = {}
         if scaler is not None and variables_of(scaler) is not None:
             self._follow(scaler)
 
@@ -127,41 +119,27 @@ class LossScaleLogger(keras.callbacks.Callback):
             write_csv(self.history, path)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self.model
-        if model is not None:
-            fit_hook.remove_stale(model)
+        model, hook = self.model, fit_hook.running(self.model)
         log = self._follow(self._given or self._find_scaler())
         self._plot = plots.LivePlot(self._history) if self._live else None
-        if model is None:
+        if hook is None:
             return
-        for each in map(step_log.of, self._candidates) if self._candidates else [log]:
-            fit_hook.make_room(model, each)
-        self._is_linted = False
-        self._lint()
+        followed = tuple(map(step_log.of, self._candidates)) or (log,)
+        for each in followed:
+            hook.make_room(each)
+            each.wants_param_norm = False  # Only in a trace of its own, so no later `fit` pays.
+        if self._param_norm and not trainer.can_wrap_train_step():
+            raise NotImplementedError(
+                "`param_norm` wraps the model's `train_step`, which Keras does not allow under "
+                "NNX. Leave it out, or unset KERAS_NNX_ENABLED."
+            )
         if lint.computes_in(model, "float16"):
             hardware.warn_once_if_float16_is_emulated()
-        if running_fit():  # From here on, the hook notices if the `fit` is cut short.
-            self.on_train_batch_begin(0)
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._at_epoch_begin = self._history.steps, self._history.skipped
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._hook and self._hook.is_current():
-            return
-        model = self.model
-        if model is None or model.train_function is None:
-            return
-        self._hook = fit_hook.current(model)
-        log = self._following()
-        if self._param_norm:
-            # Only in a trace of the logger's own, so that no later `fit` pays for it.
-            log.wants_param_norm = False
-            logs = list(map(step_log.of, self._candidates)) or [log]
-            if not self._norm_wrapper or self._norm_wrapper.logs != logs:
-                self._norm_wrapper = _WithParamNorm(logs)
-        listener = Listener(self._after_execution, self._stop, self._norm_wrapper, self._traces)
-        self._hook.listen(self, listener)
+        wrapper = _WithParamNorm(followed) if self._param_norm else None
+        hook.listen(
+            self, Listener(self._after_execution, wrapper, on_recompile=self.on_train_begin)
+        )
+        hook.at_exit.callback(self._stop)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if logs and self._prefix + "loss_scale" in logs:
@@ -175,31 +153,15 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._history.fetch()
-        steps = self._history.steps - self._at_epoch_begin[0]
-        skipped = self._history.skipped - self._at_epoch_begin[1]
-        if 2 * skipped > steps and not (self._hook and self._hook.has_listener(NumericsGuard)):
-            self._warn_once(
-                "skips",
-                f"{skipped} of the {steps} steps of epoch {epoch + 1} were skipped, because their "
-                "gradients were not finite. Add `kerasmp.NumericsGuard()` to stop such a run and "
-                "name the cause, or look for it with `kerasmp.diagnose(model, x, y)`.",
-            )
-        if self.model is not None and not self._is_linted:
-            self._lint()
-        if self.model is not None and (message := lint.spoiled_statistics(self.model)):
-            self._warn_once("statistics", message)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._hook:
-            self._hook.remove()
         self._stop()
         if self._plot is not None:
             self._plot.draw(final=True)
-        self._plot = self._hook = None
+        self._plot = None
 
     def __getstate__(self) -> dict[str, Any]:
-        of_the_run = dict.fromkeys(["_log", "_plot", "_hook", "_norm_wrapper"])
-        return vars(self) | of_the_run | {"_traces": {}, "_candidates": {}}
+        return vars(self) | {"_log": None, "_plot": None, "_candidates": {}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LossScaleLogger":
         """The copy follows the given scaler too, since no optimizer would update a copy of that."""
@@ -219,7 +181,7 @@ class LossScaleLogger(keras.callbacks.Callback):
             _WRITING[self._history] = ScalarWriter(os.fspath(self._log_dir), self._prefix)
             write = _WRITING[self._history].write
         self._scaler, self._log = scaler, log
-        log.wants_param_norm |= self._param_norm and not running_fit()
+        log.wants_param_norm |= self._param_norm and not fit_hook.running(self.model)
         self._history.follow(log, write, log.written() if start is None else start)
         return log
 
@@ -236,8 +198,8 @@ class LossScaleLogger(keras.callbacks.Callback):
     def _find_scaler(self) -> LossScaler:
         if self.model is None:
             raise validation.invalid("scaler", None, "given in a custom loop: `optimizer.scaler`")
-        found = fit_hook.wrapped_optimizers(self.model, "LossScaleLogger")
-        logs = {optimizer.scaler: step_log.of(optimizer.scaler) for optimizer in found.values()}
+        found = fit_hook.require_wrapped(self.model, "LossScaleLogger")
+        logs = {optimizer.scaler: step_log.of(optimizer.scaler) for optimizer in found}
         self._candidates = {scaler: log.written() for scaler, log in logs.items() if len(logs) > 1}
         return next(iter(logs))
 
@@ -259,23 +221,13 @@ class LossScaleLogger(keras.callbacks.Callback):
         pairs = (*zip(_IN_LOGS, values, strict=True), *self._history.last_scalars.items())
         return {self._prefix + name: value for name, value in pairs}
 
-    def _lint(self) -> None:
-        self._is_linted = self.model.built  # Otherwise its first step builds it.
-        for message in lint.before_training(self.model, lint.flow_if_mixed(self.model)):
-            self._warn_once(message, message)
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, stacklevel=2)
-
 
 @final
+@dataclasses.dataclass(frozen=True)
 class _WithParamNorm:
     """A `StepWrapper` inside which the optimizer's steps record `param_norm`."""
 
-    def __init__(self, logs: list[StepLog]) -> None:
-        self.logs = logs
+    logs: tuple[StepLog, ...]
 
     def __call__(self, run: Callable[[], Any], data: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -284,8 +236,8 @@ class _WithParamNorm:
             return run()
 
 
-# The histories whose last steps TensorBoard may still lack. Keras calls no hook once another
-# callback has raised, so those are written at the next read, the next run, or the exit.
+# The histories whose last steps TensorBoard may still lack. A custom loop need not call
+# `on_train_end`, so those are written at the next read, the next run, or the exit.
 _WRITING: dict[History, ScalarWriter] = {}
 
 

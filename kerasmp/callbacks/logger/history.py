@@ -26,13 +26,11 @@ class History:
 
     Attributes:
         last_scalars: The newest value of each recorded scalar.
-        steps, skipped: How many steps it has, and how many of them were skipped for an overflow.
         annotations: The guard's "headroom", "incident" and "cure": for each, values by step.
     """
 
     def __init__(self, *, param_norm: bool) -> None:
         self.last_scalars: dict[str, float] = {}
-        self.steps = self.skipped = 0
         self.annotations: dict[str, dict[int, float]] = {}
         self._shift = 0  # From the scaler's step numbers to these.
         self._unwanted = set() if param_norm else {"param_norm"}
@@ -97,8 +95,6 @@ class History:
             self._chunks.append(chunk)
             pace = max(1.0, (stop - start + lost) / max(self._executions, 1))
             self._executions, self._due_after = 0, int(log.capacity / 8 / pace)
-            self.steps += len(rows.step)
-            self.skipped += int((rows.skipped == 1).sum())
             if self._on_steps:
                 self._on_steps(chunk)
             if lost:

@@ -20,7 +20,7 @@ from absl import flags
 from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
 from kerasmp.backend import devices
-from kerasmp.cli.bench import callbacks, memory, peers, steps, training
+from kerasmp.cli.bench import guard, logger, memory, peers, steps, training
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
 
@@ -30,8 +30,9 @@ _SUITES = {
     "step": steps.large,
     "many": steps.many,
     "sparse": steps.sparse,
-    "logger": callbacks.logger,
-    "guard": callbacks.guard,
+    "logger": logger.overhead,
+    "guard": guard.steps,
+    "start": guard.starts,
     "train": training.whole_steps,
     "distilbert": training.distilbert,
     "growth": steps.growth,
@@ -117,7 +118,7 @@ def _table(result: Result) -> str:
     width = 5 if any(row[-1] for row in rows) else 4
     times = tables.as_text(header[:width], [row[:width] for row in rows], right=range(1, 5))
     ratios = [[r.what, f"{r.ratio:.3g}", *_verdict(r.ratio, r.target)] for r in result.ratios]
-    compared = tables.as_text(["Time over time", "Ratio", "Target", ""], ratios, right=(1, 2))
+    compared = tables.as_text(["One over the other", "Ratio", "Target", ""], ratios, right=(1, 2))
     return "\n".join(["", f"== {result.title}", "", times, "", compared, *result.notes])
 
 

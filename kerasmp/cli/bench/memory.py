@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import keras
 
@@ -28,7 +29,6 @@ def peaks(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     names = list(recipes.RECIPES) if shrink == 1 else ["no masters, CompactAdam(bits=8)"]
 
     def footprint(name: str, peak_at: Callable[[int], Peak], target: float | None) -> Footprint:
-        print(f"  measuring {name}", file=sys.stderr, flush=True)
         (few, low), (many, high) = map(peak_at, widths)
         return Footprint(
             name, None if low is None or high is None else (high - low) / (many - few), target
@@ -36,7 +36,7 @@ def peaks(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
 
     def ours(name: str, way: str, has_target: bool) -> Footprint:
         target = recipes.RECIPES[name].target if has_target else None
-        return footprint(name, lambda width: _in_fresh_process(name, width, way), target)
+        return footprint(name, lambda width: _of_recipe(name, width, way), target)
 
     about = f"{recipes.LAYERS} Dense layers, from width {widths[0]} to {widths[1]:,}"
     whole = Result(f"Peak memory of a whole training step: {about}", {})
@@ -74,13 +74,19 @@ def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     return [result]
 
 
-def _in_fresh_process(name: str, width: int, way: str) -> Peak:
-    command = [sys.executable, "-m", recipes.__name__, name, str(width), way]
+def in_fresh_process(module: str, *arguments: object) -> dict[str, Any]:
+    """Runs one of the benchmark's programs, and returns the JSON that it prints."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    print(f"  running {' '.join(command[2:])}", file=sys.stderr, flush=True)
     environment = os.environ | _ENVIRONMENT | {"KERAS_BACKEND": keras.backend.backend()}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise OSError(f"{name!r} ended with status {done.returncode}: {done.stderr[-2000:]}")
-    found = json.loads(done.stdout.splitlines()[-1])
+        raise OSError(f"{arguments} ended with status {done.returncode}: {done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _of_recipe(name: str, width: int, way: str) -> Peak:
+    found = in_fresh_process(recipes.__name__, name, width, way)
     return found["parameters"], found["peak"]
 
 

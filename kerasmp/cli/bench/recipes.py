@@ -14,8 +14,8 @@ from kerasmp.cli.bench import peers
 from kerasmp.conversion.convert import convert
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
-from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import Policy
+from kerasmp.wrap import wrap
 
 LAYERS, BATCH = 24, 2
 

@@ -15,9 +15,9 @@ from kerasmp.cli.bench.work import Framework
 from kerasmp.comparison import stopwatch
 from kerasmp.memory import footprint
 from kerasmp.optimizers.compact_adam import CompactAdam
-from kerasmp.optimizers.loss_scale_optimizer import wrap
 from kerasmp.policy import Policy
 from kerasmp.tracing import batches
+from kerasmp.wrap import wrap
 
 Adam = keras.optimizers.Adam
 _DISTILBERT = "hf://distilbert/distilbert-base-uncased"
@@ -28,13 +28,7 @@ def distilbert(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     title = "Fine-tuning distilbert: 4 x 32 tokens, AdamW with clipping"
     if shrink > 1 or importlib.util.find_spec("keras_hub") is None:
         return [Result(title, {}, notes=["It needs the extra kerasmp[hub], and no --quick."])]
-    import keras_hub
-
-    policy, rng = Policy(hardware.fastest_policy()[0]), np.random.default_rng(0)
-    x = {
-        "token_ids": rng.integers(999, 30522, (4, 32), "int32"),
-        "padding_mask": np.ones((4, 32), "int32"),
-    }
+    policy = Policy(hardware.fastest_policy()[0])
     wrappers = {
         "kerasmp": lambda inner: wrap(inner, loss_scale="dynamic"),
         "stock": keras.optimizers.LossScaleOptimizer,
@@ -43,15 +37,27 @@ def distilbert(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     contenders = {}
     for name, wrapper in wrappers.items():
         with policy.scope():
-            keras.utils.set_random_seed(0)
-            backbone = keras_hub.models.Backbone.from_preset(_DISTILBERT, dtype=policy.name)
-            model = keras_hub.models.DistilBertTextClassifier(backbone, 2)
-            model.compile(wrapper(keras.optimizers.AdamW(1e-7, global_clipnorm=1.0)), metrics=None)
-        contenders[name] = _contender(model, (x, np.array([0, 1, 0, 1], "int32")))
+            optimizer = wrapper(keras.optimizers.AdamW(1e-7, global_clipnorm=1.0))
+            contenders[name] = _contender(*distilbert_with(optimizer))
     result = race(f"{title}, in {policy.name}", contenders, min(rounds, 7))
     result.compare("kerasmp", "stock", framework.targets["distilbert"]["stock"])
     result.compare("kerasmp", "bare AdamW")
     return [result]
+
+
+def distilbert_with(optimizer: keras.optimizers.Optimizer) -> tuple[keras.Model, Any]:
+    """A compiled classifier under the global policy, and a batch."""
+    import keras_hub
+
+    keras.utils.set_random_seed(0)
+    backbone = keras_hub.models.Backbone.from_preset(
+        _DISTILBERT, dtype=keras.config.dtype_policy().name
+    )
+    model = keras_hub.models.DistilBertTextClassifier(backbone, 2)
+    model.compile(optimizer, metrics=None)
+    ids = np.random.default_rng(0).integers(999, 30522, (4, 32), "int32")
+    x = {"token_ids": ids, "padding_mask": np.ones((4, 32), "int32")}
+    return model, (x, np.array([0, 1, 0, 1], "int32"))
 
 
 def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kerasmp.cli.bench.timing import Contender
-from kerasmp.optimizers.loss_scale_optimizer import wrap
+from kerasmp.wrap import wrap
 
 SCALE = 2.0**15
 Make = Callable[..., keras.optimizers.Optimizer]

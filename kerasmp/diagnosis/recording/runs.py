@@ -162,9 +162,7 @@ class Runner:
         )
         taps = LayerTaps(self.layers, self.format, stand_ins, tally, nudge, not case.training)
         state = self.sandbox.state if is_reference else list(self._written.values())
-        for variable in state:
-            if id(variable) not in self._before:
-                self._before[id(variable)] = statistics.sketch(backend.read(variable))
+        self._note_values(state)
         with (
             self.sandbox.entered(case.seed, stand_ins),
             inspector.op_by_op(),
@@ -196,9 +194,50 @@ class Runner:
             fullness=watcher.fullness,
         )
 
+    def run_unwatched(self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None) -> Run:
+        """The same op by op, with only its results kept. It takes a fraction of the time."""
+        layer_plan.apply(self.layers, plan)
+        gradients, outputs = list[WeightGradient](), list[np.ndarray]()
+
+        def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
+            update = len(gradients)
+            gradients.extend(
+                _weight_gradient(p, update, g) for p, g in self._unscaled(pairs, scale)
+            )
+
+        def on_call(_path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            tensors = calls.floats_in(result := call(*args, **kwargs))
+            outputs.extend(statistics.sample_of_rows(tensor, case.batch.size) for tensor in tensors)
+            return result
+
+        stand_ins = (
+            StandIns(scale_of or unit_scale, on_gradients) if _steps(case, scale_of) else None
+        )
+        state = [
+            v
+            for layer in self.layers.values()
+            for v in layer_paths.statistics_of(layer)
+            if formats.is_float(v.dtype)
+        ]
+        self._note_values(state)
+        with (
+            self.sandbox.entered(case.seed, stand_ins),
+            inspector.op_by_op(),
+            inspector.exact_float32() if plan is self.float32 else contextlib.nullcontext(),
+            calls.hooked({layer_paths.ROOT: self.sandbox.model}, on_call, lambda *_: None),
+        ):
+            numbers = _numbers(*self._execute(case, stand_ins)[1:])
+            return Run(
+                outputs,
+                *numbers,
+                self._changes(state, map(backend.read, state)),
+                gradients,
+                stand_ins,
+            )
+
     def fails_in_float32(self, case: Case) -> bool:
         """Whether its step gives Inf or NaN: in an output, a loss, a gradient or any state."""
-        run = self.run(case, self.float32, unit_scale)
+        run = self.run_unwatched(case, self.float32, unit_scale)
         spoils = any(np.isnan(change.sketch).any() for change in run.state.values())
         return spoils or not run.finite or run.first_bad_gradient is not None
 
@@ -245,6 +284,11 @@ class Runner:
         """Raises what a run in float32 would, with nothing watched."""
         layer_plan.apply(self.layers, self.float32)
         self.probe(case, unit_scale)(contextlib.nullcontext)
+
+    def _note_values(self, state: list[Variable]) -> None:
+        for variable in state:
+            if id(variable) not in self._before:
+                self._before[id(variable)] = statistics.sketch(backend.read(variable))
 
     def _execute(self, case: Case, stand_ins: StandIns | None) -> tuple[Any, list[Tensor], Any]:
         """The outputs, the losses and the logs."""

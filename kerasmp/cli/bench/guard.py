@@ -1,0 +1,115 @@
+"""What the guard adds to a healthy `fit`: the default, over the same with `guard=False`.
+
+As a program, it prints the time to the first step and the peak of memory of one such `fit`.
+"""
+
+import importlib.util
+import json
+import sys
+import time
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from kerasmp.backend import memory
+from kerasmp.cli.bench import recipes, training
+from kerasmp.cli.bench.memory import in_fresh_process
+from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
+from kerasmp.cli.bench.work import Framework
+from kerasmp.comparison import stopwatch
+from kerasmp.optimizers.compact_adam import CompactAdam
+from kerasmp.policy import Policy
+from kerasmp.tracing import batches
+from kerasmp.wrap import wrap
+
+_WAYS = {"default": True, "guard=False": False}
+_TURNS = 10  # That the long runs take, so that whatever else the machine does hits them alike.
+
+
+def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    rng, count = np.random.default_rng(0), 160 // shrink
+    batch = rng.standard_normal((128, 256), "float32"), rng.standard_normal((128, 10), "float32")
+
+    def a_step(model: keras.Model) -> Contender:
+        def after_the_first() -> float:
+            stopwatch.fit(model, [batch], 1 + count, clock := _Clock(), hooked=True)
+            return (clock.ends[-1] - clock.ends[0]) / count
+
+        return Contender(after_the_first, times_itself=True)
+
+    models = {way: _small_model(guard) for way, guard in _WAYS.items()}
+    short = race("A step of fit", {way: a_step(model) for way, model in models.items()}, rounds)
+    short.compare("default", "guard=False", 1.03)
+
+    models, count = {way: _small_model(guard) for way, guard in _WAYS.items()}, 1000 // shrink
+    seconds: dict[str, list[float]] = {way: [] for way in _WAYS}
+    for _ in range(_TURNS):
+        for way, model in models.items():
+            start = time.perf_counter()
+            stopwatch.fit(model, [batch], count, hooked=True)
+            seconds[way].append(time.perf_counter() - start)
+    timings = {way: Timing(sum(each), 0.0, each[0]) for way, each in seconds.items()}
+    long = Result(f"{_TURNS * count:,} steps of a new model, examinations included", timings)
+    long.compare("default", "guard=False", 1.10)
+    return [short, long]
+
+
+def starts(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
+    """Each `fit` has a process of its own."""
+    results = []
+    has_hub = shrink == 1 and importlib.util.find_spec("keras_hub") is not None
+    for name in ["the 8-bit recipe", *["distilbert in mixed_float16"] * has_hub]:
+        ours, plain = (in_fresh_process(__name__, name, way, 1536 // shrink) for way in _WAYS)
+        timings = {
+            way: Timing(found["first"], 0.0, found["first"], found["peak"])
+            for way, found in zip(_WAYS, (ours, plain), strict=True)
+        }
+        results.append(result := Result(f"To the end of the first step of fit: {name}", timings))
+        result.compare("default", "guard=False", 2.0 if "distilbert" in name else None)
+        if ours["peak"] and plain["peak"]:
+            result.ratios.append(
+                Ratio("the same for peak memory", ours["peak"] / plain["peak"], 1.05)
+            )
+    return results
+
+
+class _Clock(keras.callbacks.Callback):
+    """Notes when each step ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ends: list[float] = []
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.ends.append(time.perf_counter())
+
+
+def _small_model(guard: bool) -> keras.Model:
+    # One small 16-bit layer gives the guard its work. More would time a CPU's emulation of them.
+    hidden = [layers.Dense(width, "relu", dtype="float32") for width in (512, 512, 16)]
+    last = [layers.Dense(16, dtype="mixed_float16"), layers.Dense(10, dtype="float32")]
+    model = keras.Sequential([keras.Input((256,)), *hidden, *last])
+    adam = keras.optimizers.Adam(1e-6, global_clipnorm=1.0)
+    model.compile(wrap(adam, loss_scale="dynamic", guard=guard), "mse")
+    return model
+
+
+def _measure(name: str, way: str, width: str) -> dict[str, Any]:
+    if "distilbert" in name:
+        with Policy("mixed_float16").scope():
+            adam = keras.optimizers.AdamW(1e-7, global_clipnorm=1.0)
+            model, batch = training.distilbert_with(wrap(adam, guard=_WAYS[way]))
+    else:
+        compact = CompactAdam(global_clipnorm=1.0, bits=8)
+        optimizer = wrap(compact, master_weights=False, guard=_WAYS[way])
+        model, batch = recipes.build(recipes.Recipe("bfloat16", lambda: optimizer), int(width))
+    data, clock, start = [batches.as_batch(batch).data], _Clock(), time.perf_counter()
+    for _ in range(2):  # The second begins with an examination like the later ones.
+        stopwatch.fit(model, data, 2, clock, hooked=True)
+    return {"first": clock.ends[0] - start, "peak": memory.peak_bytes()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(*sys.argv[1:])))
