@@ -28,8 +28,9 @@ stack = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.
 model = keras.Sequential([keras.Input((4,)), *stack])
 model.compile("adam", "mse")
 x = np.random.default_rng(0).normal(size=(32, 4))
-print(model.fit(x, x[:, 0], batch_size=8, verbose=0).history, [w.tolist() for w in model.get_weights()])
-print(model.fit(x * np.nan, x[:, 0], verbose=0).history, stack[-1].compute_dtype, sorted(vars(model)))
+print(model.fit(x, x[:, 0], batch_size=8, verbose=0).history)
+print([weight.tolist() for weight in model.get_weights()], sorted(vars(model)))
+print(model.fit(x * np.nan, x[:, 0], verbose=0).history, stack[-1].compute_dtype)
 """
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import re
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def reset_peak() -> bool:
     with contextlib.suppress(OSError):
         for command in "51":  # The second marks all pages as unused, for `unused_bytes`.
             Path("/proc/self/clear_refs").write_text(command)
+        # The CPU would not mark the pages that it still has in its cache. Unmapping empties that.
+        mmap.mmap(-1, 2**22, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         return True
     return False
 

@@ -7,6 +7,7 @@ To undo a change is to apply the earlier plan.
 
 import contextlib
 import dataclasses
+import itertools
 import statistics
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -26,6 +27,7 @@ from kerasmp._internal.keras_private.layers import (
     symbolic_inputs,
     symbolic_outputs,
 )
+from kerasmp._internal.keras_private.variables import stored_dtype
 from kerasmp.backend import inspector, trainer
 from kerasmp.conversion import reloading, result_widening, weight_storage
 from kerasmp.tracing import layer_paths
@@ -141,8 +143,10 @@ class LayerPlan:
         """With those dtypes, by the weights' ids."""
 
         def change(path: str, own: LayerSetting) -> LayerSetting:
-            pairs = zip(own_weights(layers[path]), own.stored, strict=True)
-            return own._replace(stored=tuple(dtypes.get(id(w), dtype) for w, dtype in pairs))
+            # A layer that has been built since the plan was made has more weights.
+            pairs = itertools.zip_longest(own_weights(layers[path]), own.stored)
+            stored = (dtypes.get(id(w), dtype or stored_dtype(w)) for w, dtype in pairs)
+            return own._replace(stored=tuple(stored))
 
         return self.changing(change)
 
@@ -227,7 +231,7 @@ def _setting_of(layer: keras.Layer) -> LayerSetting:
     dtypes = ((name, formats.dtype_name(t.dtype)) for name, t in _built_tensors(layer).items())
     return LayerSetting(
         policy_attribute(layer),
-        tuple(weight.dtype for weight in own_weights(layer)),
+        tuple(map(stored_dtype, own_weights(layer))),
         reason_of(layer),
         logits_dtype,
         logits_dtype == "float32" and formats.is_16_bit(layer.compute_dtype),
@@ -249,7 +253,7 @@ def _changed_weights(layers: Layers, plan: LayerPlan) -> weight_storage.Dtypes:
         for path, x in layers.items()
         for p in zip(own_weights(x), plan.settings[path].stored, strict=False)
     )
-    return list({id(w): (w, dtype) for w, dtype in pairs if w.dtype != dtype}.values())
+    return list({id(w): (w, dtype) for w, dtype in pairs if stored_dtype(w) != dtype}.values())
 
 
 def _set(layers: Layers, plan: LayerPlan) -> None:

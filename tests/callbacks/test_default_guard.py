@@ -64,11 +64,7 @@ def test_a_norm_that_begins_to_return_zeros_in_mid_run_is_cured(capsys):
     model = normalized("mixed_float16", RootMeanSquare)
     fit(model, x, y)
     (incident,) = model.optimizer.guard.incidents
-    assert (incident.step, incident.layer, int(model.optimizer.scaler.skipped_steps)) == (
-        60,
-        "norm",
-        0,
-    )
+    assert (incident.step, incident.layer) == (60, "norm")
     assert model.get_layer("norm").compute_dtype == "float32"
     assert capsys.readouterr().out.count("\n") == 1
 

@@ -28,6 +28,18 @@ def at_the_second_weight(monkeypatch, trouble):
     monkeypatch.setattr(backend, "retype", troubled)
 
 
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A job in the background starts with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def raising(error):
     def trouble():
         raise error
@@ -38,7 +50,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("before", "wanted", "trouble", "after"),
     [
-        ("bfloat16", "float32", lambda: signal.raise_signal(signal.SIGINT), "float32"),
+        ("bfloat16", "float32", ctrl_c, "float32"),
         ("mixed_bfloat16", "bfloat16", raising(KeyboardInterrupt()), "bfloat16"),
         ("bfloat16", "float32", raising(MemoryError()), "bfloat16"),
     ],

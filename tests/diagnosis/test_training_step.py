@@ -406,7 +406,7 @@ def test_where_fit_would_compile_a_compiled_run_confirms_the_verdict():
         model.compile("sgd", "mse", jit_compile=jit_compile)
         return kerasmp.diagnose(model, X, Y)
 
-    assert found(report(1, 2)) == [("compiled_differs", None)]
+    assert found(report(1, 2)) == [("compiled_differs", "odd")]
     assert report(1, 2, jit_compile=False).ok
     assert "Compiled, as `fit` runs it, the model is close" in report(2, 1).notes[-1]
 

@@ -69,7 +69,7 @@ EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
 
 def own_fit() -> Callable[..., Any]:
     """Keras's `fit`, past any hook on `keras.Model`, which only inherits it."""
-    return super(keras.Model, keras.Model).fit  # type: ignore[misc]
+    return super(keras.Model, keras.Model).fit
 
 
 def call_after_compile(function: Callable[[keras.Model], None]) -> None:

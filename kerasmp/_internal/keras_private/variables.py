@@ -120,3 +120,8 @@ def scoped_values(variables: Sequence[keras.Variable]) -> list[Any]:
 def scoped_value(variable: keras.Variable) -> Any:
     mapping = scope_mapping()
     return mapping.get(id(variable), variable._value) if mapping else variable._value
+
+
+def stored_dtype(variable: keras.Variable) -> str:
+    """Inside a layer's call, `dtype` is the one that the variable would be cast to."""
+    return variable._dtype
