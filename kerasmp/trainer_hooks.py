@@ -172,7 +172,9 @@ def _wrap_if_converted(model: keras.Model) -> None:
     if all(isinstance(o, LossScaleOptimizer) for o in model_optimizers.optimizers_of(model)):
         return
     converted = {
-        p: x for p, x in layer_paths.of(model).items() if layer_plan.reason_of(x) is not None
+        p: x
+        for p, x in layer_paths.of(model).items()
+        if layer_plan.reason_of(x) not in (None, "output")
     }
     if weight_storage.narrow_weights(converted):
         weight_storage.give_masters(model)

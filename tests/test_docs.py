@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # The warnings are KerasHub's own.
 WITH_HUB = pytest.mark.download, pytest.mark.filterwarnings("ignore::UserWarning:keras")
+SLOW = pytest.mark.slow_on("tensorflow")
 
 
 def examples(page):
@@ -24,8 +25,8 @@ def examples(page):
     return [e for e, need in zip(found, needs, strict=True) if not need or need[1] == BACKEND]
 
 
-def marked(paths):
-    return [pytest.param(p, id=p.name, marks=WITH_HUB if "hub" in p.name else ()) for p in paths]
+def marked(paths, *marks):
+    return [pytest.param(p, id=p.name, marks=WITH_HUB if "hub" in p.name else marks) for p in paths]
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
@@ -50,7 +51,7 @@ def test_links_lead_to_files_and_the_api_page_has_every_export():
 
 @pytest.mark.process
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("path", marked(NOTEBOOKS))
+@pytest.mark.parametrize("path", marked(NOTEBOOKS[:1]) + marked(NOTEBOOKS[1:], SLOW))
 def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
     notebook = nbformat.read(path, 4)
     assert notebook.cells[1].source == nbformat.read(NOTEBOOKS[0], 4).cells[1].source

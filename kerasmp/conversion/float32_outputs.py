@@ -8,7 +8,8 @@ from collections import Counter
 
 import keras
 
-from kerasmp._internal.keras_private.layers import is_graph, own_parameters
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import computing_in_float32, is_graph, own_parameters
 from kerasmp.conversion import (
     dtype_mismatches,
     float32_rules,
@@ -58,6 +59,8 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
         new = plan.settings[path]
         if plan.is_narrow(path) or not before.is_narrow(path):
             return old._replace(widens_result=new.widens_result)
+        if any(map(formats.is_16_bit, old.stored)):  # Checkpoints need the dtypes that they have.
+            new = new._replace(policy=computing_in_float32(old.policy), stored=old.stored)
         return new._replace(narrow_tensors=())
 
     return before.changing(change)

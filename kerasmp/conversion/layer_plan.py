@@ -191,13 +191,7 @@ def experimenting(layers: Layers, *, copied: bool, lean: bool = False) -> Iterat
     before = LayerPlan.of(layers)
     try:
         with weight_storage.as_float32(layers, copied=copied, lean=lean):
-            own = LayerPlan.of(layers).changing(
-                lambda _, s: (
-                    s.under(f"mixed_{s.policy.name}", s.reason)
-                    if formats.is_16_bit(s.policy.name)
-                    else s
-                )
-            )
+            own = LayerPlan.of(layers).changing(_with_float32_weights)
             apply(layers, own)
             yield own
     finally:
@@ -224,6 +218,13 @@ def require_convertible(layers: Layers) -> None:
             "Quantized layers cannot change their policy. Received: "
             f"{validation.listed(quantized)}. Convert the float model first, and then quantize it."
         )
+
+
+def _with_float32_weights(_: str, own: LayerSetting) -> LayerSetting:
+    if not formats.is_16_bit(own.policy.name):
+        return own
+    is_narrow = formats.is_16_bit(own.policy.compute_dtype)
+    return own.under(f"mixed_{own.policy.name}" if is_narrow else "float32", own.reason)
 
 
 def _setting_of(layer: keras.Layer) -> LayerSetting:

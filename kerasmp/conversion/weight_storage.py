@@ -29,8 +29,9 @@ def narrow_weights(layers: layer_paths.Layers) -> list[Variable]:
         id(weight): weight
         for layer in layers.values()
         for weight in own_weights(layer)
-        if formats.is_16_bit(weight.dtype) and weight.dtype == layer.compute_dtype
-        if weight.dtype == layer.variable_dtype or is_autocast(weight)
+        if formats.is_16_bit(weight.dtype)
+        if weight.dtype == layer.variable_dtype
+        or (weight.dtype == layer.compute_dtype and is_autocast(weight))
     }
     return list(found.values())
 

@@ -103,7 +103,8 @@ class PolicyRuns:
         for name in run.losses.keys() & reference.losses.keys():
             exact = reference.losses[name]
             self._loss_errors.append(abs(run.losses[name] - exact) / (abs(exact) or 1))
-        for path in run.fullness.keys() & self._runner.layers.keys() - self.wide():
+        narrow = self._runner.layers.keys() - self.wide()
+        for path in filter(narrow.__contains__, run.fullness):  # In order, so the first wins a tie.
             self._peaks[path] = max(run.fullness[path], self._peaks.get(path, 0.0))
 
     def _is_off_by_chance(self, pair: PairedRun, run: Run) -> bool:

@@ -49,7 +49,7 @@ def test_a_fit_cures_itself_and_trains_on_the_batches_that_it_lost(mode, capsys)
     x[9, 2] = np.nan
     model, guard, logger = (
         fragile(**mode),
-        kerasmp.NumericsGuard(cure=True),
+        kerasmp.NumericsGuard(),
         kerasmp.LossScaleLogger(),
     )
     optimizer = model.optimizer
@@ -76,7 +76,7 @@ def test_a_fit_cures_itself_and_trains_on_the_batches_that_it_lost(mode, capsys)
 
 @pytest.mark.backends("tensorflow", "jax")
 def test_on_replicas_the_whole_batch_is_kept_and_cured(strategy):
-    (x, y), guard = data(LOUD), kerasmp.NumericsGuard(cure=True)
+    (x, y), guard = data(LOUD), kerasmp.NumericsGuard()
     with strategy.scope() if strategy else keras.distribution.DataParallel().scope():
         model = fragile()
         fit(model, x, y, guard)
@@ -86,7 +86,7 @@ def test_on_replicas_the_whole_batch_is_kept_and_cured(strategy):
 
 
 def test_the_first_batch_is_examined_before_any_update_so_a_resumed_run_regains_its_cure(tmp_path):
-    (x, y), guard = data(2), kerasmp.NumericsGuard(cure=True)
+    (x, y), guard = data(2), kerasmp.NumericsGuard()
     fit(model := fragile(), x, y, guard)
     assert [(i.step, i.layer) for i in guard.incidents] == [(0, "loud")]
     assert (int(model.optimizer.scaler.skipped_steps), int(model.optimizer.iterations)) == (0, 8)
@@ -96,7 +96,7 @@ def test_the_first_batch_is_examined_before_any_update_so_a_resumed_run_regains_
 
 def test_without_cure_the_error_names_the_step_the_layer_and_the_call(tmp_path, capsys):
     (x, y), model = data(*range(LOUD, 64)), fragile()
-    guard = kerasmp.NumericsGuard(3, save_to=tmp_path / "new" / "folder")
+    guard = kerasmp.NumericsGuard(3, cure=False, save_to=tmp_path / "new" / "folder")
     with pytest.raises(kerasmp.NonFiniteError, match=r"from step 5 on\. loud overflowed") as caught:
         fit(model, x, y, guard, sample_weight=np.ones(64))
     assert [(i.step, i.kind) for i in guard.incidents] == [(5, "precision"), (6, None), (7, None)]
@@ -115,7 +115,7 @@ def test_without_cure_the_error_names_the_step_the_layer_and_the_call(tmp_path, 
 
 
 def test_an_overflow_of_the_scale_is_no_incident_and_memory_is_bounded():
-    (x, y), model, guard = regression(512), fragile(), kerasmp.NumericsGuard()
+    (x, y), model, guard = regression(512), fragile(), kerasmp.NumericsGuard(cure=False)
     model.compile(kerasmp.wrap("sgd", loss_scale=kerasmp.DynamicScaler(2.0**24)), "mse")
     fit(model, x, y, guard)
     assert (int(model.optimizer.scaler.skipped_steps) > 4, guard.incidents) == (True, [])
@@ -132,7 +132,7 @@ def test_a_run_that_fails_in_float32_too_is_said_to_have_diverged_and_stops(caps
     (x, y), model = regression(), fragile()
     model.compile(model.optimizer, lambda y, p: ops.sqrt(-1 - ops.square(y - p)))
     with pytest.raises(kerasmp.NonFiniteError) as caught:
-        fit(model, x, y, kerasmp.NumericsGuard(5, cure=True))
+        fit(model, x, y, kerasmp.NumericsGuard(5))
     assert (caught.value.incident.kind, caught.value.incident.op) == ("model", "Sqrt")
     assert capsys.readouterr().out.count("diverged") == 1
     assert (set(dtypes(model).values()), int(model.optimizer.scaler.steps)) == ({"float16"}, 5)
@@ -146,7 +146,7 @@ def test_where_nothing_is_left_in_float16_it_goes_to_bfloat16_if_that_is_native(
     with kerasmp.Policy("mixed_float16").scope():
         model = keras.Sequential([keras.Input((4,)), dense(100, "loud"), layers.Dense(1, "tanh")])
         model.compile(kerasmp.wrap(keras.optimizers.SGD(0.0), loss_scale=1), "mse")
-    fit(model, *data(2), kerasmp.NumericsGuard(cure=True))
+    fit(model, *data(2), kerasmp.NumericsGuard())
     assert dtypes(model) == {"loud": "bfloat16" if native else "float32"}
     assert int(model.optimizer.iterations) == 8
 
@@ -156,7 +156,7 @@ def test_a_cure_that_fails_leaves_the_model_as_it_was(monkeypatch):
         found = original(*args, **kwargs)
         return found._replace(cure=found.cure and Cure(found.report.policy, ["calm"]))
 
-    original, guard = periodic_check.examine, kerasmp.NumericsGuard(cure=True)
+    original, guard = periodic_check.examine, kerasmp.NumericsGuard()
     monkeypatch.setattr(periodic_check, "examine", examine)
     logs = fit(model := fragile(), *data(LOUD), guard)
     assert [i.action[:15] for i in guard.incidents] == ["The cure failed"]
@@ -174,6 +174,7 @@ class Growing(keras.callbacks.Callback):
             weight.assign(weight * self.factor)
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.parametrize("cure", [False, True])
 def test_low_headroom_is_logged_and_is_warned_of_or_cured_before_any_overflow(cure, recwarn):
     (_, y), model, logger = regression(), fragile(), kerasmp.LossScaleLogger()
@@ -195,7 +196,7 @@ def test_check_every_names_a_norm_that_returns_zeros():
         stack = [dense(1000, "wide"), RootMeanSquare(name="norm"), layers.Dense(4), layers.Dense(1)]
         model = keras.Sequential([keras.Input((4,)), *stack])
         model.compile(kerasmp.wrap("sgd", loss_scale=1), "mse")
-    guard = kerasmp.NumericsGuard(check_every=2)
+    guard = kerasmp.NumericsGuard(cure=False, check_every=2)
     with pytest.warns(UserWarning, match=r"Step 0: norm overflowed float16 \(Square"):
         fit(model, *regression(), guard)
     assert [(i.kind, i.layer) for i in guard.incidents] == [("precision", "norm")]
@@ -211,7 +212,7 @@ def test_gradients_that_overflow_at_any_scale_are_cured_too():
         stack = [layers.Dense(4), steep, layers.Dense(1, dtype="float32")]
         model = keras.Sequential([keras.Input((4,)), *stack])
         model.compile(kerasmp.wrap(keras.optimizers.SGD(0.0)), "mse")
-    guard = kerasmp.NumericsGuard(cure=True)
+    guard = kerasmp.NumericsGuard()
     fit(model, *regression(256), Starting(), guard, epochs=2)
     assert [(i.kind, i.layer) for i in guard.incidents] == [("precision", "wrong")]
     assert (int(model.optimizer.iterations) >= 60, float(model.optimizer.scaler.scale) > 8) == (
@@ -230,7 +231,7 @@ def test_a_mask_takes_no_headroom():
     assert fit(model, *regression(8), kerasmp.NumericsGuard(check_every=1))["headroom"][0] > 13
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "jax", "torch")
 @pytest.mark.parametrize("norm", [layers.LayerNormalization, RootMeanSquare])
 def test_the_digits_are_learnt_through_weights_that_grow_eightfold_each_epoch(norm):
     (x, y), test = digits()
@@ -248,8 +249,8 @@ def test_the_digits_are_learnt_through_weights_that_grow_eightfold_each_epoch(no
             )
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             model.compile(kerasmp.wrap(keras.optimizers.Adam(3e-3)), loss, metrics=["accuracy"])
-        guard = kerasmp.NumericsGuard(cure=True, check_every=20 if norm is RootMeanSquare else None)
-        fit(model, x, y, Growing(8), *[guard] * (policy != "float32"), batch_size=32, epochs=10)
+        guard = kerasmp.NumericsGuard(check_every=20 if norm is RootMeanSquare else None)
+        fit(model, x, y, Growing(8), guard, batch_size=32, epochs=10)
         scores[policy] = model.evaluate(*test, verbose=0)[1]
     made = int(model.optimizer.iterations) / (10 * -(-len(x) // 32))
     print(scores, made, [(i.step, i.layer) for i in guard.incidents])
@@ -260,7 +261,7 @@ def test_the_digits_are_learnt_through_weights_that_grow_eightfold_each_epoch(no
 @pytest.mark.slow_on("tensorflow", "jax")  # They compile it again after each cure.
 def test_a_transformer_with_a_rising_rate_gets_through_several_overflows():
     model, x, y = transformer()
-    guard = kerasmp.NumericsGuard(cure=True)
+    guard = kerasmp.NumericsGuard()
     logs = fit(model, x, y, guard, batch_size=16, epochs=16)
     assert np.isfinite(logs["loss"]).all()
     assert len([i for i in guard.incidents if "now" in i.action.lower()]) >= 2

@@ -46,7 +46,7 @@ def test_the_batch_logs_stay_finite_so_terminate_on_nan_lets_the_run_go_on():
     assert int(model.optimizer.scaler.steps) == 8
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "jax", "torch")
 def test_the_digits_are_learnt_through_an_inf_in_one_batch_of_20():
     (x, y), test = digits()
     dirty = x.copy()
@@ -122,8 +122,8 @@ def mean_of_large(y, _):
 def test_a_bad_metric_costs_only_that_metric_and_warns_once(mode):
     x, y = regression()
     y[[12, 33]] = [[200], [400]]
-    make = lambda: mlp(kerasmp.wrap("adam"), norm=True, metrics=["mae", mean_of_large], **mode)  # noqa: E731
-    guarded, plain = make(), make()
+    options = {"norm": True, "metrics": ["mae", mean_of_large], **mode}
+    guarded, plain = (mlp(kerasmp.wrap("adam", guard=on), **options) for on in (True, False))
     with pytest.warns(UserWarning, match="The metric 'mean_of_large'") as caught:
         logs = fit(guarded, x, y, kerasmp.NumericsGuard(), epochs=2)
     expected = fit(plain, x, y, epochs=2)
@@ -187,7 +187,7 @@ def test_state_that_keras_does_not_list_is_restored_and_a_sum_that_overflows_cou
 
 def test_seeds_move_on_through_a_bad_batch():
     (x, y), states = regression(), []
-    for targets in (y, y * np.nan):
+    for targets in (y, np.r_[y[:8], y[8:] * np.nan]):
         model = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5, seed=1), layers.Dense(1)])
         model.compile(kerasmp.wrap("sgd"), "mse")
         fit(model, x, targets, kerasmp.NumericsGuard())

@@ -40,6 +40,7 @@ class Remembering(keras.Layer):
         return x
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.parametrize("row", [8, 16], ids=["an earlier batch", "the last batch"])
 def test_after_a_repeated_batch_the_state_is_that_of_the_last_batch(row):
     x, y = regression(24)

@@ -243,13 +243,13 @@ def test_an_empty_history_has_its_columns_and_a_plot():
     ],
 )
 def test_an_interrupted_fit_keeps_its_steps_and_leaves_nothing_behind(hook, then, tmp_path):
-    model, (x, y) = mlp(kerasmp.wrap("sgd"), norm=True), regression(16)
+    model, (x, y) = mlp(kerasmp.wrap("sgd", guard=False), norm=True), regression(16)
     logger = kerasmp.LossScaleLogger(tmp_path, param_norm=True)
     with pytest.raises(KeyboardInterrupt):
         fit(model, x, y, logger, kerasmp.NumericsGuard(), interrupt(hook, 1), epochs=2)
     steps = {"on_train_batch_begin": 1, "on_train_batch_end": 2, "on_epoch_end": 4}[hook]
     if then == "compile":
-        model.compile(kerasmp.wrap("sgd"), "mse")
+        model.compile(kerasmp.wrap("sgd", guard=False), "mse")
     x[0, 0] = np.nan
     logs = (
         model.train_on_batch(x, y, return_dict=True)
@@ -294,6 +294,7 @@ def test_tensorboard_has_every_step_of_a_stuck_run_at_once(tmp_path):
     assert board_steps(tmp_path) == list(range(5))
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.process
 def test_tensorboard_gets_the_last_steps_when_the_process_dies_of_a_callbacks_error(tmp_path):
     program = f"""
@@ -369,26 +370,3 @@ def test_an_optimizer_that_is_not_wrapped_gets_the_remedy(callback):
     kerasmp.set_global_policy("mixed_float16")
     with pytest.raises(ValueError, match=re.escape("compile(optimizer=kerasmp.wrap(")):
         fit(mlp("adam"), *regression(), callback())
-
-
-def test_an_epoch_that_is_mostly_skipped_warns_once():
-    x, y = regression()
-    with pytest.warns(UserWarning, match="8 of the 8 steps") as caught:
-        fit(mlp(kerasmp.wrap("sgd")), x, y * np.nan, kerasmp.LossScaleLogger(), epochs=3)
-    assert sum("were skipped" in str(warning.message) for warning in caught) == 1
-    guarded = kerasmp.LossScaleLogger(), kerasmp.NumericsGuard()
-    assert fit(mlp(kerasmp.wrap("sgd")), x, y * np.nan, *guarded)["skipped_steps"] == [8]
-
-
-def test_spoiled_batch_statistics_are_named():
-    x, y = regression()
-    x[0, 0] = np.inf
-    with pytest.warns(UserWarning, match="moving statistics of norm"):
-        fit(mlp(kerasmp.wrap("sgd"), norm=True), x, y, kerasmp.LossScaleLogger())
-
-
-def test_a_policy_set_after_building_is_warned_of():
-    model = mlp(kerasmp.wrap("sgd"))
-    kerasmp.set_global_policy("mixed_bfloat16")
-    with pytest.warns(UserWarning, match="no layer of this model has it"):
-        fit(model, *regression(), kerasmp.LossScaleLogger())

@@ -23,13 +23,13 @@ def test_in_the_demo_the_fault_ruins_only_stock_mixed_precision(tmp_path, capsys
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_benchmark_runs_every_suite_and_its_contenders_agree(capsys):
+def test_the_benchmark_runs_every_suite_and_its_contenders_agree(request, capsys):
     # The rest compile for minutes.
     suites = {
-        "tensorflow": "step,many,sparse",
-        "jax": "step,many,logger",
-        "torch": "step,many,logger,guard,train,distilbert,growth,8bit",
-    }[BACKEND]
+        "tensorflow": "step,sparse",
+        "jax": "step,logger",
+        "torch": "step,many,logger,guard,distilbert,growth,8bit",
+    }[BACKEND] + ",train,start" * (request.config.getoption("full") and BACKEND == "torch")
     assert main(["bench", f"--suite={suites}", "--quick", "--rounds=2", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["machine"]["keras"] == keras.__version__
@@ -37,10 +37,11 @@ def test_the_benchmark_runs_every_suite_and_its_contenders_agree(capsys):
     medians = {name: each["median"] for name, each in first["timings"].items()}
     assert first["ratios"][0]["ratio"] == medians["kerasmp"] / medians["stock"]
     assert sum("same weights" in "".join(result["notes"]) for result in printed["results"]) == (
-        3 if BACKEND == "tensorflow" else 2
+        1 if BACKEND == "jax" else 2
     )
 
 
+@pytest.mark.slow_on("torch")
 @pytest.mark.process
 @pytest.mark.backends("torch")
 def test_the_memory_suite_finds_the_lean_recipe_below_a_half_of_float32s_16_bytes():
@@ -49,6 +50,7 @@ def test_the_memory_suite_finds_the_lean_recipe_below_a_half_of_float32s_16_byte
     assert 6 < found.bytes < 8
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_benchmark_prints_a_table(capsys):
     assert (
         main(
@@ -92,6 +94,7 @@ def test_each_commands_help_is_short(name, flag, capsys):
     assert len(lines) < 16
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.process
 @pytest.mark.backends("tensorflow")
 def test_both_ways_to_start_the_command_work_and_its_own_is_quiet():

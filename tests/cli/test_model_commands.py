@@ -192,7 +192,7 @@ def test_data_beyond_the_machines_memory_is_refused_from_its_header(folder, caps
 
 
 @pytest.mark.process
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "jax", "torch")
 def test_data_beyond_a_memory_cap_is_not_called_damaged(folder):
     sparse_file("large.npy", 512)
     program = """

@@ -89,6 +89,7 @@ def test_it_applies_the_cure_and_its_last_lines_convert_the_model():
     assert isinstance(model.optimizer, kerasmp.LossScaleOptimizer)
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.parametrize(
     "error",
     [

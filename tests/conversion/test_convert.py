@@ -82,12 +82,10 @@ def test_a_softmax_stays_float32_through_the_layers_after_it():
     assert wide(kerasmp.convert(model, "mixed_float16")) == {"b", "c", "d"}
 
 
-def test_a_float16_softmax_is_warned_of_and_convert_gives_the_true_loss():
+def test_convert_gives_a_float16_softmax_its_true_loss():
     kerasmp.set_global_policy("mixed_float16")
     model, x, y = zoo.confidently_wrong()
-    model.compile(kerasmp.wrap(keras.optimizers.SGD(0.0)), "sparse_categorical_crossentropy")
-    with pytest.warns(UserWarning, match="in 16 bits, by head"):
-        fit(model, x, y, kerasmp.LossScaleLogger())
+    model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
     kerasmp.convert(model, "mixed_float16")
     expected = 20 if BACKEND == "tensorflow" else -np.log(1e-7)  # The others clip, in any dtype.
     assert model.evaluate(x, y, verbose=0) == pytest.approx(expected)

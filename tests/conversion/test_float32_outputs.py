@@ -51,14 +51,14 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float16"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_confident_wrong_sigmoid_has_its_true_loss_and_learns(shape, policy):
     kerasmp.set_global_policy(policy)
     model = SHAPES[shape]()
     model.compile(kerasmp.wrap(keras.optimizers.SGD(0.1)), "binary_crossentropy")
     assert fit(model, np.ones((1, 1)), np.zeros((1, 1)))["loss"] == [pytest.approx(9.0, abs=0.01)]
-    assert_close(model.trainable_weights, [[[8.9]]], 1e-3)
+    assert_close(map(model.optimizer.master, model.trainable_weights), [[[8.9]]], 1e-3)
     (first,) = (layer for layer in model.layers if layer.name == "body")
     assert first.compute_dtype == policy.removeprefix("mixed_")
 
@@ -116,3 +116,15 @@ def test_the_float32_outputs_come_back_from_the_file(tmp_path):
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras", compile=False)
     assert [layer.compute_dtype for layer in loaded.layers] == ["float16", "float32"]
+
+
+def test_under_a_pure_policy_the_last_layer_keeps_its_weights_until_it_is_converted():
+    kerasmp.set_global_policy("bfloat16")
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4), last := layers.Dense(1)])
+    model.compile(kerasmp.wrap("adam"), "mse")
+    fit(model, X, X[:, 0])
+    assert (last.compute_dtype, last.kernel.dtype) == ("float32", "bfloat16")
+    master = numpy(model.optimizer.master(last.kernel))
+    kerasmp.convert(model, "float32")
+    assert {weight.dtype for weight in model.weights} == {"float32"}
+    assert_close([last.kernel], [master], 0)

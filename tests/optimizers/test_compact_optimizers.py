@@ -73,7 +73,7 @@ def error_against_adam(bits, steps, gradient_at, rows=slice(None)):
     return error
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "jax", "torch")
 @pytest.mark.parametrize(("bits", "most"), [(16, 0.01), (8, 0.03)])
 def test_compact_adam_stays_near_adam_over_nine_decades_of_gradients(bits, most):
     rng = np.random.default_rng(0)

@@ -79,12 +79,25 @@ def test_an_embedding_trains_in_fit(jit_compile):
     assert_close(models[0].weights, models[1].weights)
 
 
-def test_never_calling_scale_loss_warns_once():
+@pytest.mark.parametrize("call", ["apply", "unscale"])
+def test_a_loop_that_forgets_scale_loss_gets_an_error_before_anything_changes(call):
     weight, optimizer = keras.Variable(0.0), kerasmp.wrap("sgd")
-    with pytest.warns(UserWarning, match="`scale_loss` was never called") as caught:
-        for _ in range(3):
-            optimizer.apply([ops.ones(())], [weight])
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match="`scale_loss` was never called"):
+        getattr(optimizer, call)([ops.ones(())], *[[weight]] * (call == "apply"))
+    assert (float(weight.numpy()), int(optimizer.scaler.steps)) == (0, 0)
+
+
+@pytest.mark.parametrize("way", ["scaler", "dynamic_scale", "scaled=True", "scaled=False"])
+def test_a_loop_that_scales_by_hand_or_says_what_its_gradients_are_needs_no_scale_loss(way):
+    weight, optimizer = keras.Variable(0.0), kerasmp.wrap(SGD(1.0), loss_scale="dynamic")
+    grad, options = {
+        "scaler": lambda: (float(optimizer.scaler.scale), {}),
+        "dynamic_scale": lambda: (float(optimizer.dynamic_scale.numpy()), {}),
+        "scaled=True": lambda: (2.0**15, {"scaled": True}),
+        "scaled=False": lambda: (1.0, {"scaled": False}),
+    }[way]()
+    optimizer.apply([ops.full((), grad)], [weight], **options)
+    assert float(weight.numpy()) == -1
 
 
 def test_unscale_has_no_side_effect_and_edited_gradients_go_back_unscaled():

@@ -76,12 +76,13 @@ def test_swap_ema_weights_works_on_float32_variables():
     assert_close(logs[0]["val_loss"], logs[1]["val_loss"], 1e-5)
 
 
-def test_swap_ema_weights_is_refused_with_masters():
+def test_outside_fit_swap_ema_weights_is_refused_with_masters():
     kerasmp.set_global_policy("bfloat16")
-    x, y = regression()
-    model = mlp(kerasmp.wrap(averaging()))
+    fit(model := mlp(kerasmp.wrap(averaging())), *regression(8))
+    swap = keras.callbacks.SwapEMAWeights()
+    swap.set_model(model)
     with pytest.raises(ValueError, match="ema_weights"):
-        fit(model, x, y, keras.callbacks.SwapEMAWeights(), validation_data=(x, y))
+        swap.on_test_begin()
 
 
 def test_ema_weights_without_an_ema_says_what_to_do():

@@ -108,6 +108,13 @@ def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
     vars(layer)["_dtype_policy"] = policy
 
 
+def computing_in_float32(pure: keras.DTypePolicy) -> keras.DTypePolicy:
+    """A policy that widens the 16-bit weights at each use, and is saved as `pure` itself."""
+    policy = keras.DTypePolicy(pure.name)
+    policy._compute_dtype = "float32"
+    return policy
+
+
 def set_symbolic_dtype(tensor: keras.KerasTensor, dtype: str) -> None:
     tensor._dtype = dtype
     operation = tensor._keras_history.operation

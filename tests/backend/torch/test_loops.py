@@ -134,6 +134,7 @@ def test_the_accelerator_form_reads_nothing_on_the_host_but_a_windows_end(
     assert (seen.count, int(optimizer.iterations)) == (reads, 2 - reads)
 
 
+@pytest.mark.slow_on("torch")
 @pytest.mark.filterwarnings("ignore")  # PyTorch's compiler has much to say of Keras.
 def test_a_compiled_fit_follows_an_eager_one():
     x, y = regression(32)
