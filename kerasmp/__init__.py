@@ -2,6 +2,7 @@
 
 from kerasmp import trainer_hooks as _trainer_hooks  # noqa: F401  For the first optimizer.
 from kerasmp._version import __version__ as __version__
+from kerasmp.callbacks.backup.callback import BackupAndRestore
 from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.callbacks.guard.incidents import Incident
 from kerasmp.callbacks.guard.nonfinite_error import NonFiniteError
@@ -24,6 +25,7 @@ from kerasmp.scalers.rules import DynamicScaler, LogMaxScaler, StaticScaler
 from kerasmp.wrap import wrap
 
 __all__ = [
+    "BackupAndRestore",
     "CompactAdam",
     "Comparison",
     "DynamicScaler",

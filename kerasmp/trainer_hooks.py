@@ -2,8 +2,8 @@
 
 The first `LossScaleOptimizer` that is made hooks two points of `keras.Model`: the end of `compile`,
 and `fit`. A model without such an optimizer passes through both unchanged. One that has it gets
-float32 outputs and penalties, and the guard. `evaluate`, `predict` and the methods for one batch
-are shadowed on such a model alone.
+float32 outputs and penalties, and the guard. `evaluate`, `predict`, the methods for one batch and
+those for its entry in a file are shadowed on such a model alone.
 """
 
 import contextlib
@@ -20,12 +20,14 @@ from kerasmp._internal.keras_private.layers import own_weights
 from kerasmp._internal.keras_private.trainer import call_after_compile, own_fit, swapping_with
 from kerasmp._internal.patching import has_own
 from kerasmp.callbacks import fit_hook
+from kerasmp.callbacks.backup import callback as backup
 from kerasmp.callbacks.fit_hook import FitHook, Listener, ModelCache, wrapped_optimizers
 from kerasmp.callbacks.guard import rollback
 from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.conversion import float32_outputs, layer_plan, lint, model_optimizers, weight_storage
 from kerasmp.conversion.layer_plan import LayerPlan
 from kerasmp.diagnosis import findings
+from kerasmp.model_files import lora_entry, model_entry, rehearsal
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.policy import resolved
@@ -35,7 +37,7 @@ from kerasmp.tracing.batches import Batch, Batches
 from kerasmp.tracing.sandbox import built_sandbox
 
 _SHADOWED = "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
-_IS_PREPARED = "has float32 outputs"
+_IS_PREPARED, _IS_LOADING = "has float32 outputs", "is being loaded"
 
 
 @functools.cache
@@ -63,10 +65,12 @@ def _after_compile(model: keras.Model) -> None:
     _wrap_if_converted(model)
     if not isinstance(model.optimizer, LossScaleOptimizer):
         return
-    if message := lint.policy_set_too_late(model):
+    is_loading = model.optimizer in loss_scale_optimizer.FROM_CONFIG
+    loss_scale_optimizer.FROM_CONFIG.discard(model.optimizer)
+    if not is_loading and (message := lint.policy_set_too_late(model)):
         warnings.warn(message, stacklevel=2)
     _shadow_methods(model)
-    ModelCache.of(model).kept.clear()
+    ModelCache.of(model).kept = {_IS_LOADING: is_loading}
     # A model with its own step may compute with its parts' results, which only a batch shows.
     if model.built and not has_own(model, "train_step"):
         with contextlib.suppress(Exception):  # The first batch gets another try.
@@ -96,14 +100,39 @@ def _before_fit(model: keras.Model, hook: FitHook, callbacks: Any) -> Any:
         optimizer.guard = guard
     if guard:  # Through the guard, the optimizer would keep the model alive.
         hook.at_exit.callback(guard.set_model, None)
+    backup.before_fit(model, hook, given)
     return callbacks if is_list else given
 
 
 def _shadow_methods(model: keras.Model) -> None:
-    for name in _SHADOWED:
-        if name not in vars(model):
-            shadow = functools.partial(_call, model, name)
-            vars(model)[name] = functools.update_wrapper(shadow, getattr(model, name))
+    shadows = {name: functools.partial(_call, model, name) for name in _SHADOWED}
+    shadows["save_own_variables"] = functools.partial(_save, model)
+    shadows["load_own_variables"] = functools.partial(_load, model)
+    shadows["load_weights"] = functools.partial(_load_weights, model)
+    for name in shadows.keys() - vars(model).keys():
+        vars(model)[name] = functools.update_wrapper(shadows[name], getattr(model, name))
+    lora_entry.attach(layer_paths.of(model))
+
+
+def _save(model: keras.Model, store: Any) -> None:
+    type(model).save_own_variables(model, store)
+    if wrapped_optimizers(model):
+        model_entry.save(model, store)
+
+
+def _load(model: keras.Model, store: Any) -> None:
+    type(model).load_own_variables(model, store)
+    kept = ModelCache.of(model).kept
+    is_rebuilt = kept.pop(_IS_LOADING, False)
+    if wrapped_optimizers(model) and model_entry.load(model, store, is_rebuilt=is_rebuilt):
+        _widen_penalties(layer_paths.of(model))
+
+
+def _load_weights(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    if wrapped_optimizers(model):
+        with rehearsal.rehearsing(model):
+            type(model).load_weights(model, *args, **kwargs)
+    return type(model).load_weights(model, *args, **kwargs)
 
 
 def _call(model: keras.Model, name: str, /, *args: Any, **kwargs: Any) -> Any:

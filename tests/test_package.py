@@ -25,6 +25,7 @@ TIERS = [
     "diagnosis",
     "comparison",
     "callbacks",
+    "model_files",
     "trainer_hooks",
     "wrap",
     "cli",

@@ -1,10 +1,13 @@
 """The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+
+from kerasmp._internal.keras_private.epochs import TrainingData
 
 
 class Feed:
@@ -30,6 +33,22 @@ class Feed:
         """Their first batch, and a function that makes the same arguments, as often as needed.
         Until that is called, the variables have their values."""
         return args[0][0], lambda: args
+
+    def take(self, source: Iterator[Any]) -> list[Any]:
+        """From the iterator of `fit`'s data: what one call would take."""
+        return list(itertools.islice(source, self._model.steps_per_execution))
+
+    def first_of(self, taken: list[Any]) -> Any:
+        return taken[0]
+
+    def make_repeatable(self, data: TrainingData, seed: int | None) -> int | None:
+        """If the framework would shuffle with a generator whose state cannot be read, this gives it
+        that seed or a new one instead, and returns it."""
+        return None
+
+    def without_a_step(self, args: tuple[Any, ...], logs: Any) -> Any:
+        """What a call would return that gave these logs, and changed nothing."""
+        return logs
 
     def count(self) -> int:
         return len(self._batches)

@@ -54,6 +54,8 @@ class MemoryMeter:
 
 def _reset() -> int | None:
     """Resets the peak, and returns what is in use. None if it cannot be reset."""
-    gc.collect()
+    for _ in range(4):  # A framework's finalizers let go of more.
+        if not gc.collect():
+            break
     is_reset = devices.reset_accelerator_peak() if devices.accelerators() else resident.reset_peak()
     return peak_bytes() if is_reset else None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 import keras
+import numpy as np
 
 from kerasmp._internal.keras_private.trainer import EPOCH_LOGS_METHOD
 from kerasmp._internal.patching import patched
@@ -18,7 +19,7 @@ from kerasmp.backend.interfaces.training import StepWrapper
 from kerasmp.conversion import model_optimizers
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.step.step_log import StepLog
-from kerasmp.tracing import batches
+from kerasmp.tracing import batches, sandbox
 from kerasmp.tracing.batches import Batch
 
 
@@ -51,12 +52,14 @@ class ModelCache:
 
     Attributes:
         hook: That of the running `fit`.
+        generator_states: Where the last `fit` has left the framework's random generators.
         kept: For each callback's own use, by a key of its choice.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self.feed = trainer.feed(model)
         self.hook: FitHook | None = None
+        self.generator_states: dict[str, np.ndarray] = {}
         self.kept: dict[str, Any] = {}
         self._model = model
         self._functions: dict[tuple[Any, ...], Callable[..., Any]] = {}
@@ -119,6 +122,7 @@ class FitHook:
         self._last_logs: Any = None
         self._own_logs: Any = None
         self._added: dict[str, Any] = {}
+        self._echo: dict[str, float] | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator["FitHook"]:
@@ -133,6 +137,9 @@ class FitHook:
             yield self
 
     def __call__(self, *args: Any) -> Any:
+        if self._echo is not None:
+            self._last_logs, self._echo = self._echo, None
+            return self.feed.without_a_step(args, self._last_logs)
         result = self._run_first(args) if self._is_first else self._run(*args)
         return trainer.after_train_function(self._model, result, self._extend)
 
@@ -169,10 +176,21 @@ class FitHook:
         """One more step, of which `fit` and its callbacks are not told."""
         self.feed.train_on(self._run, batch)
 
+    def latest_logs(self) -> dict[str, float]:
+        """The last call's, as far as they are single numbers. It waits for the device."""
+        logs = (self._last_logs or {}).items()
+        return {key: float(value) for key, value in logs if not len(getattr(value, "shape", ()))}
+
+    def echo(self, logs: dict[str, float]) -> None:
+        """The next call trains nothing, and returns these."""
+        self._echo = logs
+
     def _make_and_stand_in(self, *args: Any, **kwargs: Any) -> None:
         self._make(*args, **kwargs)
         if self._model.train_function is self:
             return
+        if self._plain is None and sandbox.seeds_of(self._model):
+            self.at_exit.enter_context(self._own_draws())
         self._plain, self._function = self._model.train_function, None
         vars(self._model)["train_function"] = self
         if (optimizers := wrapped_optimizers(self._model)) != self._optimizers:
@@ -180,6 +198,22 @@ class FitHook:
             self._keeps_batches = False
             for listener in listeners.values() if optimizers else ():
                 listener.on_recompile()
+
+    @contextlib.contextmanager
+    def _own_draws(self) -> Iterator[None]:
+        """Random layers go on where they were, as they do with seeds of their own. It begins after
+        Keras has built the model, which draws too."""
+        outer, own = trainer.generator_states(), self._cache.generator_states
+        is_apart = any(
+            not np.array_equal(outer[kind], own[kind]) for kind in outer.keys() & own.keys()
+        )
+        trainer.set_generator_states(own)
+        try:
+            yield
+        finally:
+            self._cache.generator_states = trainer.generator_states()
+            if is_apart:  # What has drawn since the last `fit` must not draw the same again.
+                trainer.set_generator_states(outer)
 
     def _step_aside(self) -> None:
         self.feed.clear()

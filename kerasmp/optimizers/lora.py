@@ -1,32 +1,21 @@
-"""Notices LoRA weights that loading has emptied."""
+"""Lets LoRA learn again after Keras has loaded zeros into both of its factors."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 
-from kerasmp._internal import validation
-from kerasmp._internal.keras_private.variables import path_of
+import keras
+
 from kerasmp.backend import Variable, backend
 
 
-def warn_if_emptied(variables: Sequence[Variable]) -> None:
-    """Keras saves a kernel with LoRA's product added, and loads zeros into both factors. Neither
-    has a gradient then."""
-    pairs = (
-        pair
-        for pair in itertools.pairwise(variables)
-        if all(v.name.startswith("lora_") for v in pair)
-    )
-    empty = [
-        path_of(a)
-        for a, b in pairs
-        if a.name.endswith("_a") and not (backend.to_numpy(a).any() or backend.to_numpy(b).any())
-    ]
-    if empty:
-        warnings.warn(
-            f"Both LoRA factors are zero at {validation.listed(empty, 2)}, so neither has a "
-            "gradient. Keras empties them in `load_weights` and `load_model`. To resume, assign "
-            "saved values to the variables, as docs/keras-hub.md shows; to go on from the merged "
-            "kernels, load first and call `enable_lora` afterwards.",
-            stacklevel=3,
+def restart_if_emptied(variables: Sequence[Variable]) -> None:
+    """Neither factor has a gradient then. The first gets new values, as from `enable_lora`, and
+    since the second is zero the model's outputs stay the same."""
+    for number, (a, b) in enumerate(itertools.pairwise(variables)):
+        is_pair = (
+            a.name.startswith("lora_") and a.name.endswith("_a") and b.name == f"{a.name[:-1]}b"
         )
+        if is_pair and not (backend.to_numpy(a).any() or backend.to_numpy(b).any()):
+            # With a fixed seed, all processes draw the same.
+            values = keras.initializers.HeUniform(seed=number)(a.shape, "float32")
+            a.assign(keras.ops.cast(values, a.dtype))

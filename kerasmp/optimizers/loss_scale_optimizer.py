@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, final
 
@@ -26,6 +27,8 @@ from kerasmp.step.update.route import UpdateRoute
 
 # Called before each wrapped optimizer is made. The hooks on `keras.Model` lie above this module.
 BEFORE_CREATION: list[Callable[[], None]] = []
+# Those that have not met a model since. The model that `compile` gives them is being loaded.
+FROM_CONFIG: "weakref.WeakSet[LossScaleOptimizer]" = weakref.WeakSet()
 
 
 @final
@@ -379,7 +382,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
     def load_own_variables(self, store: Any) -> None:
         self._serializer.load(store)
         if self._runner:
-            lora.warn_if_emptied(self._runner.step.masters.variables)
+            lora.restart_if_emptied(self._runner.step.masters.variables)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Assigns all of `variables`, or none.
@@ -405,7 +408,9 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "LossScaleOptimizer":
-        return cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
+        optimizer = cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
+        FROM_CONFIG.add(optimizer)
+        return optimizer
 
     def _build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -432,7 +437,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             for index, master in masters.own.items():
                 trainer.checkpoint_as(self, f"master_{index}", master)
             self._serializer.finish_loading(masters)
-            lora.warn_if_emptied(variables)
+            lora.restart_if_emptied(variables)
         if self._computes_in_float16:
             hardware.warn_once_if_float16_is_emulated()
 

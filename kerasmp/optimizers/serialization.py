@@ -54,7 +54,8 @@ class StateSerializer:
         self._scaler = scaler
         self._masters: MasterWeights | None = None
         self._waiting: Saved | None = None  # Loaded before there were slots to put it in.
-        self._replaced: Arrays = {}  # What the part of it that could be loaded has replaced.
+        # The values that the part of it which could be loaded has replaced.
+        self._replaced: list[tuple[keras.Variable, np.ndarray]] = []
 
     def save(self, store: Any) -> None:
         variables = self._scaler
@@ -78,32 +79,31 @@ class StateSerializer:
             warnings.warn("The file has no optimizer state, so none was loaded.", stacklevel=2)
             return
         saved = _read(store, self._inner)
-        scaler_trouble = self._load_scaler(saved)
         if self._masters is None:
-            inner_trouble = self._load_before_build(saved)
+            trouble = self._load_before_build(saved)
         else:
-            inner_trouble = self._load_inner(saved, self._masters)
-        if scaler_trouble or inner_trouble:
-            parts = {"the loss scale": scaler_trouble, _INNER: inner_trouble}
-            _warn(
-                " ".join(filter(None, parts.values())),
-                loaded=" and ".join(k for k, trouble in parts.items() if not trouble) or "nothing",
-                dropped=" and ".join(k for k, trouble in parts.items() if trouble),
-            )
+            trouble = self._load_inner(saved, self._masters)
+        if trouble:
+            _warn_afresh("The optimizer", trouble)
+        elif trouble := self._load_scaler(saved):
+            _warn_afresh("Only the loss scale", trouble)
 
     def finish_loading(self, masters: MasterWeights) -> None:
-        """Puts a state that was loaded before the build into the slots that now exist."""
+        """Puts a state that was loaded before the build into the slots that now exist. If it does
+        not fit them, what could be loaded at once is taken back."""
         self._masters, saved, self._waiting = masters, self._waiting, None
+        replaced, self._replaced = self._replaced, []
         if saved is None:
             return
         # A callback may have changed the learning rate since it was loaded.
-        now = _values(dict(enumerate(self._inner.variables[: len(self._replaced)])))
+        now = _values(dict(enumerate(self._inner.variables[:2])))
         trouble = self._load_inner(dataclasses.replace(saved, inner=saved.inner | now), masters)
         if trouble:
-            for key, before in self._replaced.items():
-                if now[key] == saved.inner[key]:
-                    self._inner.variables[int(key)].assign(before)
-            _warn(trouble, loaded="the scaler, as far as it fit", dropped=_INNER)
+            keys = {id(variable): str(i) for i, variable in enumerate(self._inner.variables[:2])}
+            for variable, before in replaced:
+                if (key := keys.get(id(variable))) is None or now[key] == saved.inner[key]:
+                    variable.assign(before)
+            _warn_afresh("The optimizer", trouble)
 
     def _load_scaler(self, saved: Saved) -> str:
         scaler, variables = self._scaler.scaler, self._scaler
@@ -129,7 +129,8 @@ class StateSerializer:
         early = {str(i): v for i, v in enumerate(self._inner.variables[:2])}
         trouble = self._other_family(saved) or _misfit(early, saved.inner)
         if not trouble:
-            self._replaced = self._replaced or _values(early)
+            loaded = [*early.values(), *self._scaler.all()]
+            self._replaced = self._replaced or [(v, np.array(v.numpy())) for v in loaded]
             self._waiting = saved
             for key, variable in early.items():
                 variable.assign(saved.inner[key])
@@ -163,9 +164,6 @@ class StateSerializer:
         return f"It was saved by {saved.family}, and this optimizer is {ours}."
 
 
-_INNER = "the inner optimizer's step count, learning rate and slots"
-
-
 def _load_masters(saved: Arrays, masters: MasterWeights) -> None:
     """Each one by itself, since other weights may be 16-bit now than when they were saved. A master
     that the file lacks starts from its weight, which was saved with all its digits."""
@@ -182,10 +180,10 @@ def _load_masters(saved: Arrays, masters: MasterWeights) -> None:
                 if any((value.astype(dtype) == now).all() for dtype in ("float16", "bfloat16")):
                     target.assign(value)
     if misfits:
-        _warn(
-            f"The masters of {validation.listed(misfits)} have other shapes than their weights.",
-            loaded="all the rest",
-            dropped="those masters, which start from their 16-bit weights",
+        warnings.warn(
+            f"The saved masters of {validation.listed(misfits)} have other shapes than their "
+            "weights, and start from those. All the rest was loaded.",
+            stacklevel=3,
         )
 
 
@@ -260,12 +258,9 @@ def _values(variables: Mapping[Any, keras.Variable]) -> Arrays:
     return {str(key): np.array(variable.numpy()) for key, variable in variables.items()}
 
 
-def _warn(reason: str, *, loaded: str, dropped: str) -> None:
+def _warn_afresh(subject: str, reason: str) -> None:
     warnings.warn(
-        f"The saved optimizer state does not fit. {reason} Loaded: {loaded}. "
-        f"Not loaded: {dropped}. The model's weights are not affected. "
-        "To resume a run, use the settings that it was saved with.",
-        stacklevel=3,
+        f"{subject} starts afresh, since the saved state does not fit. {reason}", stacklevel=3
     )
 
 

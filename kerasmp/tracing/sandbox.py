@@ -184,3 +184,8 @@ def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> 
     elif not (model.built or sandbox.has_own_step):
         raise NeedsBatchError(model, "it is not built")
     return sandbox
+
+
+def seeds_of(model: keras.Layer) -> list[keras.Variable]:
+    """The states of its random layers."""
+    return [variable for variable in model.variables if variable.name == "seed_generator_state"]

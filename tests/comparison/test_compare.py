@@ -1,3 +1,4 @@
+import gc
 import json
 import random
 import time
@@ -233,23 +234,26 @@ def test_where_a_devices_peak_cannot_be_reset_it_is_the_compiled_steps(monkeypat
 
 @pytest.mark.backends("tensorflow")
 def test_a_devices_peak_has_the_frozen_weights(monkeypatch):
-    """The statistics of TensorFlow's allocator for the CPU stand in for a GPU's."""
+    """The bytes of all living variables stand in for a GPU's statistics."""
     import tensorflow as tf
 
+    def in_variables():
+        gc.collect()
+        found = (v for v in gc.get_objects() if issubclass(type(v), tf.Variable))
+        return sum(
+            v.shape.num_elements() * v.dtype.size for v in found if v.shape.is_fully_defined()
+        )
+
+    before = in_variables()
     model = keras.Sequential(
         [keras.Input((4,)), layers.Dense(2**20, trainable=False), layers.Dense(1)]
     )
     model.compile("sgd", "mse")
-    statistics = tf.config.experimental
     monkeypatch.setattr(devices, "accelerators", lambda: [Accelerator("T4", False, (7, 5))])
-    monkeypatch.setattr(
-        devices, "accelerator_peak_bytes", lambda: statistics.get_memory_info("CPU:0")["peak"]
-    )
-    monkeypatch.setattr(
-        devices, "reset_accelerator_peak", lambda: not statistics.reset_memory_stats("CPU:0")
-    )
+    monkeypatch.setattr(devices, "accelerator_peak_bytes", lambda: in_variables() - before)
+    monkeypatch.setattr(devices, "reset_accelerator_peak", lambda: True)
     found = kerasmp.compare(model, *regression(1), policies=["float32"], steps=1)
-    assert found.results["float32"].peak_bytes > 4 * model.count_params()
+    assert found.results["float32"].peak_bytes == pytest.approx(4 * model.count_params(), rel=0.1)
 
 
 def test_class_weights_reach_the_loss_that_is_compared():

@@ -1,7 +1,6 @@
 import json
 import pickle
 import re
-import signal
 import zipfile
 
 import h5py
@@ -17,7 +16,6 @@ from tests.helpers import (
     assert_same,
     fit,
     mlp,
-    python,
     regression,
     saved_state,
     values,
@@ -103,19 +101,6 @@ def test_the_bare_optimizers_save_and_resume(name, tmp_path):
     assert_same(resumed.weights, model.weights)
 
 
-@pytest.mark.parametrize("kind", ["built", "unbuilt"])
-def test_lora_weights_that_loading_has_emptied_are_warned_of(kind, tmp_path):
-    def make():
-        model = mlp()
-        model.layers[0].enable_lora(2)
-        model.compile(kerasmp.wrap("adam"), "mse")
-        return model
-
-    fit(model := make(), *regression())
-    with pytest.warns(UserWarning, match="Both LoRA factors are zero at .*hidden"):
-        fit(restore(make, kind, save(model, kind, tmp_path)), *regression())
-
-
 def test_loading_leaves_the_policys_scaler_alone_and_an_untrained_model_loads(tmp_path):
     policy = kerasmp.set_global_policy("mixed_float16")
     model = mlp(kerasmp.wrap("adam"))
@@ -160,26 +145,33 @@ def test_a_stock_run_goes_on_as_it_would_have(stock, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["built", "unbuilt"])
-@pytest.mark.parametrize("saver", [kerasmp.wrap, Stock])
+@pytest.mark.parametrize("saver", [kerasmp.LossScaleOptimizer, Stock])
 @pytest.mark.parametrize("change", ["family", "frozen", "amsgrad"])
 def test_slots_that_do_not_fit_are_not_assigned(change, saver, kind, tmp_path):
     model = mlp()
     model.layers[0].trainable = change != "frozen"
-    model.compile(saver(keras.optimizers.Adamax() if change == "family" else Adam(0.1)), "mse")
+    model.compile(
+        saver(keras.optimizers.Adamax() if change == "family" else Adam(0.1), 64.0), "mse"
+    )
     fit(model, *regression())
+    model.optimizer.dynamic_scale.assign(4.0)
     path = save(model, "weights", tmp_path)
 
     def make():
         other = mlp()
         other.layers[-1].trainable = change != "frozen"
-        other.compile(kerasmp.wrap(Adam(0.5, amsgrad=change == "amsgrad")), "mse")
+        other.compile(
+            kerasmp.wrap(Adam(0.5, amsgrad=change == "amsgrad"), loss_scale="dynamic"), "mse"
+        )
         return other
 
-    with pytest.warns(UserWarning, match="Loaded: the .*scale.*Not loaded: the inner optimizer"):
+    with pytest.warns(UserWarning, match=r"^The optimizer starts afresh[^\n]*$") as said:
         other = restore(make, kind, path)
         other.optimizer.build(other.trainable_variables)
     iterations, rate, *slots = values(other.optimizer.inner_optimizer.variables)
     assert (iterations, rate, any(slot.any() for slot in slots)) == (0, 0.5, False)
+    scaler = other.optimizer.scaler
+    assert (len(said), float(scaler.scale), int(scaler.steps)) == (1, 2**15, 0)
     assert_same(other.weights, model.weights)
 
 
@@ -188,7 +180,7 @@ def test_another_scalers_state_is_left_out_and_the_slots_are_loaded(saved, ours,
     model = mlp(kerasmp.wrap("adam", loss_scale=saved))
     fit(model, *regression())
     make = lambda: mlp(kerasmp.wrap("adam", loss_scale=ours))  # noqa: E731
-    with pytest.warns(UserWarning, match="Loaded: the inner.*Not loaded: the loss scale"):
+    with pytest.warns(UserWarning, match="Only the loss scale starts afresh"):
         other = restore(make, "built", save(model, "weights", tmp_path))
     assert float(other.optimizer.scaler.scale) == other.optimizer.initial_scale
     assert_same(
@@ -286,19 +278,6 @@ def test_a_run_that_was_saved_on_any_backend_resumes_on_this_one(writer, suffix)
     masters = [model.optimizer.master(weight) for weight in model.weights]
     assert_close(masters, expected["masters_later"], 2e-3)
     assert float(model.optimizer.scaler.scale) == expected["scale_later"]
-
-
-@pytest.mark.process
-@pytest.mark.slow_on("tensorflow", "jax")
-def test_a_killed_process_resumes_through_backup_and_restore(tmp_path):
-    def run(folder, kill_at):
-        return python("-m", "tests.programs.backed_up", tmp_path / folder, kill_at)
-
-    assert run("whole", -1).returncode == 0
-    assert run("broken", 20).returncode == -signal.SIGKILL
-    assert run("broken", -1).stdout.split() == ["2", "3"]
-    whole, resumed = (np.load(tmp_path / f"{name}.npz") for name in ("whole", "broken"))
-    assert_same(resumed.values(), whole.values())
 
 
 def test_masters_load_one_by_one_when_other_weights_are_16_bit_now(tmp_path):

@@ -1,30 +1,42 @@
-"""Trains under BackupAndRestore. Arguments: a folder, and the step at which to be killed."""
+"""Runs `whole_job` under a backup, and is killed at a random moment of its training.
+
+Arguments: a folder, and a seed for that moment, or 0 to run to the end.
+"""
 
 import os
+import random
 import signal
 import sys
+import threading
+from pathlib import Path
 
 import keras
 import numpy as np
 
-import kerasmp
-from tests.helpers import fit, mlp, regression, saved_state, values
+from tests.callbacks.resuming import whole_job
 
-folder, kill_at = sys.argv[1], int(sys.argv[2])
-scaler = kerasmp.DynamicScaler(2**19, growth_steps=3)
-kerasmp.set_global_policy(kerasmp.Policy("float16", loss_scale=scaler))
-inner = keras.optimizers.Adam(0.01, use_ema=True, gradient_accumulation_steps=3)
-model = mlp(kerasmp.wrap(inner))
+EPOCHS = 40
 
 
-def maybe_die(batch, logs):
-    if int(scaler.steps) == kill_at:
-        os.kill(os.getpid(), signal.SIGKILL)
+class Killer(keras.callbacks.Callback):
+    """Some batches after the start, it sets a timer. Much of the time goes to backups."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.draws = random.Random(seed)
+        self.left = self.draws.randrange(1, 12)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.left -= 1
+        if not self.left:
+            kill = os.getpid(), signal.SIGKILL
+            threading.Timer(self.draws.uniform(0, 0.05), os.kill, kill).start()
 
 
-watch = keras.callbacks.LambdaCallback(
-    on_train_batch_end=maybe_die, on_epoch_begin=lambda epoch, _: print(epoch)
-)
-callbacks = kerasmp.LossScaleLogger(), keras.callbacks.BackupAndRestore(folder), watch
-fit(model, *regression(), *callbacks, epochs=4)
-np.savez(f"{folder}.npz", *values([*model.weights, *saved_state(model.optimizer)]))
+def run(folder, seed):
+    killers = [Killer(seed)] if seed else []
+    np.savez(folder / "resumed.npz", *whole_job(folder / "b", *killers, epochs=EPOCHS, save_freq=1))
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]), int(sys.argv[2]))

@@ -3,12 +3,16 @@
 Run it on each backend, with the oldest Keras: that cannot open the files of a newer one.
 """
 
+import contextlib
 import json
+import shutil
+import tempfile
 
 import keras
 import numpy as np
 
 import kerasmp
+from tests.callbacks.resuming import Disconnect
 from tests.helpers import BACKEND, ROOT, fit, mlp, regression, saved_state
 
 Adam = keras.optimizers.Adam
@@ -92,8 +96,37 @@ def write_portable(_, stem):
     }
 
 
+def fit_backed_up(model, folder, *callbacks):
+    fit(model, *regression(), kerasmp.BackupAndRestore(folder, 5), *callbacks)
+
+
+def write_backup(_, stem):
+    model = portable()
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(ConnectionError):
+            fit_backed_up(model, folder, kerasmp.LossScaleLogger(), Disconnect(5))
+        shutil.copy(f"{folder}/latest.backup", f"{stem}.backup")
+    return fingerprint(model)
+
+
+def with_lora():
+    keras.utils.set_random_seed(0)
+    with kerasmp.Policy("mixed_float16").scope():
+        stack = [keras.layers.Dense(8, name="tuned"), keras.layers.Dropout(0.5)]
+        model = keras.Sequential([keras.Input((4,)), *stack, keras.layers.Dense(1)])
+        stack[0].enable_lora(2)
+        model.compile(kerasmp.wrap("adam"), "mse")
+    return model
+
+
+def write_model_entry(_, stem):
+    model = kerasmp.convert(with_lora(), "mixed_float16", keep_float32="tuned")
+    return write(model, stem) | {"seeds": model.layers[1].variables[0].numpy().tolist()}
+
+
 if __name__ == "__main__":
     writers = dict.fromkeys(RECIPES if BACKEND == "tensorflow" else (), write_released)
+    writers |= {"v1_backup": write_backup, "v1_model": write_model_entry}
     for name, writer in (writers | {f"v1_from_{BACKEND}": write_portable}).items():
         path = ROOT / "tests" / "fixtures" / f"{name}.json"
         if not path.exists():

@@ -43,12 +43,6 @@ def test_a_penalty_too_small_for_float16_reaches_the_master_once():
     np.testing.assert_allclose(gradient, 1e-8, rtol=0, atol=1e-11)
 
 
-@pytest.mark.backends("tensorflow")
-def test_a_plain_regularizer_fails_with_the_message_that_the_docs_give():
-    with pytest.raises(TypeError, match="Cannot convert a list containing a tensor of dtype"):
-        fit(one_layer("l2", SGD()), np.zeros((1, 2)), np.zeros((1, 3)))
-
-
 def test_an_activity_penalty_trains_and_survives_saving(tmp_path):
     def trained(policy, regularizer):
         keras.utils.set_random_seed(0)

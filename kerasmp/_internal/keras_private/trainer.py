@@ -110,3 +110,7 @@ def swapping_with(
             waiting.pop()()
 
     return patched(callback, _swap_variables=swap, _finalize_ema_values=waiting.clear)
+
+
+def has_averages_in_model(callback: Any) -> bool:
+    return isinstance(callback, keras.callbacks.SwapEMAWeights) and callback._ema_weights_in_model

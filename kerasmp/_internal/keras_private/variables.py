@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
 
 from kerasmp._internal.patching import patched
 
@@ -73,6 +74,12 @@ def global_seeds(generator: keras.random.SeedGenerator) -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute("global_seed_generator", before)
+
+
+def global_seed_state(*, create: bool) -> keras.Variable | None:
+    """That of the generator behind such draws. Keras makes it at the first of them."""
+    known = global_state.get_global_attribute("global_seed_generator")
+    return seed_generator.global_seed_generator().state if known or create else None
 
 
 def path_of(variable: Any) -> str:

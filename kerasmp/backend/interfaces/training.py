@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.interfaces.ops import Gradient, T, Tensor, Variable
@@ -87,6 +88,13 @@ class Training(abc.ABC):
 
     def can_wrap_train_step(self) -> bool:
         return True
+
+    def generator_states(self) -> dict[str, np.ndarray]:
+        """Of the framework's own generators, by device, if Keras's layers draw from them."""
+        return {}
+
+    def set_generator_states(self, states: dict[str, np.ndarray]) -> None:  # noqa: B027
+        """Takes what it can use of any backend's `generator_states`."""
 
     def release_gradients(self, model: keras.Model) -> None:  # noqa: B027
         """Frees the last step's gradients, if the framework keeps them until the next."""

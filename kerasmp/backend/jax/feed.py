@@ -1,7 +1,7 @@
 """Keeps the batches of JAX's `fit`, which holds the model's state while it runs."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import jax
@@ -27,6 +27,15 @@ class JaxFeed(Feed):
         private.give_state_back(self._model, args[0])
         again = lambda: (private.take_state(self._model), itertools.chain([item], args[1]))  # noqa: E731
         return self._batches_in(item)[0](), again
+
+    def take(self, source: Iterator[Any]) -> list[Any]:
+        return list(itertools.islice(source, 1)) if self._is_stacked() else super().take(source)
+
+    def first_of(self, taken: list[Any]) -> Any:
+        return self._batches_in(taken[0])[0]()
+
+    def without_a_step(self, args: tuple[Any, ...], logs: Any) -> Any:
+        return logs, args[0]
 
     def get(self, index: int) -> Any:
         return super().get(index)()

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any, final
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from kerasmp._internal.keras_private.epochs import TrainingData
+from kerasmp._internal.patching import patched
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.tensorflow import private
 
@@ -31,6 +34,23 @@ class TensorFlowFeed(Feed):
     def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
         batches = [next(args[0]), *itertools.islice(args[0], self._model.steps_per_execution - 1)]
         return batches[0], lambda: (iter(batches),)
+
+    def make_repeatable(self, data: TrainingData, seed: int | None) -> int | None:
+        if not data.shuffles_arrays_unseeded:
+            return None
+        seed = int(tf.random.uniform((), 0, 2**30, tf.int32)) if seed is None else seed
+        key = [seed, 0]  # And the number of the pass.
+
+        def shuffle(rows: Any) -> Any:
+            draw = lambda found: np.random.default_rng(key).permutation(found)  # noqa: E731
+            return tf.ensure_shape(tf.numpy_function(draw, [rows], rows.dtype), rows.shape)
+
+        def count_pass() -> None:
+            key[1] += 1
+
+        with patched(tf.random, shuffle=tf.autograph.experimental.do_not_convert(shuffle)):
+            data.remake_tf_dataset(count_pass)
+        return seed
 
     def count(self) -> int:
         return super().count() + int(self._on_area(tf.raw_ops.StageSize) or 0)

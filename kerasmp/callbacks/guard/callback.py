@@ -104,3 +104,14 @@ class NumericsGuard(keras.callbacks.Callback):
 
 def _no_model() -> None:
     return None
+
+
+def state_of(guard: NumericsGuard) -> dict[str, Any]:
+    """For a backup, during `fit`."""
+    return guard._run.state() if guard._run else {}  # noqa: SLF001
+
+
+def resume(guard: NumericsGuard, state: dict[str, Any]) -> None:
+    """After `on_train_begin`: goes on from a `state_of`."""
+    if guard._run and state:  # noqa: SLF001
+        guard._run.resume(state)  # noqa: SLF001

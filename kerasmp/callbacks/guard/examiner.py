@@ -59,6 +59,13 @@ class Examiner:
     def can_cure(self) -> bool:
         return self._cures and self.is_able
 
+    def state(self) -> tuple[int, list[str | None]]:
+        return self._checks, list(self._incurable)
+
+    def resume(self, state: tuple[int, list[str | None]]) -> None:
+        self._checks, self._incurable = state[0], set(state[1])
+        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
+
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
         """An examination that raises must not end a `fit` that would work without it."""

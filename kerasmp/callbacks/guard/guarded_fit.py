@@ -80,7 +80,7 @@ class GuardedFit:
         self._per_call = model.steps_per_execution
         self._until_look = self._until_check = self._batch_bytes = 0
         self._headroom = math.nan
-        self._has_tried_cure = False
+        self._has_tried_cure = self._is_resumed = False
         self._listener = Listener(
             self._after_execution,
             self._rollback,
@@ -112,7 +112,28 @@ class GuardedFit:
                     stacklevel=2,
                 )
 
+    def state(self) -> dict[str, Any]:
+        """Plain values and arrays, with which `resume` has the guard do all that it would have."""
+        return {
+            "schedule": dataclasses.asdict(self._schedule),
+            "counts": [self._until_look, self._until_check, self._batch_bytes, self._headroom],
+            "handler": self._handler.state(),
+            "examiner": self._examiner.state(),
+            "log": self._log.state(),
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        vars(self._schedule).update(state["schedule"])
+        self._until_look, self._until_check, self._batch_bytes, self._headroom = state["counts"]
+        self._handler.resume(state["handler"])
+        self._examiner.resume(state["examiner"])
+        self._log.resume(state["log"])
+        self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in self._scalers]
+        self._is_resumed = True
+
     def _before_first(self, data: Any) -> None:
+        if self._is_resumed:  # The run that was cut off would not have examined this batch.
+            return
         self._examiner.before_first_step(data, is_new=self._schedule.is_new)
         self._schedule.is_new &= not self._settings.cures
 

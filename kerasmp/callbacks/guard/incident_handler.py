@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
 import keras
@@ -54,8 +54,32 @@ class IncidentHandler:
         self._cursor = self._outcomes.outcomes_written()
         self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
         self._overflowed: list[Failed] = []  # In the present run: skipped, with a finite loss.
+        self._waiting: list[Failed | None] = []  # Taken from the device, and not yet dealt with.
         self._futile = 0
         hook.feed.clear()
+
+    def state(self) -> dict[str, Any]:
+        """With the batches that failed, which a cure may yet have trained on."""
+
+        def on_host(batch: Any) -> Any:
+            return batches.as_numpy(self._hook.as_batch(batch))
+
+        self._waiting = self._take()
+        return {
+            "waiting": _with_batches(on_host, self._waiting),
+            "overflowed": _with_batches(on_host, self._overflowed),
+            "verdicts": dict(self._verdicts),
+            "futile": self._futile,
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        def on_device(batch: Any) -> Any:
+            return batches.as_batch(batch).data
+
+        self._waiting = _with_batches(on_device, state["waiting"])
+        self._overflowed = _with_batches(on_device, state["overflowed"])
+        self._verdicts.update(state["verdicts"])
+        self._futile = state["futile"]
 
     def catch_up(self) -> None:
         """Deals with the steps since the last call. It waits for the device."""
@@ -123,15 +147,14 @@ class IncidentHandler:
         feed, (outcomes, self._cursor) = self._hook.feed, self._outcomes.outcomes(self._cursor)
         # A `train_function` of the user's own hides its batches.
         get = feed.get if feed.count() == len(outcomes) else lambda _: None
-        last_writer = max(
-            (i for i, (_, is_bad, _) in enumerate(outcomes) if not is_bad), default=-1
-        )
-        steps = [
-            Failed(*outcome, get(index), index > last_writer) if any(outcome[1:]) else None
+        steps, self._waiting = self._waiting, []
+        steps += [
+            Failed(*outcome, get(index), False) if any(outcome[1:]) else None
             for index, outcome in enumerate(outcomes)
         ]
         feed.clear()
-        return steps
+        last_writer = max((i for i, s in enumerate(steps) if not (s and s.is_bad)), default=-1)
+        return [step and step._replace(sets_state=i > last_writer) for i, step in enumerate(steps)]
 
     def _on_bad_batch(self, step: Failed) -> bool:
         """True if it has cured the model."""
@@ -182,3 +205,10 @@ class IncidentHandler:
             backend.write(variable, value)
         again = [failed for failed in self._take() if failed]
         return not any(failed.is_bad or not step.is_bad for failed in again)
+
+
+def _with_batches(convert: Callable[[Any], Any], steps: Sequence[Any]) -> list[Any]:
+    known = (step and Failed(*step) for step in steps)
+    return [
+        s if s is None or s.batch is None else s._replace(batch=convert(s.batch)) for s in known
+    ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import keras
 
@@ -40,6 +40,23 @@ class IncidentLog:
     def steps(self) -> int:
         """Those taken so far, by the optimizer that has taken most."""
         return max(int(scaler.steps) for scaler in self._scalers)
+
+    def state(self) -> dict[str, Any]:
+        """Its incidents are without their batches and reports."""
+        found = self._record.incidents
+        return {
+            "incidents": [vars(each) | {"batch": None, "report": None} for each in found],
+            "beginning": found.index(self.beginning) if self.beginning in found else None,
+            "keep_float32": list(self._record.keep_float32),
+            "said": list(self._record.said),
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        found = self._record.incidents
+        found[:] = [Incident(**each) for each in state["incidents"]]
+        self.beginning = None if state["beginning"] is None else found[state["beginning"]]
+        self._record.keep_float32[:] = state["keep_float32"]
+        self._record.said.update(state["said"])
 
     def note(self, incident: Incident) -> None:
         incidents.add(self._record.incidents, incident, self.beginning)

@@ -222,6 +222,10 @@ class LossScaleLogger(keras.callbacks.Callback):
         return {self._prefix + name: value for name, value in pairs}
 
 
+def history_of(logger: LossScaleLogger) -> History:
+    return logger._history  # noqa: SLF001
+
+
 @final
 @dataclasses.dataclass(frozen=True)
 class _WithParamNorm:

@@ -17,6 +17,7 @@ Columns = dict[str, np.ndarray]
 
 _DTYPES = {"step": "int64", "loss": "float32", "loss_scale": "float32", "grad_norm": "float32"}
 _DTYPES |= {"skipped": "bool"}
+_BACKED_UP = "last_scalars", "annotations", "_shift", "_next_step", "_window"
 
 
 @final
@@ -120,6 +121,18 @@ class History:
                 steps = columns["step"].tolist()
                 copies["headroom"] = np.array([found.get(s, np.nan) for s in steps], "float32")
             return copies
+
+    def state(self) -> dict[str, Any]:
+        """For a backup."""
+        with self._lock:
+            columns = {name: c for name, c in self.columns().items() if name != "headroom"}
+            return {"columns": columns} | {name: vars(self)[name] for name in _BACKED_UP}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """In place of all that it has."""
+        with self._lock:
+            self._chunks = [state["columns"]]
+            vars(self).update({name: state[name] for name in _BACKED_UP})
 
     def __getstate__(self) -> dict[str, Any]:
         self.fetch()

@@ -1,0 +1,1 @@
+"""`BackupAndRestore`. Start at `callback.py`."""

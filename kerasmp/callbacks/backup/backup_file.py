@@ -1,0 +1,166 @@
+"""One backup as one zip file, which has no pickle in it. `docs/saving.md` gives the format.
+
+A backup is a `state` of plain values and arrays, and the values of variables. Those pass through
+the host's memory in slices when they are written, and one at a time when they are read.
+"""
+
+import json
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, final
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats
+from kerasmp.backend import Variable
+
+FORMAT_VERSION = 1
+_SLICE = 2**19  # Elements.
+
+
+class NotFiniteError(Exception):
+    """Its argument is the key of a variable that has NaN or Inf in it."""
+
+
+class DamagedError(ValueError):
+    """The file is not as it was written."""
+
+
+def slices(variable: Variable, dtype: str) -> Iterator[np.ndarray]:
+    """A variable's elements on the host, in order, as flat arrays."""
+    value, shape = keras.ops.convert_to_tensor(variable), tuple(variable.shape)
+    rows = max(_SLICE // max(math.prod(shape[1:]), 1), 1)
+    is_whole = math.prod(shape) <= _SLICE
+    for start in [0] if is_whole else range(0, shape[0], rows):
+        part = value if is_whole else value[start : start + rows]
+        yield np.ravel(keras.ops.convert_to_numpy(keras.ops.cast(part, dtype))).astype(
+            dtype, copy=False
+        )
+
+
+def is_finite(array: np.ndarray) -> bool:
+    return not formats.is_float(array.dtype) or bool(np.isfinite(array).all())
+
+
+def write(
+    path: Path, state: Any, variables: Mapping[str, Variable], finite: Container[str]
+) -> None:
+    """When it returns, the file is on the disk.
+
+    Raises:
+        NotFiniteError: If that holds for one of the variables whose key is in `finite`.
+    """
+    arrays: list[np.ndarray] = []
+    listed = {key: [formats.dtype_name(v.dtype), list(v.shape)] for key, v in variables.items()}
+    head = {"format_version": FORMAT_VERSION, "variables": listed, "state": _encode(state, arrays)}
+    with path.open("wb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("state.json", json.dumps(head), zipfile.ZIP_DEFLATED)
+            with archive.open("arrays", "w", force_zip64=True) as entry:
+                entry.writelines(np.ravel(array).view(np.uint8).data for array in arrays)
+            with archive.open("variables", "w", force_zip64=True) as entry:
+                for key, variable in variables.items():
+                    for part in slices(variable, formats.dtype_name(variable.dtype)):
+                        if key in finite and not is_finite(part):
+                            raise NotFiniteError(key)
+                        entry.write(part.view(np.uint8).data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@final
+class Backup:
+    """A file whose checksums have been found right.
+
+    Attributes:
+        state: As it was given to `write`.
+        variables: The dtype and the shape of each, by its key.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            try:
+                with zipfile.ZipFile(file) as archive:
+                    head = json.loads(archive.read("state.json"))
+                    if is_known := head["format_version"] <= FORMAT_VERSION:
+                        with archive.open("variables") as entry:
+                            while entry.read(_SLICE):  # At its end, zipfile checks the sum.
+                                pass
+                        with archive.open("arrays") as entry:
+                            self.state = _decode(head["state"], entry)
+                            entry.read()
+            except _SIGNS_OF_DAMAGE as error:
+                raise DamagedError(f"The backup {path} is damaged: {error}.") from error
+        if not is_known:
+            raise ValueError(
+                f"The backup {path} has format version {head['format_version']}, and this kerasmp "
+                f"reads up to {FORMAT_VERSION}. Upgrade kerasmp."
+            )
+        self.variables = {key: (d, tuple(shape)) for key, (d, shape) in head["variables"].items()}
+
+    def values(self) -> Iterator[tuple[str, np.ndarray]]:
+        with zipfile.ZipFile(self.path) as archive, archive.open("variables") as entry:
+            for key, (dtype, shape) in self.variables.items():
+                yield key, _read_array(entry, dtype, shape)
+
+
+# A wrong byte can also pass for an encryption, another compression or an offset outside the file.
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    ValueError,
+    RuntimeError,
+    OSError,
+)
+
+
+def _read_array(entry: IO[bytes], dtype: str, shape: Any) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    target = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(target), _SLICE):
+        part = target[start : start + _SLICE]
+        part[:] = np.frombuffer(entry.read(len(part)), np.uint8)
+    return array
+
+
+def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+    """What JSON has no form for becomes `{kind: content}`. Arrays are added to `arrays`."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        return {"text": _encode(value.tolist(), arrays)}
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        return {"array": [value.dtype.name, value.shape]}
+    if isinstance(value, keras.KerasTensor):
+        return {"shape": [value.shape, value.dtype]}
+    if isinstance(value, bytes):
+        return {"bytes": value.decode("latin-1")}
+    if isinstance(value, dict):
+        return {"dict": [_encode(list(pair), arrays) for pair in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, arrays) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _decode(value: Any, arrays: IO[bytes]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    return {
+        "text": lambda: np.array(_decode(content, arrays), object),
+        "array": lambda: _read_array(arrays, *content),
+        "shape": lambda: keras.KerasTensor(*content),
+        "bytes": lambda: content.encode("latin-1"),
+        "dict": lambda: dict(_decode(content, arrays)),
+        "tuple": lambda: tuple(_decode(content, arrays)),
+    }[kind]()

@@ -1,0 +1,65 @@
+"""A `LayerPlan` as JSON, and the plans that such a record gives to the model that loads it."""
+
+from typing import Any
+
+import keras
+
+from kerasmp._internal import formats
+from kerasmp._internal.keras_private.layers import computing_in_float32
+from kerasmp.conversion.layer_plan import LayerPlan, LayerSetting
+
+Record = dict[str, dict[str, Any]]  # By the layer's path.
+
+
+def to_json(plan: LayerPlan) -> Record:
+    """It leaves out quantized layers, whose policies Keras saves."""
+    return {
+        path: own._asdict() | {"policy": own.policy.name, "compute_dtype": own.policy.compute_dtype}
+        for path, own in plan.settings.items()
+        if own.policy.quantization_mode is None and not hasattr(own.policy, "default_policy")
+    }
+
+
+def whole(plan: LayerPlan, record: Record) -> LayerPlan:
+    """With the recorded setting in each layer that has one for as many weights.
+
+    Layers are matched by position where they can be, as Keras matches weights: it numbers their
+    names anew each time that a model is built.
+    """
+    plain = to_json(plan)
+    if len(plain) == len(record):
+        record = dict(zip(plain, record.values(), strict=True))
+
+    def change(path: str, own: LayerSetting) -> LayerSetting:
+        fits = path in plain and path in record and len(record[path]["stored"]) == len(own.stored)
+        return _setting(record[path]) if fits else own
+
+    return plan.changing(change)
+
+
+def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
+    """With the recorded setting only where that is float32, and makes no weight 16-bit."""
+    saved = whole(plan, record)
+
+    def change(path: str, own: LayerSetting) -> LayerSetting:
+        theirs = saved.settings[path]
+        has_16_bits = plan.is_narrow(path) or any(map(formats.is_16_bit, own.stored))
+        narrows = any(
+            formats.is_16_bit(new) and new != old
+            for old, new in zip(own.stored, theirs.stored, strict=True)
+        )
+        is_cure = has_16_bits and theirs.reason and not (saved.is_narrow(path) or narrows)
+        return theirs if is_cure else own
+
+    return plan.changing(change)
+
+
+def _setting(saved: dict[str, Any]) -> LayerSetting:
+    policy = keras.DTypePolicy(saved["policy"])
+    if saved["compute_dtype"] != policy.compute_dtype:
+        policy = computing_in_float32(policy)
+    return LayerSetting(**{field: saved[field] for field in LayerSetting._fields})._replace(
+        policy=policy,
+        stored=tuple(saved["stored"]),
+        narrow_tensors=tuple(map(tuple, saved["narrow_tensors"])),
+    )

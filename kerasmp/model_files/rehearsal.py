@@ -1,0 +1,39 @@
+"""Has `load_weights` find out that a file does not fit before it changes anything.
+
+Keras assigns layer by layer, and raises at the end for those that did not fit.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kerasmp._internal import reachable
+from kerasmp._internal.patching import patched
+from kerasmp.conversion import model_optimizers
+
+
+@contextlib.contextmanager
+def rehearsing(model: keras.Model) -> Iterator[None]:
+    """Inside, loading only compares shapes, for which it need not read the values."""
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real load will give them.
+        own = functools.partial(type(model).load_own_variables, model)
+        stack.enter_context(patched(model, load_own_variables=own))
+        for optimizer in model_optimizers.all_optimizers(model).values():
+            stack.enter_context(patched(optimizer, load_own_variables=lambda _: None))
+        for value in reachable.objects(model):
+            if isinstance(value, keras.Variable):
+                stack.enter_context(patched(value, assign=functools.partial(_compare, value)))
+        yield
+
+
+def _compare(variable: keras.Variable, value: Any) -> None:
+    if (shape := tuple(getattr(value, "shape", variable.shape))) != tuple(variable.shape):
+        raise ValueError(
+            f"{variable.path} has the shape {tuple(variable.shape)}, and the file's value {shape}. "
+            "Nothing was loaded. To load what fits, pass `skip_mismatch=True`."
+        )
