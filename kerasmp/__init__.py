@@ -13,6 +13,8 @@ from kerasmp.conversion.convert import convert
 from kerasmp.diagnosis.diagnose import diagnose
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
+from kerasmp.memory.chunk_loss import chunk_loss
+from kerasmp.memory.recompute import recompute
 from kerasmp.memory.summary import Summary, summary
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
@@ -45,11 +47,13 @@ __all__ = [
     "Stats",
     "Summary",
     "bfloat16_scope",
+    "chunk_loss",
     "compare",
     "convert",
     "diagnose",
     "get_optimizer",
     "global_policy",
+    "recompute",
     "set_global_policy",
     "summary",
     "wrap",

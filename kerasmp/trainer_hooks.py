@@ -19,6 +19,7 @@ from kerasmp._internal import formats, tables
 from kerasmp._internal.keras_private.layers import own_weights
 from kerasmp._internal.keras_private.trainer import call_after_compile, own_fit, swapping_with
 from kerasmp._internal.patching import has_own
+from kerasmp.backend import devices
 from kerasmp.callbacks import fit_hook
 from kerasmp.callbacks.backup import callback as backup
 from kerasmp.callbacks.fit_hook import FitHook, Listener, ModelCache, wrapped_optimizers
@@ -27,6 +28,7 @@ from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.conversion import float32_outputs, layer_plan, lint, model_optimizers, weight_storage
 from kerasmp.conversion.layer_plan import LayerPlan
 from kerasmp.diagnosis import findings
+from kerasmp.memory import recompute
 from kerasmp.model_files import lora_entry, model_entry, rehearsal
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
@@ -37,6 +39,10 @@ from kerasmp.tracing.batches import Batch, Batches
 from kerasmp.tracing.sandbox import built_sandbox
 
 _SHADOWED = "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
+_OUT_OF_MEMORY = (
+    "\n\n`print(kerasmp.summary(model, x, y, batch_size=...))` gives the memory that a step needs, "
+    "the calls that would make it fit, and the largest batch."
+)
 _IS_PREPARED, _IS_LOADING = "has float32 outputs", "is being loaded"
 
 
@@ -52,7 +58,12 @@ def install() -> None:
         call = inspect.signature(own).bind(self, *args, **kwargs)
         with FitHook(self).installed() as hook:
             call.arguments["callbacks"] = _before_fit(self, hook, call.arguments.get("callbacks"))
-            return own(*call.args, **call.kwargs)
+            try:
+                return own(*call.args, **call.kwargs)
+            except Exception as error:
+                if devices.is_out_of_memory(error):
+                    devices.add_to_message(error, _OUT_OF_MEMORY)
+                raise
 
     keras.Model.fit = fit
     call_after_compile(_after_compile)
@@ -168,6 +179,8 @@ def _prepare(model: keras.Model, batch: Batch | None, hook: FitHook | None = Non
         sandbox = built_sandbox(model, batch)
         layers = layer_paths.of(model)
         _widen_penalties(layers)
+        for layer in layers.values():
+            recompute.serve_remat_scope(layer)
         if any(layer_plan.reason_of(layer) is None for layer in layers.values()):
             plan = float32_outputs.plan_for(sandbox, batch)
             if plan != LayerPlan.of(layers):

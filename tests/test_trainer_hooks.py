@@ -124,7 +124,7 @@ def test_swap_ema_weights_on_16_bit_weights_follows_stock_keras_in_float32(swap_
         first = layers.Dense(1, kernel_initializer="zeros")
         last = layers.Dense(1, kernel_initializer="ones", trainable=False)
         model = keras.Sequential([keras.Input((2,)), first, last])
-        model.compile(wrap(keras.optimizers.SGD(0.02, use_ema=True, ema_momentum=0.9)), "mse")
+        model.compile(wrap(keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.9)), "mse")
         x, y, swap = np.ones((8, 2)), np.ones(8), keras.callbacks.SwapEMAWeights(swap_on_epoch)
         logs = fit(model, x, y, swap, batch_size=2, epochs=2, validation_data=(x, y))
         assert first.kernel.dtype == policy

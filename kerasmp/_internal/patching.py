@@ -23,17 +23,24 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-def wrap_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> None:
-    """From now on the layer's `call` is `wrapper(layer, call, ...)`. A second time does nothing."""
-    call = layer.call
-    if wrapper not in (wrappers := getattr(call, "kerasmp_wrappers", ())):
+def wrap_method(target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on that method is `wrapper(target, method, ...)`. A second time does nothing."""
+    method = getattr(target, name)
+    if wrapper not in (wrappers := getattr(method, "kerasmp_wrappers", ())):
 
-        @functools.wraps(call)
+        @functools.wraps(method)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(layer, call, *args, **kwargs)
+            return wrapper(target, method, *args, **kwargs)
 
         vars(wrapped)["kerasmp_wrappers"] = (*wrappers, wrapper)
-        vars(layer)["call"] = wrapped
+        vars(wrapped)["is_keras_s_own"] = not has_own(target, name)
+        vars(target)[name] = wrapped
+
+
+def wrap_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> None:
+    """`wrap_method` for both of the methods that may do a layer's work."""
+    for name in ("call", "quantized_call"):
+        wrap_method(layer, name, wrapper)
 
 
 def overrides(optimizer: Optimizer, method: str) -> bool:
@@ -50,4 +57,6 @@ def has_own(layer: keras.Layer, method: str) -> bool:
     inherited = getattr(
         keras.Model if isinstance(layer, keras.Model) else keras.Layer, method, None
     )
-    return method in vars(layer) or getattr(type(layer), method, inherited) is not inherited
+    if method in vars(layer):
+        return not getattr(vars(layer)[method], "is_keras_s_own", False)
+    return getattr(type(layer), method, inherited) is not inherited

@@ -3,6 +3,8 @@
 import gc
 from typing import final
 
+import psutil
+
 from kerasmp._internal import resident
 from kerasmp.backend import devices
 
@@ -10,6 +12,12 @@ from kerasmp.backend import devices
 def peak_bytes() -> int | None:
     """None where it is not known."""
     return devices.accelerator_peak_bytes() if devices.accelerators() else resident.peak_bytes()
+
+
+def total_bytes() -> int:
+    """Of the device that training would use."""
+    own = devices.accelerator_bytes() if devices.accelerators() else None
+    return own or psutil.virtual_memory().total
 
 
 @final

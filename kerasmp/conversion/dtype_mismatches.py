@@ -3,12 +3,10 @@
 No error's text is read: the model runs in float32, so any error is the policy's.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.layers import is_rematerialized
 from kerasmp.backend import Tensor, inspector
 from kerasmp.conversion import float32_rules, layer_plan
 from kerasmp.conversion.layer_plan import LayerPlan
@@ -20,7 +18,7 @@ class Failure(NamedTuple):
     """One thing that did not work, and the layers that were moved to float32 for it."""
 
     path: str
-    cause: str  # "call", "step" (outside all layers), "remat", or "loss" for a 16-bit added loss.
+    cause: str  # "call", "step" (outside all layers), or "loss" for a 16-bit added loss.
     error: Exception | None
     moved: list[str]
 
@@ -49,11 +47,6 @@ class _Mender:
         self._narrow_losses: list[str] = []
 
     def mend(self, probe: Probe) -> None:
-        self._mend_calls(probe)
-        if again := [p for p, x in self._layers.items() if is_rematerialized(x)]:
-            self._mend_remat(probe, again)
-
-    def _mend_calls(self, probe: Probe) -> None:
         while True:
             self._makers, self._results, self._narrow_losses = {}, [], []
             try:
@@ -63,21 +56,6 @@ class _Mender:
             except Exception as error:
                 if not (self._mend_losses() or self._mend_step(error)):
                     raise
-
-    def _mend_remat(self, probe: Probe, again: list[str]) -> None:
-        """Keras calls such a layer again in the backward pass, but outside its policy."""
-        try:
-            probe(contextlib.nullcontext)
-        except Exception as error:
-            before = self.plan, list(self.failures)
-            weighted = [path for path in again if self._layers[path].weights]
-            try:
-                self._move(None, "remat", error, [weighted, again])
-                self._mend_calls(probe)
-                probe(contextlib.nullcontext)
-            except Exception:  # It is not the policy's: Keras cannot trace every such layer.
-                self.plan, self.failures = before
-                layer_plan.apply(self._layers, self.plan)
 
     def _call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._depth += 1

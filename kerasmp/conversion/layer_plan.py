@@ -34,8 +34,16 @@ from kerasmp.tracing import layer_paths
 from kerasmp.tracing.layer_paths import ROOT, Layers
 
 _INPUT = "(input)"
-# Each layer's `reason`, which Keras has no place for.
-_REASONS: "weakref.WeakKeyDictionary[keras.Layer, str | None]" = weakref.WeakKeyDictionary()
+# The parts of each layer's setting that Keras has no place for.
+_NOTED: dict[str, Any] = {
+    "reason": None,
+    "recomputed": "",
+    "chunk_rows": None,
+    "is_chunked_head": False,
+}
+_NOTES: "weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]]" = weakref.WeakKeyDictionary()
+# Each is called with a layer that has got a setting. What saves memory lies above this module.
+FOLLOWERS: list[Callable[[keras.Layer, "LayerSetting"], None]] = []
 
 
 class LayerSetting(NamedTuple):
@@ -51,6 +59,10 @@ class LayerSetting(NamedTuple):
         widens_result: Whether it hands on in float32 what it has computed in 16 bits.
         narrow_tensors: The 16-bit tensors that it made in `build`, by attribute, with their dtype.
             A Sequential without an Input has made its input so.
+        recomputed: "whole" if it runs again in the backward pass, "segments" for a graph whose
+            parts do, or "".
+        chunk_rows: For a model under `chunk_loss`, that call's `rows`.
+        is_chunked_head: Whether it is such a model's output layer.
     """
 
     policy: keras.DTypePolicy
@@ -60,6 +72,9 @@ class LayerSetting(NamedTuple):
     is_tied: bool
     widens_result: bool
     narrow_tensors: tuple[tuple[str, str], ...]
+    recomputed: str
+    chunk_rows: int | str | None
+    is_chunked_head: bool
 
     def under(self, policy: str, reason: str | None) -> "LayerSetting":
         # A layer of strings, integers or float64 has its dtype for a reason of its own.
@@ -209,7 +224,19 @@ def policy_of(model: keras.Layer) -> str:
 
 
 def reason_of(layer: keras.Layer) -> str | None:
-    return _REASONS.get(layer)
+    return _NOTES.get(layer, _NOTED)["reason"]
+
+
+def recomputation_of(layer: keras.Layer) -> str:
+    return _NOTES.get(layer, _NOTED)["recomputed"]
+
+
+def chunk_rows_of(layer: keras.Layer) -> int | str | None:
+    return _NOTES.get(layer, _NOTED)["chunk_rows"]
+
+
+def is_chunked_head(layer: keras.Layer) -> bool:
+    return _NOTES.get(layer, _NOTED)["is_chunked_head"]
 
 
 def require_convertible(layers: Layers) -> None:
@@ -238,6 +265,9 @@ def _setting_of(layer: keras.Layer) -> LayerSetting:
         logits_dtype == "float32" and formats.is_16_bit(layer.compute_dtype),
         result_widening.is_on(layer),
         tuple(pair for pair in dtypes if formats.is_16_bit(pair[1])),
+        recomputation_of(layer),
+        chunk_rows_of(layer),
+        is_chunked_head(layer),
     )
 
 
@@ -262,11 +292,13 @@ def _set(layers: Layers, plan: LayerPlan) -> None:
     for path, layer in layers.items():
         setting = plan.settings[path]
         set_policy(layer, setting.policy)
-        _REASONS[layer] = setting.reason
+        _NOTES[layer] = {name: getattr(setting, name) for name in _NOTED}
         result_widening.turn(layer, setting.widens_result)
         if getattr(layer, "reverse_dtype", None) != setting.logits_dtype:
             layer.reverse_dtype = setting.logits_dtype
         _set_built_tensors(layer, dict(setting.narrow_tensors))
+        for follow in FOLLOWERS:
+            follow(layer, setting)
     weight_storage.store(layers[ROOT], _changed_weights(layers, plan))
 
 

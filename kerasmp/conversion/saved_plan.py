@@ -9,6 +9,7 @@ from kerasmp._internal.keras_private.layers import computing_in_float32
 from kerasmp.conversion.layer_plan import LayerPlan, LayerSetting
 
 Record = dict[str, dict[str, Any]]  # By the layer's path.
+_SAVINGS = "recomputed", "chunk_rows", "is_chunked_head"
 
 
 def to_json(plan: LayerPlan) -> Record:
@@ -37,9 +38,18 @@ def whole(plan: LayerPlan, record: Record) -> LayerPlan:
     return plan.changing(change)
 
 
+def precision(plan: LayerPlan, record: Record) -> LayerPlan:
+    """The same, but the model goes on saving memory as it does now, which changes no result."""
+    return whole(plan, record).changing(
+        lambda path, own: own._replace(
+            **{name: getattr(plan.settings[path], name) for name in _SAVINGS}
+        )
+    )
+
+
 def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
     """With the recorded setting only where that is float32, and makes no weight 16-bit."""
-    saved = whole(plan, record)
+    saved = precision(plan, record)
 
     def change(path: str, own: LayerSetting) -> LayerSetting:
         theirs = saved.settings[path]

@@ -50,7 +50,7 @@ class ExistingPolicy:
             return found, None
         try:
             run = self._runner.run(case, self._runner.own, scale_of)
-            failures = self._mend(pair, flow, scale_of) if self._runner.has_remat else []
+            failures = []
         except Exception:
             if not (failures := self._mend(pair, flow, scale_of)):
                 raise

@@ -192,8 +192,6 @@ def fails(failure: Failure, format: formats.Format, *, blocking: bool) -> Findin
     cause = {
         "call": "Look for a float32 constant or `dtype`, or an op with no 16-bit kernel here.",
         "step": "The loss or the `train_step` computes with its 16-bit result.",
-        "remat": "Under `RematScope`, Keras repeats the call in the backward pass without the "
-        "policy. Make the model outside that scope to have 16 bits.",
         "loss": "Cast its operands to float32.",
     }[failure.cause]
     moved = validation.listed(failure.moved)

@@ -69,13 +69,13 @@ class Float32Search:
         plan = self.plan_with(keep)
         with contextlib.suppress(Exception):  # If it is not the policy's, it is raised again below.
             run = self._runner.run(case, plan, scale_of)
-            if not (run.adds_narrow_loss or self._runner.has_remat):
+            if not run.adds_narrow_loss:
                 return run
         probe = self._runner.probe(case, scale_of)
         plan, failures = dtype_mismatches.mend(self._layers, plan, self._survey.flow, [probe])
         for failure in failures:
             self._failures.setdefault(failure.path, (failure, case.seed))
-            if not keep and (failure.moved == [failure.path] or failure.cause == "remat"):
+            if not keep and failure.moved == [failure.path]:
                 self._always_mended |= dict.fromkeys(failure.moved, "needs float32")
         self._plans[frozenset(keep)] = plan
         return self._runner.run(case, plan, scale_of)

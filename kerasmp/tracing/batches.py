@@ -69,6 +69,7 @@ class Batches:
     Attributes:
         length: The number of batches in the data, if it tells.
         most: How many are read at most.
+        is_batched: Whether the data has its own batches, so that `batch_size` does not count.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Batches:
         self._model = model
         self._class_weight = class_weight
         items, self.length = _items({"x": x, "y": y, "sample_weight": sample_weight}, batch_size)
+        self.is_batched = _is_batched(x)
         self.most = most or (ENDLESS_BATCHES if self.length is None else self.length)
         self._rest = map(self._batch, itertools.islice(items, self.most))
         if (first := next(self._rest, None)) is None:
@@ -141,11 +143,14 @@ def _weighted(batch: Batch, class_weight: Any) -> Batch:
     return Batch((batch.x, batch.y, weights_by_class(batch.y, class_weight)))
 
 
+def _is_batched(x: Any) -> bool:
+    is_plain = isinstance(x, dict | list | tuple | str | bytes) or hasattr(x, "shape")
+    return not is_plain and isinstance(x, keras.utils.PyDataset | Iterable)
+
+
 def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int | None]:
     x = parts["x"]
-    is_indexed = isinstance(x, keras.utils.PyDataset)
-    is_plain = isinstance(x, dict | list | tuple | str | bytes) or hasattr(x, "shape")
-    if is_plain or not (is_indexed or isinstance(x, Iterable)):
+    if not _is_batched(x):
         return _slices(parts, batch_size)
     for name in ("y", "sample_weight"):
         if parts[name] is not None:
@@ -153,7 +158,7 @@ def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int |
                 f"`{name}` must be None when `x` is a dataset or a generator. Let that yield "
                 "`(x, y)` or `(x, y, sample_weight)`."
             )
-    if is_indexed:
+    if isinstance(x, keras.utils.PyDataset):
         numbers = itertools.islice(itertools.count(), x.num_batches)
         return map(x.__getitem__, numbers), x.num_batches
     with contextlib.suppress(TypeError):
@@ -186,7 +191,8 @@ def _arrays(name: str, value: Any) -> Any:
     if not len(array.shape):
         expected = "an array of samples, a list or dict of arrays, a dataset or a generator"
         raise validation.invalid(name, value, expected)
-    return array
+    is_text = isinstance(array, np.ndarray) and array.dtype.kind in "SU"
+    return array.astype(object) if is_text else array  # Keras's adapter knows no other kind.
 
 
 def _text_as_list(value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal import formats
+from kerasmp._internal import formats, running
 from kerasmp._internal.keras_private.layers import own_weights, with_attachments, without_remat
 from kerasmp._internal.keras_private.variables import storage_of
 from kerasmp._internal.patching import patched
@@ -60,7 +60,8 @@ class Watcher(abc.ABC):
 def hooked(
     operations: Operations, hook: Hook, on_loss: Callable[[str, Tensor], None]
 ) -> Iterator[None]:
-    """Rematerialization is off meanwhile: it would call layers again, or hide their values."""
+    """Unless only the model itself is hooked, nothing is recomputed meanwhile: that would call
+    layers again, or hide their values."""
 
     def around_call(path: str, call: Callable[..., Any]) -> Callable[..., Any]:
         @trainer.as_written
@@ -76,10 +77,13 @@ def hooked(
         original(loss)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(running.setting(running.WATCHING_LAYERS, len(operations) > 1))
         for path, operation in operations.items():
-            methods = {"call": around_call(path, operation.call)}
+            work = "quantized_call" if getattr(operation, "quantization_mode", None) else "call"
+            methods = {work: around_call(path, getattr(operation, work))}
             if isinstance(operation, keras.Layer):
                 methods["add_loss"] = functools.partial(add_loss, path, operation.add_loss)
+            if isinstance(operation, keras.Layer) and len(operations) > 1:
                 stack.enter_context(without_remat(operation))
             stack.enter_context(patched(operation, **methods))
         yield

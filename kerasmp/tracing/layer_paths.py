@@ -69,25 +69,25 @@ def statistics_of(layer: keras.Layer) -> list[keras.Variable]:
     return own_statistics(layer) if layer.trainable else []
 
 
-def matching(layers: Layers, entries: Any) -> set[str]:
-    """The paths that the entries of `keep_float32` stand for."""
+def matching(layers: Layers, entries: Any, argument: str = "keep_float32") -> set[str]:
+    """The paths that the entries of a user's argument stand for."""
     if isinstance(entries, str | type | keras.Layer):
         entries = [entries]
     if not isinstance(entries, Iterable):
-        raise validation.invalid("keep_float32", entries, _EXPECTED)
-    return {path for entry in entries for path in _match(layers, entry)}
+        raise validation.invalid(argument, entries, _EXPECTED)
+    return {path for entry in entries for path in _match(layers, entry, argument)}
 
 
 _EXPECTED = "a list of layer names, layer paths, glob patterns on paths, or layer classes"
 
 
-def _match(layers: Layers, entry: Any) -> list[str]:
+def _match(layers: Layers, entry: Any, argument: str) -> list[str]:
     if isinstance(entry, type):
         found = [path for path, layer in layers.items() if isinstance(layer, entry)]
     elif isinstance(entry, keras.Layer):
         found = [path for path, layer in layers.items() if layer is entry]
     elif not isinstance(entry, str):
-        raise validation.invalid("keep_float32", entry, _EXPECTED)
+        raise validation.invalid(argument, entry, _EXPECTED)
     elif entry in layers:
         found = [entry]
     else:
@@ -98,7 +98,7 @@ def _match(layers: Layers, entry: Any) -> list[str]:
         word = entry if isinstance(entry, str) else getattr(entry, "__name__", type(entry).__name__)
         known = [n for p, layer in layers.items() for n in (p, layer.name, type(layer).__name__)]
         raise ValueError(
-            f"An entry of `keep_float32` matches no layer. Received: {entry!r}."
+            f"An entry of `{argument}` matches no layer. Received: {entry!r}."
             f"{validation.suggestion(word, known, most=3)} "
             "`kerasmp.summary(model)` lists the paths."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasmp._internal import formats, reachable
+from kerasmp._internal import formats, reachable, running
 from kerasmp._internal.keras_private.layers import keeping_losses
 from kerasmp._internal.keras_private.optimizers import variable_key
 from kerasmp._internal.keras_private.trainer import (
@@ -41,10 +41,15 @@ class Sandbox:
     """All that a model's code can reach: its sub-models, variables, optimizers and seeds.
 
     `loss` takes the place of the compiled one.
+
+    Attributes:
+        needs_outputs: Whether a model under `chunk_loss` is to compute its outputs whole. If not,
+            the inputs of its output layer stand in for them.
     """
 
     def __init__(self, model: keras.Layer, loss: Any = None) -> None:
         self.model = model
+        self.needs_outputs = True
         self.has_own_step = has_own(model, "train_step")
         self.has_loss = loss is not None or getattr(model, "loss", None) is not None
         self.variables: list[Variable] = []
@@ -64,10 +69,15 @@ class Sandbox:
         """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
         With None they are the user's own, as new layers need them."""
         with self._isolated(self.variables, stand_ins or StandIns()) as stack:
+            stack.enter_context(running.setting(running.WATCHING_OUTPUTS, self.needs_outputs))
             if seed is not None:
                 stack.enter_context(self._drawing(seed, inspector.drawing))
             stack.enter_context(np.errstate(all="ignore"))
             yield
+
+    def for_tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, the model's step may be traced as `fit` would, but not run."""
+        return self._isolated([], StandIns())
 
     @contextlib.contextmanager
     def on_copies(self) -> Iterator[None]:
@@ -85,10 +95,11 @@ class Sandbox:
 
     def forward(self, batch: Batch, training: bool, with_loss: bool = False) -> tuple[Any, Any]:
         """The outputs, and the loss or None."""
-        outputs = call_model(self.model, batch.x, training)
         if not with_loss:
-            return outputs, None
-        return outputs, compiled_loss(self.model, batch, outputs, training)
+            return call_model(self.model, batch.x, training), None
+        with running.setting(running.SCORING, running.Scoring(self.model)):
+            outputs = call_model(self.model, batch.x, training)
+            return outputs, compiled_loss(self.model, batch, outputs, training)
 
     def train(self, batch: Batch) -> Any:
         """The logs of the first step of an epoch."""
@@ -114,9 +125,12 @@ class Sandbox:
     def prepare_step(self, batch: Batch) -> None:
         """A stateless step needs the metrics' variables before it starts."""
         if trainer.is_stateless:
-            with self.entered(), contextlib.suppress(Exception):  # The step will say what is wrong.
-                build_metrics(self.model, batch.data)
-            self._collect()
+            self.build_metrics(batch)
+
+    def build_metrics(self, batch: Batch) -> None:
+        with self.entered(), contextlib.suppress(Exception):  # The step will say what is wrong.
+            build_metrics(self.model, batch.data)
+        self._collect()
 
     @contextlib.contextmanager
     def _isolated(

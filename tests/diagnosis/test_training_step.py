@@ -186,15 +186,6 @@ def test_an_op_without_a_16_bit_kernel_is_in_the_cure():
     assert "a" in narrow(model)
 
 
-def test_rematerialized_layers_train_after_the_cure():
-    with keras.RematScope():
-        again = layers.Dense(4, "tanh", name="again")
-    model = compiled(chain(dense(1, "a"), again), run_eagerly=BACKEND == "tensorflow")
-    report = kerasmp.diagnose(model, X, Y)
-    assert found(report) == ([] if BACKEND == "jax" else [("dtype_error", "again")])
-    assert np.isfinite(steps(apply_cure(model, report), 1, X, Y)).all()
-
-
 class Noisy(keras.Layer):
     """Draws in its own dtype: from Keras with and without a seed, and from NumPy."""
 

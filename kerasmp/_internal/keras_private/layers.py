@@ -81,10 +81,6 @@ def is_autocast(variable: Any) -> bool:
     return getattr(variable, "_autocast", False)
 
 
-def is_rematerialized(layer: keras.Layer) -> bool:
-    return bool(layer._remat_mode)
-
-
 def without_remat(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     return patched(layer, _remat_mode=None)
 

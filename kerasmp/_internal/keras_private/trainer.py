@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from keras.optimizers import Optimizer
+from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 
 from kerasmp._internal.patching import patched
@@ -114,3 +115,31 @@ def swapping_with(
 
 def has_averages_in_model(callback: Any) -> bool:
     return isinstance(callback, keras.callbacks.SwapEMAWeights) and callback._ema_weights_in_model
+
+
+def compiled_scores(model: keras.Model, y: Any, y_pred: Any) -> tuple[Any, list[tuple[Any, bool]]]:
+    """For a model with one output: its loss or None, and each metric with whether it is weighted.
+    They are built on the shapes of `y` and `y_pred` if need be."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    for compiled in (loss, metrics):
+        if compiled is not None and not compiled.built:
+            compiled.build(y, y_pred)
+    lists = [] if metrics is None else [metrics._flat_metrics, metrics._flat_weighted_metrics]
+    found = [(m, bool(n)) for n, (group, *_) in enumerate(lists) if group for m in group.metrics]
+    return None if loss is None else loss._flat_losses[0].loss, found
+
+
+def function_of(score: Any) -> tuple[Any, dict[str, Any]]:
+    """The function that a loss or a mean metric applies, and its options. Else None."""
+    if isinstance(score, keras.Loss):
+        is_plain = type(score).call is LossFunctionWrapper.call
+        return (score.fn, score._fn_kwargs) if is_plain else (score.call, {})
+    is_mean = type(score).update_state is keras.metrics.MeanMetricWrapper.update_state
+    return (score._fn, score._fn_kwargs) if is_mean else (None, {})
+
+
+def with_function(metric: keras.metrics.MeanMetricWrapper, function: Any) -> keras.Metric:
+    """A twin with the same variables."""
+    twin = object.__new__(type(metric))
+    vars(twin).update(vars(metric), _fn=function)
+    return twin

@@ -34,6 +34,13 @@ class Devices(abc.ABC):
     def accelerator_peak_bytes(self) -> int | None:
         """The most that has been allocated on the first of `accelerators`, if it keeps count."""
 
+    @abc.abstractmethod
+    def accelerator_bytes(self) -> int | None:
+        """What the framework may allocate on the first of `accelerators`, if it has its own."""
+
+    def add_to_message(self, error: Exception, text: str) -> None:
+        error.args = (f"{error}{text}",)
+
     def reset_accelerator_peak(self) -> bool:
         """False where that cannot be done."""
         return False

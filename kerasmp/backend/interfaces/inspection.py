@@ -94,6 +94,14 @@ class Inspector(abc.ABC):
     ) -> Any:
         """`function(data)`, compiled as `fit` would compile it. It may write the variables."""
 
+    @abc.abstractmethod
+    def peak_bytes(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> int:
+        """The most memory that `function(data)` would hold at one time, apart from the variables
+        and the data, which are `KerasTensor`s. It is not run. It returns a list of tensors that
+        must all exist together, and any further results."""
+
     def train_step(self, model: keras.Model, data: Any) -> Any:
         """Calls `model.train_step`, leaves the new state in the variables, and returns the logs."""
         return model.train_step(data)

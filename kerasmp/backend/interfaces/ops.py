@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.variables import float32_twin, replace_storage
+from kerasmp._internal.keras_private.variables import float32_twin, replace_storage, scoped_value
 from kerasmp.backend.slicing import Sweep
 
 T = TypeVar("T")
@@ -125,6 +125,10 @@ class Ops(abc.ABC):
     @abc.abstractmethod
     def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
         """The value, for use at once: a later write may change it."""
+
+    def read_for_gradient(self, variable: keras.Variable) -> Tensor:
+        """The value as it is stored, through which a gradient reaches the variable."""
+        return scoped_value(variable)
 
     def snapshot(self, variable: Variable) -> Tensor:
         """The value, which no later write changes."""

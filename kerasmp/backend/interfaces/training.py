@@ -4,6 +4,7 @@ A method's body is what most backends do.
 """
 
 import abc
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,6 +26,14 @@ RunStep = Callable[[Sequence[int], list[Gradient], bool], None]
 # Takes a function that runs one `train_step` and returns its logs, and that step's batch. Returns
 # the logs. Variables hold the old state before that function is called, and the new state after.
 StepWrapper = Callable[[Callable[[], Any], Any], Any]
+
+
+Tensors = list[Tensor]
+Results = tuple[Tensors, Tensors]
+# Takes float tensors that get gradients, and others. Returns such two lists.
+Pure = Callable[[Tensors, Tensors], Results]
+# Takes the same two lists, and the gradients of the float results. Returns the first list's.
+Backward = Callable[[Tensors, Tensors, Tensors], Tensors]
 
 
 class Training(abc.ABC):
@@ -77,6 +86,42 @@ class Training(abc.ABC):
 
     @abc.abstractmethod
     def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas: ...
+
+    @abc.abstractmethod
+    def may_take_gradients(self) -> bool:
+        """False if it is certain that nothing which runs now will be differentiated."""
+
+    @abc.abstractmethod
+    def recomputed(
+        self, function: Pure, tensors: Tensors, constants: Tensors, layers: Sequence[keras.Layer]
+    ) -> Results:
+        """Calls it, and keeps only its arguments: the backward pass calls it again. It may close
+        over further tensors, and use the framework's own state in those layers."""
+
+    @abc.abstractmethod
+    def with_backward(
+        self, forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+    ) -> Results:
+        """Calls `forward`, and keeps only its arguments, for `backward`."""
+
+    @abc.abstractmethod
+    def vjp(
+        self, function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors
+    ) -> Tensors:
+        """The gradients of `tensors`, from those of the function's results. One may be None."""
+
+    def scan(self, body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
+        """Calls `body(carry, number)` for one number after the other. It returns the next carry and
+        further tensors. The result is the last carry, and those tensors stacked."""
+        rows = []
+        for number in range(count):
+            carry, outputs = body(carry, number)
+            rows.append(outputs)
+        return carry, [keras.ops.stack(list(column)) for column in zip(*rows, strict=True)]
+
+    @abc.abstractmethod
+    def outside_of_trace(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, ops compute their values, even while a step is being traced."""
 
     def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
         """A function with the signature of `train_step` that runs `step` through `wrapper`."""

@@ -26,6 +26,9 @@ class JaxDevices(Devices):
     def accelerator_peak_bytes(self) -> int | None:
         return (current_device().memory_stats() or {}).get("peak_bytes_in_use")
 
+    def accelerator_bytes(self) -> int | None:
+        return (current_device().memory_stats() or {}).get("bytes_limit")
+
     def is_out_of_memory(self, error: Exception) -> bool:
         # JAX has one class for all its runtime's errors. Older versions give them no code.
         is_ours = getattr(error, "error_code_string", "") == "RESOURCE_EXHAUSTED"

@@ -16,7 +16,7 @@ from kerasmp._internal.keras_private.data import as_sparse
 from kerasmp._internal.keras_private.variables import storage_of, stored_in
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
-from kerasmp.backend.jax import arrays, private
+from kerasmp.backend.jax import arrays, devices, private
 
 _NAMES = inspection.by_own_name(
     {
@@ -118,6 +118,27 @@ class JaxInspector(inspection.Inspector):
         with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "default"):
             return jax.jit(pure)(list(map(storage_of, variables)), data)
 
+    def peak_bytes(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> int:
+        def pure(values: list[Any], data: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for variable, value in zip(variables, values, strict=True):
+                    stack.enter_context(stored_in(variable, value))
+                together, results = function(data)
+            # As results they would get memory of their own, and not that of tensors before them.
+            total = sum(jnp.square(tensor.astype("float32")).sum() for tensor in together)
+            return [jnp.abs(tensor.astype("float32") - total).max() for tensor in together], results
+
+        shapes = jax.tree.map(
+            lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype), ([*variables], data)
+        )
+        traced = jax.jit(pure).trace(*shapes)
+        planned = traced.lower().compile().memory_analysis().temp_size_in_bytes
+        # On a CPU, the library behind the products rearranges an operand in memory of its own.
+        is_on_cpu = devices.current_device().platform == "cpu"
+        return planned + is_on_cpu * _largest_factor(traced.jaxpr.jaxpr)
+
     def train_step(self, model: keras.Model, data: Any) -> Any:
         groups = private.state_variables(model)
         logs, state = model.train_step(tuple([v.value for v in group] for group in groups), data)
@@ -126,6 +147,13 @@ class JaxInspector(inspection.Inspector):
                 if value is not storage_of(variable):
                     variable.assign(value)
         return logs
+
+
+def _largest_factor(program: Any) -> int:
+    """The bytes of the largest operand of a matrix product."""
+    products = (step for step in program.eqns if step.primitive.name == "dot_general")
+    own = (x.aval.size * x.aval.dtype.itemsize for step in products for x in step.invars)
+    return max([0, *own, *map(_largest_factor, private.inner_programs(program))])
 
 
 def _primal(tensor: Any) -> Any:

@@ -21,6 +21,9 @@ _GROUPS = (
 UNSTACKED: Any = getattr(data_adapter_utils, "PartialBatchList", None)
 
 
+inner_programs = core.subjaxprs
+
+
 def current_trace() -> Any:
     return core.trace_ctx.trace
 
@@ -28,6 +31,16 @@ def current_trace() -> Any:
 def is_tracing() -> bool:
     """Whether ops are being recorded, as under `jit` or `scan`. Plain `grad` runs them."""
     return hasattr(_traces_of_this_function()[-1], "frame")
+
+
+def is_transforming() -> bool:
+    """Whether ops are being recorded or differentiated, and not just run."""
+    return not isinstance(current_trace(), core.EvalTrace)
+
+
+def evaluating() -> Any:
+    """A context manager inside which ops are run, whatever is being traced around it."""
+    return core.eval_context()
 
 
 def is_of_this_function(tracer: jax.core.Tracer) -> bool:

@@ -9,7 +9,7 @@ import keras
 from kerasmp._internal.keras_private.variables import scope_with, scoped_value
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
 from kerasmp.backend.interfaces.training import F, StepWrapper, Training
-from kerasmp.backend.jax import lookups, private
+from kerasmp.backend.jax import differentiation, lookups, private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.jax.ops import LAST_STATE
 from kerasmp.backend.replicas import Replicas
@@ -31,6 +31,16 @@ class Mesh(Replicas):
 @final
 class JaxTraining(Training):
     is_stateless = True
+    recomputed = staticmethod(differentiation.recomputed)
+    with_backward = staticmethod(differentiation.with_backward)
+    vjp = staticmethod(differentiation.vjp)
+    scan = staticmethod(differentiation.scan)
+
+    def may_take_gradients(self) -> bool:
+        return private.is_transforming()
+
+    def outside_of_trace(self) -> Any:
+        return private.evaluating()
 
     def prepare(self, variables: Sequence[Variable]) -> None:
         lookups.sum_in_float32(variables)

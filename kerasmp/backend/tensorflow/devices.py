@@ -30,6 +30,13 @@ class TensorFlowDevices(Devices):
     def accelerator_peak_bytes(self) -> int | None:
         return tf.config.experimental.get_memory_info(_current_gpu())["peak"]
 
+    def accelerator_bytes(self) -> int | None:
+        return private.gpu_bytes(private.chosen_device().device_index or 0)
+
+    def add_to_message(self, error: Exception, text: str) -> None:
+        is_own = isinstance(error, tf.errors.OpError)
+        (private.add_to_message if is_own else super().add_to_message)(error, text)
+
     def reset_accelerator_peak(self) -> bool:
         tf.config.experimental.reset_memory_stats(_current_gpu())
         return True

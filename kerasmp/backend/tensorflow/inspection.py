@@ -12,7 +12,7 @@ from kerasmp._internal.keras_private.data import as_sparse
 from kerasmp._internal.keras_private.variables import storage_of, stored_in
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
-from kerasmp.backend.tensorflow import private
+from kerasmp.backend.tensorflow import liveness, private
 
 # The outputs that hold results. The others are reserved space, which may hold anything.
 _RESULTS = {"FusedBatchNorm": 3, "CudnnRNN": 3, "Empty": 0}
@@ -90,6 +90,16 @@ class TensorFlowInspector(inspection.Inspector):
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         specs = keras.tree.map_structure(_spec, inputs)
         tf.function(lambda x: function(x), autograph=False).get_concrete_function(specs)
+
+    def peak_bytes(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> int:
+        specs = keras.tree.map_structure(lambda t: None if t is None else _spec(t), data)
+        with self.keeping(variables):
+            traced = tf.function(lambda x: function(x), autograph=False).get_concrete_function(
+                specs
+            )
+        return liveness.peak_bytes(traced.graph)
 
     def run_compiled(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]

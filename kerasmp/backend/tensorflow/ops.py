@@ -83,6 +83,9 @@ class TensorFlowOps(Ops):
         storage = private.local(variable)
         return storage.value() if rows is None else storage.sparse_read(rows)
 
+    def read_for_gradient(self, variable: keras.Variable) -> Tensor:
+        return tf.convert_to_tensor(super().read_for_gradient(variable))
+
     def snapshot(self, variable: Variable) -> Tensor:
         storage = private.local(variable)
         if tf.executing_eagerly():  # Callbacks ask after every step, and `value` costs twice this.

@@ -9,11 +9,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.distribute import values as distributed
-from tensorflow.python.eager import context, lift_to_graph, record
+from tensorflow.python.eager import context, lift_to_graph, record, tape
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.framework import config, op_callbacks
+from tensorflow.python.framework import config, function_def_to_graph, op_callbacks
 from tensorflow.python.ops import (
     control_flow_util,
     gen_random_ops,
@@ -181,6 +183,51 @@ def with_gradient_hook(tensor: tf.Tensor, hook: Callable[[Any], None]) -> tf.Ten
         twin = tf.identity(tensor)
     record.record_operation("Hook", [twin], [tensor], backward)
     return twin
+
+
+def is_recording() -> bool:
+    return record.could_possibly_record()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[list[tf.Variable]]:
+    """Inside, no tape records. Afterwards the list has the trainable variables that were read, and
+    the tapes watch those."""
+    variables: list[tf.Variable] = []
+    with record.stop_recording(), record.VariableWatcher() as watcher:
+        yield variables
+    variables += map(local, watcher.watched_variables())
+    for variable in variables:
+        tape.variable_accessed(variable)
+
+
+def recorded_as(results: list[Any], sources: list[Any], backward: Callable[..., Any]) -> list[Any]:
+    """The same values, whose gradients `backward` turns into those of `sources`."""
+    with record.stop_recording():
+        twins = list(map(tf.identity, results))
+    record.record_operation("SecondRun", twins, sources, backward)
+    return twins
+
+
+def after_barrier(tensors: list[Any]) -> list[Any]:
+    """Under XLA: the same values, none of which can be used before all are there."""
+    return list(gen_xla_ops.xla_optimization_barrier(tensors))
+
+
+def graphs_called_by(op: tf.Operation) -> list[Any]:
+    names = [value.func.name for value in op.node_def.attr.values() if value.HasField("func")]
+    definitions = map(context.context().get_function_def, names)
+    return list(map(function_def_to_graph.function_def_to_graph, definitions))
+
+
+def gpu_bytes(index: int) -> int:
+    return [d for d in device_lib.list_local_devices() if d.device_type == "GPU"][
+        index
+    ].memory_limit
+
+
+def add_to_message(error: tf.errors.OpError, text: str) -> None:
+    error._message += text
 
 
 @contextlib.contextmanager

@@ -10,15 +10,29 @@ import tensorflow as tf
 
 from kerasmp._internal.keras_private.trainer import call_model
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
-from kerasmp.backend.interfaces.training import F, RunStep, Training
+from kerasmp.backend.interfaces.training import F, Results, RunStep, Tensors, Training
 from kerasmp.backend.replicas import Replicas
-from kerasmp.backend.tensorflow import private, replicas
+from kerasmp.backend.tensorflow import differentiation, private, replicas
 from kerasmp.backend.tensorflow.feed import TensorFlowFeed
 from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 
 
 @final
 class TensorFlowTraining(Training):
+    recomputed = staticmethod(differentiation.recomputed)
+    with_backward = staticmethod(differentiation.with_backward)
+    vjp = staticmethod(differentiation.vjp)
+
+    def may_take_gradients(self) -> bool:
+        return private.is_recording()
+
+    def scan(self, body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
+        scan = super().scan if tf.executing_eagerly() else differentiation.scan_in_graph
+        return scan(body, carry, count)
+
+    def outside_of_trace(self) -> Any:
+        return tf.init_scope()
+
     def log_values(self, vector: Tensor, count: int) -> list[Any]:
         return [private.Element(vector, index) for index in range(count)]
 

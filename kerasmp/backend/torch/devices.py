@@ -32,6 +32,12 @@ class TorchDevices(Devices):
         device = private.current_device()
         return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
+    def accelerator_bytes(self) -> int | None:
+        device = private.current_device()
+        return (
+            torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        )
+
     def reset_accelerator_peak(self) -> bool:
         if (device := private.current_device()).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)

@@ -17,7 +17,7 @@ from kerasmp._internal.keras_private.variables import storage_of
 from kerasmp._internal.patching import patched
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
-from kerasmp.backend.torch import private, tf32
+from kerasmp.backend.torch import liveness, private, tf32
 
 _NAMES = inspection.by_own_name(
     {
@@ -153,6 +153,12 @@ class TorchInspector(inspection.Inspector):
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         function(inspection.zeros(inputs))
+
+    def peak_bytes(
+        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
+    ) -> int:
+        with self.op_by_op():
+            return liveness.peak_bytes(function, data, variables)
 
     def run_compiled(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]

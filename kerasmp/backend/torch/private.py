@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import torch
+from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 
 foreach_norm = torch._foreach_norm
@@ -33,6 +34,15 @@ def looked_up_ids(node: Any) -> Any:
 def has_storage(tensor: torch.Tensor) -> bool:
     """False on the meta device, and for the arguments of a function under `vmap`."""
     return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def faking() -> Any:
+    """A context manager inside which new tensors have a shape and a device, but no memory."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def reads_a_number(op: Any) -> bool:
+    return op is torch.ops.aten._local_scalar_dense.default
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:

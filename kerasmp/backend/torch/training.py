@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import keras
-import numpy as np
 import torch
 from torch import distributed
 
@@ -13,7 +12,7 @@ from kerasmp._internal.keras_private.variables import scoped_values
 from kerasmp.backend.interfaces.ops import Tensor, Variable
 from kerasmp.backend.interfaces.training import F, RunStep, StepWrapper, Training
 from kerasmp.backend.replicas import Replicas
-from kerasmp.backend.torch import lookups, private
+from kerasmp.backend.torch import differentiation, generators, lookups, private
 
 
 @final
@@ -42,22 +41,17 @@ class ProcessGroup(Replicas):
 @final
 class TorchTraining(Training):
     is_eager = True
+    recomputed = staticmethod(differentiation.recomputed)
+    with_backward = staticmethod(differentiation.with_backward)
+    generator_states = staticmethod(generators.states)
+    set_generator_states = staticmethod(generators.set_states)
+    vjp = staticmethod(differentiation.vjp)
 
-    def generator_states(self) -> dict[str, np.ndarray]:
-        # A dropout without a seed of its own draws from the device's, and shuffling from the CPU's.
-        states = {"cpu": torch.get_rng_state()}
-        if (device := private.current_device()).type != "cpu":
-            states[device.type] = torch.get_device_module(device).get_rng_state(device)
-        return {kind: state.numpy() for kind, state in states.items()}
+    def may_take_gradients(self) -> bool:
+        return torch.is_grad_enabled()
 
-    def set_generator_states(self, states: dict[str, np.ndarray]) -> None:
-        device = private.current_device()
-        for kind in states.keys() & {"cpu", device.type}:
-            state = torch.tensor(states[kind], device="cpu")
-            if kind == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
+    def outside_of_trace(self) -> Any:
+        return private.without_modes()
 
     def sum_lookups_in_float32(self, loss: Tensor) -> None:
         lookups.sum_in_float32(loss)

@@ -117,7 +117,7 @@ class ModelState:
         self._require_same_model(state, backup)
         self._policy, layers = state["policies"][0], layer_paths.of(model)
         before = LayerPlan.of(layers)
-        self._give(saved_plan.whole(before, state["plan"]))
+        self._give(saved_plan.precision(before, state["plan"]))
         try:
             self._build_optimizers(state["optimizers"], backup)
         except MisfitError:

@@ -19,7 +19,7 @@ from kerasmp.callbacks.guard.incident_log import IncidentLog
 from kerasmp.callbacks.guard.incidents import Incident
 from kerasmp.conversion import layer_plan, lint
 from kerasmp.diagnosis import findings
-from kerasmp.scalers.base import LossScaler, variables_of
+from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
 from kerasmp.scalers.rules import DEFAULT_SCALE, has_default_scale
 from kerasmp.step import step_log
 from kerasmp.tracing import batches
@@ -87,13 +87,18 @@ class Examiner:
             return
         with self.trying():
             batch = self._hook.as_batch(data)
-            is_off = (
-                self._screen_step(batch)
-                if is_new
-                else periodic_check.differs(self._model, batch, 0)
-            )
-            if is_off and self._cure_unasked(batch, self._log.steps()) and is_new:
-                self._screen_step(batch)
+            if not is_new:
+                if periodic_check.differs(self._model, batch, 0):
+                    self._cure_unasked(batch, self._log.steps())
+                return
+            is_off, scale = self._screen_step(batch)
+            if is_off and self._cure_unasked(batch, self._log.steps()):
+                scale = self._screen_step(batch)[1]
+            if scale is None:
+                return
+            for each in self._unset_scales():
+                low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
+                each.state["scale"].assign(min(max(scale, low), high))
 
     def after_first_step_raised(self, data: Any) -> bool:
         """Whether it has cured a model that only the compiler refuses."""
@@ -157,21 +162,20 @@ class Examiner:
             )
         return False
 
-    def _screen_step(self, batch: Batch) -> bool:
-        variables = [found for found in map(variables_of, self._scalers) if found]
+    def _screen_step(self, batch: Batch) -> tuple[bool, float | None]:
+        scales = [found.current_scale() for found in map(variables_of, self._scalers) if found]
+        scale = None if self._unset_scales() else max(scales)
+        return periodic_check.screen_first_step(self._model, batch, scale)
+
+    def _unset_scales(self) -> list[ScalerVariables]:
+        """Those that neither the user nor a step has chosen."""
         is_unused = self._log.steps() == 0 and lint.computes_in(self._model, "float16")
-        free = [
+        variables = (found for found in map(variables_of, self._scalers) if found and is_unused)
+        return [
             v
             for v in variables
-            if is_unused and has_default_scale(v.scaler) and v.current_scale() == DEFAULT_SCALE
+            if has_default_scale(v.scaler) and v.current_scale() == DEFAULT_SCALE
         ]
-        scale = None if free else max(each.current_scale() for each in variables)
-        is_off, fitting = periodic_check.screen_first_step(self._model, batch, scale)
-        if fitting and not is_off:
-            for each in free:
-                low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
-                each.state["scale"].assign(min(max(fitting, low), high))
-        return is_off
 
     def _cure_unasked(self, batch: Batch, step: int, *, compiles: bool = False) -> bool:
         """For a batch that no step has failed on. It is an incident only if there was a cure."""

@@ -44,7 +44,7 @@ class CheckResult(NamedTuple):
 def differs(model: keras.Model, batch: Batch, turn: int) -> bool:
     """Screens the forward pass. `turn` chooses the rows."""
     pieces = _pieces(model, batch)
-    with _runner(model, batch, gradients=False) as runner:
+    with _runner(model, batch, gradients=False, screens=True) as runner:
         case = _training_case(runner, pieces[turn % len(pieces)])
         return _is_off(runner, case, runner.run_unwatched(case, runner.float32, None), None)
 
@@ -59,10 +59,9 @@ def screen_first_step(
     """
     batch, found = _pieces(model, batch)[0], None
     # float32's gradients would need float32 copies of all 16-bit weights at once.
-    is_lean = not _is_small(model, batch) and bool(
-        weight_storage.narrow_weights(layer_paths.of(model))
-    )
-    with _runner(model, batch, gradients=not is_lean) as runner:
+    has_narrow = bool(weight_storage.narrow_weights(layer_paths.of(model)))
+    is_lean = has_narrow and not _is_small(model, batch)
+    with _runner(model, batch, gradients=not is_lean, screens=True) as runner:
         case = _training_case(runner, batch)
         reference = runner.run_unwatched(case, runner.float32, None if is_lean else unit_scale)
         if not reference.finite:
@@ -71,14 +70,16 @@ def screen_first_step(
             return True, None
         if not is_lean:
             with contextlib.suppress(Exception):  # `_is_off` runs it again.
-                found, run = (None, None) if scale else _fitting_scale(runner, case)
+                found, run = (None, None) if scale else _fitting_scale(runner, case, has_narrow)
                 if run:
                     return not _is_close(runner, case, run, reference), found
             return _is_off(runner, case, reference, scale or 1.0), found
     if scale is None:  # The model as it is, with its own weights.
         layers = layer_paths.of(model)
         found = _fitting_scale(
-            Runner(runner.sandbox, layers, layer_plan.LayerPlan.of(layers), runner.format), case
+            Runner(runner.sandbox, layers, layer_plan.LayerPlan.of(layers), runner.format),
+            case,
+            has_narrow,
         )[0]
     return False, found
 
@@ -126,21 +127,24 @@ def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diag
 
 def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
     """`bad_data.culprits`. For a large model, the forward pass decides."""
-    with _runner(model, batch, gradients=(is_small := _is_small(model, batch))) as runner:
+    with _runner(
+        model, batch, gradients=(is_small := _is_small(model, batch)), screens=True
+    ) as runner:
         case = _training_case(runner, batch)
         case = case._replace(has_step=case.has_step and is_small)
         return bad_data.culprits(batch, lambda b: runner.fails_in_float32(case._replace(batch=b)))
 
 
-def _fitting_scale(runner: Runner, case: Case) -> tuple[float | None, Run | None]:
-    """The default scale, unless the gradients overflow near it or are far too small for it."""
+def _fitting_scale(runner: Runner, case: Case, has_narrow: bool) -> tuple[float | None, Run | None]:
+    """The default scale, unless the gradients overflow near it or are far too small for it. If the
+    model `has_narrow` weights, their gradients must fit even where the run had float32 copies."""
     trial = DEFAULT_SCALE * _HEADROOM
     while trial >= MIN_SCALE:
         run = runner.run_unwatched(case, runner.own, lambda _: trial)  # noqa: B023
         if not (run.finite and run.stand_ins and run.stand_ins.scaling):
             return None, run
-        if not run.first_bad_gradient:
-            peak = max((gradient.peak for gradient in run.gradients), default=0.0)
+        peak = max((gradient.peak for gradient in run.gradients), default=0.0)
+        if not (run.first_bad_gradient or (has_narrow and peak * trial > runner.format.largest)):
             # Raised only as far as leaves the largest gradient a thousandfold room.
             ample = 2.0 ** math.floor(math.log2(runner.format.largest / 1024 / peak)) if peak else 0
             is_tiny = trial > DEFAULT_SCALE and ample > DEFAULT_SCALE
@@ -165,8 +169,11 @@ def _is_close(runner: Runner, case: Case, run: Run, reference: Run) -> bool:
 
 
 @contextlib.contextmanager
-def _runner(model: keras.Model, batch: Batch, *, gradients: bool) -> Iterator[Runner]:
+def _runner(
+    model: keras.Model, batch: Batch, *, gradients: bool, screens: bool = False
+) -> Iterator[Runner]:
     sandbox, layers = _sandbox(model, batch), layer_paths.of(model)
+    sandbox.needs_outputs = not screens
     format, copied = (
         formats.of_policy(layer_plan.policy_of(model)),
         gradients or sandbox.has_own_step,

@@ -20,7 +20,7 @@ from absl import flags
 from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
 from kerasmp.backend import devices
-from kerasmp.cli.bench import guard, logger, memory, peers, steps, training
+from kerasmp.cli.bench import activations, backup, guard, logger, memory, peers, steps, training
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
 
@@ -33,10 +33,12 @@ _SUITES = {
     "logger": logger.overhead,
     "guard": guard.steps,
     "start": guard.starts,
+    "backup": backup.backups,
     "train": training.whole_steps,
     "distilbert": training.distilbert,
     "growth": steps.growth,
     "8bit": memory.eight_bits,
+    "activations": activations.savings,
     "memory": memory.peaks,
 }
 

@@ -74,6 +74,7 @@ class Framework(abc.ABC):
     has_xla_switch = False
     always_compiles = False
     has_sparse_gradients = False
+    has_checkpoint = False
 
     @abc.abstractmethod
     def optimizer_step(
@@ -84,6 +85,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
         """The same step by `peer`, if that is installed. `stack` ends whatever it starts."""
+
+    def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
+        """Has the framework's own function recompute them, if it `has_checkpoint`."""
+        raise NotImplementedError
 
     def streams(self, size: int) -> list[Contender]:
         """Ways to run an in-place `a += b` twice, on arrays of that size."""

@@ -13,7 +13,6 @@ from keras.optimizers import Optimizer
 from kerasmp._internal import formats
 from kerasmp._internal.keras_private.layers import (
     is_autocast,
-    is_rematerialized,
     operation_nodes,
     own_attributes,
     own_weights,
@@ -123,7 +122,6 @@ class Runner:
     ) -> None:
         self.sandbox, self.layers, self.format = sandbox, layers, format
         self.own, self.float32 = own, own.float32()
-        self.has_remat = any(map(is_rematerialized, layers.values()))
         self.operations: dict[str, keras.Operation] = dict(layers)
         for path, layer in layers.items():
             prefix = "" if path == layer_paths.ROOT else f"{path}/"

@@ -1,12 +1,16 @@
 """The benchmark on PyTorch, with its own `GradScaler` as the peer."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, ClassVar, final
 
 import keras
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from kerasmp._internal.keras_private.calls import Surroundings
+from kerasmp._internal.patching import wrap_call
 from kerasmp.cli.bench.peers import pure_torch
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
@@ -16,6 +20,7 @@ from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 class PyTorch(Framework):
     peer = "GradScaler"
     small_tensors = 600
+    has_checkpoint = True
     steps_per_execution = 1  # Keras refuses more before 3.16, and gains nothing by them.
     targets: ClassVar = {
         "step": {"stock": 0.10, "GradScaler": 0.90},
@@ -37,9 +42,24 @@ class PyTorch(Framework):
 
         return Contender(step, weights=lambda: ends(weights))
 
+    def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
+        for block in blocks:
+            wrap_call(block, _checkpointed)
+
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender:
         peer = pure_torch.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)
         return Contender(peer.step, weights=peer.ends, times_itself=True)
+
+
+def _checkpointed(block: Any, call: Any, x: Any) -> Any:
+    """Keras's `training` flag is gone by the second run."""
+    surroundings = Surroundings()
+
+    def run(x: Any) -> Any:
+        with surroundings.entered():
+            return call(x)
+
+    return checkpoint(run, x, use_reentrant=False)
 
 
 FRAMEWORK = PyTorch()

@@ -1,0 +1,67 @@
+"""Backward passes of kerasmp's own on JAX, behind the methods of `Training`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+
+from kerasmp._internal import formats
+from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
+from kerasmp.backend.jax import devices
+
+
+def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
+    """`jax.checkpoint` saves nothing on a CPU, so this goes through `with_backward`. That must be
+    given each tensor that gets a gradient, and a trace shows which the function closes over."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(tensors, constants)
+    arguments = [*traced.consts, *tensors, *constants]
+    count, wanted = len(traced.consts), len(traced.consts) + len(tensors)
+    gets_gradient = [
+        place < wanted and (place >= count or _is_traced_float(value))
+        for place, value in enumerate(arguments)
+    ]
+
+    def forward(floats: Tensors, others: Tensors) -> Results:
+        sources = iter(others), iter(floats)
+        given = [next(sources[flag]) for flag in gets_gradient]
+        flat = jax.core.eval_jaxpr(traced.jaxpr, given[:count], *given[count:])
+        return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+
+    def backward(floats: Tensors, others: Tensors, grads: Tensors) -> Tensors:
+        return vjp(lambda given: forward(given, others)[0], floats, grads)
+
+    pairs = list(zip(arguments, gets_gradient, strict=True))
+    return with_backward(
+        forward, backward, [a for a, g in pairs if g], [a for a, g in pairs if not g]
+    )
+
+
+def with_backward(
+    forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+) -> Results:
+    def when_its_turn_comes(kept: Any, grads: Any) -> tuple[Tensors, None]:
+        # Without the barrier, XLA would keep what both passes compute from the first one on.
+        kept, upstream = jax.lax.optimization_barrier((kept, grads[0]))
+        if upstream and devices.current_device().platform == "cpu":
+            # There the barrier is gone when the ops are ordered, and only data makes one wait.
+            first = upstream[0].ravel()[:1].sum()
+            always = (first == first) | (first != first)
+            kept = jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), kept)
+        return backward(kept[0], kept[1], upstream), None
+
+    function = jax.custom_vjp(lambda tensors, constants: forward(tensors, constants))
+    function.defvjp(lambda *both: (forward(*both), both), when_its_turn_comes)
+    return function(tensors, constants)
+
+
+def vjp(function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors) -> Tensors:
+    return jax.vjp(function, tensors)[1](grads)[0]
+
+
+def scan(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
+    return jax.lax.scan(body, carry, jnp.arange(count))
+
+
+def _is_traced_float(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and formats.is_float(value.dtype)

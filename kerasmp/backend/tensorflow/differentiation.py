@@ -1,0 +1,128 @@
+"""Backward passes of kerasmp's own on TensorFlow, behind the methods of `Training`.
+
+They are recorded on the tape directly. `tf.custom_gradient` would register each for good, and with
+it the model.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import tensorflow as tf
+
+from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
+from kerasmp.backend.tensorflow import private
+from kerasmp.backend.tensorflow.devices import DEVICES
+
+_DRAWS = "Random", "Truncated", "ParameterizedTruncated", "Multinomial", "Stateful", "Rng"
+
+
+@final
+class _FirstRun:
+    """Notes what a function does that its arguments do not show."""
+
+    def __init__(self, arguments: Tensors) -> None:
+        self.closed_over: Tensors = []
+        self.written: dict[int, tuple[Any, tf.DType]] = {}
+        self.draws = False
+        self.known = set(map(private.tensor_id, arguments))
+        self._graph = tf.compat.v1.get_default_graph()
+
+    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.draws |= op.startswith(_DRAWS) and op != "StatefulPartitionedCall"
+        if tf.compat.v1.get_default_graph() is not self._graph:  # The body of a loop or a branch.
+            return
+        if op.startswith("Assign") and op.endswith("VariableOp"):
+            self.written[id(inputs[0])] = inputs[0], tf.convert_to_tensor(inputs[1]).dtype
+        for value in inputs:
+            is_float = isinstance(value, tf.Tensor) and value.dtype.is_floating
+            if is_float and private.tensor_id(value) not in self.known:
+                self.closed_over.append(value)
+                self.known.add(private.tensor_id(value))
+        self.known.update(map(private.tensor_id, outputs))
+
+
+def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
+    first = _FirstRun(constants)
+    with private.unrecorded() as variables:
+        given = list(map(tf.identity, tensors))  # One of them may be closed over as well.
+        first.known.update(map(private.tensor_id, given))
+        with private.watching_ops(first.on_op):
+            results, extras = function(given, constants)
+    if first.draws:  # Such a draw cannot be repeated, so its activations are kept.
+        return function(tensors, constants)
+    count, others = len(tensors), [*first.closed_over, *variables]
+
+    def backward(tensors: Tensors, constants: Tensors, grads: Tensors) -> Tensors:
+        kept = [
+            (h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in first.written.values()
+        ]
+        own = tensors[:count]
+        found = vjp(lambda _: function(own, constants)[0], [*own, *others], grads)
+        for handle, value in kept:
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        return found
+
+    sources = [*tensors, *first.closed_over, *(variable.handle for variable in variables)]
+    return _recorded(results, backward, sources, constants), extras
+
+
+def with_backward(
+    forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+) -> Results:
+    with private.unrecorded():
+        results, extras = forward(tensors, constants)
+    return _recorded(results, backward, tensors, constants), extras
+
+
+def vjp(function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors) -> Tensors:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(tensors)
+        results = function(tensors)
+    return tape.gradient(results, tensors, grads)
+
+
+def scan_in_graph(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
+    traced = tf.function(body, autograph=False).get_concrete_function(carry, tf.constant(0))
+    stacks = [
+        tf.TensorArray(output.dtype, count, element_shape=output.shape)
+        for output in traced.structured_outputs[1]
+    ]
+
+    def step(index: Any, carry: Tensors, stacks: list[Any]) -> Any:
+        new, outputs = traced(carry, index)
+        new = [tf.ensure_shape(a, b.shape) for a, b in zip(new, carry, strict=True)]
+        return index + 1, new, [s.write(index, o) for s, o in zip(stacks, outputs, strict=True)]
+
+    _, carry, stacks = tf.while_loop(
+        lambda index, *_: index < count, step, (0, carry, stacks), parallel_iterations=1
+    )
+    return carry, [stack.stack() for stack in stacks]
+
+
+def _recorded(
+    results: Tensors, backward: Backward, tensors: Tensors, constants: Tensors
+) -> Tensors:
+    first_pass = [] if tf.executing_eagerly() else results  # A loss's gradient may not wait for it.
+
+    def when_its_turn_comes(*grads: Any) -> Tensors:
+        """Left to itself, a graph would run the second pass at once, or merge it with the first."""
+        dense = [tf.convert_to_tensor(grad) for grad in grads]
+        plain = [t for t in (*tensors, *constants) if t.dtype != tf.resource]
+        with contextlib.ExitStack() as stack:
+            if private.inside_xla():
+                later = private.after_barrier([*plain, *dense])
+                dense = later[len(plain) :]
+                if not DEVICES.accelerators():
+                    # On a CPU the barrier is gone by the time the ops are ordered.
+                    first = tf.reduce_sum(tf.reshape(dense[0], [-1])[:1])
+                    always = tf.equal(first, first) | tf.not_equal(first, first)
+                    later = [tf.where(always, x, tf.zeros_like(x)) for x in later]
+            else:
+                stack.enter_context(tf.control_dependencies([*dense, *first_pass]))
+                later = list(map(tf.identity, plain))
+            new = dict(zip(map(id, plain), later, strict=False))
+            own, others = ([new.get(id(t), t) for t in group] for group in (tensors, constants))
+            return backward(own, others, dense)
+
+    return private.recorded_as(results, tensors, when_its_turn_comes)

@@ -1,0 +1,104 @@
+"""Backward passes of kerasmp's own on PyTorch, behind the methods of `Training`."""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import keras
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
+from kerasmp.backend.torch import generators
+
+
+@final
+class _Dropped:
+    """Stands in for a tensor that the backward pass needs. The second run fills it, and PyTorch
+    lets go of it once the op that saved it has had its turn."""
+
+    value: torch.Tensor | None = None
+
+
+class _HasAll(BaseException):
+    """Ends the second run. Keras would put its own message around an `Exception`."""
+
+
+def recomputed(
+    function: Pure, tensors: Tensors, constants: Tensors, layers: Sequence[Any]
+) -> Results:
+    """Unlike under PyTorch's `checkpoint`, a saved tensor can be read twice, as `lookups` does."""
+    dropped: list[weakref.ref[_Dropped]] = []
+    draws = generators.states()
+
+    def drop(_: torch.Tensor) -> _Dropped:
+        dropped.append(weakref.ref(stand_in := _Dropped()))
+        return stand_in
+
+    def run_again() -> None:
+        waiting = collections.deque(dropped)
+
+        def fill(tensor: torch.Tensor) -> None:
+            if stand_in := waiting.popleft()():
+                stand_in.value = tensor.detach()
+            if not waiting:
+                raise _HasAll
+
+        wrappers = (x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper))
+        with contextlib.ExitStack() as stack:
+            for buffer in (buffer for layer in wrappers for buffer in layer.module.buffers()):
+                stack.callback(buffer.data.copy_, buffer.clone())
+            stack.callback(generators.set_states, generators.states())
+            generators.set_states(draws)
+            with (
+                contextlib.suppress(_HasAll),
+                torch.enable_grad(),
+                saved_tensors_hooks(fill, lambda _: None),
+            ):
+                function(tensors, constants)
+        if waiting:
+            raise RuntimeError(
+                f"{layers[0].name!r} ran other ops the second time, so it cannot be recomputed. "
+                "Name the others in `kerasmp.recompute(model, layers=[...])`."
+            )
+
+    def take(stand_in: _Dropped) -> Any:
+        if stand_in.value is None:
+            run_again()
+        return stand_in.value
+
+    with saved_tensors_hooks(drop, take):
+        return function(tensors, constants)
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, forward: Any, backward: Any, *tensors: Any) -> tuple[Any, ...]:
+        context.save_for_backward(*tensors)
+        context.backward_function = backward
+        return tuple(forward(list(tensors)))
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> tuple[Any, ...]:
+        return None, None, *context.backward_function(list(context.saved_tensors), list(grads))
+
+
+def with_backward(
+    forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+) -> Results:
+    extras: Tensors = []
+
+    def run(tensors: Tensors) -> Tensors:
+        results, extras[:] = forward(tensors, constants)
+        return results
+
+    results = _WithBackward.apply(run, lambda t, grads: backward(t, constants, grads), *tensors)
+    return list(results), extras
+
+
+def vjp(function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors) -> Tensors:
+    with torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return list(torch.autograd.grad(function(leaves), leaves, grads, allow_unused=True))
