@@ -14,6 +14,7 @@ from kerasmp.diagnosis.diagnose import diagnose
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.report import Report
 from kerasmp.memory.chunk_loss import chunk_loss
+from kerasmp.memory.quantized_loading import quantizing
 from kerasmp.memory.recompute import recompute
 from kerasmp.memory.summary import Summary, summary
 from kerasmp.optimizers.compact_adam import CompactAdam
@@ -53,6 +54,7 @@ __all__ = [
     "diagnose",
     "get_optimizer",
     "global_policy",
+    "quantizing",
     "recompute",
     "set_global_policy",
     "summary",

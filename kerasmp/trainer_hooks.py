@@ -28,7 +28,7 @@ from kerasmp.callbacks.guard.callback import NumericsGuard
 from kerasmp.conversion import float32_outputs, layer_plan, lint, model_optimizers, weight_storage
 from kerasmp.conversion.layer_plan import LayerPlan
 from kerasmp.diagnosis import findings
-from kerasmp.memory import recompute
+from kerasmp.memory import lean_layers, recompute  # noqa: F401  The first follows the plans.
 from kerasmp.model_files import lora_entry, model_entry, rehearsal
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
@@ -81,6 +81,7 @@ def _after_compile(model: keras.Model) -> None:
     if not is_loading and (message := lint.policy_set_too_late(model)):
         warnings.warn(message, stacklevel=2)
     _shadow_methods(model)
+    _make_lean(model)
     ModelCache.of(model).kept = {_IS_LOADING: is_loading}
     # A model with its own step may compute with its parts' results, which only a batch shows.
     if model.built and not has_own(model, "train_step"):
@@ -94,6 +95,7 @@ def _before_fit(model: keras.Model, hook: FitHook, callbacks: Any) -> Any:
     given = callbacks.callbacks if is_list else keras.tree.flatten(callbacks) if callbacks else []
     optimizers = wrapped_optimizers(model)
     _shadow_methods(model)
+    _make_lean(model)
     if not ModelCache.of(model).kept.get(_IS_PREPARED):
         hook.listen(
             _IS_PREPARED, Listener(before_first=functools.partial(_prepare_in_fit, model, hook))
@@ -113,6 +115,13 @@ def _before_fit(model: keras.Model, hook: FitHook, callbacks: Any) -> Any:
         hook.at_exit.callback(guard.set_model, None)
     backup.before_fit(model, hook, given)
     return callbacks if is_list else given
+
+
+def _make_lean(model: keras.Model) -> None:
+    """LoRA may be turned on, or a layer quantized, after `compile` too."""
+    before = LayerPlan.of(layers := layer_paths.of(model))
+    if (plan := before.lean(layers)) != before:
+        layer_plan.apply(layers, plan, lasting=True)
 
 
 def _shadow_methods(model: keras.Model) -> None:

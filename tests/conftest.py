@@ -82,6 +82,7 @@ def with_each_option_once(cases):
 def _fresh_keras():
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
+    gc.freeze()  # To free an earlier test's graphs would take longer than to run it.
 
 
 @pytest.fixture(params=["branching", "selecting"])

@@ -23,24 +23,36 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-def wrap_method(target: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on that method is `wrapper(target, method, ...)`. A second time does nothing."""
+def wrap_method(
+    target: Any, name: str, wrapper: Callable[..., Any], *, innermost: bool = False
+) -> None:
+    """From now on that method is `wrapper(target, method, ...)`. A second time does nothing.
+
+    A wrapper that may do the method's work itself must be `innermost`, or others would not run.
+    """
     method = getattr(target, name)
-    if wrapper not in (wrappers := getattr(method, "kerasmp_wrappers", ())):
+    if wrapper in (wrappers := getattr(method, "kerasmp_wrappers", [])):
+        return
+    if wrappers:
+        wrappers.insert(0 if innermost else len(wrappers), wrapper)
+        return
+    wrappers = [wrapper]
 
-        @functools.wraps(method)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(target, method, *args, **kwargs)
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        call = method
+        for each in wrappers:
+            call = functools.partial(each, target, call)
+        return call(*args, **kwargs)
 
-        vars(wrapped)["kerasmp_wrappers"] = (*wrappers, wrapper)
-        vars(wrapped)["is_keras_s_own"] = not has_own(target, name)
-        vars(target)[name] = wrapped
+    vars(wrapped).update(kerasmp_wrappers=wrappers, is_keras_s_own=not has_own(target, name))
+    vars(target)[name] = wrapped
 
 
-def wrap_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> None:
+def wrap_call(layer: keras.Layer, wrapper: Callable[..., Any], *, innermost: bool = False) -> None:
     """`wrap_method` for both of the methods that may do a layer's work."""
     for name in ("call", "quantized_call"):
-        wrap_method(layer, name, wrapper)
+        wrap_method(layer, name, wrapper, innermost=innermost)
 
 
 def overrides(optimizer: Optimizer, method: str) -> bool:

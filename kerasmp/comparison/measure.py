@@ -61,7 +61,7 @@ def compare(
         A `Comparison`.
 
     Raises:
-        ValueError: If the model is not compiled or is quantized, if the data is empty or does not
+        ValueError: If the model is not compiled, if the data is empty or does not
             fit it, or if an argument is not one of the above.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])

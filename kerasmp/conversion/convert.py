@@ -49,8 +49,9 @@ def convert(
         The same model.
 
     Raises:
-        ValueError: If an entry of `keep_float32` matches no layer, if the model is quantized, if
-            a weight does not fit float16, or if the model cannot be called without `x`.
+        ValueError: If an entry of `keep_float32` matches no layer, if a weight does not fit
+            float16, if the model cannot be called without `x`, or if it is quantized to another
+            format than int8 or int4.
 
     >>> model = keras.Sequential(
     ...     [keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2, "softmax")]

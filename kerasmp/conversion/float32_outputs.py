@@ -9,7 +9,7 @@ from collections import Counter
 import keras
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.layers import computing_in_float32, is_graph, own_parameters
+from kerasmp._internal.keras_private.layers import computing_in_float32, is_graph, own_weights
 from kerasmp.conversion import (
     dtype_mismatches,
     float32_rules,
@@ -68,7 +68,7 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
 
 def _large(layers: Layers, flow: Flow) -> set[str]:
     weights = Counter(
-        {p: sum(math.prod(w.shape) for w in own_parameters(x)) for p, x in layers.items()}
+        {p: sum(math.prod(w.shape) for w in own_weights(x)) for p, x in layers.items()}
     )
     products = Counter[str]()
     for node in flow.nodes:

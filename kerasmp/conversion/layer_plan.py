@@ -18,6 +18,7 @@ import keras
 
 from kerasmp._internal import formats, validation
 from kerasmp._internal.interrupts import uninterrupted
+from kerasmp._internal.keras_private import quantized
 from kerasmp._internal.keras_private.layers import (
     own_weights,
     policy_attribute,
@@ -40,6 +41,7 @@ _NOTED: dict[str, Any] = {
     "recomputed": "",
     "chunk_rows": None,
     "is_chunked_head": False,
+    "is_lean": False,
 }
 _NOTES: "weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]]" = weakref.WeakKeyDictionary()
 # Each is called with a layer that has got a setting. What saves memory lies above this module.
@@ -63,6 +65,7 @@ class LayerSetting(NamedTuple):
             parts do, or "".
         chunk_rows: For a model under `chunk_loss`, that call's `rows`.
         is_chunked_head: Whether it is such a model's output layer.
+        is_lean: Whether kerasmp computes its product, since it has LoRA or is quantized.
     """
 
     policy: keras.DTypePolicy
@@ -75,12 +78,14 @@ class LayerSetting(NamedTuple):
     recomputed: str
     chunk_rows: int | str | None
     is_chunked_head: bool
+    is_lean: bool
 
     def under(self, policy: str, reason: str | None) -> "LayerSetting":
         # A layer of strings, integers or float64 has its dtype for a reason of its own.
         is_float = self.policy.compute_dtype in formats.FORMATS
         return self._replace(
-            policy=keras.DTypePolicy(policy) if is_float else self.policy, reason=reason
+            policy=quantized.policy_like(self.policy, policy) if is_float else self.policy,
+            reason=reason,
         )
 
 
@@ -146,6 +151,17 @@ class LayerPlan:
         moved = set(filter(self.is_narrow, reasons))
         return self.changing(lambda p, own: own.under("float32", reasons[p]) if p in moved else own)
 
+    def lean(self, layers: Layers) -> "LayerPlan":
+        """With kerasmp's product in all layers that gain by it."""
+
+        def gains(layer: keras.Layer) -> bool:
+            has_lora = getattr(layer, "lora_enabled", False) and layer.quantization_mode is None
+            return has_stock_product(layer) and (
+                has_lora or layer.quantization_mode in quantized.MODES
+            )
+
+        return self.changing(lambda path, own: own._replace(is_lean=gains(layers[path])))
+
     def tying(self, paths: Container[str]) -> "LayerPlan":
         """With just these as the embeddings that compute their logits in float32."""
         return self.changing(
@@ -201,12 +217,12 @@ def experimenting(layers: Layers, *, copied: bool, lean: bool = False) -> Iterat
     the plan that it had. `copied` and `lean` are those of `weight_storage.as_float32`.
 
     Yields:
-        The model's own plan on those terms, with mixed policies in place of pure ones.
+        The model's own plan on those terms, with mixed policies in place of pure ones, and `lean`.
     """
     before = LayerPlan.of(layers)
     try:
         with weight_storage.as_float32(layers, copied=copied, lean=lean):
-            own = LayerPlan.of(layers).changing(_with_float32_weights)
+            own = LayerPlan.of(layers).changing(_with_float32_weights).lean(layers)
             apply(layers, own)
             yield own
     finally:
@@ -239,19 +255,31 @@ def is_chunked_head(layer: keras.Layer) -> bool:
     return _NOTES.get(layer, _NOTED)["is_chunked_head"]
 
 
+def is_lean(layer: keras.Layer) -> bool:
+    return _NOTES.get(layer, _NOTED)["is_lean"]
+
+
+def has_stock_product(layer: keras.Layer) -> bool:
+    kinds = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
+    return isinstance(layer, kinds) and type(layer).call.__module__.startswith(
+        ("keras.", "keras_hub.")
+    )
+
+
 def require_convertible(layers: Layers) -> None:
-    if quantized := [path for path, layer in layers.items() if layer.quantization_mode]:
+    known = None, *quantized.MODES
+    if others := [path for path, layer in layers.items() if layer.quantization_mode not in known]:
         raise ValueError(
-            "Quantized layers cannot change their policy. Received: "
-            f"{validation.listed(quantized)}. Convert the float model first, and then quantize it."
+            "Of the quantized layers, only int8 and int4 ones can change their policy. Received: "
+            f"{validation.listed(others)}. Convert the float model first, and then quantize it."
         )
 
 
 def _with_float32_weights(_: str, own: LayerSetting) -> LayerSetting:
-    if not formats.is_16_bit(own.policy.name):
+    if not formats.is_16_bit(name := quantized.plain_name(own.policy)):
         return own
     is_narrow = formats.is_16_bit(own.policy.compute_dtype)
-    return own.under(f"mixed_{own.policy.name}" if is_narrow else "float32", own.reason)
+    return own.under(f"mixed_{name}" if is_narrow else "float32", own.reason)
 
 
 def _setting_of(layer: keras.Layer) -> LayerSetting:
@@ -268,6 +296,7 @@ def _setting_of(layer: keras.Layer) -> LayerSetting:
         recomputation_of(layer),
         chunk_rows_of(layer),
         is_chunked_head(layer),
+        is_lean(layer),
     )
 
 

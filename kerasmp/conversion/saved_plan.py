@@ -5,19 +5,19 @@ from typing import Any
 import keras
 
 from kerasmp._internal import formats
+from kerasmp._internal.keras_private import quantized
 from kerasmp._internal.keras_private.layers import computing_in_float32
 from kerasmp.conversion.layer_plan import LayerPlan, LayerSetting
 
 Record = dict[str, dict[str, Any]]  # By the layer's path.
-_SAVINGS = "recomputed", "chunk_rows", "is_chunked_head"
+_SAVINGS = "recomputed", "chunk_rows", "is_chunked_head", "is_lean"
 
 
 def to_json(plan: LayerPlan) -> Record:
-    """It leaves out quantized layers, whose policies Keras saves."""
     return {
-        path: own._asdict() | {"policy": own.policy.name, "compute_dtype": own.policy.compute_dtype}
+        path: own._asdict()
+        | {"policy": quantized.plain_name(own.policy), "compute_dtype": own.policy.compute_dtype}
         for path, own in plan.settings.items()
-        if own.policy.quantization_mode is None and not hasattr(own.policy, "default_policy")
     }
 
 
@@ -27,13 +27,16 @@ def whole(plan: LayerPlan, record: Record) -> LayerPlan:
     Layers are matched by position where they can be, as Keras matches weights: it numbers their
     names anew each time that a model is built.
     """
-    plain = to_json(plan)
-    if len(plain) == len(record):
-        record = dict(zip(plain, record.values(), strict=True))
+    if len(plan.settings) == len(record):
+        record = dict(zip(plan.settings, record.values(), strict=True))
 
     def change(path: str, own: LayerSetting) -> LayerSetting:
-        fits = path in plain and path in record and len(record[path]["stored"]) == len(own.stored)
-        return _setting(record[path]) if fits else own
+        saved = record.get(path, {})
+        is_same = list(map(formats.is_float, own.stored)) == list(
+            map(formats.is_float, saved.get("stored", ()))
+        )
+        is_map = hasattr(own.policy, "default_policy")  # That is Keras's to save.
+        return _setting(saved, own.policy) if saved and is_same and not is_map else own
 
     return plan.changing(change)
 
@@ -64,8 +67,8 @@ def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
     return plan.changing(change)
 
 
-def _setting(saved: dict[str, Any]) -> LayerSetting:
-    policy = keras.DTypePolicy(saved["policy"])
+def _setting(saved: dict[str, Any], own: keras.DTypePolicy) -> LayerSetting:
+    policy = quantized.policy_like(own, saved["policy"])
     if saved["compute_dtype"] != policy.compute_dtype:
         policy = computing_in_float32(policy)
     return LayerSetting(**{field: saved[field] for field in LayerSetting._fields})._replace(

@@ -51,7 +51,7 @@ def diagnose(
         A `Report`.
 
     Raises:
-        ValueError: If the data is empty or does not fit the model, or if the model is quantized.
+        ValueError: If the data is empty or does not fit the model.
 
     >>> big = keras.initializers.Constant(300.0)
     >>> model = keras.Sequential([

@@ -86,7 +86,7 @@ def examine(
         if last := runs.last:
             found.move_to(None)
             found.extend(runs.scales.findings(references.tally, runs.wide()), curable=False)
-            _find_lost_updates(lost, runner, runs, last, found)
+            _find_lost_updates(lost, runner, last, found)
             cure, notes = _conclude(runner, runs, last, found, compiles=compiles)
             # `convert` makes such a model's weights 16-bit only if it can run the step.
             needs_x |= last.case.needs_step and (casts_frozen or is_pure)
@@ -112,15 +112,13 @@ def examine(
 
 
 def _find_lost_updates(
-    lost: LostUpdates, runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingList
+    lost: LostUpdates, runner: Runner, last: PairedRun, found: FindingList
 ) -> None:
     found.extend(lost.of_weights(last.reference.gradients) + lost.of_statistics())
     if last.case.needs_step:
         layer_plan.apply(runner.layers, runner.float32)
         written = functools.partial(narrowing.written_by_step, runner.sandbox, last.case.batch)
         found.extend(lost.of_written(written))
-    wide = runs.search.wide
-    found.extend(lost.of_lora([path for path in runner.layers if path not in wide], runner.format))
 
 
 def _conclude(

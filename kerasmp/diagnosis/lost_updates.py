@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._internal import formats, validation
+from kerasmp._internal import validation
 from kerasmp._internal.keras_private.layers import own_parameters, own_weights
 from kerasmp.backend import Variable, backend, inspector
 from kerasmp.conversion import model_optimizers, weight_storage
@@ -91,23 +91,6 @@ class LostUpdates:
         )
         return [Finding("update_lost", path, None, message) for path in found[:1]]
 
-    def of_lora(self, narrow: Iterable[str], format: formats.Format) -> list[Finding]:
-        """Keras adds LoRA's product to the kernel and then rounds the sum."""
-        errors = {path: self._lora_error(self._layers[path], format) for path in narrow}
-        errors = {path: found for path, found in errors.items() if found[0] >= _NOTICEABLE}
-        if not errors:
-            return []
-        path = max(errors, key=lambda path: errors[path])
-        error, is_new = errors[path]
-        change = "The change that LoRA's first update makes" if is_new else "LoRA's change"
-        message = (
-            f"{change} is {error:.0%} off once it is added to the kernel in {format.name}"
-            + f", and noticeably so in {len(errors) - 1} more layers" * (len(errors) > 1)
-            + ". LoRA's own weights lose nothing, and the error shrinks as the change grows. A "
-            "higher learning rate or `lora_alpha` helps, or `keep_float32` for these layers."
-        )
-        return [Finding("update_lost", path, None, message, False)]
-
     def _narrow(self) -> Iterator[tuple[str, Variable, str]]:
         for path, layer in self._layers.items():
             for weight in own_weights(layer):
@@ -126,25 +109,6 @@ class LostUpdates:
             return self._rate()
         return self._rate() * (peak_gradient or 0.0) / max(1 - inner.momentum, 1e-3)
 
-    def _lora_error(self, layer: keras.Layer, format: formats.Format) -> tuple[float, bool]:
-        """The relative error of its change, and whether that is still to come."""
-        if not getattr(layer, "lora_enabled", False):
-            return 0.0, False
-        base, *others = own_weights(layer)
-        a, b = (_matrix(weight) for weight in others if weight.name.startswith("lora_"))
-        if is_new := not b.any():
-            b = np.resize(np.array([1, -1, -1], "float32"), b.shape) * self._update_size(None)
-        kernel = _sample(base)
-        change = (a[: len(kernel) // b.shape[1] + 1] @ b).ravel()[: len(kernel)]
-        change = change * np.float32(layer.lora_alpha / layer.lora_rank)
-        before, after = (x.astype(format.name).astype("float32") for x in (kernel, kernel + change))
-        size = np.linalg.norm(change)
-        return float(np.linalg.norm(after - before - change) / size) if size else 0.0, is_new
-
 
 def _sample(weight: Variable) -> np.ndarray:
     return inspector.as_numpy(backend.read(weight)).ravel()[:_SAMPLE].astype("float32")
-
-
-def _matrix(weight: Variable) -> np.ndarray:
-    return inspector.as_numpy(backend.read(weight)).astype("float32").reshape(-1, weight.shape[-1])

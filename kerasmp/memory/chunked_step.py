@@ -5,6 +5,7 @@ the metrics on a chunk of rows at a time, and keeps one number of each row. The 
 the tail and the loss again, chunk by chunk, and sums the weights' gradients in float32.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, final
@@ -29,6 +30,8 @@ from kerasmp.memory.second_run import Layout, Weights
 # With fewer rows, reading the output layer's weights and summing their gradient takes longer than
 # the products.
 _FEWEST_ROWS, _LOGITS_IN_A_CHUNK = 256, 2**23
+# In place of the loss scale: float16 then holds a probability of 1e-6, and a slope of 1,000.
+_SLOPES_SCALE = 64.0
 
 
 @final
@@ -53,53 +56,88 @@ class _Chunks:
         by_row = [reshaped(part, (-1,), rank) for part in (labels, weights, mask)]
         self._by_row = Layout(by_row, self.others, self.others)
 
-    def scores(self, loss: PerRow, means: list[PerRow], sums: list[Additive]) -> Results:
+    def scores(
+        self, loss: PerRow, means: list[PerRow], sums: list[Additive], *, trains: bool
+    ) -> Results:
         """The loss of each row. Then whether it counts, each of `means`, and what `sums` add."""
+        # With a frozen tail, a row's gradient is its weight times a slope of its own. The first
+        # pass can take that along, which saves the second.
+        takes_slopes = trains and len(self.floats) == 1 and loss.is_known
+        forward = functools.partial(self._forward, loss, means, sums, takes_slopes)
+        floats = [ops.stop_gradient(self.floats[0])] if takes_slopes else self.floats
+        (values,), extras = trainer.with_backward(
+            forward, functools.partial(self._backward, loss), floats, self.others
+        )
+        if takes_slopes:
+            hidden, slopes = formats.to_float32(self.floats[0]), ops.stop_gradient(extras.pop(0))
+            change = ops.sum((hidden - ops.stop_gradient(hidden)) * slopes, -1)
+            values = ops.stop_gradient(values) + ops.reshape(change, self.leading)
+        return [values], extras
 
-        def of_rows(floats: Tensors, others: Tensors, places: Tensor) -> Results:
-            rows = self._compute([ops.take(floats[0], places, 0), *floats[1:]], others, places)
+    def _forward(
+        self,
+        loss: PerRow,
+        means: list[PerRow],
+        sums: list[Additive],
+        takes_slopes: bool,
+        floats: Tensors,
+        others: Tensors,
+    ) -> Results:
+        offsets = ops.arange(self._length, dtype="int32")
+        count = sum(len(each.averages) for each in sums)
+
+        def of_rows(hidden: Tensor, places: Tensor) -> Tensors:
+            rows = self._compute([hidden, *floats[1:]], others, places)
             added = [total for each in sums for total in each(rows)]
-            return added, [*loss(rows), *(each(rows)[0] for each in means)]
+            return [*added, *loss(rows), *(each(rows)[0] for each in means)]
 
-        def forward(floats: Tensors, others: Tensors) -> Results:
-            offsets = ops.arange(self._length, dtype="int32")
+        def chunk(totals: Tensors, number: Any) -> Results:
+            places, slopes = self._places(offsets, number)[0], list[Tensor]()
+            hidden = ops.take(floats[0], places, 0)
+            if takes_slopes:
 
-            def chunk(totals: Tensors, number: Any) -> Results:
-                added, values = of_rows(floats, others, self._places(offsets, number)[0])
-                return [a + b for a, b in zip(totals, added, strict=True)], values
+                def with_loss(given: Tensors) -> Results:
+                    return [(found := of_rows(given[0], places))[count]], found
 
-            totals = [ops.zeros(v.shape, v.dtype) for each in sums for v in each.owner.variables]
-            totals, values = trainer.scan(chunk, totals, self._count)
-            if sums:
-                last = of_rows(floats, others, ops.zeros(1, "int32") + self._rows - 1)[0]
-                filled = self._count * self._length - self._rows
-                totals = [
-                    a - b * ops.cast(filled, b.dtype) for a, b in zip(totals, last, strict=True)
-                ]
-            first, *rest = (ops.reshape(self._joined(each), self.leading) for each in values)
-            return [first], [*rest, *totals]
+                scale = ops.cast(ops.ones_like(places), loss.owner.dtype) * _SLOPES_SCALE
+                slopes, found = trainer.vjp(with_loss, [hidden], [scale])
+            else:
+                found = of_rows(hidden, places)
+            return [a + b for a, b in zip(totals, found, strict=False)], [*found[count:], *slopes]
 
-        def backward(floats: Tensors, others: Tensors, grads: Tensors) -> Tensors:
-            offsets, upstream = (
-                ops.arange(self._length, dtype="int32"),
-                ops.reshape(grads[0], (-1,)),
+        totals = [ops.zeros(v.shape, v.dtype) for each in sums for v in each.owner.variables]
+        totals, stacks = trainer.scan(chunk, totals, self._count)
+        if sums:
+            last = ops.zeros(1, "int32") + self._rows - 1
+            added, filled = (
+                of_rows(ops.take(floats[0], last, 0), last),
+                self._count * self._length - self._rows,
             )
+            totals = [
+                a - b * ops.cast(filled, b.dtype) for a, b in zip(totals, added, strict=False)
+            ]
+        slopes = (
+            [formats.to_float32(self._joined(stacks.pop())) / _SLOPES_SCALE] if takes_slopes else []
+        )
+        first, *rest = (ops.reshape(self._joined(each), self.leading) for each in stacks)
+        return [first], [*slopes, *rest, *totals]
 
-            def chunk(totals: Tensors, number: Any) -> Results:
-                places, is_real = self._places(offsets, number)
-                of_hidden, *found = trainer.vjp(
-                    lambda given: [loss(self._compute(given, others, places))[0]],
-                    [ops.take(floats[0], places, 0), *floats[1:]],
-                    [ops.take(upstream, places, 0) * ops.cast(is_real, upstream.dtype)],
-                )
-                return list(map(_added, totals, found)), [of_hidden]
+    def _backward(self, loss: PerRow, floats: Tensors, others: Tensors, grads: Tensors) -> Tensors:
+        offsets, upstream = ops.arange(self._length, dtype="int32"), ops.reshape(grads[0], (-1,))
 
-            totals = [ops.zeros(each.shape, _summed_in(each)) for each in floats[1:]]
-            totals, (of_hidden,) = trainer.scan(chunk, totals, self._count)
-            cast = (ops.cast(a, b.dtype) for a, b in zip(totals, floats[1:], strict=True))
-            return [self._joined(of_hidden), *cast]
+        def chunk(totals: Tensors, number: Any) -> Results:
+            places, is_real = self._places(offsets, number)
+            (of_hidden, *found), _ = trainer.vjp(
+                lambda given: ([loss(self._compute(given, others, places))[0]], []),
+                [ops.take(floats[0], places, 0), *floats[1:]],
+                [ops.take(upstream, places, 0) * ops.cast(is_real, upstream.dtype)],
+            )
+            return list(map(_added, totals, found)), [of_hidden]
 
-        return trainer.with_backward(forward, backward, self.floats, self.others)
+        totals = [ops.zeros(each.shape, _summed_in(each)) for each in floats[1:]]
+        totals, (of_hidden,) = trainer.scan(chunk, totals, self._count)
+        cast = (ops.cast(a, b.dtype) for a, b in zip(totals, floats[1:], strict=True))
+        return [self._joined(of_hidden), *cast]
 
     def _compute(self, floats: Tensors, others: Tensors, places: Tensor) -> Rows:
         """`floats` begin with the hidden values of those rows."""
@@ -189,7 +227,9 @@ def _compute_loss(
     chunks = _Chunks(tail, labels, weights, mask, rows if isinstance(rows, int) else most)
     means = [score for score, _ in metrics if isinstance(score, PerRow)]
     sums = [score for score, _ in metrics if isinstance(score, Additive)]
-    (values,), (counts, *extras) = chunks.scores(loss, means, sums)
+    (values,), (counts, *extras) = chunks.scores(
+        loss, means, sums, trains=bool(options.get("training"))
+    )
 
     stand_in = ops.zeros((*chunks.leading, 1), "float32")
     attach_mask(stand_in, mask)

@@ -11,7 +11,7 @@ from kerasmp._internal.keras_private.layers import own_weights
 from kerasmp._internal.keras_private.optimizers import accumulator_slots, parts_of, unbuilt_like
 from kerasmp._internal.keras_private.variables import without_values
 from kerasmp.backend import Variable
-from kerasmp.conversion import model_optimizers
+from kerasmp.conversion import layer_plan, model_optimizers
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.step import ema, master_weights
@@ -34,13 +34,14 @@ def of_training(model: keras.Layer) -> dict[str, int]:
     ):  # Which of them will train what is not known yet.
         parts = [max(parts, key=lambda part: sum(part.values()))]
     adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]
+    adapted = [x for x in adapted if not (x.quantization_mode or layer_plan.is_lean(x))]
     kernels = [bytes_of(own_weights(x)[:1], x.compute_dtype) for x in adapted]
     return {
         "weights": bytes_of(model.weights),
         "gradients": bytes_of(trained),
         **{name: sum(part[name] for part in parts) for name in parts[0]},
-        # Keras adds LoRA's product to each kernel, and the backward pass needs that sum. The
-        # product and the sum's gradient exist for one kernel at a time.
+        # Under a stock optimizer, Keras adds LoRA's product to each kernel, and the backward pass
+        # needs that sum. The product and the sum's gradient exist for one kernel at a time.
         "lora": sum(kernels) + 2 * max(kernels, default=0),
     }
 

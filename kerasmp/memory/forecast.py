@@ -151,7 +151,7 @@ class Forecast:
         if self._gradients > held["weights"] / 2:
             advice.append("With `enable_lora`, only small factors have gradients and a state.")
         elif held["weights"] > weights:
-            advice.append('`model.quantize("int4")` stores the frozen weights in half a byte each.')
+            advice.append('Loaded under `kerasmp.quantizing("int4")`, a weight takes half a byte.')
         return advice
 
 

@@ -197,10 +197,10 @@ def test_fit_computes_under_the_new_policy_even_if_the_old_function_is_still_hel
     assert held is not model.train_function
 
 
-def test_quantized_weights_are_refused():
+def test_float8_layers_are_refused():
     model = mlp()
-    model.layers[0].quantize("int8")
-    with pytest.raises(ValueError, match=r"Quantized.*hidden"):
+    model.layers[0].quantize("float8")
+    with pytest.raises(ValueError, match=r"only int8 and int4.*hidden"):
         kerasmp.convert(model, "mixed_float16")
 
 

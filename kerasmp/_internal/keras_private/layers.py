@@ -96,7 +96,10 @@ def casts_inputs(layer: keras.Layer) -> bool:
 
 
 def policy_attribute(layer: keras.Layer) -> Any:
-    return layer._dtype_policy
+    """A map of policies is left to the layers that hand it on to their children."""
+    policy = layer._dtype_policy
+    is_map = isinstance(policy, keras.dtype_policies.DTypePolicyMap)
+    return policy[layer.path] if is_map and layer.path and not layer._layers else policy
 
 
 def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
@@ -106,7 +109,7 @@ def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
 
 def computing_in_float32(pure: keras.DTypePolicy) -> keras.DTypePolicy:
     """A policy that widens the 16-bit weights at each use, and is saved as `pure` itself."""
-    policy = keras.DTypePolicy(pure.name)
+    policy = copy.copy(pure)
     policy._compute_dtype = "float32"
     return policy
 

@@ -100,15 +100,22 @@ class Training(abc.ABC):
 
     @abc.abstractmethod
     def with_backward(
-        self, forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+        self,
+        forward: Pure,
+        backward: Backward,
+        tensors: Tensors,
+        constants: Tensors,
+        keeps_tensors: bool = True,
     ) -> Results:
-        """Calls `forward`, and keeps only its arguments, for `backward`."""
+        """Calls `forward`, and keeps only its arguments, for `backward`. Unless it `keeps_tensors`,
+        that gets an empty list in their place."""
 
     @abc.abstractmethod
     def vjp(
-        self, function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors
-    ) -> Tensors:
-        """The gradients of `tensors`, from those of the function's results. One may be None."""
+        self, function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors
+    ) -> Results:
+        """The gradients of `tensors`, from those of the function's first list; one may be None.
+        And its second list."""
 
     def scan(self, body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
         """Calls `body(carry, number)` for one number after the other. It returns the next carry and

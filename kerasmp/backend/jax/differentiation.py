@@ -8,7 +8,6 @@ from jax import numpy as jnp
 
 from kerasmp._internal import formats
 from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
-from kerasmp.backend.jax import devices
 
 
 def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
@@ -29,7 +28,7 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
         return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
     def backward(floats: Tensors, others: Tensors, grads: Tensors) -> Tensors:
-        return vjp(lambda given: forward(given, others)[0], floats, grads)
+        return vjp(lambda given: (forward(given, others)[0], []), floats, grads)[0]
 
     pairs = list(zip(arguments, gets_gradient, strict=True))
     return with_backward(
@@ -38,29 +37,40 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
 
 
 def with_backward(
-    forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+    forward: Pure,
+    backward: Backward,
+    tensors: Tensors,
+    constants: Tensors,
+    keeps_tensors: bool = True,
 ) -> Results:
     def when_its_turn_comes(kept: Any, grads: Any) -> tuple[Tensors, None]:
         # Without the barrier, XLA would keep what both passes compute from the first one on.
         kept, upstream = jax.lax.optimization_barrier((kept, grads[0]))
-        if upstream and devices.current_device().platform == "cpu":
-            # There the barrier is gone when the ops are ordered, and only data makes one wait.
-            first = upstream[0].ravel()[:1].sum()
-            always = (first == first) | (first != first)
-            kept = jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), kept)
+        if upstream:
+            kept = jax.lax.platform_dependent(kept, upstream[0], cpu=_after, default=lambda x, _: x)
         return backward(kept[0], kept[1], upstream), None
 
     function = jax.custom_vjp(lambda tensors, constants: forward(tensors, constants))
-    function.defvjp(lambda *both: (forward(*both), both), when_its_turn_comes)
+    function.defvjp(
+        lambda t, c: (forward(t, c), (t if keeps_tensors else [], c)), when_its_turn_comes
+    )
     return function(tensors, constants)
 
 
-def vjp(function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors) -> Tensors:
-    return jax.vjp(function, tensors)[1](grads)[0]
+def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors) -> Results:
+    _, pull_back, extras = jax.vjp(function, tensors, has_aux=True)
+    return pull_back(grads)[0], extras
 
 
 def scan(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
     return jax.lax.scan(body, carry, jnp.arange(count))
+
+
+def _after(tensors: Any, earlier: Any) -> Any:
+    """On a CPU the barrier is gone when the ops are ordered, and only data makes one wait."""
+    first = earlier.ravel()[:1].sum()
+    always = (first == first) | (first != first)
+    return jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), tensors)
 
 
 def _is_traced_float(value: Any) -> bool:

@@ -58,28 +58,35 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
             (h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in first.written.values()
         ]
         own = tensors[:count]
-        found = vjp(lambda _: function(own, constants)[0], [*own, *others], grads)
+        found, _ = vjp(lambda _: function(own, constants), [*own, *others], grads)
         for handle, value in kept:
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
         return found
 
     sources = [*tensors, *first.closed_over, *(variable.handle for variable in variables)]
-    return _recorded(results, backward, sources, constants), extras
+    return private.recorded_as(
+        results, sources, _in_turn(results, backward, sources, constants)
+    ), extras
 
 
 def with_backward(
-    forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+    forward: Pure,
+    backward: Backward,
+    tensors: Tensors,
+    constants: Tensors,
+    keeps_tensors: bool = True,
 ) -> Results:
     with private.unrecorded():
         results, extras = forward(tensors, constants)
-    return _recorded(results, backward, tensors, constants), extras
+    later = _in_turn(results, backward, tensors if keeps_tensors else [], constants)
+    return private.recorded_as(results, tensors, later), extras
 
 
-def vjp(function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors) -> Tensors:
+def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors) -> Results:
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(tensors)
-        results = function(tensors)
-    return tape.gradient(results, tensors, grads)
+        results, extras = function(tensors)
+    return tape.gradient(results, tensors, grads), extras
 
 
 def scan_in_graph(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
@@ -100,9 +107,7 @@ def scan_in_graph(body: Callable[[Tensors, Any], Results], carry: Tensors, count
     return carry, [stack.stack() for stack in stacks]
 
 
-def _recorded(
-    results: Tensors, backward: Backward, tensors: Tensors, constants: Tensors
-) -> Tensors:
+def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: Tensors) -> Any:
     first_pass = [] if tf.executing_eagerly() else results  # A loss's gradient may not wait for it.
 
     def when_its_turn_comes(*grads: Any) -> Tensors:
@@ -125,4 +130,4 @@ def _recorded(
             own, others = ([new.get(id(t), t) for t in group] for group in (tensors, constants))
             return backward(own, others, dense)
 
-    return private.recorded_as(results, tensors, when_its_turn_comes)
+    return when_its_turn_comes

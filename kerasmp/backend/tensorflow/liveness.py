@@ -18,8 +18,8 @@ _IN_PLACE = {
 
 
 def peak_bytes(graph: Any) -> int:
-    """Without its variables and its inputs. TensorFlow may run an op as soon as its inputs are there,
-    or as late as the Python code made it, so this is the larger peak of those two orders."""
+    """Without its variables and its inputs. TensorFlow may run an op as soon as its inputs are
+    there, or as late as the code made it, so this is the larger peak of those two orders."""
     ops, depths = _needed(graph), dict[tf.Operation, int]()
     for op in ops:
         sources = [*(tensor.op for tensor in op.inputs), *op.control_inputs]

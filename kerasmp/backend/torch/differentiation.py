@@ -75,18 +75,29 @@ def recomputed(
 
 class _WithBackward(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, forward: Any, backward: Any, *tensors: Any) -> tuple[Any, ...]:
-        context.save_for_backward(*tensors)
+    def forward(
+        context: Any, forward: Any, backward: Any, keeps: bool, *tensors: Any
+    ) -> tuple[Any, ...]:
+        context.save_for_backward(*tensors if keeps else ())
         context.backward_function = backward
         return tuple(forward(list(tensors)))
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> tuple[Any, ...]:
-        return None, None, *context.backward_function(list(context.saved_tensors), list(grads))
+        return (
+            None,
+            None,
+            None,
+            *context.backward_function(list(context.saved_tensors), list(grads)),
+        )
 
 
 def with_backward(
-    forward: Pure, backward: Backward, tensors: Tensors, constants: Tensors
+    forward: Pure,
+    backward: Backward,
+    tensors: Tensors,
+    constants: Tensors,
+    keeps_tensors: bool = True,
 ) -> Results:
     extras: Tensors = []
 
@@ -94,11 +105,16 @@ def with_backward(
         results, extras[:] = forward(tensors, constants)
         return results
 
-    results = _WithBackward.apply(run, lambda t, grads: backward(t, constants, grads), *tensors)
+    results = _WithBackward.apply(
+        run, lambda t, grads: backward(t, constants, grads), keeps_tensors, *tensors
+    )
     return list(results), extras
 
 
-def vjp(function: Callable[[Tensors], Tensors], tensors: Tensors, grads: Tensors) -> Tensors:
+def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors) -> Results:
     with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        return list(torch.autograd.grad(function(leaves), leaves, grads, allow_unused=True))
+        results, extras = function(
+            leaves := [tensor.detach().requires_grad_() for tensor in tensors]
+        )
+        found = torch.autograd.grad(results, leaves, grads, allow_unused=True)
+    return list(found), [extra.detach() for extra in extras]

@@ -60,7 +60,7 @@ def screen_first_step(
     batch, found = _pieces(model, batch)[0], None
     # float32's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths.of(model)))
-    is_lean = has_narrow and not _is_small(model, batch)
+    is_lean = (has_narrow or _is_quantized(model)) and not _is_small(model, batch)
     with _runner(model, batch, gradients=not is_lean, screens=True) as runner:
         case = _training_case(runner, batch)
         reference = runner.run_unwatched(case, runner.float32, None if is_lean else unit_scale)
@@ -206,6 +206,10 @@ def _training_case(runner: Runner, batch: Batch) -> Case:
         has_step=bool(runner.sandbox.model.trainable_weights),
         needs_step=False,
     )
+
+
+def _is_quantized(model: keras.Model) -> bool:
+    return any(layer.quantization_mode for layer in layer_paths.of(model).values())
 
 
 def _is_small(model: keras.Model, batch: Batch) -> bool:

@@ -78,10 +78,13 @@ class Job(NamedTuple):
     saving: Callable[[Any], Any]
     growth: float
     time: float
+    timed: int = 8  # The batch whose step is timed.
 
 
 _JOBS = {
-    "16 transformer blocks": Job(lambda: _language_model(16, 64), (4, 16), recompute, 0.20, 1.45),
+    "16 transformer blocks": Job(
+        lambda: _language_model(16, 64), (4, 16), recompute, 0.20, 1.45, 16
+    ),
     "ResNet50": Job(_resnet, (8, 24), recompute, 0.45, 1.45),
     "32,000 classes": Job(lambda: _language_model(0, _CLASSES), (8, 24), chunk_loss, 1.0, 1.35),
 }
@@ -96,14 +99,14 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
     job, ours = _JOBS[name], _JOBS[name].saving.__name__
     sizes = (1, 2) if shrink > 1 else job.sizes
     ways = ["plain", ours, *[_PEER] * ("blocks" in name and framework.has_checkpoint)]
-    contenders = {}
+    contenders, timed = {}, min(sizes[1], job.timed)
     for way in ways:
-        model, batch = _compiled(name, way, sizes[0])
+        model, batch = _compiled(name, way, timed)
         seconds = functools.partial(
             stopwatch.seconds_a_step, model, [batches.as_batch(batch).data], 1
         )
         contenders[way] = Contender(lambda s=seconds: statistics.median(s()), times_itself=True)  # type: ignore[misc]
-    result = race(f"{ours}: {name}, float32, batch {sizes[0]}", contenders, min(rounds, 5))
+    result = race(f"{ours}: {name}, float32, batch {timed}", contenders, min(rounds, 5))
     result.compare(ours, "plain", job.time)
     result.compare(ours, _PEER)
     runs = {way: [in_fresh_process(__name__, name, way, size) for size in sizes] for way in ways}

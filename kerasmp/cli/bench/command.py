@@ -20,7 +20,17 @@ from absl import flags
 from kerasmp._internal import cpu, tables, validation
 from kerasmp._version import __version__
 from kerasmp.backend import devices
-from kerasmp.cli.bench import activations, backup, guard, logger, memory, peers, steps, training
+from kerasmp.cli.bench import (
+    activations,
+    backup,
+    guard,
+    logger,
+    lora,
+    memory,
+    peers,
+    steps,
+    training,
+)
 from kerasmp.cli.bench.timing import Disagreement, Result
 from kerasmp.policy import Policy
 
@@ -39,6 +49,8 @@ _SUITES = {
     "growth": steps.growth,
     "8bit": memory.eight_bits,
     "activations": activations.savings,
+    "lora": lora.beside_peft,
+    "loading": lora.loading,
     "memory": memory.peaks,
 }
 

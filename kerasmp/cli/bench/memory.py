@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -74,9 +75,10 @@ def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     return [result]
 
 
-def in_fresh_process(module: str, *arguments: object) -> dict[str, Any]:
+def in_fresh_process(module: str | Path, *arguments: object) -> dict[str, Any]:
     """Runs one of the benchmark's programs, and returns the JSON that it prints."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+    program = ["-m", module] if isinstance(module, str) else [str(module)]
+    command = [sys.executable, *program, *map(str, arguments)]
     print(f"  running {' '.join(command[2:])}", file=sys.stderr, flush=True)
     environment = os.environ | _ENVIRONMENT | {"KERAS_BACKEND": keras.backend.backend()}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

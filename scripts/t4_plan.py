@@ -1,0 +1,147 @@
+"""Prints the memory that XLA plans for whole fine-tuning steps on a Tesla T4. It needs no GPU.
+
+docs/performance.md says how to make its environment. Arguments: parts of the jobs' names, or none
+for all. Each job takes a minute or two.
+"""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+os.environ.update(KERAS_BACKEND="jax", KERASMP_ACCELERATOR_FORM="1", JAX_PLATFORMS="cpu")
+os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+
+import jax
+import keras
+import numpy as np
+from jax.experimental import topologies
+from keras_hub import models
+
+import kerasmp
+
+T4 = {
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 1024,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 2**16,
+    "shared_memory_per_core": 2**16,
+    "core_count": 40,
+    "fpus_per_core": 64,
+    "clock_rate_ghz": 1.59,
+    "l2_cache_size": 2**22,
+    "memory_bandwidth": 320_064_000_000,
+    "device_memory_size": 15_835_660_288,
+    "cuda_compute_capability": "{ major: 7 minor: 5 }",
+}
+
+
+def llama(
+    layers: int, heads: int, width: int, inner: int, *, tied: bool, dtype: Any = "float16"
+) -> Any:
+    backbone = models.Llama3Backbone(
+        128_256, layers, heads, width, inner, 8, tie_word_embeddings=tied, dtype=dtype
+    )
+    return models.Llama3CausalLM(backbone)
+
+
+def gemma() -> Any:
+    options = {"use_post_ffw_norm": True, "use_post_attention_norm": True, "dtype": "float16"}
+    caps = {"attention_logit_soft_cap": 50, "final_logit_soft_cap": 30}
+    backbone = models.GemmaBackbone(256_000, 26, 8, 4, 2304, 18_432, 256, **options, **caps)
+    return models.GemmaCausalLM(backbone)
+
+
+def in_int4() -> Any:
+    """As in a quantized preset's config."""
+    policies = keras.dtype_policies.DTypePolicyMap("float16")
+    policies[".*(embedding|query|key|value|attention_output|dense)"] = "int4/128_from_mixed_float16"
+    return policies
+
+
+class Job(NamedTuple):
+    build: Callable[[], Any]
+    shape: tuple[int, int]
+    has_lora: bool = True
+
+
+JOBS = {
+    "Llama 3.2 1B, every weight": Job(
+        lambda: llama(16, 32, 2048, 8192, tied=True), (1, 2048), False
+    ),
+    "Gemma 2 2B": Job(gemma, (4, 1024)),
+    "Llama 3.2 3B": Job(lambda: llama(28, 24, 3072, 8192, tied=True), (1, 2048)),
+    "Llama 3.1 8B in int4": Job(
+        lambda: llama(32, 32, 4096, 14_336, tied=False, dtype=in_int4()), (1, 2048)
+    ),
+}
+
+
+def give_large_variables_no_memory() -> None:
+    own = keras.Variable._initialize_with_initializer
+
+    def initialize(variable: keras.Variable, initializer: Any) -> None:
+        if math.prod(variable.shape) < 10**6:
+            own(variable, initializer)
+        else:
+            zero = np.zeros((), variable.dtype)
+            vars(variable).update(_layout=None, _value=np.broadcast_to(zero, variable.shape))
+
+    keras.Variable._initialize_with_initializer = initialize
+
+
+def prepared(job: Job) -> keras.Model:
+    model = job.build()
+    if job.has_lora:
+        model.backbone.enable_lora(8)
+        optimizer = kerasmp.wrap(keras.optimizers.AdamW(1e-4), policy="float16")
+    else:
+        inner = kerasmp.CompactAdam(1e-5, bits=8, weight_decay=0.004)
+        optimizer = kerasmp.wrap(inner, policy="float16", master_weights=False)
+    model.compile(optimizer)
+    return kerasmp.chunk_loss(kerasmp.recompute(model))
+
+
+def planned_bytes(model: keras.Model, shape: tuple[int, int]) -> tuple[int, int]:
+    """The weights, and the peak: arguments, scratch, and results that reuse no argument."""
+    jax.devices()
+    fields = " ".join(f"{name}: {value}" for name, value in T4.items())
+    cudnn = "dnn_version_info { major: 9 minor: 8 }"
+    config = f'platform_name: "CUDA" gpu_device_info {{ {fields} }} {cudnn}'
+    (device,) = topologies.get_topology_desc(
+        "t4", "cuda", target_config=config, topology="1x1x1"
+    ).devices
+    tokens = np.ones(shape, "int32")
+    batch = {"token_ids": tokens, "padding_mask": tokens > 0}, tokens, tokens > 0
+    model._symbolic_build(data_batch=batch)
+    weights = model.trainable_variables, model.non_trainable_variables
+    state = *weights, model.optimizer.variables, model.metrics_variables
+    place = jax.sharding.SingleDeviceSharding(device)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), (state, batch)
+    )
+    step = jax.jit(model.train_step, donate_argnums=0).lower(*shapes)
+    plan = step.compile(
+        {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    ).memory_analysis()
+    results = plan.output_size_in_bytes - plan.alias_size_in_bytes
+    held = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
+    return held, plan.argument_size_in_bytes + plan.temp_size_in_bytes + results
+
+
+if __name__ == "__main__":
+    give_large_variables_no_memory()
+    for name, job in JOBS.items():
+        if any(part in name for part in sys.argv[1:] or [""]):
+            weights, peak = planned_bytes(prepared(job), job.shape)
+            print(
+                f"{name}, {job.shape}: weights {weights / 1e9:.1f} GB, peak {peak / 1e9:.2f} GB",
+                flush=True,
+            )
