@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasmp._internal.keras_private.layers import own_weights
 from kerasmp._internal.keras_private.saving import entry_beside
@@ -42,6 +43,9 @@ def _save(layer: keras.Layer, store: Any) -> None:
     if id(store) in _WHOLE_MODELS and (entry := entry_beside(store, _NAME)) is not None:
         for number, weight in enumerate(own_weights(layer)):
             entry[f"{number}.{weight.name}"] = backend.read(weight)
+        entry["alpha"] = np.float64(
+            layer.lora_alpha
+        )  # Before 3.16, Keras loads a layer without it.
 
 
 def _load(layer: keras.Layer, store: Any) -> None:
@@ -50,9 +54,12 @@ def _load(layer: keras.Layer, store: Any) -> None:
         return
     weights = {f"{number}.{w.name}": w for number, w in enumerate(own_weights(layer))}
     saved = {key: entry[key] for key in list(entry.keys())}
+    alpha = saved.pop("alpha", None)
     # With another rank, the layer goes on from the sum.
     if {k: tuple(v.shape) for k, v in saved.items()} == {
         k: tuple(w.shape) for k, w in weights.items()
     }:
         for key, weight in weights.items():
             weight.assign(saved[key].astype(weight.dtype))
+        if (value := float(np.asarray(alpha))) != layer.lora_alpha:
+            layer.lora_alpha = value

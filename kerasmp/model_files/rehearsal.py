@@ -14,6 +14,7 @@ import keras
 from kerasmp._internal import reachable
 from kerasmp._internal.patching import patched
 from kerasmp.conversion import model_optimizers
+from kerasmp.tracing import layer_paths
 
 
 @contextlib.contextmanager
@@ -21,8 +22,9 @@ def rehearsing(model: keras.Model) -> Iterator[None]:
     """Inside, loading only compares shapes, for which it need not read the values."""
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real load will give them.
-        own = functools.partial(type(model).load_own_variables, model)
-        stack.enter_context(patched(model, load_own_variables=own))
+        for layer in layer_paths.of(model).values():  # Without kerasmp's own entries.
+            own = functools.partial(type(layer).load_own_variables, layer)
+            stack.enter_context(patched(layer, load_own_variables=own))
         for optimizer in model_optimizers.all_optimizers(model).values():
             stack.enter_context(patched(optimizer, load_own_variables=lambda _: None))
         for value in reachable.objects(model):

@@ -175,7 +175,18 @@ def _slices(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int]
     lengths = [array.shape[0] for array in keras.tree.flatten(arrays) if array is not None]
     if len(set(lengths)) != 1:
         raise ValueError(f"All arrays must have the same number of samples. Received: {lengths}.")
-    return array_batches(batch_size=batch_size, **arrays) if lengths[0] else ((), 0)
+    if lengths[0] and not any(map(_is_text, keras.tree.flatten(arrays))):
+        return array_batches(batch_size=batch_size, **arrays)
+
+    def rows(start: int) -> Any:  # Keras's adapter takes no text.
+        cut = lambda array: None if array is None else array[start : start + batch_size]  # noqa: E731
+        return keras.utils.pack_x_y_sample_weight(**keras.tree.map_structure(cut, arrays))
+
+    return map(rows, starts := range(0, lengths[0], batch_size)), len(starts)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
 
 
 def _arrays(name: str, value: Any) -> Any:
@@ -191,13 +202,12 @@ def _arrays(name: str, value: Any) -> Any:
     if not len(array.shape):
         expected = "an array of samples, a list or dict of arrays, a dataset or a generator"
         raise validation.invalid(name, value, expected)
-    is_text = isinstance(array, np.ndarray) and array.dtype.kind in "SU"
-    return array.astype(object) if is_text else array  # Keras's adapter knows no other kind.
+    return array
 
 
 def _text_as_list(value: Any) -> Any:
     """Some of KerasHub's tokenizers refuse an array of strings."""
-    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OU" else value
+    return value.tolist() if _is_text(value) else value
 
 
 def _has_inputs(model: keras.Layer, x: Any) -> bool:

@@ -112,7 +112,7 @@ def test_an_epoch_whose_last_batch_was_saved_still_has_its_logs(tmp_path):
     assert script() == script()
 
 
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_whole_job_that_is_cut_off_around_its_cure_ends_with_the_same_bits(tmp_path):
     # The batches that overflow from step 11 on wait for the guard's next look.
     resumed = cut_off(lambda watch: whole_job(tmp_path, watch, epochs=3), 16, 8)
@@ -132,6 +132,7 @@ def test_a_process_that_is_killed_at_20_random_moments_ends_with_the_same_bits(t
     assert_same(resumed.values(), whole.values())
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize("save_freq", [4, "epoch"])
 def test_other_callbacks_go_on_counting_wherever_they_stand(save_freq, tmp_path):
     losses = [3.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0]
@@ -173,6 +174,7 @@ def test_a_run_that_a_callback_stopped_in_an_epoch_goes_on_there(tmp_path):
     assert_same(state, whole[1])
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_run_that_has_stopped_early_does_not_train_again(tmp_path):
     def script():
         backup = kerasmp.BackupAndRestore(tmp_path, 100, delete_checkpoint=False)
@@ -184,6 +186,7 @@ def test_a_run_that_has_stopped_early_does_not_train_again(tmp_path):
     assert_same(again[1], first[1])
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_an_unseeded_script_gets_the_order_that_it_had(tmp_path):
     class Noting(Rows):
         def on_epoch_begin(self):
@@ -202,6 +205,7 @@ def test_an_unseeded_script_gets_the_order_that_it_had(tmp_path):
     assert len(set(map(tuple, first[-3:]))) == 3
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize("save_freq", [1, "epoch"])
 def test_an_order_that_cannot_be_repeated_is_said(save_freq, tmp_path):
     def script(watch):
@@ -262,6 +266,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_lora_backup_has_only_what_trains_and_is_refused_by_any_other_run(tmp_path):
     backed_up(tmp_path, model := tuned())
     files = contents(tmp_path)
@@ -283,6 +288,7 @@ def test_a_lora_backup_has_only_what_trains_and_is_refused_by_any_other_run(tmp_
         assert (int(other.optimizer.scaler.steps), contents(tmp_path)) == (0, files)
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_no_damage_goes_unnoticed_and_a_damaged_backup_is_left_alone(tmp_path):
     backed_up(tmp_path, model := small())
     good, before = (path := tmp_path / "latest.backup").read_bytes(), state_of(model)
@@ -301,6 +307,7 @@ def test_no_damage_goes_unnoticed_and_a_damaged_backup_is_left_alone(tmp_path):
     assert refused > 30
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_with_two_backups_the_one_before_stands_in_for_a_damaged_or_missing_one(tmp_path):
     whole = backed_up(tmp_path / "whole", epochs=3)["loss"]
     backed_up(folder := tmp_path / "b", epochs=2, double_checkpoint=True)
@@ -313,6 +320,7 @@ def test_with_two_backups_the_one_before_stands_in_for_a_damaged_or_missing_one(
     assert backed_up(folder, epochs=3, double_checkpoint=True)["loss"] == whole[1:]
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize("trouble", ["No space left", "kernel has NaN"])
 def test_a_full_disk_or_a_spoilt_weight_leaves_the_last_good_backup(trouble, tmp_path, monkeypatch):
     def spoil(epoch, logs):
@@ -333,6 +341,7 @@ def test_a_full_disk_or_a_spoilt_weight_leaves_the_last_good_backup(trouble, tmp
     assert fit(small(), X, Y, backup, epochs=2)["loss"] == fit(small(), X, Y, epochs=2)["loss"][1:]
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_end_deletes_only_the_backup_and_the_next_fit_starts_at_its_own_epoch(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     backed_up(tmp_path)

@@ -106,3 +106,16 @@ def test_a_sparse_input():
     kerasmp.convert(model, "mixed_float16", keep_float32=report.keep_float32)
     assert [layer.compute_dtype for layer in model.layers[-2:]] == ["float16", "float32"]
     assert np.isfinite(model.predict(x.tocsr(), verbose=0)).all()
+
+
+def test_text_reaches_a_models_preprocessor_in_batches():
+    class Counting(keras.Sequential):
+        preprocessor = True
+
+        def preprocess_samples(self, x, y=None, sample_weight=None):
+            seen.append(x)
+            return np.array([[len(text)] for text in x], "float32"), y
+
+    seen, model = [], Counting([keras.Input((1,)), keras.layers.Dense(1)])
+    assert kerasmp.diagnose(model, ["a", "bb", "ccc"], [1.0, 2.0, 3.0], loss="mse", batch_size=2).ok
+    assert seen == [["a", "bb"], ["ccc"]]

@@ -8,7 +8,7 @@ import pytest
 from keras import layers, losses, metrics, ops
 
 import kerasmp
-from tests.helpers import MODES, assert_close, assert_same
+from tests.helpers import BACKEND, MODES, assert_close, assert_same
 from tests.memory import models
 from tests.memory.models import (
     LENGTH,
@@ -52,7 +52,7 @@ def frozen():
     return ending_in(layers.Dense(VOCABULARY, trainable=False), lambda x: ops.tanh(x / 3) * 3)
 
 
-@pytest.mark.parametrize("mode", MODES[:3], ids=str)
+@pytest.mark.parametrize("mode", MODES[:3] if BACKEND == "tensorflow" else [{}], ids=str)
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "float16"])
 @pytest.mark.parametrize("build", [models.subclassed, tied, einsum, frozen])
 def test_any_such_end_trains_as_before(build, policy, mode):
@@ -89,7 +89,15 @@ def margin(y_true, y_pred):
     "weights", [None, WEIGHTS, WEIGHTS[:, :1]], ids=["none", "rows", "samples"]
 )
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight"])
-@pytest.mark.parametrize("kind", ["ignore_class", "smoothing", "softmax", "own"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ignore_class",
+        "smoothing",
+        "softmax",
+        pytest.param("own", marks=pytest.mark.slow_on("tensorflow", "jax")),
+    ],
+)
 def test_each_option_of_the_loss_and_each_kind_of_metric_gives_what_it_gave(
     kind, reduction, weights
 ):

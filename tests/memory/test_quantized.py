@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import kerasmp
 from tests.helpers import assert_close, assert_same, fit, gradients_of, numpy, tensor, values
-from tests.memory.models import NEXT, TOKENS, VOCABULARY, from_logits
+from tests.memory.models import NEXT, TOKENS, VOCABULARY, assert_same_training, from_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantize", "ignore:The use of `x.T`")
 WIDTH = 160  # More than one group of int4's.
@@ -103,6 +103,7 @@ def test_a_product_below_the_kernels_last_bit_is_not_rounded_away():
 
 
 @needs_tying
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_a_quantized_model_is_an_ordinary_one(mode, tmp_path):
     def build(policy):
@@ -123,6 +124,19 @@ def test_a_quantized_model_is_an_ordinary_one(mode, tmp_path):
     assert_same(again.weights, model.weights)
 
 
+@needs_tying
+def test_a_quantized_model_trains_as_well_recomputed_and_in_chunks():
+    def build():
+        (model := language_model()).quantize("int4")
+        for layer in model.layers:
+            layer.trainable = False
+        model.get_layer("dense").trainable = True
+        model.get_layer("dense").enable_lora(2, b_initializer="ones")
+        return model
+
+    assert_same_training(build, kerasmp.recompute, lambda model: kerasmp.chunk_loss(model, 16))
+
+
 def test_a_large_quantized_head_keeps_its_16_bit_product():
     with kerasmp.Policy("mixed_bfloat16").scope():
         model = keras.Sequential([keras.Input((1024,)), head := layers.Dense(1024)])
@@ -131,6 +145,7 @@ def test_a_large_quantized_head_keeps_its_16_bit_product():
     assert (head.compute_dtype, numpy(model(np.ones((1, 1024)))).dtype) == ("bfloat16", "float32")
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_guard_cures_a_quantized_layer(capsys):
     stack = [
         layers.Dense(4, kernel_initializer=keras.initializers.Identity(1e3)),

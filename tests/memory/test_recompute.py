@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import kerasmp
 from kerasmp import recompute
-from tests.helpers import BACKEND, MODES, assert_close, assert_same, fit, regression
+from tests.helpers import BACKEND, assert_close, assert_same, fit, regression
 from tests.memory import models
 from tests.memory.models import NEXT, TOKENS, Block, assert_same_training
 
@@ -18,9 +18,13 @@ def marked(model):
     return [line.path for line in kerasmp.summary(model).lines if "recomputed" in line.note]
 
 
-@pytest.mark.parametrize("mode", MODES[:3], ids=str)
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "bfloat16"])
-@pytest.mark.parametrize("build", [models.functional, models.subclassed, models.flat])
+@pytest.mark.parametrize(
+    "mode",
+    [{}, {"run_eagerly": True}, {"jit_compile": True}] if BACKEND == "tensorflow" else [{}],
+    ids=str,
+)
+@pytest.mark.parametrize("policy", ["mixed_float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("build", [models.functional, models.flat, models.subclassed])
 def test_weights_statistics_seeds_and_losses_are_those_of_a_plain_run(build, policy, mode):
     tolerance = {"float32": 2e-5, "mixed_float16": 5e-3, "bfloat16": 5e-2}[policy]
     model = assert_same_training(build, recompute, policy=policy, tolerance=tolerance, **mode)
@@ -44,6 +48,7 @@ def test_a_block_runs_twice_in_training_once_in_inference_and_once_after_the_und
     assert calls(lambda: model.train_on_batch(TOKENS, NEXT)) == 1
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_it_goes_with_lora_and_accumulation_and_with_a_block_inside_a_block():
     def build():
         model = models.subclassed()
@@ -149,7 +154,7 @@ def test_the_repeated_blocks_are_found_inside_stages_and_a_backbone():
     ]
 
 
-@pytest.mark.filterwarnings("ignore:This CPU")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_plan_outlasts_a_cure_a_diagnosis_and_a_file(tmp_path):
     model = models.functional()
     model.compile(kerasmp.wrap("sgd", loss_scale=0.5), models.from_logits(), metrics=["accuracy"])

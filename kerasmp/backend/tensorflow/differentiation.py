@@ -83,10 +83,11 @@ def with_backward(
 
 
 def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors) -> Results:
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(tensors)
-        results, extras = function(tensors)
-    return tape.gradient(results, tensors, grads), extras
+    with private.recording():
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(tensors)
+            results, extras = function(tensors)
+        return tape.gradient(results, tensors, grads), extras
 
 
 def scan_in_graph(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.distribute import values as distributed
@@ -199,6 +200,18 @@ def unrecorded() -> Iterator[list[tf.Variable]]:
     variables += map(local, watcher.watched_variables())
     for variable in variables:
         tape.variable_accessed(variable)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Inside, tapes record, even within `unrecorded`."""
+    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if was_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 def recorded_as(results: list[Any], sources: list[Any], backward: Callable[..., Any]) -> list[Any]:
