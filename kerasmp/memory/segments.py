@@ -1,9 +1,10 @@
 """Recomputes a flat graph, such as a ResNet's, in segments of its nodes.
 
-The backward pass then holds the tensors that cross from one segment to another, and the inside of
-one segment. The cuts are chosen to make that sum small.
+The backward pass then holds the inside of one segment, and the tensors that cross the cuts before
+it. The cuts are chosen to make the largest such sum small.
 """
 
+import bisect
 import functools
 import itertools
 import math
@@ -86,17 +87,18 @@ def _cuts(nodes: list[Node], last_use: dict[int, int]) -> list[int]:
         parts = max(len(with_descendants([node.operation])), 1)
         inside.append(inside[-1] + sum(sizes.values()) * parts)
 
-    def cheapest(room: float) -> tuple[float, list[int]]:
-        """The cuts that keep the least, if no segment of several nodes is larger than `room`."""
+    def within(budget: float) -> list[int] | None:
+        """The cuts that keep the least, of those under which no segment needs more than that."""
         best: list[tuple[float, list[int]]] = [(0, [0])]
         for stop in range(1, len(nodes) + 1):
-            earlier = range(stop - 2, -1, -1)
-            starts = itertools.takewhile(lambda s: inside[stop] - inside[s] <= room, earlier)  # noqa: B023
-            kept, cuts = best[min((*starts, stop - 1), key=lambda start: best[start][0])]
+            # While a segment's backward pass runs, its tensors have gradients too.
+            sizes = ((start, 2 * (inside[stop] - inside[start])) for start in reversed(range(stop)))
+            near = itertools.takewhile(lambda pair: pair[1] <= budget, sizes)
+            fitting = (best[start] for start, size in near if best[start][0] + size <= budget)
+            kept, cuts = min(fitting, default=(math.inf, []))
             best.append((kept + crossing[stop], [*cuts, stop]))
-        kept, cuts = best[-1]
-        # While a segment's backward pass runs, its tensors have gradients too.
-        return kept + 2 * max(inside[b] - inside[a] for a, b in itertools.pairwise(cuts)), cuts
+        return best[-1][1] if best[-1][0] < math.inf else None
 
-    counts = {round(1.3**power) for power in range(2, 20)}
-    return min(cheapest(inside[-1] / count) for count in counts)[1] if nodes else [0, 0]
+    budgets = [2 * inside[-1] * 0.95**power for power in reversed(range(128))]
+    least = bisect.bisect(budgets, False, key=lambda budget: within(budget) is not None)
+    return (nodes and within(budgets[least])) or [0, 0]

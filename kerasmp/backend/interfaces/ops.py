@@ -166,6 +166,10 @@ class Ops(abc.ABC):
         """The same for an accelerator, where the host waits for the condition."""
         return self.branch(condition, function, otherwise)
 
+    def after_writes(self, tensor: Tensor, variables: Sequence[Variable]) -> Tensor:
+        """The same values. A compiler will not use them before it has the variables' new ones."""
+        return tensor
+
     def fuses_sparse(self) -> bool:
         """Whether `fused_update` takes a sparse gradient here, for a weight of any size."""
         return False

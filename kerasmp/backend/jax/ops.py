@@ -96,6 +96,16 @@ class JaxOps(Ops):
         mapping.update(zip(list(mapping), values, strict=True))
         return result
 
+    def after_writes(self, tensor: Tensor, variables: Sequence[Variable]) -> Tensor:
+        if as_on_a_cpu(current_device().platform == "cpu") or not isinstance(
+            tensor, jax.core.Tracer
+        ):
+            return tensor
+        tensor, values = jax.lax.optimization_barrier((tensor, list(map(self.read, variables))))
+        for variable, value in zip(variables, values, strict=True):  # Or XLA would drop them.
+            self.write(variable, value)
+        return tensor
+
     def sweep(self, work: Sweep) -> Tensor:
         on_cpu = as_on_a_cpu(current_device().platform == "cpu")
         # To cut a slice, XLA would gather an array that is sharded over several devices.

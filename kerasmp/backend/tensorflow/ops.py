@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kerasmp._internal.keras_private.variables import replace_storage, storage_of
 from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
-from kerasmp.backend.slicing import Sweep
+from kerasmp.backend.slicing import Sweep, as_on_a_cpu
 from kerasmp.backend.tensorflow import kernels, private, programs, sweep
 
 
@@ -131,6 +131,16 @@ class TensorFlowOps(Ops):
         # or never has no such arm.
         body = lambda *_: (tf.constant(False), function())  # noqa: E731
         return tf.while_loop(lambda is_due, _: is_due, body, (condition, otherwise))[1]
+
+    def after_writes(self, tensor: Tensor, variables: Sequence[Variable]) -> Tensor:
+        if not (variables and private.inside_xla()) or as_on_a_cpu(
+            programs.is_on_cpu(private.local(variables[0]))
+        ):
+            return tensor
+        tensor, *values = private.after_barrier([tensor, *map(self.read, variables)])
+        for variable, value in zip(variables, values, strict=True):  # Or XLA would drop them.
+            self.write(variable, value)
+        return tensor
 
     def fuses_sparse(self) -> bool:
         return private.inside_xla()  # Elsewhere each op would make a copy of the table.

@@ -16,6 +16,9 @@ from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.backend.slicing import Slice, Sweep
 from kerasmp.step import gradients, master_weights, rounding
 
+# The size from which a rule waits for the last one, so that their temporaries do not add up.
+_IN_TURN_FROM = 2**20
+
 
 class Piece(NamedTuple):
     """What a rule is given of one slice."""
@@ -54,6 +57,8 @@ class SlicedUpdate:
     decay: Tensor | None = None  # The share of the weight that is taken off first.
     only_if: Gate = None
     jit_compile: bool | str = "auto"
+    # Shared by a step's updates: the variables that the last large one has written.
+    written: list[Variable] = dataclasses.field(default_factory=list)
 
     def total(self, rule: Pass, shape: tuple[int, ...] = ()) -> Tensor:
         """Sums a pass's results, which have that shape. The weight stays as it is."""
@@ -67,10 +72,14 @@ class SlicedUpdate:
     def _sweep(self, function: Any, rule: Pass, weights: list[Variable], total: Any) -> Tensor:
         shape = tuple(self.weight.shape)
         shared = self.seed, self.factor, self.limit, self.decay, self.only_if
+        grad = self.grad
+        if math.prod(shape) >= _IN_TURN_FROM and backend.rows_of(grad) is None:
+            grad = backend.after_writes(grad, self.written)
+            self.written[:] = *rule.slots, *weights
         return backend.sweep(
             Sweep(
                 function,
-                [self.grad, *rule.inputs],
+                [grad, *rule.inputs],
                 shape,
                 [*rule.slots, *weights],
                 _Settings(rule.function, rule.settings, len(rule.slots), *shared),

@@ -16,7 +16,7 @@ from kerasmp._internal.keras_private.optimizers import (
     slots_of,
 )
 from kerasmp._internal.patching import has_replaced_methods
-from kerasmp.backend import Gate, Gradient, Tensor, backend
+from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.backend.interfaces.ops import AdamRule, FusedUpdate, SGDRule
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import ema, forms, gradients, rounding
@@ -141,7 +141,7 @@ class Updater:
         step = backend.read(micro_batches(inner)) + 1
         decay = None if inner.weight_decay is None else inner.weight_decay * rate
         rule = functools.cache(lambda: rules.rule_of(inner, rate, step))
-        fused, routes = [], functools.cache(self.routes)
+        fused, routes, written = [], functools.cache(self.routes), list[Variable]()
         for index, grad, factor in zip(indices, grads, factors, strict=True):
             target, is_sparse = masters.targets[index], backend.rows_of(grad) is not None
             own_decay = decay if decay is not None and is_decayed(inner, target) else None
@@ -160,6 +160,7 @@ class Updater:
                     own_decay,
                     only_if,
                     self._jit_compile,
+                    written,
                 )
                 rule()(
                     SlicedUpdate(
