@@ -46,6 +46,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         is_slow = any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
+        # Op by op, JAX compiles each op.
+        is_slow |= BACKEND == "jax" and "'run_eagerly': True" in item.name
         return (config.getoption("full") or not is_slow) and all(
             BACKEND in marker.args for marker in item.iter_markers("backends")
         )

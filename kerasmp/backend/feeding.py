@@ -34,6 +34,10 @@ class Feed:
         Until that is called, the variables have their values."""
         return args[0][0], lambda: args
 
+    def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
+        """A function that makes the same arguments. Until then the variables have their values."""
+        return lambda: args
+
     def take(self, source: Iterator[Any]) -> list[Any]:
         """From the iterator of `fit`'s data: what one call would take."""
         return list(itertools.islice(source, self._model.steps_per_execution))

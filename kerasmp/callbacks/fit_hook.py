@@ -223,10 +223,13 @@ class FitHook:
 
     def _run(self, *args: Any) -> Any:
         if self._function is None:
+            # Under a distribution, Keras reads the variables to make the function.
+            arguments = self.feed.set_aside(args)
             wrappers = [each.step_wrapper for each in self._listeners.values() if each.step_wrapper]
             self._function = self._cache.function_with(
                 self._plain, self._make, wrappers, keeps_batches=self._keeps_batches
             )
+            args = arguments()
         return self._function(*self.feed.keeping(args) if self._keeps_batches else args)
 
     def _run_first(self, args: tuple[Any, ...]) -> Any:

@@ -42,9 +42,9 @@ def quantizing(mode: str) -> Iterator[None]:
 
     >>> with quantizing("int8"):
     ...     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
-    ...     model.set_weights([np.array([[0.5], [-0.25]])])
+    ...     model.set_weights([np.array([[0.5], [-0.1]])])
     >>> model.weights[0].numpy().tolist()
-    [[127], [-64]]
+    [[127], [-25]]
     """
     loading = _Loading(validation.one_of("mode", mode, quantized.MODES))
     own = keras.Layer.add_weight

@@ -47,7 +47,7 @@ def recompute(model: M, layers: Any = None) -> M:
     >>> stack = [keras.layers.Dense(8, "relu") for _ in range(9)]
     >>> model = recompute(keras.Sequential([keras.Input((8,)), *stack]))
     >>> model.compile("sgd", "mse")
-    >>> model.train_on_batch(keras.ops.zeros((2, 8)), keras.ops.zeros((2, 8))).item()
+    >>> float(model.train_on_batch(keras.ops.zeros((2, 8)), keras.ops.zeros((2, 8))))
     0.0
     """
     found = layer_paths.of(layer_paths.require_model(model))

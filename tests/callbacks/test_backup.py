@@ -230,10 +230,9 @@ class Averaging(keras.Model):
     def call(self, x, training=False):
         x = x + keras.random.normal((4, 4)) if training and BACKEND == "torch" else x
         x = x if BACKEND == "jax" else self.cell(x[:, None])
-        result = self.head(x) + ops.mean(self.average(x))
         if training:
             self.average.kernel.assign(self.average.kernel * 0.99)
-        return result
+        return self.head(x) + ops.mean(self.average(x))
 
 
 @pytest.mark.filterwarnings("ignore:`build.*was called on layer")

@@ -98,6 +98,7 @@ def test_the_history_has_every_step_with_its_own_values(mode):
 
 @pytest.mark.backends("tensorflow", "jax")
 @pytest.mark.parametrize(("steps_per_execution", "most"), [(32, 14), (5000, 2)])
+@pytest.mark.slow_on("tensorflow")
 def test_a_long_run_is_fetched_whole_in_a_few_trips(steps_per_execution, most, monkeypatch):
     fetch, trips = StepLog.fetch, []
     monkeypatch.setattr(StepLog, "fetch", lambda *args: trips.append(1) or fetch(*args))

@@ -11,7 +11,7 @@ from kerasmp.cli.main import main
 from tests.helpers import BACKEND, command, python
 
 
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_in_the_demo_the_fault_ruins_only_stock_mixed_precision(tmp_path, capsys):
     assert main(["demo", "--epochs=8", f"--plot={tmp_path / 'plot.png'}"]) == 0
     printed = capsys.readouterr().out

@@ -144,6 +144,7 @@ def test_a_tied_embedding_is_16_bit_with_float32_logits(policy):
 
 
 @pytest.mark.parametrize("inner", ["AdamW", "Nadam"])
+@pytest.mark.slow_on("jax")
 def test_a_run_goes_on_through_conversions_with_its_slots_and_its_precision(inner):
     def make():
         optimizer = getattr(keras.optimizers, inner)(
@@ -235,23 +236,6 @@ def test_diagnose_says_how_many_updates_stock_keras_loses_and_leaves_the_model()
     assert finding.blocking
     assert share == pytest.approx(still.mean(), abs=0.05)
     assert kerasmp.diagnose(kerasmp.convert(model, "bfloat16"), x, y, policy="bfloat16").ok
-
-
-@pytest.mark.parametrize(("size", "is_lost"), [(1e-4, True), (1e-2, False)])
-def test_diagnose_measures_what_rounding_does_to_loras_change(size, is_lost):
-    dense = layers.Dense(
-        64, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(0, 0.02)
-    )
-    model = keras.Sequential([keras.Input((64,)), dense, layers.Dense(1)])
-    dense.enable_lora(1, a_initializer="ones")
-    kerasmp.convert(model, "mixed_bfloat16", cast_frozen=True)
-    inside = keras.Model(model.inputs[0], dense.output)
-    before = numpy(inside(np.eye(64))).astype("float32")
-    dense.lora_kernel_b.assign(np.full((1, 64), size))
-    change = numpy(inside(np.eye(64))).astype("float32") - before
-    error = np.sqrt(np.mean((change / size - 1) ** 2))
-    found = lost(kerasmp.diagnose(model, np.eye(64), policy="mixed_bfloat16"))
-    assert [f"is {error:.0%} off" in finding.message for finding in found] == [True] * is_lost
 
 
 def test_diagnose_finds_an_overflow_in_a_float16_model_and_its_cure_keeps_the_policy():

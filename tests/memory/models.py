@@ -15,7 +15,7 @@ NEXT = np.roll(TOKENS, -1, 1)
 WEIGHTS = _draws.uniform(0.5, 2, TOKENS.shape).astype("float32")
 
 
-@keras.saving.register_keras_serializable("tests")
+@keras.saving.register_keras_serializable("tests.memory")
 class Block(keras.Layer):
     """It has a mask, a keyword tensor, both kinds of dropout, statistics and an added loss."""
 

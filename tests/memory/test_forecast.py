@@ -37,7 +37,7 @@ def test_a_step_far_beyond_this_machine_is_forecast_and_nothing_changes():
     assert 5 * one < lean.peak_bytes < 0.6 * found.peak_bytes
 
 
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_advice_makes_it_fit_and_names_the_largest_batch():
     model, options = deep(CLASSES), {"memory": 150e6}
     found = kerasmp.summary(model, X, Y, batch_size=8192, **options)

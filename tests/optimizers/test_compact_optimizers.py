@@ -177,7 +177,7 @@ def digits_accuracy(policy, optimizer, epochs=30, **options):
     return model.evaluate(*test, verbose=0)[1]
 
 
-@pytest.mark.slow_on("tensorflow", "torch")
+@pytest.mark.slow_on("tensorflow", "jax", "torch")
 def test_every_recipe_learns_the_digits_as_float32_adam_does():
     reference = digits_accuracy("float32", keras.optimizers.Adam(3e-3))
     found = {
@@ -194,7 +194,7 @@ def test_every_recipe_learns_the_digits_as_float32_adam_does():
     assert found == pytest.approx(dict.fromkeys(found, reference), abs=0.015)
 
 
-@pytest.mark.slow_on("tensorflow", "torch")
+@pytest.mark.slow_on("tensorflow", "jax", "torch")
 def test_8_bits_without_masters_learn_the_digits_where_rounding_to_nearest_fails(
     monkeypatch, request
 ):

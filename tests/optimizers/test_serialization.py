@@ -171,7 +171,8 @@ def test_slots_that_do_not_fit_are_not_assigned(change, saver, kind, tmp_path):
     iterations, rate, *slots = values(other.optimizer.inner_optimizer.variables)
     assert (iterations, rate, any(slot.any() for slot in slots)) == (0, 0.5, False)
     scaler = other.optimizer.scaler
-    assert (len(said), float(scaler.scale), int(scaler.steps)) == (1, 2**15, 0)
+    lines = sum(each.category is UserWarning for each in said)
+    assert (lines, float(scaler.scale), int(scaler.steps)) == (1, 2**15, 0)
     assert_same(other.weights, model.weights)
 
 

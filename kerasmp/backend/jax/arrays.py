@@ -12,7 +12,7 @@ def on_host(array: Any) -> np.ndarray:
     twin with the same memory."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return np.asarray(array)
-    if [device.platform for device in array.devices()] != ["cpu"]:
+    if array.is_fully_addressable and [d.platform for d in array.devices()] != ["cpu"]:
         parts = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
     return np.asarray(array) if array.is_fully_addressable else keras.ops.convert_to_numpy(array)

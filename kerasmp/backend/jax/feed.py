@@ -28,6 +28,10 @@ class JaxFeed(Feed):
         again = lambda: (private.take_state(self._model), itertools.chain([item], args[1]))  # noqa: E731
         return self._batches_in(item)[0](), again
 
+    def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
+        private.give_state_back(self._model, args[0])
+        return lambda: (private.take_state(self._model), args[1])
+
     def take(self, source: Iterator[Any]) -> list[Any]:
         return list(itertools.islice(source, 1)) if self._is_stacked() else super().take(source)
 
