@@ -33,7 +33,7 @@ def fit(
         """A function of its own, or JAX would reuse what it traced under another policy."""
         return step(*args[:-1], args[-1][0] if is_bare else args[-1])
 
-    with patched(model, train_step=own_step):
+    with patched(model, **{"train_step": own_step} if is_bare or not hooked else {}):
         # Not the model's own method: that of a KerasHub task would preprocess the batches again.
         history = (keras.Model.fit if hooked else own_fit())(
             model, trainer.endless(batches), **options

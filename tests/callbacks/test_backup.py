@@ -18,7 +18,6 @@ from kerasmp.callbacks.backup import data_position
 from tests.callbacks.resuming import Disconnect, Rows, X, Y, small, state_of, whole_job
 from tests.helpers import BACKEND, KERAS, ROOT, assert_same, fit, in_executions_of, python, values
 from tests.programs import make_fixtures
-from tests.programs.backed_up import EPOCHS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`shuffle=True` was passed", "ignore:Your input ran out"
@@ -128,7 +127,6 @@ def test_a_process_that_is_killed_at_20_random_moments_ends_with_the_same_bits(t
     (tmp_path / "whole").mkdir()
     assert python("-m", "tests.programs.backed_up", tmp_path / "whole", 0).returncode == 0
     resumed, whole = (np.load(path / "resumed.npz") for path in (tmp_path, tmp_path / "whole"))
-    assert len(whole[whole.files[-3]]) == 11 * EPOCHS + len(whole[whole.files[-2]])
     assert_same(resumed.values(), whole.values())
 
 

@@ -63,7 +63,7 @@ def state_variables(model: keras.Model) -> list[list[keras.Variable]]:
 
 def keep_state(model: keras.Model, state: Sequence[Any]) -> None:
     """Hands `fit` the state of its last step, as it would take it from `train_function`."""
-    model._jax_state = dict(zip(_GROUPS, state, strict=True))
+    vars(model)["_jax_state"] = dict(zip(_GROUPS, state, strict=True))  # Past Keras's tracking.
 
 
 def give_state_back(model: keras.Model, state: Sequence[Any]) -> None:

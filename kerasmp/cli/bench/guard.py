@@ -35,7 +35,8 @@ def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     def a_step(model: keras.Model) -> Contender:
         def after_the_first() -> float:
             stopwatch.fit(model, [batch], 1 + count, clock := _Clock(), hooked=True)
-            return (clock.ends[-1] - clock.ends[0]) / count
+            # Each span has one look at the device, and the median has no examination.
+            return float(np.median(np.diff(clock.ends[:: (span := min(16, count))]))) / span
 
         return Contender(after_the_first, times_itself=True)
 
