@@ -158,6 +158,7 @@ def test_other_callbacks_go_on_counting_wherever_they_stand(save_freq, tmp_path)
     assert sorted(os.listdir(tmp_path / "b")) == ["1.weights.h5", "2.weights.h5"]
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_a_run_that_a_callback_stopped_in_an_epoch_goes_on_there(tmp_path):
     def script(*others):
         backup = kerasmp.BackupAndRestore(tmp_path, delete_checkpoint=not others)
@@ -224,6 +225,7 @@ class Averaging(keras.Model):
         self.cell, self.head = layers.SimpleRNN(4, stateful=True), layers.Dense(1)
         self.cell.build((4, 1, 4))
         self.average = layers.Dense(2000, trainable=False)
+        self.average.build((4, 4))
 
     def call(self, x, training=False):
         x = x + keras.random.normal((4, 4)) if training and BACKEND == "torch" else x

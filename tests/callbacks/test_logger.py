@@ -243,6 +243,7 @@ def test_an_empty_history_has_its_columns_and_a_plot():
         ("on_epoch_end", "fit"),
     ],
 )
+@pytest.mark.slow_on("tensorflow")
 def test_an_interrupted_fit_keeps_its_steps_and_leaves_nothing_behind(hook, then, tmp_path):
     model, (x, y) = mlp(kerasmp.wrap("sgd", guard=False), norm=True), regression(16)
     logger = kerasmp.LossScaleLogger(tmp_path, param_norm=True)
@@ -309,6 +310,7 @@ fit(mlp(kerasmp.wrap("sgd")), *regression(), kerasmp.LossScaleLogger({str(tmp_pa
 
 
 @pytest.mark.parametrize("same_logger", [True, False])
+@pytest.mark.slow_on("tensorflow")
 def test_steps_never_go_back_after_a_resume_or_a_recompile(same_logger, tmp_path):
     model, folder = mlp(kerasmp.wrap("sgd")), tmp_path / "board"
     logger = kerasmp.LossScaleLogger(folder)

@@ -51,6 +51,7 @@ def assert_goes_on_as_its_twin(model, twin):
     assert {layer.dtype_policy.name for layer in model.layers} == {"float32"}
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_it_measures_each_policy_on_the_same_draws_and_leaves_everything_as_it_was(
     capsys, monkeypatch
 ):
@@ -127,7 +128,7 @@ def test_a_policy_is_measured_even_if_its_diagnosis_does_not_fit():
     assert (found.best, "without a diagnosis" in str(found)) == ("bfloat16", True)
 
 
-@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_model_with_its_own_step_is_compared_and_kept():
     model, x = own_steps.VAE(), regression(16)[0]
     before = values(model.weights)

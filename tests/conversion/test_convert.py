@@ -29,6 +29,7 @@ def wide(model):
 
 
 @pytest.mark.parametrize("make", zoo.ALL)
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_any_model_converts_trains_reloads_and_converts_back(make, tmp_path):
     model, x = make()
     model.compile("sgd", "mse")

@@ -56,6 +56,7 @@ def raising(error):
     ],
     ids=["Ctrl-C", "raised inside", "out of memory"],
 )
+@pytest.mark.slow_on("tensorflow")
 def test_trouble_between_two_weights_leaves_one_plan_or_the_other(
     before, wanted, trouble, after, monkeypatch
 ):

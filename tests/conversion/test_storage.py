@@ -144,7 +144,7 @@ def test_a_tied_embedding_is_16_bit_with_float32_logits(policy):
 
 
 @pytest.mark.parametrize("inner", ["AdamW", "Nadam"])
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_run_goes_on_through_conversions_with_its_slots_and_its_precision(inner):
     def make():
         optimizer = getattr(keras.optimizers, inner)(
@@ -275,6 +275,7 @@ def test_the_guard_cures_a_float16_model_in_the_middle_of_a_run(masters):
         lambda: keras.optimizers.Lion(),
     ],
 )
+@pytest.mark.slow_on("tensorflow")
 def test_summary_counts_what_the_optimizer_will_hold_without_building_it(make):
     with kerasmp.Policy("bfloat16").scope():
         model = mlp(make(), width=4096)

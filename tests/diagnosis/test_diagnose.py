@@ -45,6 +45,7 @@ def random_model(rng):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_planted_overflow_is_named_and_cured(seed):
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)
@@ -228,6 +229,7 @@ def test_the_statistics_are_those_of_numpy():
 
 
 @pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.slow_on("tensorflow")
 def test_the_model_is_left_as_it_was(raises):
     def make():
         keras.utils.set_random_seed(0)

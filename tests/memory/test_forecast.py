@@ -54,11 +54,13 @@ def test_the_advice_makes_it_fit_and_names_the_largest_batch():
     assert kerasmp.summary(model, X, Y, batch_size=8192, **options).advice == []
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_where_no_batch_fits_it_names_what_costs_precision():
     advice = " ".join(kerasmp.summary(mlp(kerasmp.wrap("adam")), *regression(1), memory=100).advice)
     assert re.search("no batch fits.*convert.*CompactAdam.*enable_lora", advice)
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_a_dataset_has_its_own_batch_and_the_model_trains_on_as_before():
     (x, y), model, twin = regression(), mlp("adam", norm=True), mlp("adam", norm=True)
     own = kerasmp.summary(model, (batch for batch in [(x, y)]), batch_size=2)

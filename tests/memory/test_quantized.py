@@ -84,6 +84,7 @@ def with_lora(model):
 
 @needs_tying
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.slow_on("tensorflow")
 def test_lora_in_factors_trains_as_keras_s_own_does(tied):
     def run(optimizer):
         (model := with_lora(language_model(tied))).compile(optimizer, from_logits())
@@ -125,6 +126,7 @@ def test_a_quantized_model_is_an_ordinary_one(mode, tmp_path):
 
 
 @needs_tying
+@pytest.mark.slow_on("tensorflow")
 def test_a_quantized_model_trains_as_well_recomputed_and_in_chunks():
     def build():
         (model := language_model()).quantize("int4")
@@ -163,6 +165,7 @@ def test_the_guard_cures_a_quantized_layer(capsys):
 @needs_tying
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.slow_on("tensorflow")
 def test_loading_layer_by_layer_gives_what_keras_s_quantize_gives(
     mode, tied, tmp_path, monkeypatch
 ):

@@ -129,6 +129,7 @@ def test_two_replicas_train_as_they_do_without_it(strategy):
 
 
 @pytest.mark.parametrize("wrapped", [True, False])
+@pytest.mark.slow_on("tensorflow")
 def test_keras_s_own_scope_works_under_a_mixed_policy(wrapped):
     def run(scope):
         keras.utils.set_random_seed(0)

@@ -119,7 +119,7 @@ def dtypes(model):
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
-@pytest.mark.slow_on("jax")
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_a_subclassed_model_comes_back_with_its_cure(name, policy, tmp_path):
     fit(model := loud(policy), X, Y)
     assert (model.loud.compute_dtype, model.calm.compute_dtype) == ("float32", "float16")

@@ -258,6 +258,7 @@ if hasattr(keras.optimizers, "ScheduleFreeAdamW"):
         ),
     ],
 )
+@pytest.mark.slow_on("tensorflow")
 def test_a_model_that_fit_builds_trains_as_one_that_was_built_before(recipe, make, mode):
     policy, inner = COPY_FIRST_VALUES[recipe]
     kerasmp.set_global_policy(policy)

@@ -131,6 +131,7 @@ def test_state_that_waits_for_the_build_can_be_saved_again_and_keeps_a_new_rate(
         (False, "unbuilt"),
     ],
 )
+@pytest.mark.slow_on("tensorflow")
 def test_a_stock_run_goes_on_as_it_would_have(stock, kind, tmp_path):
     inner = lambda: Adam(0.01, gradient_accumulation_steps=3)  # noqa: E731
     model = mlp(Stock(inner(), 64.0, 5) if stock else inner())

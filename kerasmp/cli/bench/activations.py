@@ -78,13 +78,10 @@ class Job(NamedTuple):
     saving: Callable[[Any], Any]
     growth: float
     time: float
-    timed: int = 8  # The batch whose step is timed.
 
 
 _JOBS = {
-    "16 transformer blocks": Job(
-        lambda: _language_model(16, 64), (4, 16), recompute, 0.20, 1.45, 16
-    ),
+    "16 transformer blocks": Job(lambda: _language_model(16, 64), (4, 16), recompute, 0.20, 1.45),
     "ResNet50": Job(_resnet, (8, 24), recompute, 0.45, 1.45),
     "32,000 classes": Job(lambda: _language_model(0, _CLASSES), (8, 24), chunk_loss, 1.0, 1.35),
 }
@@ -99,7 +96,7 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
     job, ours = _JOBS[name], _JOBS[name].saving.__name__
     sizes = (1, 2) if shrink > 1 else job.sizes
     ways = ["plain", ours, *[_PEER] * ("blocks" in name and framework.has_checkpoint)]
-    contenders, timed = {}, min(sizes[1], job.timed)
+    contenders, timed = {}, sizes[0]
     for way in ways:
         model, batch = _compiled(name, way, timed)
         seconds = functools.partial(
