@@ -96,12 +96,14 @@ def test_any_data_goes_on_at_the_very_batch(
     assert not (tmp_path / "b").exists()
 
 
-def test_an_epoch_whose_last_batch_was_saved_still_has_its_logs(tmp_path):
+@pytest.mark.parametrize("logs", [False, True])
+def test_an_epoch_whose_last_batch_was_saved_still_has_its_logs(logs, tmp_path):
     def die(logs):
         raise ConnectionError
 
     def script(*others):
         backup = kerasmp.BackupAndRestore(tmp_path, 1)
+        others = [*others, *[kerasmp.LossScaleLogger()] * logs]
         return fit(small(), X, Y, backup, *others, epochs=2, validation_data=(X, Y))
 
     with pytest.raises(ConnectionError):

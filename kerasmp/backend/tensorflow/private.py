@@ -159,6 +159,8 @@ class Element(core.Tensor):
     walks a protocol and costs more than the rest of the logger.
     """
 
+    shape = ()
+
     def __init__(self, tensor: tf.Tensor, index: int) -> None:
         self._tensor, self._index = tensor, index
 
