@@ -15,7 +15,9 @@ from kerasmp._internal.patching import overrides, patched
 
 def variable_key(variable: Any) -> Any:
     """The same for a Keras variable, the `tf.Variable` behind it, and each replica's copy."""
-    return Optimizer._var_key(None, variable)
+    # Keras would ask for its `value`, which is a mere tensor while it is being cast or widened.
+    stored = storage_of(variable)
+    return Optimizer._var_key(None, stored if hasattr(stored, "_unique_id") else variable)
 
 
 def built_on(optimizer: Optimizer) -> list[Any]:
