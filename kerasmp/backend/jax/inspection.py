@@ -40,6 +40,14 @@ _NAMES = inspection.by_own_name(
 _POWERS = {2: "Square", -1: "Reciprocal"}
 
 
+@contextlib.contextmanager
+def _holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for variable, value in zip(variables, values, strict=True):
+            stack.enter_context(stored_in(variable, value))
+        yield
+
+
 @final
 class JaxInspector(inspection.Inspector):
     compiles_same_draws = True
@@ -108,9 +116,7 @@ class JaxInspector(inspection.Inspector):
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
     ) -> Any:
         def pure(values: list[Any], data: Any) -> Any:
-            with contextlib.ExitStack() as stack:
-                for variable, value in zip(variables, values, strict=True):
-                    stack.enter_context(stored_in(variable, value))
+            with _holding(variables, values):
                 return function(data)
 
         # As None, this setting means the same. By its name, it keeps this run's traces of the
@@ -122,9 +128,7 @@ class JaxInspector(inspection.Inspector):
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
     ) -> int:
         def pure(values: list[Any], data: Any) -> Any:
-            with contextlib.ExitStack() as stack:
-                for variable, value in zip(variables, values, strict=True):
-                    stack.enter_context(stored_in(variable, value))
+            with _holding(variables, values):
                 together, results = function(data)
             # As results they would get memory of their own, and not that of tensors before them.
             total = sum(jnp.square(tensor.astype("float32")).sum() for tensor in together)
