@@ -161,5 +161,10 @@ def test_the_logger_does_not_make_fit_hand_back_its_state_at_every_step():
     fit(model, *regression(8))
     original = model.optimizer.dynamic_scale._direct_assign
     model.optimizer.dynamic_scale._direct_assign = lambda value: syncs.append(original(value))
-    fit(model, *regression(512), kerasmp.LossScaleLogger(), kerasmp.NumericsGuard())
-    assert 0 < len(syncs) <= 2
+
+    def syncs_over(rows):
+        syncs.clear()
+        fit(model, *regression(rows), kerasmp.LossScaleLogger(), kerasmp.NumericsGuard())
+        return len(syncs)
+
+    assert 0 < syncs_over(512) == syncs_over(16)
