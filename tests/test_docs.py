@@ -41,10 +41,18 @@ def test_a_pages_examples_run_in_order(page, strategy, tmp_path, monkeypatch):
     runpy.run_path(str(script), {"shared": strategy})
 
 
-def test_links_lead_to_files_and_the_api_page_has_every_export():
+def headings(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_links_lead_to_files_and_headings_and_the_api_page_has_every_export():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
+        for file, heading in links:
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            assert not heading or heading in headings(target), f"{page.name}: {file}#{heading}"
     api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in kerasmp.__all__ if f"`{name}" not in api] == []
 

@@ -1,7 +1,10 @@
 """Which 16-bit format this machine does natively."""
 
 import functools
+import timeit
 import warnings
+
+from keras import ops
 
 from kerasmp._internal import cpu
 from kerasmp.backend import devices
@@ -34,6 +37,16 @@ def has_bfloat16() -> bool:
 def lacks_bfloat16() -> bool:
     """Whether there is an accelerator without it. On a CPU, a model may be meant for any device."""
     return bool(devices.accelerators()) and not has_bfloat16()
+
+
+def slowdown(dtype: str) -> float:
+    """The time of one small matrix product in that dtype, over its time in float32."""
+
+    def seconds(dtype: str) -> float:
+        a, b = ops.ones((128, 256), dtype), ops.ones((256, 512), dtype)
+        return min(timeit.repeat(lambda: float(ops.matmul(a, b)[0, 0]), number=1, repeat=3))
+
+    return seconds(dtype) / seconds("float32")
 
 
 @functools.cache

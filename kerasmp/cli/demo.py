@@ -6,21 +6,22 @@ Each trains twice: undisturbed, and with a fault that the demo plants.
 import statistics
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 from absl import flags
 
 from kerasmp._internal import files, plotting, tables, validation
+from kerasmp._internal.progress import progress_line
 from kerasmp.backend import hardware
 from kerasmp.cli import digits
+from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.policy import NAMES, Policy
-from kerasmp.wrap import wrap
 
 ARGUMENTS = ()
 
-_BATCH, _STEPS_AN_EPOCH = 64, 21
+_STEPS_AN_EPOCH = 21
 _GROWTH = 2**17
 
 
@@ -92,34 +93,24 @@ def _train(
     fault_at: int | None,
 ) -> _Run:
     keras.utils.set_random_seed(0)
-    with Policy(policy).scope():
-        wide, norm = (
-            keras.layers.Dense(128, name="wide"),
-            keras.layers.LayerNormalization(name="norm"),
-        )
-        rest = keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")
-        model = keras.Sequential([keras.Input((64,)), wide, norm, *rest])
-        adam = keras.optimizers.Adam(2e-3)
-        # Under mixed_float16, `compile` gives a bare optimizer Keras's own loss scaling.
-        model.compile(
-            wrap(adam) if is_ours else adam, "sparse_categorical_crossentropy", metrics=["accuracy"]
-        )
-    watcher = _Watcher(name, fault_at)  # The demo's own: it plants the fault and times the steps.
-    history = model.fit(
-        *data[0],
-        batch_size=_BATCH,
-        epochs=epochs,
-        validation_data=data[1],
-        validation_batch_size=len(data[1][0]),
-        callbacks=[watcher],
-        verbose=0,
-    ).history
-    print()
+    model = digits.classifier(policy, is_ours=is_ours)
+    with progress_line(name) as show:
+        watcher = _Watcher(show, fault_at)
+        history = model.fit(
+            *data[0],
+            batch_size=digits.BATCH,
+            epochs=epochs,
+            validation_data=data[1],
+            validation_batch_size=len(data[1][0]),
+            callbacks=[watcher],
+            verbose=0,
+        ).history
+    print(f"  {name}: loss {history['loss'][-1]:.4f}")
     incidents = model.optimizer.guard.incidents if is_ours else []
     cures = [incident.step for incident in incidents if incident.kind == "precision"]
     return _Run(
         history["val_accuracy"],
-        int(adam.iterations.numpy()),
+        int(inner_of(model.optimizer).iterations.numpy()),
         statistics.median(watcher.seconds),
         cures,
     )
@@ -128,16 +119,15 @@ def _train(
 class _Watcher(keras.callbacks.Callback):
     """Times the steps, shows the progress, and plants the fault."""
 
-    def __init__(self, name: str, fault_at: int | None) -> None:
+    def __init__(self, show: Callable[[str], None], fault_at: int | None) -> None:
         super().__init__()
         self.seconds: list[float] = []
-        self._name = name
+        self._show = show
         self._fault_at = fault_at
         self._start = 0.0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if len(self.seconds) == self._fault_at:
-            print()  # For what the guard will say.
             for weight in self.model.get_layer("wide").weights:
                 weight.assign(keras.ops.cast(weight, "float32") * _GROWTH)
         self._start = time.perf_counter()
@@ -146,8 +136,7 @@ class _Watcher(keras.callbacks.Callback):
         self.seconds.append(time.perf_counter() - self._start)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        line = f"  {self._name}: epoch {epoch + 1}/{self.params['epochs']}, loss {logs['loss']:.4f}"
-        print(f"\r{line}   ", end="", flush=True)
+        self._show(f"epoch {epoch + 1} of {self.params['epochs']}, loss {logs['loss']:.4f}")
 
 
 def _figure(healthy: dict[str, _Run], faulty: dict[str, _Run], fault_at: int) -> Any:

@@ -1,10 +1,14 @@
-"""scikit-learn's handwritten digits: real data that needs no download."""
+"""scikit-learn's handwritten digits: real data that needs no download, and the demo's model."""
 
+import keras
 import numpy as np
 
 from kerasmp._internal import validation
+from kerasmp.policy import Policy
+from kerasmp.wrap import wrap
 
 Split = tuple[np.ndarray, np.ndarray]
+BATCH = 64
 
 
 def load() -> tuple[Split, Split]:
@@ -16,3 +20,18 @@ def load() -> tuple[Split, Split]:
     order = np.random.default_rng(0).permutation(len(x))
     x, y = (x[order] / 16).astype("float32"), y[order]
     return (x[:1344], y[:1344]), (x[1344:], y[1344:])
+
+
+def classifier(policy: str, *, is_ours: bool) -> keras.Model:
+    """Compiled with a wrapped optimizer, or with what stock Keras makes of a bare one."""
+    with Policy(policy).scope():
+        wide = keras.layers.Dense(128, name="wide")
+        norm = keras.layers.LayerNormalization(name="norm")
+        rest = keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")
+        model = keras.Sequential([keras.Input((64,)), wide, norm, *rest])
+        adam = keras.optimizers.Adam(2e-3)
+        # Under mixed_float16, `compile` gives a bare optimizer Keras's own loss scaling.
+        model.compile(
+            wrap(adam) if is_ours else adam, "sparse_categorical_crossentropy", metrics=["accuracy"]
+        )
+    return model

@@ -27,6 +27,8 @@ from kerasmp.tracing.sandbox import built_sandbox
 DEFAULT_POLICIES = "float32", "mixed_float16", "mixed_bfloat16"
 _LOSS_STEPS = 3  # Later, two healthy runs drift apart.
 _LOSS_TOLERANCE = {"float32": 0.0, "float16": 0.02, "bfloat16": 0.05}
+# Without bfloat16 instructions, oneDNN's reference kernel can take 1,000 times float32's time.
+_TOO_SLOW = 100
 
 
 def compare(
@@ -42,9 +44,21 @@ def compare(
 ) -> Comparison:
     """Trains a compiled model briefly under each policy, to say which suits it on this hardware.
 
-    A 16-bit policy is first diagnosed, and cured if it needs that. Then a real `fit` runs, on
-    copies of the weights and with a new optimizer, so the model is left as it was. A policy that
-    raises or runs out of memory is reported, and the others go on.
+    Each policy runs on copies of the weights and with a new optimizer of the same settings, so the
+    model is left as it was. It is diagnosed and cured, trains three steps with float32's random
+    draws, and is then timed in a real `fit`. Loading the data, callbacks and compiling are not
+    timed. Policies run one after another, so use a quiet machine.
+
+    A policy is `ok` unless it raises, runs out of memory, has no cure, skips most steps, or has a
+    loss that is 2% off float32's (5% for bfloat16). One in which a small product takes 100 times as
+    long as in float32 is reported as too slow, and is not run. Two times are a tie if they differ
+    by less than their spread, or than 5%.
+
+    The peak of memory is the device's, or on a CPU under Linux the process's, less the original
+    weights and optimizer. Those still take room, so compare before you train. On JAX with an
+    accelerator, it is the compiler's plan. float32 runs with your optimizer as it is: wrap it
+    first, to compare the formats alone. In a model with its own `train_step`, an optimizer that
+    `convert` would not wrap makes no updates.
 
     Args:
         model: A compiled Keras model.
@@ -126,6 +140,8 @@ class _Measurements:
         """The real `fit` stands in for the diagnosis's compiled run, unless it raises."""
         result = Trial(policy.name)
         try:
+            if problem := _slowness(formats.of_policy(policy.name).name):
+                return Trial(policy.name, problem=problem)
             self._memory.begin_run()
             with model_copy.lent(self._model):
                 self._convert(policy, result, compiles)
@@ -213,6 +229,15 @@ class _Measurements:
             scaler = getattr(optimizer, "scaler", None)
             if scaler and 2 * int(scaler.skipped_steps) > int(scaler.steps):
                 result.problem = result.problem or "Most of its steps were skipped."
+
+
+def _slowness(dtype: str) -> str:
+    if dtype == "float32" or (slowdown := hardware.slowdown(dtype)) < _TOO_SLOW:
+        return ""
+    return (
+        f"It is too slow on this hardware, and was not run: a small product takes {slowdown:,.0f} "
+        f"times as long in {dtype} as in float32."
+    )
 
 
 def _policies(given: Any) -> dict[str, Policy]:

@@ -31,9 +31,14 @@ def convert(
     layers, whatever carries ids, and layers that cannot run in 16 bits. The model's optimizers are
     wrapped, and keep their state. If the conversion fails, the model is as it was.
 
-    A pure policy stores in 16 bits the weights that a mixed one would cast at each use. So a norm's
-    weights, state that a layer writes, and LoRA's weights stay float32. A tied embedding becomes
-    16-bit, and computes its logits in float32. Weights are cast one at a time, with no second copy.
+    A pure policy stores in 16 bits the weights that a mixed one would cast at each use, so the
+    outputs are the same. A norm's weights, LoRA's, and whatever a layer or the model's own
+    `train_step` writes or reads in float32 stay float32. A tied embedding becomes 16-bit and
+    computes its logits in float32, which changes them by the rounding of its table.
+
+    Weights are cast one at a time, with no second copy unless the model has its own `train_step`.
+    One that becomes 16-bit leaves its precise value to its master, and gets it back on the way to
+    float32. On TensorFlow it is a new `tf.Variable`, so trace your own `tf.function`s again.
 
     Args:
         model: Any Keras model.
@@ -43,6 +48,7 @@ def convert(
             means that layer itself; "block/*" means its children.
         x: Inputs, as for `fit`, for a model that cannot be called on zeros. A model's own
             `train_step` is run on them; if it needs targets, pass a dataset or a generator.
+            Without `x`, none of such a model's weights become 16-bit.
         cast_frozen: Under a mixed policy, stores the frozen weights as a pure one would.
 
     Returns:

@@ -31,7 +31,8 @@ def recompute(model: M, layers: Any = None) -> M:
     """Has layers keep only their inputs in training, and run again in the backward pass.
 
     A step then needs a fraction of the memory for its activations, and about a third more time.
-    The results stay the same, and `predict` and `generate` cost what they did.
+    The results stay the same, and `predict` and `generate` cost what they did. Keras's own
+    `RematScope` works in 16 bits too, once the optimizer is wrapped or the model converted.
 
     Args:
         model: A built model, compiled or not. It is changed in place.

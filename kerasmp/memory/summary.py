@@ -107,6 +107,9 @@ def summary(
     hold, without taking it. With data it forecasts the peak of a step, without taking one, and
     if that does not fit, it names the calls that would make it fit and the largest batch.
 
+    TensorFlow's sparse gradients are counted as dense, since a copy of the table often takes their
+    place. Under `jit_compile=True`, the real peak on TensorFlow and PyTorch is often lower.
+
     Args:
         model: Any Keras model. For a forecast, a compiled one.
         x: Inputs, as `fit` takes them. Only their shapes count, so one sample is enough.

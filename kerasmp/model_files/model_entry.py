@@ -1,4 +1,4 @@
-"""The model's own entry: its plan and its seeds. `docs/saving.md` gives the format.
+"""The model's own entry: its plan and its seeds. `docs/files.md` gives the format.
 
 Keras saves and loads the model before its layers, so the weights already have their dtypes when
 their values arrive.

@@ -1,4 +1,4 @@
-"""The optimizer's entry in `.keras` and `.weights.h5` files. `docs/saving.md` gives the format.
+"""The optimizer's entry in `.keras` and `.weights.h5` files. `docs/files.md` gives the format.
 
 Keras would load the inner optimizer by position, and stop halfway on a wrong shape. Here it is part
 of the wrapper's entry, and is checked as a whole before anything is assigned.

@@ -65,6 +65,9 @@ class StaticScaler(LossScaler):
 class DynamicScaler(LossScaler):
     """Backs off after an overflow, grows after a run of finite steps, and recovers quickly.
 
+    It remembers the highest scale at which a step was finite, and hurries back to it. When two such
+    growths in a row overflow at once, the gradients have grown, and it forgets that scale.
+
     Args:
         initial_scale: The largest power of two in float16 by default: coming down costs a step
             per halving, going up thousands. By default the guard fits it to the first batch.

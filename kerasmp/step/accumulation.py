@@ -2,6 +2,9 @@
 
 The sums and the count are the inner optimizer's own, with the meaning that they have in Keras, so
 its schedule still counts micro-batches and a window saved by stock Keras carries on.
+
+The sums are dense. Each micro-batch is unscaled before it is added, so the scale may change inside
+a window. Clipping and `grad_norm` see the window's average.
 """
 
 from collections.abc import Callable, Sequence

@@ -261,3 +261,20 @@ def test_class_weights_reach_the_loss_that_is_compared():
     x, y = regression(8)
     options = {"policies": ["float32"], "steps": 1, "class_weight": {0: np.inf}}
     assert kerasmp.compare(mlp("sgd"), x, 0 * y, **options).best is None
+
+
+def test_a_format_that_is_emulated_far_too_slowly_is_reported_and_not_run(monkeypatch):
+    matmul, seen = ops.matmul, []
+
+    def emulating(a, b):
+        if keras.backend.standardize_dtype(a.dtype) == "bfloat16":
+            seen.append(tuple(b.shape))
+            time.sleep(1)
+        return matmul(a, b)
+
+    monkeypatch.setattr(ops, "matmul", emulating)
+    model = mlp(Adam())
+    found = kerasmp.compare(model, *regression(8), policies=["float32", "mixed_bfloat16"], steps=1)
+    assert found.best == "float32"
+    assert "too slow on this hardware" in found.results["mixed_bfloat16"].problem
+    assert len(set(seen)) == 1

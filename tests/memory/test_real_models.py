@@ -71,9 +71,8 @@ def test_it_reaches_the_same_weights_with_each_call(name, policy):
         model, x, y = small(name)
         before = np.concatenate([numpy(w).ravel() for w in model.weights])
         # On a CPU, JAX cannot compile float16 attention without the guard's cure.
-        optimizer = kerasmp.wrap(
-            keras.optimizers.SGD(0.01), loss_scale=0.25, guard=BACKEND == "jax"
-        )
+        cures = BACKEND == "jax" and name != "ResNet50"
+        optimizer = kerasmp.wrap(keras.optimizers.SGD(0.01), loss_scale=0.25, guard=cures)
         model.compile(optimizer, from_logits())
         for saving in savings:
             saving(model)

@@ -1,4 +1,4 @@
-"""One backup as one zip file, which has no pickle in it. `docs/saving.md` gives the format.
+"""One backup as one zip file, which has no pickle in it. `docs/files.md` gives the format.
 
 A backup is a `state` of plain values and arrays, and the values of variables. Those pass through
 the host's memory in slices when they are written, and one at a time when they are read.

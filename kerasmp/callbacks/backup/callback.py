@@ -21,7 +21,8 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
 
     The order of the data, the epoch's metrics, the optimizer, a cure, the logger's history and the
     counters of `EarlyStopping`, `ReduceLROnPlateau` and `ModelCheckpoint` all come back. Frozen
-    weights are not written, so the script must give the model the same ones.
+    weights are not written, so the script must give the model the same ones. Each backup
+    reads them once, for their checksums. `restore_best_weights` adds a second copy of what trains.
 
     Args:
         backup_dir: A folder for this `fit` alone, such as one on a mounted Google Drive.

@@ -21,6 +21,14 @@ class NumericsGuard(keras.callbacks.Callback):
 
     With a wrapped optimizer, `fit` has one by default. Pass your own to change its arguments.
 
+    State is any variable that the model's attributes or code lead to, whether or not Keras lists
+    it. Seeds move on, or a draw that gives NaN would come again. A metric that is not finite on a
+    healthy batch, as with 0 / 0, leaves that batch out, with one warning.
+
+    A cure is tested on the batch that failed, and taken back if that still fails after three tries.
+    A cured layer's weights become float32. If no layer would be left in float16, the model goes to
+    bfloat16 where the hardware has it, and otherwise to float32.
+
     Args:
         patience: The skipped steps in a row after which it stops the run. The default leaves room
             for the 29 halvings from the first scale down to the lowest.
@@ -28,7 +36,7 @@ class NumericsGuard(keras.callbacks.Callback):
             fault of precision it moves the fewest layers to float32, for good, trains on the
             batches that it lost, and goes on.
         check_every: Examines the current batch every so many steps instead, and logs `headroom`:
-            the powers of two that the fullest 16-bit layer has left.
+            the powers of two that the fullest 16-bit layer has left. Below 2, it is cured.
         save_to: A folder for each incident's batch and report.
 
     Raises:

@@ -30,6 +30,11 @@ _IN_LOGS = Latest._fields[:3]
 class LossScaleLogger(keras.callbacks.Callback):
     """Adds `loss_scale`, `grad_norm` and `skipped_steps` to the logs, and keeps every step.
 
+    The step keeps its last 4,096 rows on the device, and the logger fetches them in bulk, so none
+    is lost under `steps_per_execution` or when `fit` is interrupted. Step numbers never go back:
+    a later run goes on from the last in `history` or in `log_dir`. For curves that lie over each
+    other, give each run a folder of its own. A copy or a pickle has the settings and the history.
+
     Args:
         log_dir: A folder for TensorBoard scalars of every step.
         scaler: The scaler to follow in a custom loop. In `fit`, the default is that of the model's

@@ -71,19 +71,26 @@ def _resnet() -> keras.Model:
 
 
 class Job(NamedTuple):
-    """A model, its two sizes of batch, the call that saves memory, and the targets."""
+    """A model, its two sizes of batch, the call that saves memory, and the targets. The growth
+    is held against the plain model's, or counted in bytes for each of a sample's `logits`."""
 
     build: Callable[[], keras.Model]
     sizes: tuple[int, int]
     saving: Callable[[Any], Any]
     growth: float
     time: float
+    logits: int = 0
+    has_blocks: bool = False
 
 
 _JOBS = {
-    "16 transformer blocks": Job(lambda: _language_model(16, 64), (4, 16), recompute, 0.20, 1.45),
+    "16 transformer blocks": Job(
+        lambda: _language_model(16, 64), (4, 16), recompute, 0.20, 1.45, has_blocks=True
+    ),
     "ResNet50": Job(_resnet, (8, 24), recompute, 0.45, 1.45),
-    "32,000 classes": Job(lambda: _language_model(0, _CLASSES), (8, 24), chunk_loss, 1.0, 1.35),
+    "32,000 classes": Job(
+        lambda: _language_model(0, _CLASSES), (8, 24), chunk_loss, 1.0, 1.35, _TOKENS * _CLASSES
+    ),
 }
 
 
@@ -95,7 +102,7 @@ def savings(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Result:
     job, ours = _JOBS[name], _JOBS[name].saving.__name__
     sizes = (1, 2) if shrink > 1 else job.sizes
-    ways = ["plain", ours, *[_PEER] * ("blocks" in name and framework.has_checkpoint)]
+    ways = ["plain", ours, *[_PEER] * (job.has_blocks and framework.has_checkpoint)]
     contenders, timed = {}, sizes[0]
     for way in ways:
         model, batch = _compiled(name, way, timed)
@@ -110,13 +117,9 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
     if not runs["plain"][0]["peak"]:
         return result
     growth = {way: large["peak"] - small["peak"] for way, (small, large) in runs.items()}
-    logits = (sizes[1] - sizes[0]) * _TOKENS * _CLASSES
-    for way in ways[job.saving is recompute :]:
-        unit, size = (
-            ("over plain", growth["plain"])
-            if job.saving is recompute
-            else ("bytes a logit", logits)
-        )
+    logits = (sizes[1] - sizes[0]) * job.logits
+    unit, size = ("bytes a logit", logits) if logits else ("over plain", growth["plain"])
+    for way in ways if logits else ways[1:]:
         what = f"growth to batch {sizes[1]}, {unit}: {way}"
         result.ratios.append(Ratio(what, growth[way] / size, job.growth if way == ours else None))
     for way in ways[:2]:

@@ -42,6 +42,7 @@ _SUITES = {
     "sparse": steps.sparse,
     "logger": logger.overhead,
     "guard": guard.steps,
+    "demo": guard.demo,
     "start": guard.starts,
     "backup": backup.backups,
     "train": training.whole_steps,

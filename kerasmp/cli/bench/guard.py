@@ -1,4 +1,4 @@
-"""What the guard adds to a healthy `fit`: the default, over the same with `guard=False`.
+"""What the guard adds to a healthy `fit`: the default, over `guard=False` and over stock Keras.
 
 As a program, it prints the time to the first step and the peak of memory of one such `fit`.
 """
@@ -14,6 +14,7 @@ import numpy as np
 from keras import layers
 
 from kerasmp.backend import memory
+from kerasmp.cli import digits
 from kerasmp.cli.bench import recipes, training
 from kerasmp.cli.bench.memory import in_fresh_process
 from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
@@ -32,16 +33,10 @@ def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     rng, count = np.random.default_rng(0), 160 // shrink
     batch = rng.standard_normal((128, 256), "float32"), rng.standard_normal((128, 10), "float32")
 
-    def a_step(model: keras.Model) -> Contender:
-        def after_the_first() -> float:
-            stopwatch.fit(model, [batch], 1 + count, clock := _Clock(), hooked=True)
-            # Each span has one look at the device, and the median has no examination.
-            return float(np.median(np.diff(clock.ends[:: (span := min(16, count))]))) / span
-
-        return Contender(after_the_first, times_itself=True)
-
     models = {way: _small_model(guard) for way, guard in _WAYS.items()}
-    short = race("A step of fit", {way: a_step(model) for way, model in models.items()}, rounds)
+    short = race(
+        "A step of fit", {way: _a_step(m, batch, count) for way, m in models.items()}, rounds
+    )
     short.compare("default", "guard=False", 1.03)
 
     models, count = {way: _small_model(guard) for way, guard in _WAYS.items()}, 1000 // shrink
@@ -55,6 +50,29 @@ def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     long = Result(f"{_TURNS * count:,} steps of a new model, examinations included", timings)
     long.compare("default", "guard=False", 1.10)
     return [short, long]
+
+
+def demo(_framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    """The demo's own table has one run of each, one after the other."""
+    rng = np.random.default_rng(0)
+    batch = rng.random((digits.BATCH, 64), "float32"), rng.integers(10, size=digits.BATCH)
+    models = {
+        name: digits.classifier("mixed_float16", is_ours=name == "kerasmp")
+        for name in ("kerasmp", "stock")
+    }
+    contenders = {name: _a_step(model, batch, 96 // shrink) for name, model in models.items()}
+    result = race("A step of the demo's fit, in mixed_float16", contenders, rounds)
+    result.compare("kerasmp", "stock", 1.0)
+    return [result]
+
+
+def _a_step(model: keras.Model, batch: Any, count: int) -> Contender:
+    def after_the_first() -> float:
+        stopwatch.fit(model, [batch], 1 + count, clock := _Clock(), hooked=True)
+        # Each span has one look at the device, and the median has no examination.
+        return float(np.median(np.diff(clock.ends[:: (span := min(16, count))]))) / span
+
+    return Contender(after_the_first, times_itself=True)
 
 
 def starts(framework: Framework, _rounds: int, shrink: int) -> list[Result]:

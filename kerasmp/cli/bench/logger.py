@@ -23,7 +23,7 @@ def overhead(framework: Framework, rounds: int, shrink: int) -> list[Result]:
         "without": Contender(lambda: fit(steps, logged=False)),
     }
     added = race(f"fit: {steps} steps of a small dense model", contenders, rounds)
-    added.compare("with the logger", "without", 1.05)
+    added.compare("with the logger", "without", 1.03)
 
     long_fit, few = _small_fit(framework.steps_per_execution), 50 * max(40 // shrink, 1)
     contenders = {

@@ -22,7 +22,7 @@ class Jax(Framework):
     has_float16_attention = jax.default_backend() != "cpu"
     targets: ClassVar = {
         "step": {"stock": 0.40, "optax": 0.40},
-        "many": {"stock": 0.85, "optax": 0.85},
+        "many": {"stock": 0.70, "optax": 0.85},
         "distilbert": {"stock": 0.8},
         "8bit": {"peer": 0.5},
     }

@@ -24,7 +24,7 @@ class TensorFlow(Framework):
     small_tensors = 600
     targets: ClassVar = {
         "step": {"stock": 0.40, "bare Adam": 0.50, "stock, XLA": 0.60, "PyTorch": 0.90},
-        "many": {"stock": 0.60, "first step": 0.50},
+        "many": {"stock": 0.60, "PyTorch": 1.0, "first step": 0.50},
         "distilbert": {"stock": 0.8},
         "8bit": {"peer": 0.5},
     }

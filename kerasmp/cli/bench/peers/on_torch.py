@@ -23,10 +23,10 @@ class PyTorch(Framework):
     has_checkpoint = True
     steps_per_execution = 1  # Keras refuses more before 3.16, and gains nothing by them.
     targets: ClassVar = {
-        "step": {"stock": 0.10, "GradScaler": 0.90},
+        "step": {"stock": 0.10, "GradScaler": 0.70},
         "many": {"stock": 0.15, "GradScaler": 0.90},
         "distilbert": {"stock": 0.5},
-        "8bit": {"peer": 1.0},
+        "8bit": {"peer": 0.5},
     }
 
     def optimizer_step(
