@@ -30,8 +30,8 @@ def wrap(
         loss_scale: Overrides the policy's: "auto", "dynamic", "logmax", a number or a `LossScaler`.
         on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
         ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
-        jit_compile: On TensorFlow, whether XLA compiles the update. "auto" compiles the parts
-            where that pays, and True all of it.
+        jit_compile: Whether the update is compiled, by XLA on TensorFlow and by `torch.compile` on
+            PyTorch. "auto" compiles the parts where that pays, and on TensorFlow True all of it.
         skip_spikes: A number of standard deviations, such as 6. A finite step whose gradient norm
             is that far above its recent level, on a logarithmic scale, is skipped.
         master_weights: With False, 16-bit variables get no float32 masters, which saves four bytes

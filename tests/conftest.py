@@ -87,6 +87,13 @@ def _fresh_keras():
     gc.freeze()  # To free an earlier test's graphs would take longer than to run it.
 
 
+@pytest.fixture(autouse=BACKEND == "torch")
+def _no_compiled_updates(request, monkeypatch):
+    """Each takes seconds to compile. They have tests of their own."""
+    if not request.config.getoption("full"):
+        monkeypatch.setattr("kerasmp.backend.torch.sweep.COMPILED_FROM", 2**62)
+
+
 @pytest.fixture(params=["branching", "selecting"])
 def form(request, monkeypatch):
     """Runs a test in the step's form for CPUs, and in that for accelerators."""

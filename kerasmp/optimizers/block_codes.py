@@ -44,19 +44,19 @@ def pack(direction: Tensor, root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
     codes, step = _high_bytes(direction, noise)
     low, bottom, root_step = _low_bytes(root, noise)
     codes += low
-    return backend.bitcast(codes, "float16"), ops.concatenate([step, bottom, root_step], -1)
+    return backend.as_half(codes), ops.concatenate([step, bottom, root_step], -1)
 
 
 def unpack(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """The direction and the root."""
     step, bottom, root_step = ops.split(ops.reshape(scales, (*codes.shape[:-1], SCALES)), 3, -1)
-    word, root_step = backend.bitcast(codes, "int16"), ops.cast(root_step, "int32")
+    word, root_step = backend.bits_of_half(codes), ops.cast(root_step, "int32")
     high = ops.right_shift(word, 8)
     high += ops.right_shift(word, 15) & 4
     direction = ops.cast(high, "float32")
     direction *= step
 
-    bits = ops.cast(word & 255, "int32")
+    bits = word & 255
     is_positive = backend.clip(bits, 0, 1)
     bits *= root_step
     bits += backend.bitcast(bottom, "int32") - root_step
@@ -68,7 +68,7 @@ def _high_bytes(direction: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     step = ops.max(ops.abs(direction), -1, keepdims=True) / _MOST_DIRECTIONS
     high = direction * (1 / backend.clip(step, 1e-30, math.inf))
     high += rounding.fractions(noise)
-    high = ops.cast(backend.clip(ops.floor(high), -_MOST_DIRECTIONS, _MOST_DIRECTIONS), "int16")
+    high = ops.cast(backend.clip(ops.floor(high), -_MOST_DIRECTIONS, _MOST_DIRECTIONS), "int32")
     high -= ops.right_shift(high, 15) & 4
     high *= 256
     return high, step
@@ -87,7 +87,7 @@ def _low_bytes(root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low += rounding.fractions(ops.right_shift(noise, 16))
     low += 1
     return (
-        ops.cast(backend.clip(low, 0, 255), "int16"),
+        ops.cast(backend.clip(low, 0, 255), "int32"),
         backend.bitcast(bottom, "float32"),
         root_step,
     )

@@ -26,11 +26,11 @@ def pack(x: Tensor, noise: Tensor, *, signed: bool) -> Tensor:
         # A divisor that is too small to hold must not become zero.
         wide = ops.maximum(wide, ops.cast(x > 0, "int32"))
         code, last = right_shift(wide, 1), wide & 1
-    return backend.bitcast(ops.cast(code - left_shift(last, 15), "int16"), "float16")
+    return backend.as_half(code - left_shift(last, 15))
 
 
 def unpack(packed: Tensor, *, signed: bool) -> Tensor:
-    raw = ops.cast(backend.bitcast(packed, "int16"), "int32")
+    raw = backend.bits_of_half(packed)
     bits = left_shift(raw & 0x7FFF, 14)
     bits = bits if signed else bits | (right_shift(raw, 2) & 0x2000)
     size = backend.where(bits > 0, backend.bitcast(bits + _LOWEST_EXPONENT, "float32"), 0.0)

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.download
 SCRIPT = """
 import os, signal, sys, keras, keras_hub, kerasmp, numpy as np, pydoc_data.topics
 folder, kill_at = sys.argv[1], int(sys.argv[2])
-model = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2", dtype="mixed_bfloat16")
 keras.utils.set_random_seed(0)
+model = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2", dtype="mixed_bfloat16")
 model.preprocessor.sequence_length = 8
 model.backbone.enable_lora(4)
 model.compile(kerasmp.wrap(keras.optimizers.AdamW(1e-3, gradient_accumulation_steps=2)))

@@ -89,7 +89,8 @@ def test_it_reaches_the_same_weights_with_each_call(name, policy):
 
 
 def fine_tuned(model, steps):
-    """The validation loss before and after, on Python's language reference."""
+    """The validation loss after those steps on Python's language reference, and in float32 also
+    before them. On a CPU, JAX cannot compile float16 attention until `fit` has cured it."""
     text = " ".join(pydoc_data.topics.topics["execmodel"].split())
     ids = numpy(model.preprocessor.tokenizer(text))
     rows = ids[: 17 * (steps + 4)].reshape(-1, 17)
@@ -98,9 +99,13 @@ def fine_tuned(model, steps):
         ({"token_ids": r[:, :-1], "padding_mask": r[:, 1:] >= 0}, r[:, 1:])
         for r in (rows[4:], rows[:4])
     ]
-    before = model.evaluate(*parts[1], verbose=0, return_dict=True)["loss"]
+
+    def loss():
+        return model.evaluate(*parts[1], verbose=0, return_dict=True)["loss"]
+
+    before = [loss()] if model.backbone.compute_dtype == "float32" else []
     model.fit(*parts[0], batch_size=1, shuffle=False, verbose=0)
-    return before, model.evaluate(*parts[1], verbose=0, return_dict=True)["loss"]
+    return *before, loss()
 
 
 def test_distilgpt2_fine_tunes_to_the_same_loss_with_both():
@@ -138,5 +143,5 @@ def test_quantized_distilgpt2_fine_tunes_in_float16_as_in_float32(mode):
 
     wide, narrow = losses("float32"), losses("float16")
     print(mode, wide, narrow)
-    assert narrow == pytest.approx(wide, rel=0.01)
+    assert narrow[-1] == pytest.approx(wide[-1], rel=0.01)
     assert wide[1] < 0.99 * wide[0]

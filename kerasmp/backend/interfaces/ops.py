@@ -82,6 +82,14 @@ class Ops(abc.ABC):
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         """The same bits as another dtype of the same width."""
 
+    def bits_of_half(self, x: Tensor) -> Tensor:
+        """Those of finite float16 numbers, as int32 numbers with the same sign."""
+        return ops.cast(self.bitcast(x, "int16"), "int32")
+
+    def as_half(self, bits: Tensor) -> Tensor:
+        """The reverse of `bits_of_half`."""
+        return self.bitcast(ops.cast(bits, "int16"), "float16")
+
     @abc.abstractmethod
     def vector(self, values: Sequence[Tensor | float]) -> Tensor:
         """Numbers and tensors of any shape and real dtype, joined in one float32 vector."""

@@ -15,7 +15,7 @@ from kerasmp._internal.keras_private.variables import (
 )
 from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.slicing import Sweep
-from kerasmp.backend.torch import kernels, private, sweep
+from kerasmp.backend.torch import kernels, private, programs, sweep
 
 
 @final
@@ -35,6 +35,24 @@ class TorchOps(Ops):
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
+
+    # The compiler has no vector code for int16, so these two go by way of float32, whose exponent
+    # is larger by 112. Below 2**-14, a float16's bits are its value in units of 2**-24.
+    def bits_of_half(self, x: Tensor) -> Tensor:
+        if not programs.is_recorded(x):
+            return super().bits_of_half(x)
+        wide = x.float().view(torch.int32)
+        size = wide & (2**31 - 1)
+        small = (x.float().abs().clamp(max=2.0**-14) * 2.0**24).int()
+        return torch.maximum((size >> 13) - (112 << 10), small) + ((wide >> 31) << 15)
+
+    def as_half(self, bits: Tensor) -> Tensor:
+        if not programs.is_recorded(bits):
+            return super().as_half(bits)
+        size = bits & 0x7FFF
+        small = (size.float() * 2.0**-24).view(torch.int32)
+        wide = torch.where(size < 1024, small, (size << 13) + (112 << 23))
+        return (wide | (bits & -(2**31))).view(torch.float32).half()
 
     def vector(self, values: Sequence[Any]) -> Tensor:
         device = next((v.device for v in values if torch.is_tensor(v)), private.current_device())

@@ -1,12 +1,13 @@
-"""Every use of a private name of PyTorch: its kernels for lists of tensors, and its dispatcher."""
+"""Every private name of PyTorch: its kernels for lists of tensors, compiler and dispatcher."""
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import torch
+from torch._dynamo import exc
 from torch._subclasses import fake_tensor
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 foreach_norm = torch._foreach_norm
 foreach_mul = torch._foreach_mul
@@ -15,6 +16,9 @@ foreach_clamp_min_ = torch._foreach_clamp_min_
 foreach_clamp_max_ = torch._foreach_clamp_max_
 fused_adam_ = torch._fused_adam_
 fused_sgd_ = torch._fused_sgd_
+
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+CompileError = exc.TorchDynamoException
 
 unwatched = torch._C._DisableTorchDispatch
 without_modes = _python_dispatch._disable_current_modes
