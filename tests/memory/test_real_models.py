@@ -89,8 +89,7 @@ def test_it_reaches_the_same_weights_with_each_call(name, policy):
 
 
 def fine_tuned(model, steps):
-    """The validation loss after those steps on Python's language reference, and in float32 also
-    before them. On a CPU, JAX cannot compile float16 attention until `fit` has cured it."""
+    """The validation loss before and after, on Python's language reference."""
     text = " ".join(pydoc_data.topics.topics["execmodel"].split())
     ids = numpy(model.preprocessor.tokenizer(text))
     rows = ids[: 17 * (steps + 4)].reshape(-1, 17)
@@ -99,13 +98,9 @@ def fine_tuned(model, steps):
         ({"token_ids": r[:, :-1], "padding_mask": r[:, 1:] >= 0}, r[:, 1:])
         for r in (rows[4:], rows[:4])
     ]
-
-    def loss():
-        return model.evaluate(*parts[1], verbose=0, return_dict=True)["loss"]
-
-    before = [loss()] if model.backbone.compute_dtype == "float32" else []
+    before = model.evaluate(*parts[1], verbose=0, return_dict=True)["loss"]
     model.fit(*parts[0], batch_size=1, shuffle=False, verbose=0)
-    return *before, loss()
+    return before, model.evaluate(*parts[1], verbose=0, return_dict=True)["loss"]
 
 
 def test_distilgpt2_fine_tunes_to_the_same_loss_with_both():
@@ -134,14 +129,16 @@ def test_quantized_distilgpt2_fine_tunes_in_float16_as_in_float32(mode):
             model = keras_hub.models.CausalLM.from_preset(PRESET, dtype=policy)
         keras.utils.set_random_seed(0)
         model.backbone.enable_lora(4)
-        for layer in model._flatten_layers():  # A mask's draws depend on the dtype.
+        # A mask's draws depend on the dtype. At a rate of 0, Keras would use a fused attention,
+        # which JAX on a CPU cannot compile in float16.
+        for layer in model._flatten_layers():
             vars(layer).update(
-                {name: 0.0 for name in ("rate", "dropout", "_dropout") if name in vars(layer)}
+                dict.fromkeys({"rate", "dropout", "_dropout"} & set(vars(layer)), 1e-9)
             )
         model.compile(kerasmp.wrap(keras.optimizers.Adam(2e-3), policy=policy))
         return fine_tuned(kerasmp.chunk_loss(kerasmp.recompute(model)), 6)
 
     wide, narrow = losses("float32"), losses("float16")
     print(mode, wide, narrow)
-    assert narrow[-1] == pytest.approx(wide[-1], rel=0.01)
+    assert narrow == pytest.approx(wide, rel=0.01)
     assert wide[1] < 0.99 * wide[0]

@@ -76,11 +76,9 @@ def screen_first_step(
             return _is_off(runner, case, reference, scale or 1.0), found
     if scale is None:  # The model as it is, with its own weights.
         layers = layer_paths.of(model)
-        found = _fitting_scale(
-            Runner(runner.sandbox, layers, layer_plan.LayerPlan.of(layers), runner.format),
-            case,
-            has_narrow,
-        )[0]
+        runner = Runner(runner.sandbox, layers, layer_plan.LayerPlan.of(layers), runner.format)
+        with contextlib.suppress(Exception):  # Then the real step raises too, and can be cured.
+            found = _fitting_scale(runner, case, has_narrow)[0]
     return False, found
 
 

@@ -168,3 +168,16 @@ def test_the_logger_does_not_make_fit_hand_back_its_state_at_every_step():
         return len(syncs)
 
     assert 0 < syncs_over(512) == syncs_over(16)
+
+
+@pytest.mark.slow_on("jax")
+def test_a_large_model_whose_step_only_the_compiler_refuses_is_cured():
+    kerasmp.set_global_policy("float16")
+    ids = keras.Input((4,), dtype="int32")
+    x = keras.layers.Embedding(2**17, 8)(ids)
+    x = keras.layers.MultiHeadAttention(2, 4, name="attention")(x, x)
+    model = keras.Model(ids, keras.layers.Dense(1)(x))
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    fit(kerasmp.recompute(model, ["attention"]), np.ones((8, 4), "int32"), np.ones((8, 4, 1)))
+    assert any(path.startswith("attention") for path in model.optimizer.guard.keep_float32)
+    assert int(model.optimizer.iterations) == 1
