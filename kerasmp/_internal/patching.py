@@ -61,7 +61,11 @@ def overrides(optimizer: Optimizer, method: str) -> bool:
 
 
 def has_replaced_methods(optimizer: Optimizer) -> bool:
-    return any(callable(getattr(type(optimizer), name, None)) for name in vars(optimizer))
+    own = vars(optimizer).keys()
+    shadowed = (
+        vars(cls)[name] for cls in type(optimizer).__mro__ for name in own & vars(cls).keys()
+    )
+    return any(map(callable, shadowed))
 
 
 def has_own(layer: keras.Layer, method: str) -> bool:

@@ -129,6 +129,14 @@ def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: 
                 later = list(map(tf.identity, plain))
             new = dict(zip(map(id, plain), later, strict=False))
             own, others = ([new.get(id(t), t) for t in group] for group in (tensors, constants))
-            return backward(own, others, dense)
+            found = backward(own, others, dense)
+        return _all_at_once(found) if private.inside_xla() else found
 
     return when_its_turn_comes
+
+
+def _all_at_once(grads: Tensors) -> Tensors:
+    """XLA would leave the weights' gradients to the end, and keep all that they need."""
+    dense = [grad for grad in grads if isinstance(grad, tf.Tensor)]
+    later = iter(private.after_barrier(dense) if dense else ())
+    return [next(later) if isinstance(grad, tf.Tensor) else grad for grad in grads]

@@ -14,6 +14,7 @@ from kerasmp._internal.keras_private.epochs import TrainingData
 from kerasmp._internal.patching import patched
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.tensorflow import private
+from kerasmp.backend.tensorflow.direct_step import DirectStep
 
 
 @final
@@ -26,7 +27,16 @@ class TensorFlowFeed(Feed):
         self._staged: Any = None  # A graph's batch, for its structure.
 
     def making(self) -> contextlib.AbstractContextManager[None]:
-        return private.before_each_step(self._model, self._keep)
+        def keeping(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            direct = DirectStep(step)
+
+            def keep_and_step(batch: Any) -> Any:
+                self._keep(batch)
+                return direct(batch)
+
+            return keep_and_step
+
+        return private.around_each_step(self._model, keeping)
 
     def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args

@@ -134,19 +134,16 @@ def determinism_enabled() -> bool:
     return config.is_op_determinism_enabled()
 
 
-def before_each_step(model: keras.Model, look: Callable[[Any], None]) -> Any:
-    """A `train_function` made in this context shows `look` each step's batch: inside the loop of
-    `steps_per_execution`, and outside XLA and the strategy."""
+def around_each_step(model: keras.Model, wrap: Callable[[Any], Callable[[Any], Any]]) -> Any:
+    """A `train_function` made in this context calls `wrap(step)` for its step, which takes a batch:
+    inside the loop of `steps_per_execution`, and outside XLA and the strategy."""
     original = model._autoconvert_optionals
+    return patched(model, _autoconvert_optionals=lambda step: original(wrap(step)))
 
-    def wrap(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def looking_step(data: Any) -> Any:
-            look(data)
-            return step(data)
 
-        return original(looking_step)
-
-    return patched(model, _autoconvert_optionals=wrap)
+def call_flat(traced: Any, tensors: list[tf.Tensor]) -> Any:
+    """Calls a concrete function on the tensors of its arguments, without checking them."""
+    return traced._call_flat(tensors, traced.captured_inputs)
 
 
 # Tensors

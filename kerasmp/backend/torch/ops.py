@@ -55,7 +55,8 @@ class TorchOps(Ops):
         return (wide | (bits & -(2**31))).view(torch.float32).half()
 
     def vector(self, values: Sequence[Any]) -> Tensor:
-        device = next((v.device for v in values if torch.is_tensor(v)), private.current_device())
+        device = next((v.device for v in values if torch.is_tensor(v)), None)
+        device = device or private.current_device()
         # Unlike `torch.tensor`, `full` does not wait for the device.
         tensors = [v if torch.is_tensor(v) else torch.full((), v, device=device) for v in values]
         return torch.cat([tensor.reshape(-1).float() for tensor in tensors]).detach()

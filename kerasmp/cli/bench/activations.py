@@ -110,7 +110,7 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
             stopwatch.seconds_a_step, model, [batches.as_batch(batch).data], 1
         )
         contenders[way] = Contender(lambda s=seconds: statistics.median(s()), times_itself=True)  # type: ignore[misc]
-    result = race(f"{ours}: {name}, float32, batch {timed}", contenders, min(rounds, 5))
+    result = race(f"{ours}: {name}, float32, batch {timed}", contenders, min(rounds, 9))
     result.compare(ours, "plain", job.time)
     result.compare(ours, _PEER)
     runs = {way: [in_fresh_process(__name__, name, way, size) for size in sizes] for way in ways}

@@ -39,7 +39,7 @@ def _small_fit(steps_per_execution: int) -> Callable[..., None]:
     rng = np.random.default_rng(0)
     batch = rng.standard_normal((32, 64), "float32"), rng.standard_normal((32, 10), "float32")
     model = keras.Sequential([keras.Input((64,)), layers.Dense(128, "relu"), layers.Dense(10)])
-    optimizer = wrap(Adam(global_clipnorm=1.0), loss_scale="dynamic", guard=False)
+    optimizer = wrap(Adam(global_clipnorm=1.0), loss_scale="dynamic")
     model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
 
     def fit(steps: int, *, logged: bool) -> None:

@@ -28,19 +28,22 @@ from kerasmp.memory.recompute import recompute
 from kerasmp.wrap import wrap
 
 _NAME = "distilbert/distilgpt2"
-_SAMPLES, _TOKENS, _RANK, _STEPS = 4, 256, 8, 4
+_TOKENS, _RANK, _STEPS = 256, 8, 4
 
 
 def beside_peft(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
-    title = (
-        f"LoRA on distilgpt2, {_SAMPLES} x {_TOKENS} tokens, float32, with the blocks recomputed"
-    )
+    """The larger batch has the 2,048 tokens of a job on a T4."""
+    return [_beside_peft(framework, samples, shrink) for samples in (4, 8)]
+
+
+def _beside_peft(framework: Framework, samples: int, shrink: int) -> Result:
+    title = f"LoRA on distilgpt2, {samples} x {_TOKENS} tokens, float32, with the blocks recomputed"
     if shrink > 1 or not all(map(importlib.util.find_spec, ("keras_hub", "peft"))):
-        return [Result(title, {}, notes=["It needs kerasmp[hub], peft, and no --quick."])]
+        return Result(title, {}, notes=["It needs kerasmp[hub], peft, and no --quick."])
     peer = Path(__file__).parent / "peers" / "pure_peft.py"
     runs = {
-        "kerasmp": in_fresh_process(__name__, "train"),
-        "peft": in_fresh_process(peer, _NAME, _SAMPLES, _TOKENS, _RANK, _STEPS),
+        "kerasmp": in_fresh_process(__name__, "train", samples),
+        "peft": in_fresh_process(peer, _NAME, samples, _TOKENS, _RANK, _STEPS),
     }
     timings = {}
     for name, run in runs.items():
@@ -48,10 +51,13 @@ def beside_peft(framework: Framework, _rounds: int, shrink: int) -> list[Result]
         timings[name] = Timing(statistics.median(rest), max(rest) - min(rest), first, run["peak"])
     result = Result(title, timings)
     result.compare("kerasmp", "peft", target := 1.0 if framework.has_checkpoint else None)
-    result.ratios.append(
-        Ratio("the same for peak memory", runs["kerasmp"]["peak"] / runs["peft"]["peak"], target)
-    )
-    return [result]
+    ours, theirs = runs.values()
+    result.ratios.append(Ratio("the same for peak memory", ours["peak"] / theirs["peak"], target))
+    result.notes += [
+        f"{name} holds {run['imports'] / 2**20:,.0f} MiB after its imports."
+        for name, run in runs.items()
+    ]
+    return result
 
 
 def loading(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:
@@ -68,21 +74,22 @@ def loading(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     return [Result(title, timings, ratios)]
 
 
-def _train() -> dict[str, Any]:
+def _train(samples: int) -> dict[str, Any]:
     import keras_hub
 
+    imports = memory.peak_bytes()
     model = keras_hub.models.CausalLM.from_preset(f"hf://{_NAME}", preprocessor=None)
     model.backbone.enable_lora(_RANK, ["query", "key", "value"])  # As peft does.
     model.compile(wrap(keras.optimizers.AdamW(1e-4)), weighted_metrics=None)
-    ids, ends = np.random.default_rng(0).integers(50_000, size=(_SAMPLES * _STEPS, _TOKENS)), []
+    ids, ends = np.random.default_rng(0).integers(50_000, size=(samples * _STEPS, _TOKENS)), []
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
     )
     chunk_loss(recompute(model))
     ends.append(time.perf_counter())
     x = {"token_ids": ids, "padding_mask": ids >= 0}
-    keras.Model.fit(model, x, ids, _SAMPLES, verbose=0, callbacks=[clock])
-    return {"seconds": np.diff(ends).tolist(), "peak": memory.peak_bytes()}
+    keras.Model.fit(model, x, ids, samples, verbose=0, callbacks=[clock])
+    return {"seconds": np.diff(ends).tolist(), "peak": memory.peak_bytes(), "imports": imports}
 
 
 def _load(way: str, folder: str) -> dict[str, Any]:
@@ -104,4 +111,5 @@ def _load(way: str, folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_train() if sys.argv[1] == "train" else _load(*sys.argv[1:])))
+    way, argument = sys.argv[1:]
+    print(json.dumps(_train(int(argument)) if way == "train" else _load(way, argument)))

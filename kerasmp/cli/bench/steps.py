@@ -42,11 +42,15 @@ def many(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     """On TensorFlow without XLA, which needs many minutes to compile the stock step there."""
     work = Work(framework, [(32, 32)] * (framework.small_tensors // shrink))
     contenders = {"kerasmp": work.ours(Adam), "stock": work.stock(Adam)}
+    if idle := framework.idle_step(work):
+        contenders["passing the arguments"] = idle
     title = f"Adam step: {len(work.shapes)} tensors of 32x32"
     result = _race_with_peer(title, framework, work, contenders, rounds)
     targets = framework.targets["many"]
     for peer in ("stock", framework.peer):
         result.compare("kerasmp", peer, targets.get(peer))
+    if idle:
+        result.compare("passing the arguments", "stock")
     result.compare_first("kerasmp", "stock", targets.get("first step"))
     return [result]
 

@@ -86,6 +86,11 @@ class Framework(abc.ABC):
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
         """The same step by `peer`, if that is installed. `stack` ends whatever it starts."""
 
+    def idle_step(self, work: Work) -> Contender | None:
+        """A call that is passed the gradients, the weights and two slots of each, and does nothing
+        with them. None where there is no such call."""
+        return None
+
     def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
         """Has the framework's own function recompute them, if it `has_checkpoint`."""
         raise NotImplementedError

@@ -58,6 +58,11 @@ class Jax(Framework):
         state = optimizer.init([jnp.zeros(shape) for shape in work.shapes])
         return _contender(step, jax.tree.map(jnp.array, state), work.times(SCALE))
 
+    def idle_step(self, work: Work) -> Contender:
+        slots = [jnp.zeros(shape) for shape in [*work.shapes] * 2]
+        idle = _contender(lambda values, state, _, loss: ((values, state), loss), slots, work.grads)
+        return Contender(idle.step)
+
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
         optimizer, weights = model.optimizer, model.trainable_variables
         optimizer.build(weights)
@@ -79,7 +84,7 @@ class Jax(Framework):
 def _contender(step: Callable[..., Any], state: Any, grads: list[np.ndarray]) -> Contender:
     held, loss = list(map(jnp.asarray, grads)), jnp.ones(())
     values = [jnp.zeros(grad.shape, grad.dtype) for grad in grads]
-    compiled = jax.jit(step, donate_argnums=(0, 1))
+    compiled = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
 
     def run() -> None:
         nonlocal values, state

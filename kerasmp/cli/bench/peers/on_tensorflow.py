@@ -53,6 +53,16 @@ class TensorFlow(Framework):
         peer = process.start(stack, "torch", "GradScalerStep", work.times(SCALE), SCALE)
         return peer and peer.contender(same_weights=True)
 
+    def idle_step(self, work: Work) -> Contender:
+        variables = [tf.Variable(grad) for grad in work.grads * 3]
+        given = [*(variable.handle for variable in variables), *map(tf.constant, work.grads)]
+
+        def step() -> None:
+            for tensor in given:
+                tf.compat.v1.get_default_graph().capture(tensor)
+
+        return Contender(_lean(step, False))
+
     def streams(self, size: int) -> list[Contender]:
         def stream(xla: bool) -> Contender:
             arrays = [tf.Variable(tf.ones(size)) for _ in range(4)]

@@ -12,6 +12,7 @@ import transformers
 
 
 def main(name: str, samples: int, tokens: int, rank: int, steps: int) -> None:
+    imports = _peak()
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, fan_in_fan_out=True)
@@ -27,9 +28,13 @@ def main(name: str, samples: int, tokens: int, rank: int, steps: int) -> None:
         optimizer.zero_grad()
         loss.item()
         seconds.append(time.perf_counter() - start)
-    resident = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 1024 * int(resident[0])
-    print(json.dumps({"seconds": seconds, "peak": peak}))
+    print(json.dumps({"seconds": seconds, "peak": _peak(), "imports": imports}))
+
+
+def _peak() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,37 @@
+"""Calls the step of `fit` without `tf.function`'s search for the right trace.
+
+In a small model that search takes a fifth of the step, which is more than the guard adds.
+"""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import tensorflow as tf
+
+from kerasmp.backend.tensorflow import private
+
+
+@final
+class DirectStep:
+    """While batches of plain tensors keep their structure, shapes and dtypes, it keeps their trace.
+    Any other call is the `tf.function`'s own."""
+
+    def __init__(self, step: Callable[[Any], Any]) -> None:
+        self._step: Any = step
+        self._form: Any = None
+        self._traced: Any = None
+
+    def __call__(self, batch: Any) -> Any:
+        leaves = tf.nest.flatten(batch)
+        tensors = [leaf for leaf in leaves if leaf is not None]
+        is_traced = hasattr(self._step, "get_concrete_function") and tf.executing_eagerly()
+        is_plain = all(isinstance(tensor, tf.Tensor) for tensor in tensors)
+        if not (is_traced and is_plain) or tf.config.functions_run_eagerly():
+            return self._step(batch)
+        kinds = [None if leaf is None else (tuple(leaf.shape), leaf.dtype) for leaf in leaves]
+        if (form := (kinds, tf.nest.pack_sequence_as(batch, [0] * len(leaves)))) != self._form:
+            result = self._step(batch)  # The first call may have variables to make.
+            self._form, self._traced = form, None
+            return result
+        self._traced = self._traced or self._step.get_concrete_function(batch)
+        return private.call_flat(self._traced, tensors)
