@@ -91,14 +91,13 @@ def _cuts(nodes: list[Node], last_use: dict[int, int]) -> list[int]:
         """The cuts that keep the least, of those under which no segment needs more than that."""
         best: list[tuple[float, list[int]]] = [(0, [0])]
         for stop in range(1, len(nodes) + 1):
-            # While a segment's backward pass runs, its tensors have gradients too.
-            sizes = ((start, 2 * (inside[stop] - inside[start])) for start in reversed(range(stop)))
+            sizes = ((start, inside[stop] - inside[start]) for start in reversed(range(stop)))
             near = itertools.takewhile(lambda pair: pair[1] <= budget, sizes)
             fitting = (best[start] for start, size in near if best[start][0] + size <= budget)
             kept, cuts = min(fitting, default=(math.inf, []))
             best.append((kept + crossing[stop], [*cuts, stop]))
         return best[-1][1] if best[-1][0] < math.inf else None
 
-    budgets = [2 * inside[-1] * 0.95**power for power in reversed(range(128))]
+    budgets = [inside[-1] * 0.95**power for power in reversed(range(128))]
     least = bisect.bisect(budgets, False, key=lambda budget: within(budget) is not None)
     return (nodes and within(budgets[least])) or [0, 0]

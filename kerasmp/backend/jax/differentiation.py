@@ -44,12 +44,12 @@ def with_backward(
     keeps_tensors: bool = True,
 ) -> Results:
     def when_its_turn_comes(kept: Any, grads: Any) -> tuple[Tensors, None]:
-        # XLA would keep what both passes compute from the first one on.
-        kept, upstream = _together(kept, grads[0])
-        # It would also leave the weights' gradients to the end, and keep all that they need.
-        found = backward(kept[0], kept[1], upstream)
-        first, rest = _together(found[:1], found[1:])
-        return [*first, *rest], None
+        # Without the barriers, XLA would keep what both passes compute from the first one on. It
+        # would also leave the weights' gradients to the end, and keep all that those need.
+        kept, upstream = jax.lax.optimization_barrier((kept, grads[0]))
+        if upstream:
+            kept = jax.lax.platform_dependent(kept, upstream[0], cpu=_after, default=lambda x, _: x)
+        return jax.lax.optimization_barrier(backward(kept[0], kept[1], upstream)), None
 
     function = jax.custom_vjp(lambda tensors, constants: forward(tensors, constants))
     function.defvjp(
@@ -67,17 +67,9 @@ def scan(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) ->
     return jax.lax.scan(body, carry, jnp.arange(count))
 
 
-def _together(tensors: Any, earlier: Tensors) -> Any:
-    """Both as they are, but nothing that uses `tensors` can run before `earlier` is there."""
-    tensors, earlier = jax.lax.optimization_barrier((tensors, earlier))
-    if given := [each for each in earlier if each is not None]:
-        tensors = jax.lax.platform_dependent(tensors, given, cpu=_after, default=lambda x, _: x)
-    return tensors, earlier
-
-
-def _after(tensors: Any, earlier: Tensors) -> Any:
+def _after(tensors: Any, earlier: Any) -> Any:
     """On a CPU the barrier is gone when the ops are ordered, and only data makes one wait."""
-    first = sum(each.ravel()[:1].sum().astype("float32") for each in earlier)
+    first = earlier.ravel()[:1].sum()
     always = (first == first) | (first != first)
     return jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), tensors)
 
