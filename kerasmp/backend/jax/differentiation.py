@@ -51,10 +51,14 @@ def with_backward(
             kept = jax.lax.platform_dependent(kept, upstream[0], cpu=_after, default=lambda x, _: x)
         return jax.lax.optimization_barrier(backward(kept[0], kept[1], upstream)), None
 
+    def first_pass(*given: Tensors) -> Any:
+        # For a GPU, XLA joins kernels that share an input, and would make all such copies at once.
+        barrier = jax.lax.optimization_barrier
+        held = jax.lax.platform_dependent(given, cpu=lambda x: x, default=barrier)
+        return forward(*held), (given[0] if keeps_tensors else [], given[1])
+
     function = jax.custom_vjp(lambda tensors, constants: forward(tensors, constants))
-    function.defvjp(
-        lambda t, c: (forward(t, c), (t if keeps_tensors else [], c)), when_its_turn_comes
-    )
+    function.defvjp(first_pass, when_its_turn_comes)
     return function(tensors, constants)
 
 
