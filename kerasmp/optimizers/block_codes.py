@@ -3,7 +3,8 @@
 The second moment is stored as its root, on a logarithmic scale from the block's smallest root that
 is not zero to its largest. So a usual block has fine steps, and an outlier only makes them
 coarser. The first moment is stored as Adam's direction, `m / (root + epsilon)`, on a
-linear scale. That is of order 1 whatever the gradient, so it has no outliers.
+linear scale. That is of order 1 whatever the gradient, so it has no outliers. A linear code for
+the root would round an outlier's neighbours and rarely touched rows to zero, and so blow them up.
 
 Both bytes lie in one float16 number, for the reason that `packing` gives.
 """

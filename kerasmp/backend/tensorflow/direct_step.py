@@ -6,6 +6,7 @@ In a small model that search takes a fifth of the step, which is more than the g
 from collections.abc import Callable
 from typing import Any, final
 
+import keras
 import tensorflow as tf
 
 from kerasmp.backend.tensorflow import private
@@ -22,16 +23,18 @@ class DirectStep:
         self._traced: Any = None
 
     def __call__(self, batch: Any) -> Any:
-        leaves = tf.nest.flatten(batch)
-        tensors = [leaf for leaf in leaves if leaf is not None]
+        tensors = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
         is_traced = hasattr(self._step, "get_concrete_function") and tf.executing_eagerly()
         is_plain = all(isinstance(tensor, tf.Tensor) for tensor in tensors)
         if not (is_traced and is_plain) or tf.config.functions_run_eagerly():
             return self._step(batch)
-        kinds = [None if leaf is None else (tuple(leaf.shape), leaf.dtype) for leaf in leaves]
-        if (form := (kinds, tf.nest.pack_sequence_as(batch, [0] * len(leaves)))) != self._form:
+        if (form := keras.tree.map_structure(_kind, batch)) != self._form:
             result = self._step(batch)  # The first call may have variables to make.
             self._form, self._traced = form, None
             return result
         self._traced = self._traced or self._step.get_concrete_function(batch)
         return private.call_flat(self._traced, tensors)
+
+
+def _kind(leaf: tf.Tensor | None) -> Any:
+    return None if leaf is None else (leaf.shape.as_list(), leaf.dtype.as_datatype_enum)
