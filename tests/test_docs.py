@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # The warnings are KerasHub's own.
 WITH_HUB = pytest.mark.download, pytest.mark.filterwarnings("ignore::UserWarning:keras")
-SLOW = pytest.mark.slow_on("tensorflow")
+ONLY, SLOW = pytest.mark.backends("tensorflow"), pytest.mark.slow_on("tensorflow")
 
 
 def examples(page):
@@ -58,8 +58,7 @@ def test_links_lead_to_files_and_headings_and_the_api_page_has_every_export():
 
 
 @pytest.mark.process
-@pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("path", marked(NOTEBOOKS[:1]) + marked(NOTEBOOKS[1:], SLOW))
+@pytest.mark.parametrize("path", marked(NOTEBOOKS[:1], ONLY) + marked(NOTEBOOKS[1:], ONLY, SLOW))
 def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
     notebook = nbformat.read(path, 4)
     assert notebook.cells[1].source == nbformat.read(NOTEBOOKS[0], 4).cells[1].source

@@ -95,3 +95,19 @@ def test_a_fit_that_runs_out_of_memory_points_to_the_forecast():
 def test_bad_arguments_are_refused(compiled, arguments, message):
     with pytest.raises(ValueError, match=message):
         kerasmp.summary(mlp("sgd" if compiled else None), **arguments)
+
+
+@pytest.mark.backends("torch")
+def test_a_slice_whose_bounds_are_a_tensor_keeps_its_size():
+    class Positions(keras.Layer):
+        def call(self, x):
+            shape = keras.ops.convert_to_tensor([4, 8])
+            return x + keras.ops.ones((16, 8))[: int(shape[0]), : int(shape[1])]
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((4, 8)), Positions(), layers.Dense(1)])
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    found = kerasmp.summary(model, np.ones((1, 4, 8)), np.ones((1, 4, 1)), batch_size=4096)
+    assert found.training["activations"] >= 4096 * 4 * 8 * 4

@@ -30,6 +30,10 @@ def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[An
             peak = max(peak, total)
 
     def run(op: Any, args: Any, kwargs: Any) -> Any:
+        tensors = list(filter(torch.is_tensor, private.flatten((args, kwargs))[0]))
+        if tensors and all(map(_is_index, tensors)) and not private.written_by(op, args, kwargs):
+            with private.without_modes():
+                return op(*args, **kwargs)
         if private.reads_a_number(op):  # Such as a seed.
             return 0
         result = op(*args, **kwargs)
@@ -54,3 +58,9 @@ def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[An
         with private.Dispatching(run):
             function(given)
     return peak
+
+
+def _is_index(tensor: torch.Tensor) -> bool:
+    """A few whole numbers from Python, such as a slice's bounds. Shapes depend on their values."""
+    is_few = tensor.ndim <= 1 and tensor.numel() <= 8
+    return type(tensor) is torch.Tensor and is_few and tensor.dtype in (torch.int32, torch.int64)
