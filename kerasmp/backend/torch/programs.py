@@ -4,7 +4,6 @@
 first, with the lengths left open, and it is given those.
 """
 
-import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -33,11 +32,11 @@ def call(function: Callable[..., Any], *args: Any) -> None:
     if key not in _programs and len(_programs) < _MOST_PROGRAMS and is_supported:
         recorded = make_fx(flat, tracing_mode="symbolic")(*tensors)
         _programs[key] = torch.compile(recorded, dynamic=True)
-    with contextlib.suppress(private.CompileError):  # It comes before anything is written.
+    try:
         _programs.get(key, flat)(*tensors)
-        return
-    _programs[key] = flat
-    flat(*tensors)
+    except private.CompileError:  # It comes before anything is written.
+        _programs[key] = flat
+        flat(*tensors)
 
 
 def is_recorded(tensor: torch.Tensor) -> bool:

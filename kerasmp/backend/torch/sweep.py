@@ -14,7 +14,7 @@ from kerasmp.backend.torch import programs
 _CPU_SLICE = 2**19  # More than for XLA, since Python starts each op.
 # A model without such a variable would not win back the seconds that compiling takes.
 COMPILED_FROM = 2**18
-_SHORTEST_COMPILED = 4096  # A slice of one block would be compiled for anew.
+_SHORTEST_COMPILED = 4096  # A single block, or the part of one at the end, would be compiled anew.
 
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -29,7 +29,7 @@ def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
         inputs, old = (
             [x.narrow(0, *slices.span(len(x), start, stop - start)) for x in each] for each in flat
         )
-        if compiles and stop - start >= _SHORTEST_COMPILED and stop <= whole_units:
+        if compiles and stop - start >= _SHORTEST_COMPILED:
             place = torch.full((), start, dtype=torch.int32, device=old[0].device)
             programs.call(_advance, sweep.function, inputs, old, place, sweep.settings)
         else:
