@@ -167,7 +167,7 @@ def test_the_logger_does_not_make_fit_hand_back_its_state_at_every_step():
         fit(model, *regression(rows), kerasmp.LossScaleLogger(), kerasmp.NumericsGuard())
         return len(syncs)
 
-    assert 0 < syncs_over(512) == syncs_over(16)
+    assert 0 < syncs_over(512) == syncs_over(16) <= 3
 
 
 @pytest.mark.slow_on("jax")
