@@ -5,6 +5,7 @@ was before the first run. What it writes, and the losses that it adds, count onc
 """
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
@@ -31,6 +32,14 @@ from kerasmp.tracing import calls
 _NEVER_BUILT: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Hole:
+    """In place of a tensor: where it is, then its mask and its logits. A place tells whether the
+    list is that of the floats, and the index there."""
+
+    places: tuple[tuple[bool, int] | None, ...]
+
+
 @final
 class Layout:
     """How to put a structure together from its float tensors and its other ones, with the masks and
@@ -49,25 +58,25 @@ class Layout:
                 group.append(tensor)
             return places[id(tensor)]
 
-        def entry(leaf: Any) -> Any:
+        def hole(leaf: Any) -> Any:
             if not inspector.is_dense(leaf):
-                return leaf, None
-            return None, (place(leaf), place(mask_of(leaf)), place(logits_of(leaf)))
+                return leaf
+            return _Hole((place(leaf), place(mask_of(leaf)), place(logits_of(leaf))))
 
-        self._entries = list(map(entry, keras.tree.flatten(structure)))
-        self._skeleton = keras.tree.map_structure(lambda _: 0, structure)
+        self._skeleton = keras.tree.map_structure(hole, structure)
 
     def assemble(self, floats: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
-        leaves = []
-        for leaf, places in self._entries:
-            if places:
-                leaf, mask, logits = (p and (floats if p[0] else others)[p[1]] for p in places)
-                if mask is not None:
-                    attach_mask(leaf, mask)
-                if logits is not None:
-                    attach_logits(leaf, logits)
-            leaves.append(leaf)
-        return keras.tree.pack_sequence_as(self._skeleton, leaves)
+        def filled(leaf: Any) -> Any:
+            if not isinstance(leaf, _Hole):
+                return leaf
+            tensor, mask, logits = (p and (floats if p[0] else others)[p[1]] for p in leaf.places)
+            if mask is not None:
+                attach_mask(tensor, mask)
+            if logits is not None:
+                attach_logits(tensor, logits)
+            return tensor
+
+        return keras.tree.map_structure(filled, self._skeleton)
 
 
 @final

@@ -121,6 +121,28 @@ def test_a_torch_modules_statistics_move_once():
     assert_close(run(lambda model: recompute(model, layers.TorchModuleWrapper)), run(lambda m: m))
 
 
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("width", "products"), [(4, 1), (64, 2)])
+def test_the_second_run_spares_a_last_product_if_the_mask_after_it_is_small(width, products):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def build():
+        block = [layers.Dense(width), layers.Dropout(0.5), layers.Lambda(lambda x: x[:, :4])]
+        block = keras.Sequential([keras.Input((4,)), layers.Activation("sigmoid"), *block])
+        return keras.Sequential([keras.Input((4,)), layers.Dense(4), block])
+
+    def flops(change):
+        change(model := build()).compile("sgd", "mse")
+        model.train_on_batch(x, x)
+        with FlopCounterMode(display=False) as counter:
+            model.train_on_batch(x, x)
+        return counter.get_total_flops()
+
+    x, change = regression(8)[0], lambda model: recompute(model, [model.layers[1]])
+    assert flops(change) - flops(lambda model: model) == (products - 1) * 2 * 8 * 4 * width
+    assert_same_training(build, change, data=(x, x), loss="mse")
+
+
 @pytest.mark.backends("tensorflow")
 def test_two_replicas_train_as_they_do_without_it(strategy):
     with strategy.scope():

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
-from kerasmp.backend.torch import generators
+from kerasmp.backend.torch.generators import Generators
 
 
 @final
@@ -29,12 +29,21 @@ class _HasAll(BaseException):
 def recomputed(
     function: Pure, tensors: Tensors, constants: Tensors, layers: Sequence[Any]
 ) -> Results:
-    """Unlike under PyTorch's `checkpoint`, a saved tensor can be read twice, as `lookups` does."""
-    dropped: list[weakref.ref[_Dropped]] = []
-    draws = generators.states()
+    """Unlike under PyTorch's `checkpoint`, a saved tensor can be read twice, as `lookups` does.
 
-    def drop(_: torch.Tensor) -> _Dropped:
+    The second run ends at the last tensor that was dropped. Most blocks end in a product and then
+    a dropout, so keeping that one mask spares both. It is kept if it is no larger than the results.
+    """
+    dropped: list[weakref.ref[_Dropped]] = []
+    last_constants: list[tuple[_Dropped, torch.Tensor]] = []
+    draws = (generators := Generators()).get()
+
+    def drop(tensor: torch.Tensor) -> _Dropped:
         dropped.append(weakref.ref(stand_in := _Dropped()))
+        if tensor.requires_grad:
+            last_constants.clear()
+        else:
+            last_constants.append((stand_in, tensor))
         return stand_in
 
     def run_again() -> None:
@@ -50,8 +59,8 @@ def recomputed(
         with contextlib.ExitStack() as stack:
             for buffer in (buffer for layer in wrappers for buffer in layer.module.buffers()):
                 stack.callback(buffer.data.copy_, buffer.clone())
-            stack.callback(generators.set_states, generators.states())
-            generators.set_states(draws)
+            stack.callback(generators.set, generators.get())
+            generators.set(draws)
             with (
                 contextlib.suppress(_HasAll),
                 torch.enable_grad(),
@@ -70,7 +79,15 @@ def recomputed(
         return stand_in.value
 
     with saved_tensors_hooks(drop, take):
-        return function(tensors, constants)
+        results, extras = function(tensors, constants)
+    room = sum(result.nbytes for result in results)
+    for stand_in, tensor in reversed(last_constants):
+        if tensor.layout is not torch.strided or (room := room - tensor.nbytes) < 0:
+            break
+        stand_in.value = tensor
+        dropped.pop()
+    last_constants.clear()
+    return results, extras
 
 
 class _WithBackward(torch.autograd.Function):

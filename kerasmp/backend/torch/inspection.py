@@ -18,6 +18,7 @@ from kerasmp._internal.patching import patched
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
 from kerasmp.backend.torch import liveness, private, tf32
+from kerasmp.backend.torch.generators import Generators
 
 _NAMES = inspection.by_own_name(
     {
@@ -137,16 +138,12 @@ class TorchInspector(inspection.Inspector):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        # `fork_rng` would put back CUDA's generators only, and `manual_seed` set all.
-        device = private.current_device()
-        with contextlib.ExitStack() as stack:
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-            if device.type != "cpu":
-                module = torch.get_device_module(device)
-                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
-                module.manual_seed(seed)
+        before = (generators := Generators()).get()
+        try:
+            generators.seed(seed)
             yield
+        finally:
+            generators.set(before)
 
     def exact_float32(self) -> Context:
         return tf32.turned_off()
