@@ -8,12 +8,14 @@ from jax import numpy as jnp
 
 from kerasmp._internal import formats
 from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
+from kerasmp.backend.jax import attention
 
 
 def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
     """`jax.checkpoint` saves nothing on a CPU, so this goes through `with_backward`. That must be
     given each tensor that gets a gradient, and a trace shows which the function closes over."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(tensors, constants)
+    with attention.lean():
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(tensors, constants)
     arguments = [*traced.consts, *tensors, *constants]
     count, wanted = len(traced.consts), len(traced.consts) + len(tensors)
     gets_gradient = [

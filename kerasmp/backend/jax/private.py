@@ -7,8 +7,10 @@ import jax
 import keras
 from jax._src import core
 from jax._src.interpreters import pxla
+from jax._src.nn import functions
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from kerasmp._internal.patching import patched
 from kerasmp.backend.jax import small_ops
 
 _GROUPS = (
@@ -22,6 +24,11 @@ UNSTACKED: Any = getattr(data_adapter_utils, "PartialBatchList", None)
 
 
 inner_programs = core.subjaxprs
+
+
+def attention_softmax(function: Callable[..., Any]) -> Any:
+    """A context manager inside which `jax.nn.dot_product_attention` takes that for its softmax."""
+    return patched(functions, softmax=function)
 
 
 def current_trace() -> Any:
