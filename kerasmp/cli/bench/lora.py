@@ -6,11 +6,10 @@ As a program, it prints the figures of one of kerasmp's runs.
 import contextlib
 import importlib.util
 import json
-import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,8 +17,9 @@ import numpy as np
 
 from kerasmp._internal import resident
 from kerasmp.backend import memory
-from kerasmp.cli.bench.memory import in_fresh_process
-from kerasmp.cli.bench.timing import Ratio, Result, Timing
+from kerasmp.cli.bench.memory import in_fresh_process, peak_of_peer
+from kerasmp.cli.bench.peers import process
+from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
 from kerasmp.cli.bench.work import Framework
 from kerasmp.memory import footprint
 from kerasmp.memory.chunk_loss import chunk_loss
@@ -28,35 +28,33 @@ from kerasmp.memory.recompute import recompute
 from kerasmp.wrap import wrap
 
 _NAME = "distilbert/distilgpt2"
-_TOKENS, _RANK, _STEPS = 256, 8, 4
+_TOKENS, _RANK = 256, 8
 
 
-def beside_peft(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
+def beside_peft(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     """The larger batch has the 2,048 tokens of a job on a T4."""
-    return [_beside_peft(framework, samples, shrink) for samples in (4, 8)]
+    return [_beside_peft(framework, samples, min(rounds, 7), shrink) for samples in (4, 8)]
 
 
-def _beside_peft(framework: Framework, samples: int, shrink: int) -> Result:
+def _beside_peft(framework: Framework, samples: int, rounds: int, shrink: int) -> Result:
     title = f"LoRA on distilgpt2, {samples} x {_TOKENS} tokens, float32, with the blocks recomputed"
-    if shrink > 1 or not all(map(importlib.util.find_spec, ("keras_hub", "peft"))):
-        return Result(title, {}, notes=["It needs kerasmp[hub], peft, and no --quick."])
-    peer = Path(__file__).parent / "peers" / "pure_peft.py"
-    runs = {
-        "kerasmp": in_fresh_process(__name__, "train", samples),
-        "peft": in_fresh_process(peer, _NAME, samples, _TOKENS, _RANK, _STEPS),
-    }
-    timings = {}
-    for name, run in runs.items():
-        first, *rest = run["seconds"]
-        timings[name] = Timing(statistics.median(rest), max(rest) - min(rest), first, run["peak"])
-    result = Result(title, timings)
+    job = "peft", "PeftTraining", _NAME, _RANK, _tokens(samples)
+    with contextlib.ExitStack() as stack:
+        is_wanted = shrink == 1 and importlib.util.find_spec("keras_hub")
+        if not (peer := is_wanted and process.start(stack, *job)):
+            return Result(title, {}, notes=["It needs kerasmp[hub], peft, and no --quick."])
+        contenders = {"kerasmp": Contender(_fit(samples, 1))}
+        result = race(title, contenders | {"peft": peer.contender(same_weights=False)}, rounds)
     result.compare("kerasmp", "peft", target := 1.0 if framework.has_checkpoint else None)
-    ours, theirs = runs.values()
-    result.ratios.append(Ratio("the same for peak memory", ours["peak"] / theirs["peak"], target))
-    result.notes += [
-        f"{name} holds {run['imports'] / 2**20:,.0f} MiB after its imports."
-        for name, run in runs.items()
-    ]
+    ours, theirs = in_fresh_process(__name__, "train", samples), peak_of_peer(*job)[1]
+    if ours["peak"] and theirs:
+        result.timings["kerasmp"].peak_bytes = ours["peak"]
+        result.timings["peft"].peak_bytes = theirs
+        result.ratios.append(Ratio("the same for peak memory", ours["peak"] / theirs, target))
+        result.notes.append(
+            f"Keras and KerasHub, with the frameworks that they find and import, take "
+            f"{ours['imports'] / 2**20:,.0f} MiB of kerasmp's peak."
+        )
     return result
 
 
@@ -74,22 +72,28 @@ def loading(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     return [Result(title, timings, ratios)]
 
 
-def _train(samples: int) -> dict[str, Any]:
+def _tokens(samples: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(50_000, size=(samples, _TOKENS))
+
+
+def _fit(samples: int, steps: int) -> Callable[[], Any]:
+    """A function that runs a `fit` of that many steps."""
     import keras_hub
 
-    imports = memory.peak_bytes()
-    model = keras_hub.models.CausalLM.from_preset(f"hf://{_NAME}", preprocessor=None)
+    model = keras_hub.models.CausalLM.from_preset(f"hf://{_NAME}", preprocessor=None, compile=False)
     model.backbone.enable_lora(_RANK, ["query", "key", "value"])  # As peft does.
     model.compile(wrap(keras.optimizers.AdamW(1e-4)), weighted_metrics=None)
-    ids, ends = np.random.default_rng(0).integers(50_000, size=(samples * _STEPS, _TOKENS)), []
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
-    )
     chunk_loss(recompute(model))
-    ends.append(time.perf_counter())
+    ids = np.tile(_tokens(samples), (steps, 1))
     x = {"token_ids": ids, "padding_mask": ids >= 0}
-    keras.Model.fit(model, x, ids, samples, verbose=0, callbacks=[clock])
-    return {"seconds": np.diff(ends).tolist(), "peak": memory.peak_bytes(), "imports": imports}
+    return lambda: keras.Model.fit(model, x, ids, samples, verbose=0)
+
+
+def _train(samples: int) -> dict[str, Any]:
+    importlib.import_module("keras_hub")
+    imports = memory.peak_bytes()
+    _fit(samples, 2)()
+    return {"peak": memory.peak_bytes(), "imports": imports}
 
 
 def _load(way: str, folder: str) -> dict[str, Any]:

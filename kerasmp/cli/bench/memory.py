@@ -93,9 +93,13 @@ def _of_recipe(name: str, width: int, way: str) -> Peak:
 
 
 def _of_peer(package: str, width: int) -> Peak:
+    return peak_of_peer(package, "LowBitTraining", package, recipes.LAYERS, width, recipes.BATCH)
+
+
+def peak_of_peer(package: str, kind: str, *arguments: object) -> Peak:
+    """That of a fresh process in which a class of `pure_torch` trains."""
     with contextlib.ExitStack() as stack:
-        arguments = package, recipes.LAYERS, width, recipes.BATCH
-        peer = process.start(stack, package, "LowBitTraining", *arguments, **_ENVIRONMENT)
+        peer = process.start(stack, package, kind, *arguments, **_ENVIRONMENT)
         if peer is None:
             return 0, None
         parameters, on_device = peer.ask("train")

@@ -1,4 +1,4 @@
-"""The peers that are written for PyTorch alone: its own best step, torchao and bitsandbytes.
+"""The peers that are written for PyTorch alone: its own step, torchao, bitsandbytes and peft.
 
 As a script it answers pickled requests on its standard streams. It imports nothing of kerasmp or
 Keras, which would bring TensorFlow into its process.
@@ -85,8 +85,42 @@ class LowBitTraining:
             (self._model(self._x).float() - 1).square().mean().backward()
             torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
             self._adam.step()
-        peak = None if self._x.is_cpu else torch.cuda.max_memory_allocated()
-        return sum(map(torch.numel, self._model.parameters())), peak
+        return _size_and_peak(self._model, self._x)
+
+
+class PeftTraining:
+    """LoRA by transformers and peft, with gradient checkpointing."""
+
+    def __init__(self, name: str, rank: int, ids: np.ndarray, device: str) -> None:
+        import peft
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, fan_in_fan_out=True)
+        self._model = peft.get_peft_model(model, lora).to(device).train()
+        self._adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4)
+        self._ids = torch.from_numpy(ids).to(device)
+
+    def step(self) -> float:
+        """Returns the seconds that it took."""
+        start = time.perf_counter()
+        self._model(input_ids=self._ids, labels=self._ids, use_cache=False).loss.backward()
+        self._adam.step()
+        self._adam.zero_grad()
+        wait(self._ids)
+        return time.perf_counter() - start
+
+    def train(self) -> tuple[int, int | None]:
+        """As `LowBitTraining.train`."""
+        for _ in range(2):
+            self.step()
+        return _size_and_peak(self._model, self._ids)
+
+
+def _size_and_peak(model: Any, batch: torch.Tensor) -> tuple[int, int | None]:
+    peak = None if batch.is_cpu else torch.cuda.max_memory_allocated()
+    return sum(map(torch.numel, model.parameters())), peak
 
 
 def _adam_in_8_bits(package: str, weights: list[Any]) -> Any:
