@@ -22,15 +22,6 @@ if BACKEND == "tensorflow":
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 
-if BACKEND == "jax":
-    import jax
-
-    # Compiling is most of the tests' time, and many compile the same programs.
-    jax.config.update("jax_disable_most_optimizations", True)
-    _CACHE = tempfile.TemporaryDirectory()
-    jax.config.update("jax_compilation_cache_dir", _CACHE.name)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
 
 def pytest_addoption(parser):
     about = "Also the tests marked `slow_on`, and every combination of each test's options."
@@ -38,9 +29,38 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if BACKEND == "tensorflow" and not config.getoption("full"):
-        # Optimizing a graph takes longer than the few steps that a test runs it for.
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    if not config.getoption("full"):
+        {"tensorflow": trace_quickly, "jax": compile_quickly}.get(BACKEND, lambda _: None)(config)
+
+
+def trace_quickly(_):
+    from tensorflow.python.util import tf_stack
+
+    # Optimizing a graph takes longer than the few steps that a test runs it for.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Each op would keep the stack that made it, for its error messages.
+    stack = tf_stack.extract_stack()
+    tf_stack.extract_stack = lambda *_, **__: stack
+
+
+def compile_quickly(config):
+    """Compiling is half of the tests' time, and many compile the same programs. Through the
+    environment, these settings reach the other workers and the programs that tests start."""
+    import jax
+
+    config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
+    for name, value in {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", folder.name),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    # Another worker is still writing that entry.
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+    if jax.__version__.startswith("0.10."):  # A version that does not know the flag would abort.
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_collection_modifyitems(config, items):
