@@ -1,4 +1,7 @@
-"""What the CPU does natively, as far as that can be read."""
+"""What the CPU does natively, as far as that can be read.
+
+`backend/hardware.py` chooses the policy "auto" by it, and the benchmark names its machine.
+"""
 
 import platform
 from pathlib import Path

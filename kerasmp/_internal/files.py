@@ -1,4 +1,7 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all.
+
+Reports, converted models, incidents and the logger's CSV are all written through it.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""A key that changes whenever an object is changed in place."""
+"""A key that changes whenever an object is changed in place.
+
+The step keys its traces and routes by it, so that an option which the user sets later counts.
+"""
 
 from collections.abc import Hashable
 from typing import Any

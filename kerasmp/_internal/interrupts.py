@@ -1,4 +1,7 @@
-"""Holds Ctrl-C back while something is changed that must not be left half done."""
+"""Holds Ctrl-C back while something is changed that must not be left half done.
+
+Applying a plan and restoring a backup run inside it.
+"""
 
 import contextlib
 import signal

@@ -1,4 +1,7 @@
-"""Figures that need no pyplot: they open no window, and show once in a notebook."""
+"""Figures that need no pyplot: they open no window, and show once in a notebook.
+
+The logger, the report and the comparison draw on these.
+"""
 
 import functools
 import io

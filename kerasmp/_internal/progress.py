@@ -1,4 +1,7 @@
-"""One line on stderr that says what a long job is doing, on a terminal or in a notebook."""
+"""One line on stderr that says what a long job is doing, on a terminal or in a notebook.
+
+`diagnose`, `compare` and the demo show their stages on it.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -47,9 +47,7 @@ def _contents(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
-    if hasattr(type(value), "__get__") and hasattr(
-        value, "__wrapped__"
-    ):  # Such as a `tf.function`.
+    if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):  # Such as `tf.function`.
         return [value.__wrapped__, *(_named_by(value) if is_users(value) else ())]
     if inspect.isfunction(value):
         return _named_by(value) if is_users(value) else []

@@ -1,4 +1,7 @@
-"""A process's real peak of memory, as Linux counts it. Other systems do not tell."""
+"""A process's real peak of memory, as Linux counts it. Other systems do not tell.
+
+On a CPU, `backend/memory.py` gives these figures to `compare` and the benchmark.
+"""
 
 import contextlib
 import ctypes

@@ -1,4 +1,7 @@
-"""What this thread is in the middle of, for code that Keras calls with no word of that."""
+"""What this thread is in the middle of, for code that Keras calls with no word of that.
+
+The hook on `fit`, the sandbox and a chunked step set these. The layers' wrappers read them.
+"""
 
 import contextlib
 import contextvars

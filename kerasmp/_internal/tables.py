@@ -1,4 +1,7 @@
-"""Tables as text and as HTML. Whatever is in a cell stays text."""
+"""Tables as text and as HTML. Whatever is in a cell stays text.
+
+`summary`, the report, the comparison and the benchmark all print through it.
+"""
 
 import html
 import io

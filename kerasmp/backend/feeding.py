@@ -1,4 +1,7 @@
-"""The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again."""
+"""The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again.
+
+The guard repeats a cured batch through it, and a backup skips to its batch.
+"""
 
 import contextlib
 import itertools

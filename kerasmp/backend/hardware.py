@@ -1,4 +1,7 @@
-"""Which 16-bit format this machine does natively."""
+"""Which 16-bit format this machine does natively.
+
+The policy "auto" asks here, and so does a cure before it proposes bfloat16.
+"""
 
 import functools
 import timeit

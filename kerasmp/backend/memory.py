@@ -1,4 +1,7 @@
-"""Real peaks of memory: the device's on an accelerator, and the process's on a CPU."""
+"""Real peaks of memory: the device's on an accelerator, and the process's on a CPU.
+
+`compare` and the benchmark measure with it, and `summary` asks how much there is.
+"""
 
 import gc
 from typing import final

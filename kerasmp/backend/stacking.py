@@ -1,4 +1,7 @@
-"""On small tensors an op costs more to start than to run, so those of one shape go together."""
+"""On small tensors an op costs more to start than to run, so those of one shape go together.
+
+Each backend's `norms` goes through it.
+"""
 
 import collections
 import math

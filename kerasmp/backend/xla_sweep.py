@@ -1,4 +1,7 @@
-"""A `Sweep` as part of an XLA program, on TensorFlow and JAX. XLA makes its loop write in place."""
+"""A `Sweep` as part of an XLA program, on TensorFlow and JAX. XLA makes its loop write in place.
+
+Those two backends' `sweep` call `run`, with the variables' values.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,14 +17,14 @@ _CPU_SLICE = 2**17
 Result = tuple[list[Tensor], Tensor]  # The state, and the total.
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """A sparse input. Entries of one index add up, and a negative index stands for no row."""
 
     indices: Tensor
     values: Tensor
 
 
-class Plan(NamedTuple):
+class Setup(NamedTuple):
     """What is fixed when a sweep is compiled. The fields that `Sweep` has mean the same."""
 
     function: Callable[[Slice, Any], Any]
@@ -34,11 +37,11 @@ class Plan(NamedTuple):
 
 
 def run(
-    plan: Plan, inputs: Sequence[Any], state: Sequence[Tensor], settings: Any, total: Tensor
+    setup: Setup, inputs: Sequence[Any], state: Sequence[Tensor], settings: Any, total: Tensor
 ) -> Result:
     """An int16 input stands for the bfloat16 one with those bits."""
-    sweep = _Sweep(plan, inputs, settings)
-    if plan.is_alone or not (plan.on_cpu and plan.may_slice) or math.prod(plan.shape) < 2**16:
+    sweep = _Loop(setup, inputs, settings)
+    if setup.is_alone or not (setup.on_cpu and setup.may_slice) or math.prod(setup.shape) < 2**16:
         return sweep.over(state, total)
     # A CPU's scheduler starts on all variables at once, and would hold all their temporaries. What
     # a loop holds is freed when it ends, so this one runs exactly once.
@@ -47,29 +50,32 @@ def run(
     return ops.while_loop(lambda is_due, *_: is_due, once, start)[1:]
 
 
-class _Sweep:
-    def __init__(self, plan: Plan, inputs: Sequence[Any], settings: Any) -> None:
-        self._plan, self._inputs, self._settings = plan, inputs, settings
-        self._row = math.prod(plan.shape[1:]) if isinstance(inputs[0], Rows) else 1
+class _Loop:
+    def __init__(self, setup: Setup, inputs: Sequence[Any], settings: Any) -> None:
+        self._setup, self._inputs, self._settings = setup, inputs, settings
+        self._row = math.prod(setup.shape[1:]) if isinstance(inputs[0], SparseRows) else 1
         self._slices = Slices.of(
-            math.prod(plan.shape),
-            plan.unit,
-            _CPU_SLICE if plan.on_cpu else ACCELERATOR_SLICE,
+            math.prod(setup.shape),
+            setup.unit,
+            _CPU_SLICE if setup.on_cpu else ACCELERATOR_SLICE,
             row=max(self._row, 1),
         )
 
     def over(self, state: Sequence[Tensor], total: Tensor) -> Result:
-        plan, slices = self._plan, self._slices
+        setup, slices = self._setup, self._slices
         # XLA fuses elementwise work on float32 without copies, and faster than in a loop.
-        dtypes = {"rows" if isinstance(x, Rows) else x.dtype.name for x in (*self._inputs, *state)}
-        fuses = plan.unit == 1 and dtypes == {"float32"}
-        if slices.length == slices.size or fuses or not plan.may_slice:
+        dtypes = {
+            "rows" if isinstance(x, SparseRows) else x.dtype.name for x in (*self._inputs, *state)
+        }
+        fuses = setup.unit == 1 and dtypes == {"float32"}
+        if slices.length == slices.size or fuses or not setup.may_slice:
             inputs = [
-                _dense(x, 0, plan.shape[0]) if isinstance(x, Rows) else x for x in self._inputs
+                _dense(x, 0, setup.shape[0]) if isinstance(x, SparseRows) else x
+                for x in self._inputs
             ]
             return self._call(inputs, state, 0, total)
 
-        inputs = [x if isinstance(x, Rows) else self._flat(x) for x in self._inputs]
+        inputs = [x if isinstance(x, SparseRows) else self._flat(x) for x in self._inputs]
 
         def step(number: Tensor, flat: Any, total: Tensor) -> tuple[Any, ...]:
             return number + 1, *self._advance(
@@ -81,12 +87,12 @@ class _Sweep:
         if slices.rest:
             flat, total = self._advance(inputs, flat, total, slices.size - slices.rest, slices.rest)
         pairs = zip(flat, state, strict=True)
-        return [_like(new, old, plan.bitcast) for new, old in pairs], total
+        return [_like(new, old, setup.bitcast) for new, old in pairs], total
 
     def opaque_true(self) -> Tensor:
         """True, though no compiler can tell."""
         first = self._inputs[0]
-        first = first.values if isinstance(first, Rows) else first
+        first = first.values if isinstance(first, SparseRows) else first
         value = ops.sum(ops.cast(first[(slice(1),) * len(first.shape)], "float32"))
         return ~((value > 1) & (value < -1))
 
@@ -97,14 +103,14 @@ class _Sweep:
             return self._slices.span(array.shape[0], start, length)
 
         def cut(array: Any) -> Tensor:
-            if isinstance(array, Rows):
+            if isinstance(array, SparseRows):
                 return ops.reshape(_dense(array, start // self._row, length // self._row), (-1,))
             first, size = span(array)
             return ops.slice(array, [first], [size])
 
         given, old = list(map(cut, inputs)), list(map(cut, state))
         work = lambda: self._call(given, old, start, total)  # noqa: E731
-        if self._plan.on_cpu and state:
+        if self._setup.on_cpu and state:
             # A branch makes XLA cut all slices before it writes any. Otherwise it fuses reading one
             # array with writing another, and then copies them whole at every turn of the loop.
             new, total = ops.cond(self.opaque_true(), work, lambda: (old, total))
@@ -116,18 +122,18 @@ class _Sweep:
     def _call(
         self, inputs: Sequence[Tensor], state: Sequence[Tensor], start: Any, total: Tensor
     ) -> Result:
-        bitcast = self._plan.bitcast
+        bitcast = self._setup.bitcast
         given, old = (
             [bitcast(x, "bfloat16") if formats.dtype_name(x.dtype) == "int16" else x for x in each]
             for each in (inputs, state)
         )
-        new, part = self._plan.function(Slice(given, old, start), self._settings)
+        new, part = self._setup.function(Slice(given, old, start), self._settings)
         return [_like(*pair, bitcast) for pair in zip(new, state, strict=True)], total + part
 
     def _flat(self, array: Tensor) -> Tensor:
         # On a CPU, XLA would make all of a bfloat16 array float32 to cut or write one slice.
-        as_bits = self._plan.on_cpu and formats.dtype_name(array.dtype) == "bfloat16"
-        return ops.reshape(self._plan.bitcast(array, "int16") if as_bits else array, (-1,))
+        as_bits = self._setup.on_cpu and formats.dtype_name(array.dtype) == "bfloat16"
+        return ops.reshape(self._setup.bitcast(array, "int16") if as_bits else array, (-1,))
 
 
 def _like(new: Tensor, old: Tensor, bitcast: Callable[[Tensor, str], Tensor]) -> Tensor:
@@ -135,5 +141,5 @@ def _like(new: Tensor, old: Tensor, bitcast: Callable[[Tensor, str], Tensor]) ->
     return ops.reshape(new, tuple(old.shape))
 
 
-def _dense(rows: Rows, first: Any, count: int) -> Tensor:
+def _dense(rows: SparseRows, first: Any, count: int) -> Tensor:
     return ops.segment_sum(rows.values, rows.indices - first, count)

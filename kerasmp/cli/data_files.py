@@ -1,4 +1,7 @@
-"""Reads the `.npy` or `.npz` file that a command is given: without pickle, and with no copy."""
+"""Reads the `.npy` or `.npz` file that a command is given: without pickle, and with no copy.
+
+The commands `diagnose` and `compare` take their data from here.
+"""
 
 import contextlib
 import math

@@ -15,7 +15,7 @@ from kerasmp.comparison import model_copy, stopwatch
 from kerasmp.comparison.results import Comparison, Trial
 from kerasmp.conversion import convert, layer_plan, model_optimizers, weight_storage
 from kerasmp.diagnosis import findings, recommendation
-from kerasmp.diagnosis.examination import examine
+from kerasmp.diagnosis.stages import examine
 from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.policy import Policy, as_policy
 from kerasmp.scalers.base import fresh

@@ -1,4 +1,7 @@
-"""Lends a model to a trial run: whatever that trains or converts, the model gets back."""
+"""Lends a model to a trial run: whatever that trains or converts, the model gets back.
+
+`compare` measures each policy inside `lent`.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -23,18 +23,18 @@ class Failure(NamedTuple):
     moved: list[str]
 
 
-def mend(
+def resolve(
     layers: layer_paths.Layers, plan: LayerPlan, flow: Flow, probes: Iterable[Probe]
 ) -> tuple[LayerPlan, list[Failure]]:
     """A plan under which the probes run, which the layers then have, and what failed before."""
     layer_plan.apply(layers, plan)
-    mender = _Mender(layers, plan, flow)
+    resolver = _Resolver(layers, plan, flow)
     for probe in probes:
-        mender.mend(probe)
-    return mender.plan, mender.failures
+        resolver.resolve(probe)
+    return resolver.plan, resolver.failures
 
 
-class _Mender:
+class _Resolver:
     def __init__(self, layers: layer_paths.Layers, plan: LayerPlan, flow: Flow) -> None:
         self.plan = plan
         self.failures: list[Failure] = []
@@ -46,15 +46,15 @@ class _Mender:
         self._results: list[str] = []  # The makers of those that left the outermost layer.
         self._narrow_losses: list[str] = []
 
-    def mend(self, probe: Probe) -> None:
+    def resolve(self, probe: Probe) -> None:
         while True:
             self._makers, self._results, self._narrow_losses = {}, [], []
             try:
                 probe(lambda: calls.hooked(self._layers, self._call, self._on_loss))
-                if not self._mend_losses():
+                if not self._resolve_losses():
                     break
             except Exception as error:
-                if not (self._mend_losses() or self._mend_step(error)):
+                if not (self._resolve_losses() or self._resolve_step(error)):
                     raise
 
     def _call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ class _Mender:
         if formats.is_16_bit(loss.dtype):
             self._narrow_losses.append(path)
 
-    def _mend_losses(self) -> bool:
+    def _resolve_losses(self) -> bool:
         moved = False
         for path in dict.fromkeys(self._narrow_losses):
             makers = float32_rules.makers(self._layers, self._flow.losses[path])
@@ -93,7 +93,7 @@ class _Mender:
             moved |= self._move(path, "loss", None, attempts)
         return moved
 
-    def _mend_step(self, error: Exception) -> bool:
+    def _resolve_step(self, error: Exception) -> bool:
         """The layers whose results the step was given; or else the last that ran, ever more."""
         latest = [*reversed(self._makers.values()), *self._layers]
         narrow = list(filter(self.plan.is_narrow, dict.fromkeys(latest)))

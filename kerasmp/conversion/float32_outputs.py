@@ -53,7 +53,7 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
             lambda path, s: s._replace(widens_result=s.widens_result or path in large)
         )
         if _feeds_16_bits(layers, survey.flow, set(found)):
-            plan = dtype_mismatches.mend(layers, plan, survey.flow, survey.probes)[0]
+            plan = dtype_mismatches.resolve(layers, plan, survey.flow, survey.probes)[0]
 
     def change(path: str, old: LayerSetting) -> LayerSetting:
         new = plan.settings[path]

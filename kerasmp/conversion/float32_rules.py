@@ -1,4 +1,7 @@
-"""Decides which layers stay in float32, and why."""
+"""Decides which layers stay in float32, and why.
+
+`planner.py` makes a plan from these reasons, and `summary` shows them.
+"""
 
 from collections.abc import Callable, Container, Iterable
 

@@ -29,6 +29,7 @@ from kerasmp._internal.keras_private.layers import (
     symbolic_outputs,
 )
 from kerasmp._internal.keras_private.variables import stored_dtype
+from kerasmp._internal.stock_layers import has_stock_product
 from kerasmp.backend import inspector, trainer
 from kerasmp.conversion import reloading, result_widening, weight_storage
 from kerasmp.tracing import layer_paths
@@ -257,13 +258,6 @@ def is_chunked_head(layer: keras.Layer) -> bool:
 
 def is_lean(layer: keras.Layer) -> bool:
     return _NOTES.get(layer, _NOTED)["is_lean"]
-
-
-def has_stock_product(layer: keras.Layer) -> bool:
-    kinds = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
-    return isinstance(layer, kinds) and type(layer).call.__module__.startswith(
-        ("keras.", "keras_hub.")
-    )
 
 
 def require_convertible(layers: Layers) -> None:

@@ -1,4 +1,7 @@
-"""Common mistakes that show without data."""
+"""Common mistakes that show without data.
+
+`summary` gives them as advice, `compile` warns of one, and a diagnosis makes findings of them.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -8,6 +11,7 @@ import numpy as np
 
 from kerasmp._internal import formats, validation
 from kerasmp._internal.keras_private.layers import is_graph, own_weights
+from kerasmp._internal.stock_layers import is_keras_class
 from kerasmp.backend import backend
 from kerasmp.conversion import float32_rules
 from kerasmp.conversion.layer_plan import reason_of
@@ -85,7 +89,7 @@ def penalty_advice(found: list[str]) -> str:
 
 def is_plain_regularizer(regularizer: object) -> bool:
     """Whether it is one of Keras's own, which compute in the dtype that they are given."""
-    return type(regularizer).__module__.startswith("keras.")
+    return is_keras_class(regularizer)
 
 
 def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[keras.Variable]:

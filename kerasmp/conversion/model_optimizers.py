@@ -1,4 +1,7 @@
-"""Gives a converted model's optimizers the loss scale that its policy and its step call for."""
+"""Gives a converted model's optimizers the loss scale that its policy and its step call for.
+
+`convert` wraps them here. All that must know a model's optimizers finds them here too.
+"""
 
 import types
 from collections.abc import Iterator

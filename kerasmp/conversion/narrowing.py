@@ -1,4 +1,7 @@
-"""Decides which weights of a model under a mixed policy can be stored in 16 bits."""
+"""Decides which weights of a model under a mixed policy can be stored in 16 bits.
+
+`planner.py` asks here for a pure policy and for `cast_frozen`.
+"""
 
 import contextlib
 import functools
@@ -15,6 +18,7 @@ from kerasmp._internal.keras_private.layers import (
     own_weights,
 )
 from kerasmp._internal.keras_private.variables import watching_variable
+from kerasmp._internal.stock_layers import has_stock_call
 from kerasmp.backend import Tensor, Variable, backend, inspector
 from kerasmp.conversion import lint
 from kerasmp.conversion.layer_plan import LayerPlan, LayerSetting
@@ -114,8 +118,8 @@ def _needs_float32(weight: Variable, frozen_only: bool) -> bool:
 
 def _is_table(layer: keras.Layer) -> bool:
     """Whether it is an embedding whose `call` is Keras's or KerasHub's own."""
-    is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
-    return isinstance(layer, keras.layers.Embedding) and is_stock and not layer.lora_enabled
+    is_stock = isinstance(layer, keras.layers.Embedding) and has_stock_call(layer)
+    return is_stock and not layer.lora_enabled
 
 
 def _watch_weights(

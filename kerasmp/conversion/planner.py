@@ -1,4 +1,7 @@
-"""Makes the `LayerPlan` for a policy. It runs the model to do so, and leaves it as it was."""
+"""Makes the `LayerPlan` for a policy. It runs the model to do so, and leaves it as it was.
+
+`convert`, the guard's cure and the search in `diagnose` share it, so all come to one plan.
+"""
 
 import warnings
 from collections.abc import Iterable
@@ -38,7 +41,7 @@ def for_policy(
         survey = probes.survey(sandbox, layers, batch)
         if narrows:
             own = own.tying(narrowing.tied_embeddings(layers, survey.flow, frozen_only=not is_pure))
-        plan = mended(layers, own, formats.mixed_policy(policy), survey, kept)
+        plan = runnable(layers, own, formats.mixed_policy(policy), survey, kept)
         chosen = narrowing.choose(layers, survey.probes, frozen_only=not is_pure) if narrows else []
         if sandbox.has_own_step and chosen and not (batch and survey.step):
             _warn_of_unseen_step(sandbox.model.name)
@@ -58,7 +61,7 @@ def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> 
     with layer_plan.experimenting(layers, copied=sandbox.has_own_step, lean=True) as own:
         layer_plan.apply(layers, own.float32())
         survey = probes.survey_as_without_x(sandbox, layers, batch)[0]
-        plan = mended(layers, own, policy, survey, kept)
+        plan = runnable(layers, own, policy, survey, kept)
         chosen = _unwritten(sandbox, batch, narrowing.still_fitting(layers, stored))
     plan = plan.storing(layers, {id(weight): dtype for weight, dtype in chosen})
     return narrowing.pure(layers, plan) if is_pure else plan
@@ -73,12 +76,12 @@ def by_rules(
     )
 
 
-def mended(
+def runnable(
     layers: Layers, own: LayerPlan, policy: str, survey: Survey, kept: Iterable[str]
 ) -> LayerPlan:
     """`by_rules`, and with float32 in what then fails to run. The layers are left with it."""
     plan = by_rules(layers, own, policy, survey.flow, kept)
-    return dtype_mismatches.mend(layers, plan, survey.flow, survey.probes)[0]
+    return dtype_mismatches.resolve(layers, plan, survey.flow, survey.probes)[0]
 
 
 def _unwritten(

@@ -11,6 +11,7 @@ import keras
 
 from kerasmp._internal import formats
 from kerasmp._internal.patching import patched, wrap_call
+from kerasmp._internal.stock_layers import has_stock_call, has_stock_product, is_reverse_call
 from kerasmp.tracing import calls
 
 _ON: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
@@ -28,14 +29,12 @@ def turn(layer: keras.Layer, on: bool) -> None:
 
 def is_possible(layer: keras.Layer) -> bool:
     """Whether it is known to end in one product and perhaps an activation."""
-    is_stock = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
-    kinds = keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding
-    return is_stock and (isinstance(layer, kinds) or hasattr(layer, "kernel_size"))
+    return has_stock_product(layer) or (has_stock_call(layer) and hasattr(layer, "kernel_size"))
 
 
 def _widening(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # A tied embedding is also called for its rows, which are no output.
-    is_lookup = hasattr(layer, "reverse_dtype") and not kwargs.get("reverse", any(args[1:]))
+    is_lookup = hasattr(layer, "reverse_dtype") and not is_reverse_call(args[1:], kwargs)
     if is_lookup or not is_on(layer):
         return call(*args, **kwargs)
     if (activation := getattr(layer, "activation", None)) is None:

@@ -1,4 +1,7 @@
-"""A `LayerPlan` as JSON, and the plans that such a record gives to the model that loads it."""
+"""A `LayerPlan` as JSON, and the plans that such a record gives to the model that loads it.
+
+A saved model's own entry and a backup both hold such a record.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""The dtypes in which a model's weights are stored: to look past them, and to change them."""
+"""The dtypes in which a model's weights are stored: to look past them, and to change them.
+
+`layer_plan.py` does both through this module.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""Decides how a model can be run on the user's data, and says what is then left unexamined."""
+"""Decides how a model can be run on the user's data, and says what is then left unexamined.
+
+`Float32Runs` and the guard's checks choose their cases here.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,7 @@
-"""Confirms a verdict by a run that is compiled as in `fit`, and cures what fails only then."""
+"""Confirms a verdict by a run that is compiled as in `fit`, and cures what fails only then.
+
+`stages.py` calls it last, if `fit` would compile the model.
+"""
 
 from kerasmp.backend import inspector
 from kerasmp.conversion.layer_plan import LayerPlan

@@ -1,4 +1,7 @@
-"""`diagnose`: checks its arguments, and leaves the model as it found it."""
+"""`diagnose`: checks its arguments, and leaves the model as it found it.
+
+The work itself is in `stages.py`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +10,8 @@ import keras
 
 from kerasmp._internal import validation
 from kerasmp._internal.progress import progress_line
-from kerasmp.diagnosis.examination import examine
 from kerasmp.diagnosis.report import Report
+from kerasmp.diagnosis.stages import examine
 from kerasmp.policy import Policy, resolved
 from kerasmp.tracing.batches import Batches
 from kerasmp.tracing.layer_paths import require_model

@@ -1,4 +1,7 @@
-"""The faults of a model as it stands, which `convert` would put right by itself."""
+"""The faults of a model as it stands, which `convert` would put right by itself.
+
+`PolicyRuns` asks for them beside its own runs, which are of the model as `convert` would leave it.
+"""
 
 import dataclasses
 
@@ -52,7 +55,7 @@ class ExistingPolicy:
             run = self._runner.run(case, self._runner.own, scale_of)
             failures = []
         except Exception:
-            if not (failures := self._mend(pair, flow, scale_of)):
+            if not (failures := self._failures(pair, flow, scale_of)):
                 raise
         if failures:
             self._raises = True
@@ -72,11 +75,11 @@ class ExistingPolicy:
             found.append(fault)
         return found, run
 
-    def _mend(
+    def _failures(
         self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
     ) -> list[dtype_mismatches.Failure]:
         runner = self._runner
-        return dtype_mismatches.mend(
+        return dtype_mismatches.resolve(
             runner.layers, runner.own, flow, [runner.probe(pair.case, scale_of)]
         )[1]
 

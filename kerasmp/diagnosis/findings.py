@@ -1,4 +1,7 @@
-"""What can be wrong, and the words for it."""
+"""What can be wrong, and the words for it.
+
+Each stage of a diagnosis adds to one `FindingList`, which becomes the report's `findings`.
+"""
 
 import dataclasses
 import math
@@ -232,10 +235,8 @@ def rounded_ids(
     batch: Batch, carriers: list[str], format: formats.Format, *, blocking: bool
 ) -> Finding | None:
     for tensor in calls.floats_in(batch.x) if carriers else ():
-        ids, rounded = (
-            inspector.as_numpy(tensor),
-            inspector.as_numpy(keras.ops.cast(tensor, format.name)).astype(np.float32),
-        )
+        ids = inspector.as_numpy(tensor)
+        rounded = inspector.as_numpy(keras.ops.cast(tensor, format.name)).astype(np.float32)
         wrong = (ids == np.round(ids)) & (rounded != ids)
         if wrong.any():
             message = (

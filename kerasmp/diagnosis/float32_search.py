@@ -1,4 +1,7 @@
-"""Searches for a small set of layers that must stay in float32. Every claim is checked by a run."""
+"""Searches for a small set of layers that must stay in float32. Every claim is checked by a run.
+
+`PolicyRuns` hands it each run that is too far from float32's. Its result is `keep_float32`.
+"""
 
 import bisect
 import collections
@@ -41,12 +44,11 @@ class Float32Search:
         self._found = found
         self._certain: set[str] = set()  # They hold activations that float32 shows to be too large.
         self._guess_size = 1
-        self._failures: dict[
-            str, tuple[dtype_mismatches.Failure, int]
-        ] = {}  # With the case's number.
+        # By the layer's path, with the case's number.
+        self._failures: dict[str, tuple[dtype_mismatches.Failure, int]] = {}
         self._plans: dict[frozenset[str], LayerPlan] = {}  # By their `keep`.
         # They fail whatever the other layers' policies.
-        self._always_mended: dict[str, str] = {}
+        self._always_failing: dict[str, str] = {}
 
     @property
     def wide(self) -> set[str]:
@@ -62,7 +64,7 @@ class Float32Search:
             self._plans[key] = planner.by_rules(
                 self._layers, self._runner.own, self.policy, self._survey.flow, keep
             )
-        return self._plans[key].keeping(self._always_mended)
+        return self._plans[key].keeping(self._always_failing)
 
     def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
         keep = self.keep if keep is None else keep
@@ -72,11 +74,11 @@ class Float32Search:
             if not run.adds_narrow_loss:
                 return run
         probe = self._runner.probe(case, scale_of)
-        plan, failures = dtype_mismatches.mend(self._layers, plan, self._survey.flow, [probe])
+        plan, failures = dtype_mismatches.resolve(self._layers, plan, self._survey.flow, [probe])
         for failure in failures:
             self._failures.setdefault(failure.path, (failure, case.seed))
             if not keep and failure.moved == [failure.path]:
-                self._always_mended |= dict.fromkeys(failure.moved, "needs float32")
+                self._always_failing |= dict.fromkeys(failure.moved, "needs float32")
         self._plans[frozenset(keep)] = plan
         return self._runner.run(case, plan, scale_of)
 
@@ -131,7 +133,7 @@ class Float32Search:
         if not self._failures:
             return
         self.run(case, scale_of)
-        as_converted = planner.mended(
+        as_converted = planner.runnable(
             self._layers, self._runner.own, self.policy, self._survey, self.keep
         )
         unseen = self.wide - set(as_converted.reasons)
@@ -140,7 +142,7 @@ class Float32Search:
         for path, (failure, batch) in self._failures.items():
             blocking = not unseen.isdisjoint(failure.moved)
             is_penalty = failure.cause == "loss" and self._layers[path].activity_regularizer
-            if blocking or (path in self._always_mended and not is_penalty):
+            if blocking or (path in self._always_failing and not is_penalty):
                 finding = findings.fails(failure, format, blocking=blocking)
                 self._found.add(dataclasses.replace(finding, batch=batch))
 

@@ -1,4 +1,7 @@
-"""The loss scale to recommend, and those at which a model's optimizers would really work."""
+"""The loss scale to recommend, and those at which a model's optimizers would really work.
+
+`PolicyRuns` shows it each float32 run's gradients, and runs the policy at its scales.
+"""
 
 import math
 from collections.abc import Iterator
@@ -40,7 +43,9 @@ class LossScales:
         """Takes in a float32 run's gradients. Those of the `wide` layers need not fit."""
         if not (reference.stand_ins and reference.stand_ins.scaling):
             return
-        peaks = [(seen.path, seen.peak) for seen in reference.passes.values() if seen.is_scaled]
+        peaks = [
+            (seen.path, seen.peak) for seen in reference.layer_gradients.values() if seen.is_scaled
+        ]
         for path, peak in peaks + [(grad.path, grad.peak) for grad in reference.gradients]:
             self._peaks[path] = max(peak, self._peaks.get(path, 0.0))
         largest = max([1e-30, *(size for p, size in self._peaks.items() if p not in wide)])

@@ -1,4 +1,7 @@
-"""Finds the changes that training makes to weights and that rounding then takes away."""
+"""Finds the changes that training makes to weights and that rounding then takes away.
+
+`stages.py` asks for them once, after the last batch.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

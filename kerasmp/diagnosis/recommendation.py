@@ -1,4 +1,7 @@
-"""The end of a diagnosis: the cure to recommend, and the `convert` call that applies it."""
+"""The end of a diagnosis: the cure to recommend, and the `convert` call that applies it.
+
+`stages.py` puts both into the report. The guard and `compare` apply the cure themselves.
+"""
 
 import json
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Holds a run under the policy against the float32 run, and finds the first fault."""
+"""Holds a run under the policy against the float32 run, and finds the first fault.
+
+`PolicyRuns` and the search ask a `PairedRun` how far off a run is, and where that begins.
+"""
 
 import dataclasses
 import functools
@@ -191,7 +194,9 @@ class PairedRun:
         return Fault(finding, call.path, call.makers)
 
     def _gradient_fault(self, run: Run, numbers: list[int]) -> Fault:
-        places = {passed.path: place for place, passed in enumerate(run.passes.values())}
+        places = {
+            gradient.path: place for place, gradient in enumerate(run.layer_gradients.values())
+        }
         number = min(numbers, key=lambda n: places.get(run.gradients[n].path, len(places)))
         found, expected = run.gradients[number], self.reference.gradients[number]
         norm = float(np.linalg.norm(expected.sketch)) or 1e-30
@@ -206,12 +211,12 @@ class PairedRun:
     def _jump_in_backward_pass(self, run: Run, *, inner: bool) -> tuple[str, str] | None:
         """The layer that first hands on a wrong gradient, and the layer that it hands it to."""
         before = None
-        for key, passed in run.passes.items():
-            if key in self.reference.passes and not (inner and passed.is_scaled):
-                expected = self.reference.passes[key].sample
-                if relative_error([passed.sample], [expected], math.inf) > self._allowed.change:
-                    return before or passed.path, passed.path
-                before = passed.path
+        for key, gradient in run.layer_gradients.items():
+            if key in self.reference.layer_gradients and not (inner and gradient.is_scaled):
+                expected = self.reference.layer_gradients[key].sample
+                if relative_error([gradient.sample], [expected], math.inf) > self._allowed.change:
+                    return before or gradient.path, gradient.path
+                before = gradient.path
         return None
 
     def _rows(self, run: Run) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""How far each thing that a run produces is from float32's, and how far it may be."""
+"""How far each thing that a run produces is from float32's, and how far it may be.
+
+`PairedRun` and the guard's screening judge by the same bounds.
+"""
 
 import math
 from collections import defaultdict

@@ -109,10 +109,8 @@ class _Chunks:
         totals, stacks = trainer.scan(chunk, totals, self._count)
         if sums:
             last = ops.zeros(1, "int32") + self._rows - 1
-            added, filled = (
-                of_rows(ops.take(floats[0], last, 0), last),
-                self._count * self._length - self._rows,
-            )
+            added = of_rows(ops.take(floats[0], last, 0), last)
+            filled = self._count * self._length - self._rows
             totals = [
                 a - b * ops.cast(filled, b.dtype) for a, b in zip(totals, added, strict=False)
             ]

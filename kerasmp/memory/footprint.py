@@ -1,4 +1,7 @@
-"""The memory that training will hold, counted without taking it."""
+"""The memory that training will hold, counted without taking it.
+
+`summary` lists these bytes, and the forecast adds the activations to them.
+"""
 
 import math
 from collections.abc import Iterable
@@ -29,9 +32,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
         return {}
     trained = model.trainable_weights
     parts = [_of_optimizer(optimizer, trained) for optimizer in optimizers]
-    if not model_optimizers.has_stepped(
-        optimizers[0]
-    ):  # Which of them will train what is not known yet.
+    if not model_optimizers.has_stepped(optimizers[0]):  # It is not yet known which trains what.
         parts = [max(parts, key=lambda part: sum(part.values()))]
     adapted = [x for x in layer_paths.of(model).values() if getattr(x, "lora_enabled", False)]
     adapted = [x for x in adapted if not (x.quantization_mode or layer_plan.is_lean(x))]

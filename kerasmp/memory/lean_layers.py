@@ -19,6 +19,7 @@ from kerasmp._internal.keras_private import quantized
 from kerasmp._internal.keras_private.calls import Surroundings, attach_mask
 from kerasmp._internal.keras_private.layers import own_statistics
 from kerasmp._internal.patching import wrap_call
+from kerasmp._internal.stock_layers import einsum_axes, is_reverse_call
 from kerasmp.backend import Tensor, inspector, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 from kerasmp.conversion import layer_plan
@@ -36,7 +37,7 @@ def _call(
     if not (layer_plan.is_lean(layer) and inspector.is_dense(inputs)):
         return own(inputs, *args, **kwargs)
     if isinstance(layer, Embedding):
-        is_reverse = hasattr(layer, "tie_weights") and kwargs.get("reverse", any(args))
+        is_reverse = hasattr(layer, "tie_weights") and is_reverse_call(args, kwargs)
         return _logits(layer, inputs) if is_reverse else _lookup(layer, inputs)
     if isinstance(layer, EinsumDense) and not _has_factors(layer.equation):
         return own(inputs, *args, **kwargs)
@@ -47,7 +48,7 @@ def _call(
 
 def _has_factors(equation: str) -> bool:
     """Whether the kernel's last axis, which LoRA's second factor has, is the result's last."""
-    given, kernel, result = equation.replace("->", ",").split(",")
+    given, kernel, result = einsum_axes(equation)
     return (
         kernel[-1] == result[-1] and kernel[-1] not in given and set(given) <= set(kernel + result)
     )
@@ -55,7 +56,7 @@ def _has_factors(equation: str) -> bool:
 
 def _product(layer: Dense | EinsumDense, x: Tensor) -> Tensor:
     dtype = layer.compute_dtype
-    given, kernel, result = getattr(layer, "equation", ",->").replace("->", ",").split(",")
+    given, kernel, result = einsum_axes(getattr(layer, "equation", ",->"))
 
     def times(x: Tensor, weights: Any) -> Tensor:
         weights = ops.cast(weights, dtype)

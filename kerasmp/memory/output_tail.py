@@ -15,6 +15,7 @@ from kerasmp._internal.keras_private.calls import (
     with_descendants,
 )
 from kerasmp._internal.keras_private.layers import own_weights
+from kerasmp._internal.stock_layers import einsum_axes, is_reverse_call
 from kerasmp.backend import Tensor, inspector
 from kerasmp.conversion import result_widening
 
@@ -32,12 +33,12 @@ class HeadCall(NamedTuple):
 def head_width(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """How many values this call gives for each row, or 0 if it is no product with one matrix."""
     if isinstance(layer, keras.layers.Embedding):
-        return layer.input_dim if kwargs.get("reverse", any(args[1:])) else 0
+        return layer.input_dim if is_reverse_call(args[1:], kwargs) else 0
     if isinstance(layer, keras.layers.Dense):
         return layer.units
     if not isinstance(layer, keras.layers.EinsumDense):
         return 0
-    given, kernel, result = layer.equation.replace("->", ",").split(",")
+    given, kernel, result = einsum_axes(layer.equation)
     is_matrix = given[:-1] == result[:-1] and sorted(kernel) == sorted(given[-1] + result[-1])
     return layer.partial_output_shape[-1] * (is_matrix and layer.bias_axes in (None, result[-1]))
 

@@ -17,6 +17,7 @@ from kerasmp._internal import formats, validation
 from kerasmp._internal.keras_private import quantized
 from kerasmp._internal.keras_private.layers import own_weights, set_policy
 from kerasmp._internal.patching import patched
+from kerasmp._internal.stock_layers import has_stock_product, is_keras_class
 from kerasmp.backend import backend
 from kerasmp.conversion import layer_plan
 from kerasmp.conversion.layer_plan import LayerPlan
@@ -52,9 +53,7 @@ def quantizing(mode: str) -> Iterator[None]:
     @functools.wraps(own)
     def add_weight(layer: keras.Layer, *args: Any, **options: Any) -> keras.Variable:
         is_kernel = options.get("name") in _NAMES and options.get("trainable", True) and not args
-        is_stock = layer_plan.has_stock_product(layer) and type(layer).__module__.startswith(
-            "keras."
-        )
+        is_stock = has_stock_product(layer) and is_keras_class(layer)
         if is_kernel and is_stock and not (layer.quantization_mode or loading.is_quantizing):
             return loading.stand_in(layer, functools.partial(own, layer), options)
         return own(layer, *args, **options)

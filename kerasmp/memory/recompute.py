@@ -16,6 +16,7 @@ from kerasmp._internal.keras_private.calls import (
 )
 from kerasmp._internal.keras_private.layers import own_weights
 from kerasmp._internal.patching import wrap_call
+from kerasmp._internal.stock_layers import is_keras_class
 from kerasmp.backend import trainer
 from kerasmp.conversion import layer_plan
 from kerasmp.conversion.layer_plan import LayerPlan, LayerSetting
@@ -99,7 +100,7 @@ def _is_stage(layer: keras.Layer, inner: dict[int, str]) -> bool:
 
 def _is_block(layer: keras.Layer) -> bool:
     """One of Keras's single layers keeps little more than its input anyway."""
-    return bool(layer_paths.children(layer)) or not type(layer).__module__.startswith("keras.")
+    return bool(layer_paths.children(layer)) or not is_keras_class(layer)
 
 
 def _size(layer: keras.Layer) -> int:

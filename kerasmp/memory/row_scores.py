@@ -171,9 +171,7 @@ def _try(
     def part(some: slice) -> Any:
         return score(Rows(*(None if each is None else each[some] for each in rows)))
 
-    if (
-        isinstance(score, Additive) and not score.owner.variables
-    ):  # It makes them at its first call.
+    if isinstance(score, Additive) and not score.owner.variables:  # Its first call makes them.
         score.owner.update_state(*rows.shaped(leading)[:2])
         score.owner.reset_state()
     whole = score.whole(rows.shaped(leading))

@@ -43,9 +43,8 @@ def _save(layer: keras.Layer, store: Any) -> None:
     if id(store) in _WHOLE_MODELS and (entry := entry_beside(store, _NAME)) is not None:
         for number, weight in enumerate(own_weights(layer)):
             entry[f"{number}.{weight.name}"] = backend.read(weight)
-        entry["alpha"] = np.float64(
-            layer.lora_alpha
-        )  # Before 3.16, Keras loads a layer without it.
+        # Before 3.16, Keras loads a layer without it.
+        entry["alpha"] = np.float64(layer.lora_alpha)
 
 
 def _load(layer: keras.Layer, store: Any) -> None:

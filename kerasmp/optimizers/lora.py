@@ -1,4 +1,7 @@
-"""Lets LoRA learn again after Keras has loaded zeros into both of its factors."""
+"""Lets LoRA learn again after Keras has loaded zeros into both of its factors.
+
+`LossScaleOptimizer` calls it when it is built and when it is loaded.
+"""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Optimizers by name."""
+"""Optimizers by name.
+
+`get_optimizer`, `wrap` and the loading of a config look their classes up here.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Finds the optimizer to wrap, and the scaler to give it."""
+"""Finds the optimizer to wrap, and the scaler to give it.
+
+`LossScaleOptimizer` calls it when it is made. `inner_of` serves all that meets any optimizer.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""One step, in order. Each line calls the module that owns the job."""
+"""One step, in order. Each line calls the module that owns the job.
+
+`StepRunner` calls it at each `apply`, once for all replicas.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, final

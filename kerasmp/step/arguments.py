@@ -1,4 +1,7 @@
-"""Checks the gradients and variables that `apply` is given, before anything is changed."""
+"""Checks the gradients and variables that `apply` is given, before anything is changed.
+
+`StepRunner` calls it at each `apply`, ahead of the step.
+"""
 
 from collections.abc import Sequence
 from typing import Any, final

@@ -1,4 +1,7 @@
-"""The moving average of the weights. It lives in the inner optimizer's own variables."""
+"""The moving average of the weights. It lives in the inner optimizer's own variables.
+
+The step moves it after each update. `ema_weights` and the end of `fit` put it into the model.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""Reads a step's gradients once, for their norms and for whether they are finite."""
+"""Reads a step's gradients once, for their norms and for whether they are finite.
+
+The step skips or goes on by its result, and `Updater` clips by the same norms.
+"""
 
 import dataclasses
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
 
 # For each variable that an edit may change, by index: its rows, or None for all of it.
-Rows = Mapping[int, Tensor | None]
+TouchedRows = Mapping[int, Tensor | None]
 
 
 @final
@@ -83,18 +83,18 @@ class MasterWeights:
             )
         return index
 
-    def everything(self) -> Rows:
+    def everything(self) -> TouchedRows:
         return dict.fromkeys(self.own)
 
     @contextlib.contextmanager
-    def editing(self, rows: Rows, only_if: Gate = None) -> Iterator[None]:
+    def editing(self, rows: TouchedRows, only_if: Gate = None) -> Iterator[None]:
         """Inside, the masters are current; afterwards, the variables follow them."""
         self.refresh(rows, only_if)
         yield
         for index in self.own.keys() & rows.keys():
             self._replicas.each(lambda: self._write_back(index, rows[index], only_if))  # noqa: B023
 
-    def refresh(self, rows: Rows, only_if: Gate = None) -> None:
+    def refresh(self, rows: TouchedRows, only_if: Gate = None) -> None:
         """Takes over the values that someone else has given the variables.
 
         `set_weights`, `load_weights` and `assign` tell no optimizer. But an element that no longer

@@ -1,4 +1,7 @@
-"""What calls before `apply` leave for it: the loss, and whether the gradients are unscaled."""
+"""What calls before `apply` leave for it: the loss, and whether the gradients are unscaled.
+
+`scale_loss` and `get_unscaled_gradients` write here, and the step takes it.
+"""
 
 import math
 from typing import NamedTuple, final

@@ -1,4 +1,7 @@
-"""Takes the user's own scalars of a step to its log."""
+"""Takes the user's own scalars of a step to its log.
+
+`optimizer.record` calls it.
+"""
 
 from typing import Any, final
 

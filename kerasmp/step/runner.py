@@ -1,4 +1,7 @@
-"""Hands the step to the backend, which may trace or compile it."""
+"""Hands the step to the backend, which may trace or compile it.
+
+`LossScaleOptimizer` makes one when it is built.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import final

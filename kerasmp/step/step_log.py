@@ -47,7 +47,7 @@ class StepLog:
     Attributes:
         capacity: The steps that a ring holds.
         wants_param_norm: Whether steps that are traced or run now also record `param_norm`.
-        metric_flags: For the guard: a 1 for each metric that it has had to mend.
+        metric_flags: For the guard: a 1 for each metric that it has had to restore.
         skips_spikes: Whether its optimizer does.
         readers: Objects with an `annotate` method, to which that of the log passes its calls.
     """

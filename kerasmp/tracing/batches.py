@@ -1,4 +1,7 @@
-"""Batches of tensors from whatever `fit` takes. It is read once, and no further than needed."""
+"""Batches of tensors from whatever `fit` takes. It is read once, and no further than needed.
+
+`convert`, `diagnose`, `compare`, `summary` and the guard all read the user's data through it.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,7 @@
-"""Steps into a running model: the call of every layer, each op, and each added loss."""
+"""Steps into a running model: the call of every layer, each op, and each added loss.
+
+`dataflow.py` and a diagnosis's `RangeWatcher` are its two watchers.
+"""
 
 import abc
 import contextlib

@@ -1,4 +1,7 @@
-"""The ways in which `convert` can call a model to look at it, with a batch or without one."""
+"""The ways in which `convert` can call a model to look at it, with a batch or without one.
+
+A diagnosis and `chunk_loss` use the same ones, so that they see the model as `convert` does.
+"""
 
 import contextlib
 import functools

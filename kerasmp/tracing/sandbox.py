@@ -1,4 +1,8 @@
-"""Runs a model forward, or through its real `train_step`, and leaves no trace of that."""
+"""Runs a model forward, or through its real `train_step`, and leaves no trace of that.
+
+All that looks at a user's model does so in here: `compile`, the guard, `convert`, `summary`,
+`diagnose` and `compare`.
+"""
 
 import contextlib
 import functools

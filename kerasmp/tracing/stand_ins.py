@@ -1,4 +1,7 @@
-"""Takes the place of a model's optimizers in a training step: notes everything, updates nothing."""
+"""Takes the place of a model's optimizers in a training step: notes everything, updates nothing.
+
+The sandbox has them in place, and a diagnosis gets the gradients from them.
+"""
 
 import contextlib
 import functools
@@ -37,9 +40,8 @@ class StandIns:
         self._scale_of = scale_of
         self._on_gradients = on_gradients
         self._unscaled: set[int] = set()
-        self._waiting: dict[
-            int, float
-        ] = {}  # The scales of losses whose gradients are yet to come.
+        # The scales of losses whose gradients are yet to come.
+        self._waiting: dict[int, float] = {}
 
     @property
     def scale_now(self) -> float | None:

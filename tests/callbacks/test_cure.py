@@ -47,11 +47,9 @@ CURED = {"loud": "float32", "norm": "float32", "calm": "float16"}
 def test_a_fit_cures_itself_and_trains_on_the_batches_that_it_lost(mode, capsys):
     x, y = data(LOUD, 62)
     x[9, 2] = np.nan
-    model, guard, logger = (
-        fragile(**mode),
-        kerasmp.NumericsGuard(),
-        kerasmp.LossScaleLogger(),
-    )
+    model = fragile(**mode)
+    guard = kerasmp.NumericsGuard()
+    logger = kerasmp.LossScaleLogger()
     optimizer = model.optimizer
     logs = fit(model, x, y, logger, guard, validation_data=(x[16:], y[16:]))
     assert [(i.step, i.kind, i.rows, i.layer, i.op) for i in guard.incidents] == [

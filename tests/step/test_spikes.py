@@ -12,10 +12,8 @@ def run(norms, optimizer=None, **options):
         keras.optimizers.SGD(1e-6, **options), loss_scale="dynamic", skip_spikes=6
     )
     variables = make_variables([(1,)])
-    logger, step = (
-        kerasmp.LossScaleLogger(scaler=optimizer.scaler),
-        compiled_feed(optimizer, variables),
-    )
+    logger = kerasmp.LossScaleLogger(scaler=optimizer.scaler)
+    step = compiled_feed(optimizer, variables)
     for norm in norms:
         step([tensor([norm])])
     return logger.history, optimizer, variables

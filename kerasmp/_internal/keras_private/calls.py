@@ -1,4 +1,7 @@
-"""What Keras keeps around a layer's call and on its tensors, and the nodes of its graphs."""
+"""What Keras keeps around a layer's call and on its tensors, and the nodes of its graphs.
+
+`memory/` needs these to repeat a call in the backward pass, and to run a part of a graph.
+"""
 
 import contextlib
 import copy

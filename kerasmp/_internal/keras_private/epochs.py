@@ -1,4 +1,7 @@
-"""The iterator with which `fit` goes through its training data, and its first epoch."""
+"""The iterator with which `fit` goes through its training data, and its first epoch.
+
+`BackupAndRestore` leads it back to the batch at which a run was cut off.
+"""
 
 import contextlib
 import functools

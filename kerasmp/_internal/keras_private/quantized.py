@@ -1,4 +1,7 @@
-"""How Keras stores int8 and int4 weights and LoRA's factors, in each of its versions."""
+"""How Keras stores int8 and int4 weights and LoRA's factors, in each of its versions.
+
+`memory/lean_layers.py` computes with them, and a `LayerPlan` keeps their policies quantized.
+"""
 
 import copy
 from typing import Any, NamedTuple

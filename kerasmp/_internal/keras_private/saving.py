@@ -1,4 +1,7 @@
-"""What Keras's loader does not offer under a public name."""
+"""What Keras's loader does not offer under a public name.
+
+`model_files/` keeps its entries in Keras's files with it, and the commands open models.
+"""
 
 from typing import IO, Any
 

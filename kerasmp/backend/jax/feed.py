@@ -1,4 +1,7 @@
-"""Keeps the batches of JAX's `fit`, which holds the model's state while it runs."""
+"""Keeps the batches of JAX's `fit`, which holds the model's state while it runs.
+
+It is this backend's `Feed`, for the guard and for backups.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""Looks inside a model while JAX runs or traces it, primitive by primitive."""
+"""Looks inside a model while JAX runs or traces it, primitive by primitive.
+
+It is this backend's `Inspector`, for `tracing/` and `diagnosis/`.
+"""
 
 import contextlib
 import itertools

@@ -110,14 +110,14 @@ class JaxOps(Ops):
         on_cpu = as_on_a_cpu(current_device().platform == "cpu")
         # To cut a slice, XLA would gather an array that is sharded over several devices.
         may_slice = jax.device_count() == 1
-        plan = xla_sweep.Plan(
+        setup = xla_sweep.Setup(
             work.function, work.shape, work.unit, on_cpu, may_slice, False, self.bitcast
         )
         leaves, structure = jax.tree.flatten(work.settings)
         traced = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
         fixed = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
         state, total = list(map(self.read, work.variables)), jnp.asarray(work.total, "float32")
-        state, total = _sweep(plan, structure, fixed, traced, work.inputs, state, total)
+        state, total = _sweep(setup, structure, fixed, traced, work.inputs, state, total)
         for variable, value in zip(work.variables, state, strict=True):
             self.write(variable, value)
         return total
@@ -138,10 +138,10 @@ _copy = jax.jit(jnp.copy)
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _sweep(
-    plan: xla_sweep.Plan, structure: Any, fixed: Any, traced: Any, inputs: Any, *start: Any
+    setup: xla_sweep.Setup, structure: Any, fixed: Any, traced: Any, inputs: Any, *start: Any
 ) -> xla_sweep.Result:
     leaves = [a if f is None else f for f, a in zip(fixed, traced, strict=True)]
-    return xla_sweep.run(plan, inputs, start[0], jax.tree.unflatten(structure, leaves), start[1])
+    return xla_sweep.run(setup, inputs, start[0], jax.tree.unflatten(structure, leaves), start[1])
 
 
 def _sync_running_fit(variable: Variable) -> None:

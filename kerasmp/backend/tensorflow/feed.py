@@ -1,4 +1,7 @@
-"""Keeps the batches of TensorFlow's `fit`, which may take them from its iterator inside a graph."""
+"""Keeps the batches of TensorFlow's `fit`, which may take them from its iterator inside a graph.
+
+It is this backend's `Feed`, for the guard and for backups.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,7 @@
-"""Looks inside a model while TensorFlow runs or traces it."""
+"""Looks inside a model while TensorFlow runs or traces it.
+
+It is this backend's `Inspector`, for `tracing/` and `diagnosis/`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops."""
+"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops.
+
+`ops.py` calls them for the gradients' check and for the route `FUSED`.
+"""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -32,7 +35,7 @@ def norms(tensors: Sequence[tf.Tensor], factor: float) -> tf.Tensor:
     return tf.sqrt(stacking.measure(tensors, one_by_one, stacked))
 
 
-class _Row(NamedTuple):
+class _Job(NamedTuple):
     """One weight's part of an update. A trace that was given variables would die with them, so it
     has their handles."""
 
@@ -43,47 +46,47 @@ class _Row(NamedTuple):
     decay: tf.Tensor | None
 
 
-def update(plan: FusedUpdate) -> None:
-    weights = list(map(private.local, plan.weights))
-    rows = [
-        _Row(w.handle, [private.local(s).handle for s in slots], _shaped(g, w), *rest)
+def update(work: FusedUpdate) -> None:
+    weights = list(map(private.local, work.weights))
+    jobs = [
+        _Job(w.handle, [private.local(s).handle for s in slots], _shaped(g, w), *rest)
         for w, slots, g, *rest in zip(
-            weights, plan.slots, plan.grads, plan.factors, plan.decays, strict=True
+            weights, work.slots, work.grads, work.factors, work.decays, strict=True
         )
     ]
-    shared = _Shared.of(plan)
-    # The branching form on a CPU. There, a branch for each row keeps its loops in the cache.
+    shared = _Shared.of(work)
+    # The branching form on a CPU. There, a branch for each job keeps its loops in the cache.
     on_cpu = programs.is_on_cpu(weights[0])
     copies = on_cpu and not programs.CPU_BRANCHES_UPDATE_IN_PLACE
-    may_branch = on_cpu and plan.only_if is None
+    may_branch = on_cpu and work.only_if is None
     if private.inside_xla():
-        for row in rows:
-            is_dense = not isinstance(row.grad, tf.IndexedSlices)
-            fits = is_dense and row.grad.shape.num_elements() in _CACHEABLE
-            _update_row(row, shared, may_branch and fits and not copies)
+        for job in jobs:
+            is_dense = not isinstance(job.grad, tf.IndexedSlices)
+            fits = is_dense and job.grad.shape.num_elements() in _CACHEABLE
+            _update_one(job, shared, may_branch and fits and not copies)
         return
-    # One program for all rows would take too long to compile. But deep models repeat a few shapes,
+    # One program for all jobs would take too long to compile. But deep models repeat a few shapes,
     # so a small program serves many times. Its size leaves the fewest calls in all.
     alike = collections.defaultdict(list)
-    for row in rows:
-        alike[programs.signature(row)].append(row)
+    for job in jobs:
+        alike[programs.signature(job)].append(job)
     for group in alike.values():
         size = min(_BATCH_SIZES, key=lambda size: sum(divmod(len(group), size)))
         # SGD's one kernel for each weight is faster than such a program.
         is_enough = len(group) >= _ENOUGH_TENSORS and shared.kernel is _adam
         pays = is_enough and (not copies or group[0].grad.shape.num_elements() <= _CHEAP_TO_COPY)
-        compiles = pays and plan.may_compile and _can_compile(weights)
+        compiles = pays and work.may_compile and _can_compile(weights)
         for start in range(0, len(group), size):
             batch = group[start : start + size]
             if compiles and len(batch) == size:
                 programs.compiled(_update_batch, _columns(batch), shared, may_branch)
             else:
-                for row in batch:
-                    _update_row(row, shared, False)
+                for job in batch:
+                    _update_one(job, shared, False)
 
 
 class _Shared(NamedTuple):
-    """What all rows have in common. Numbers are tensors, so that one program serves any value."""
+    """What all jobs have in common. Numbers are tensors, so that one program serves any value."""
 
     kernel: Callable[..., None]
     settings: dict[str, Any]
@@ -91,13 +94,13 @@ class _Shared(NamedTuple):
     only_if: Gate
 
     @classmethod
-    def of(cls, plan: FusedUpdate) -> "_Shared":
+    def of(cls, work: FusedUpdate) -> "_Shared":
         kernel, settings = (
-            _adam_settings(plan.rule, plan.only_if)
-            if isinstance(plan.rule, AdamRule)
-            else _sgd_settings(plan.rule)
+            _adam_settings(work.rule, work.only_if)
+            if isinstance(work.rule, AdamRule)
+            else _sgd_settings(work.rule)
         )
-        return cls(kernel, settings, _float32(plan.limit) if plan.limit else None, plan.only_if)
+        return cls(kernel, settings, _float32(work.limit) if work.limit else None, work.only_if)
 
 
 def _can_compile(weights: Sequence[tf.Variable]) -> bool:
@@ -109,24 +112,24 @@ def _can_compile(weights: Sequence[tf.Variable]) -> bool:
     )
 
 
-def _columns(rows: Sequence[_Row]) -> list[Sequence[Any]]:
-    """Each argument of a program costs time, so what all rows share is passed once."""
-    return [c[:1] if all(cell is c[0] for cell in c) else c for c in zip(*rows, strict=True)]
+def _columns(jobs: Sequence[_Job]) -> list[Sequence[Any]]:
+    """Each argument of a program costs time, so what all jobs share is passed once."""
+    return [c[:1] if all(cell is c[0] for cell in c) else c for c in zip(*jobs, strict=True)]
 
 
 def _update_batch(columns: list[Sequence[Any]], shared: _Shared, in_branches: bool) -> None:
     for index in range(max(map(len, columns))):
-        _update_row(_Row(*(c[index % len(c)] for c in columns)), shared, in_branches)
+        _update_one(_Job(*(c[index % len(c)] for c in columns)), shared, in_branches)
 
 
-def _update_row(row: _Row, shared: _Shared, in_branch: bool) -> None:
+def _update_one(job: _Job, shared: _Shared, in_branch: bool) -> None:
     if in_branch:
         # On a CPU, XLA makes a loop for each array that is written, and deals all loops out to its
         # threads, so each reads from memory again. Those of one branch run back to back, on one
         # thread. No factor is negative, but XLA cannot know that.
-        tf.cond(row.factor < 0, lambda: None, lambda: _update_row(row, shared, False))
+        tf.cond(job.factor < 0, lambda: None, lambda: _update_one(job, shared, False))
         return
-    weight, slots, grad, factor, decay = row
+    weight, slots, grad, factor, decay = job
     gate = shared.only_if
     if decay is not None:
         _descend(weight, [], _read(weight), 1.0, gate, rate=decay)

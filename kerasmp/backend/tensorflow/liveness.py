@@ -1,4 +1,7 @@
-"""The most memory that a graph holds at one time, read from its ops and their shapes."""
+"""The most memory that a graph holds at one time, read from its ops and their shapes.
+
+It gives `summary` its forecast on this backend.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Chooses how TensorFlow runs a step: op by op, as a graph, or as one XLA program."""
+"""Chooses how TensorFlow runs a step: op by op, as a graph, or as one XLA program.
+
+`step/runner.py` gets one from `trainer.step_runner`, and calls it at each `apply`.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, final

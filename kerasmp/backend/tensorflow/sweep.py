@@ -1,4 +1,7 @@
-"""Runs a `Sweep`: in the caller's XLA program, in a small one of its own, or op by op."""
+"""Runs a `Sweep`: in the caller's XLA program, in a small one of its own, or op by op.
+
+`ops.py` calls it for the route `SLICED`.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,13 +23,13 @@ def run(sweep: Sweep) -> tf.Tensor:
     is_alone = not (is_inside or is_refused) and programs.xla_works()
     has_gpu = bool(tf.config.get_visible_devices("GPU"))
     on_cpu = as_on_a_cpu(programs.is_on_cpu(variables[0]) if variables else not has_gpu)
-    plan = xla_sweep.Plan(
+    setup = xla_sweep.Setup(
         sweep.function, sweep.shape, sweep.unit, on_cpu, is_inside or is_alone, is_alone, tf.bitcast
     )
     inputs = [_input(x, sweep.shape, is_alone, on_cpu) for x in sweep.inputs]
     # A trace that was given variables would die with them, so it has their handles.
     state = [(v.handle, v.dtype.name, tuple(v.shape)) for v in variables]
-    arguments = _Fixed(plan), inputs, state, sweep.settings, tf.convert_to_tensor(sweep.total)
+    arguments = _Fixed(setup), inputs, state, sweep.settings, tf.convert_to_tensor(sweep.total)
     return programs.compiled(_run, *arguments) if is_alone else _run(*arguments)
 
 
@@ -35,7 +38,7 @@ def _run(fixed: "_Fixed", inputs: Any, state: Sequence[Any], settings: Any, tota
         tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), shape)
         for handle, dtype, shape in state
     ]
-    new, total = xla_sweep.run(fixed.plan, inputs, old, settings, total)
+    new, total = xla_sweep.run(fixed.setup, inputs, old, settings, total)
     for (handle, *_), value in zip(state, new, strict=True):
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     return total
@@ -54,11 +57,11 @@ def _input(given: Any, shape: tuple[int, ...], is_alone: bool, on_cpu: bool) -> 
         spare = tf.reduce_min(lengths[lengths >= tf.size(indices)]) - tf.size(indices)
         indices = tf.pad(indices, [[0, spare]], constant_values=-1)
         values = tf.pad(values, [[0, spare], *[[0, 0]] * len(shape[1:])])
-    return xla_sweep.Rows(indices, values)
+    return xla_sweep.SparseRows(indices, values)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Fixed:
-    """Keeps `tf.function` from looking inside a plan."""
+    """Keeps `tf.function` from looking inside a setup."""
 
-    plan: xla_sweep.Plan
+    setup: xla_sweep.Setup

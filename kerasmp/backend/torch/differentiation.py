@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
-from kerasmp.backend.torch.generators import Generators
+from kerasmp.backend.torch.generators import GlobalGenerators
 
 
 @final
@@ -36,7 +36,7 @@ def recomputed(
     """
     dropped: list[weakref.ref[_Dropped]] = []
     last_constants: list[tuple[_Dropped, torch.Tensor]] = []
-    draws = (generators := Generators()).get()
+    draws = (generators := GlobalGenerators()).get()
 
     def drop(tensor: torch.Tensor) -> _Dropped:
         dropped.append(weakref.ref(stand_in := _Dropped()))

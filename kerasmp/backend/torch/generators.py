@@ -12,7 +12,7 @@ from kerasmp.backend.torch import private
 
 
 @final
-class Generators:
+class GlobalGenerators:
     """The CPU's and the current device's. `fork_rng` would cover CUDA's only, and all of them."""
 
     def __init__(self) -> None:
@@ -39,9 +39,9 @@ class Generators:
 
 def states() -> dict[str, np.ndarray]:
     with private.without_modes():
-        return {kind: state.numpy() for kind, state in Generators().get().items()}
+        return {kind: state.numpy() for kind, state in GlobalGenerators().get().items()}
 
 
 def set_states(states: dict[str, np.ndarray]) -> None:
     with private.without_modes():
-        Generators().set({kind: torch.tensor(s, device="cpu") for kind, s in states.items()})
+        GlobalGenerators().set({kind: torch.tensor(s, device="cpu") for kind, s in states.items()})

@@ -1,4 +1,7 @@
-"""Looks inside a model while PyTorch runs it, at the level of its dispatcher."""
+"""Looks inside a model while PyTorch runs it, at the level of its dispatcher.
+
+It is this backend's `Inspector`, for `tracing/` and `diagnosis/`.
+"""
 
 import contextlib
 import functools
@@ -18,7 +21,7 @@ from kerasmp._internal.patching import patched
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
 from kerasmp.backend.torch import liveness, private, tf32
-from kerasmp.backend.torch.generators import Generators
+from kerasmp.backend.torch.generators import GlobalGenerators
 
 _NAMES = inspection.by_own_name(
     {
@@ -138,7 +141,7 @@ class TorchInspector(inspection.Inspector):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        before = (generators := Generators()).get()
+        before = (generators := GlobalGenerators()).get()
         try:
             generators.seed(seed)
             yield

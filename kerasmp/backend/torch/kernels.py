@@ -1,4 +1,7 @@
-"""Norms, and Keras's Adam and SGD, on PyTorch's kernels for lists of tensors."""
+"""Norms, and Keras's Adam and SGD, on PyTorch's kernels for lists of tensors.
+
+`ops.py` calls them for the gradients' check and for the route `FUSED`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,15 +33,15 @@ def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
     return torch.stack([norm for part in parts for norm in part]).float()
 
 
-def update(plan: FusedUpdate) -> None:
-    rule, gate = plan.rule, plan.only_if
-    weights = scoped_values(plan.weights)
-    slots = [scoped_values(column) for column in zip(*plan.slots, strict=True)]
-    columns = [weights, plan.grads, *slots], [plan.factors, plan.decays]
+def update(work: FusedUpdate) -> None:
+    rule, gate = work.rule, work.only_if
+    weights = scoped_values(work.weights)
+    slots = [scoped_values(column) for column in zip(*work.slots, strict=True)]
+    columns = [weights, work.grads, *slots], [work.factors, work.decays]
     (weights, all_grads, *slots), (factors, decays) = _in_pieces(*columns)
     options: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
     options["found_inf"] = None if gate is None else (~gate).float()
-    if (decay := next((d for d in plan.decays if d is not None), None)) is not None:
+    if (decay := next((d for d in work.decays if d is not None), None)) is not None:
         kept = 1 - decay if gate is None else torch.where(gate, 1 - decay, 1.0)
     if isinstance(rule, AdamRule):
         # The kernel adds epsilon after its bias correction, and Keras before. At so late a step
@@ -53,7 +56,7 @@ def update(plan: FusedUpdate) -> None:
 
     for part in _parts(weights):
         # The kernels could unscale too, but they would write that into the caller's gradients.
-        grads = _multiplied(all_grads[part], factors[part], plan.limit)
+        grads = _multiplied(all_grads[part], factors[part], work.limit)
         if decay is not None:
             pairs = zip(weights[part], decays[part], strict=True)
             if decayed := [weight for weight, own in pairs if own is not None]:

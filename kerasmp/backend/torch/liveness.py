@@ -1,4 +1,7 @@
-"""The most memory that a function holds at one time, from a run on tensors that have none."""
+"""The most memory that a function holds at one time, from a run on tensors that have none.
+
+It gives `summary` its forecast on this backend.
+"""
 
 import contextlib
 import weakref

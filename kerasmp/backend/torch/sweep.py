@@ -1,4 +1,7 @@
-"""Runs a `Sweep` on views of PyTorch's tensors: op by op, or a large update as one program."""
+"""Runs a `Sweep` on views of PyTorch's tensors: op by op, or a large update as one program.
+
+`ops.py` calls it for the route `SLICED`.
+"""
 
 import itertools
 import math

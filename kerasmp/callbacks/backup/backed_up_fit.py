@@ -1,4 +1,7 @@
-"""One `fit` under `BackupAndRestore`: when it writes a backup, and how it resumes from one."""
+"""One `fit` under `BackupAndRestore`: when it writes a backup, and how it resumes from one.
+
+The callback makes one for each `fit`, and passes its events on to it.
+"""
 
 import contextlib
 import threading

@@ -1,4 +1,7 @@
-"""What the other callbacks of a `fit` have counted, for a backup."""
+"""What the other callbacks of a `fit` have counted, for a backup.
+
+`BackedUpFit` collects it with each backup, and restores it after `on_train_begin`.
+"""
 
 import collections
 from collections.abc import Container, Sequence

@@ -1,4 +1,7 @@
-"""The random generators from which data may be shuffled: the global ones, and the data's own."""
+"""The random generators from which data may be shuffled: the global ones, and the data's own.
+
+`DataPosition` notes where they stood before each shuffle, and puts them back there.
+"""
 
 import copy
 import random

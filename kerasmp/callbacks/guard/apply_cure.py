@@ -1,4 +1,7 @@
-"""Gives a model a cure's plan in the middle of `fit`, and can give it its earlier plan back."""
+"""Gives a model a cure's plan in the middle of `fit`, and can give it its earlier plan back.
+
+`Examiner` makes one attempt for each incident, and undoes it if the batch still fails.
+"""
 
 from collections.abc import Iterable
 from typing import final
@@ -11,8 +14,8 @@ from kerasmp.backend import hardware
 from kerasmp.callbacks.fit_hook import FitHook
 from kerasmp.conversion import layer_plan, planner
 from kerasmp.conversion.layer_plan import LayerPlan
-from kerasmp.diagnosis.examination import Diagnosis
 from kerasmp.diagnosis.recommendation import Cure
+from kerasmp.diagnosis.stages import Diagnosis
 from kerasmp.tracing import layer_paths
 from kerasmp.tracing.batches import Batch
 from kerasmp.tracing.sandbox import Sandbox

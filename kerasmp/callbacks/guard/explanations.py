@@ -1,4 +1,7 @@
-"""What a report says of an incident."""
+"""What a report says of an incident.
+
+The guard's printed lines and `NonFiniteError` both take their words from here.
+"""
 
 from kerasmp.callbacks.guard.incidents import Incident
 from kerasmp.diagnosis.findings import Finding

@@ -1,10 +1,14 @@
-"""Finds the variables that a model's forward pass or its loss may write."""
+"""Finds the variables that a model's forward pass or its loss may write.
+
+`Rollback` puts them back after a bad batch, and a backup always holds the small ones.
+"""
 
 import keras
 
 from kerasmp._internal import reachable
 from kerasmp._internal.keras_private.layers import own_parameters, own_weights
 from kerasmp._internal.keras_private.optimizers import built_on, variable_key
+from kerasmp._internal.stock_layers import is_keras_class
 from kerasmp.backend import Variable, backend
 from kerasmp.optimizers.unwrapping import inner_of
 
@@ -31,7 +35,7 @@ def of(model: keras.Model) -> list[Variable]:
 
 def _never_written(layer: keras.Layer) -> list[Variable]:
     """Weights, which may be large, that only an optimizer changes."""
-    is_frozen = not layer.trainable and type(layer).__module__.startswith("keras.")
+    is_frozen = not layer.trainable and is_keras_class(layer)
     if is_frozen or layer.quantization_mode:
         return own_weights(layer)
     return own_parameters(layer)

@@ -1,4 +1,7 @@
-"""One `fit` under the guard: when it looks at the device, when it examines, and when it stops."""
+"""One `fit` under the guard: when it looks at the device, when it examines, and when it stops.
+
+`NumericsGuard` makes one at the start of each `fit`, and `FitHook` calls it after each execution.
+"""
 
 import dataclasses
 import math
@@ -68,7 +71,7 @@ class GuardedFit:
         on_recompile: Callable[[], None],
     ) -> None:
         self._model, self._hook, self._settings = model, hook, settings
-        self._rollback = Rollback.of(model, mends_logs=True)
+        self._rollback = Rollback.of(model, restores_logs=True)
         self._rollback.begin_fit()
         hook.make_room(self._rollback.logs[0])
         self._scalers = scalers = self._rollback.scalers
@@ -174,7 +177,7 @@ class GuardedFit:
 
     def _at_epoch_end(self) -> None:
         self._look(checks=False)
-        for name in self._rollback.mended_metrics():
+        for name in self._rollback.restored_metrics():
             if self._log.is_news("metric", name):
                 warnings.warn(
                     f"The metric {name!r} gave Inf or NaN on a healthy batch, as 0 / 0 does. It "

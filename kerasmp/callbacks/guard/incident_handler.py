@@ -1,4 +1,7 @@
-"""What the guard does about the steps that failed: it notes them, gets a cure, and repeats."""
+"""What the guard does about the steps that failed: it notes them, gets a cure, and repeats.
+
+`GuardedFit` has it catch up whenever it looks at the device.
+"""
 
 import contextlib
 from collections import defaultdict

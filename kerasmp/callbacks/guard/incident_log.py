@@ -1,4 +1,7 @@
-"""Where the guard puts what it finds: its lists, its folder, the logger's plot and the terminal."""
+"""Where the guard puts what it finds: its lists, its folder, the logger's plot and the terminal.
+
+`Examiner` and `IncidentHandler` both report to it.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

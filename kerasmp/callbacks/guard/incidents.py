@@ -1,4 +1,7 @@
-"""The record of what went wrong in a run: in memory, within bounds, and in a folder."""
+"""The record of what went wrong in a run: in memory, within bounds, and in a folder.
+
+`IncidentLog` adds and saves them. Users read them as `guard.incidents`.
+"""
 
 import dataclasses
 import json

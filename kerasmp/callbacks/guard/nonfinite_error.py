@@ -1,4 +1,7 @@
-"""The error that stops a stuck run, and its words."""
+"""The error that stops a stuck run, and its words.
+
+`GuardedFit` raises it once `patience` steps in a row were skipped, and no cure helps.
+"""
 
 from typing import final
 

@@ -18,11 +18,11 @@ from kerasmp._internal import formats
 from kerasmp._internal.keras_private.layers import is_graph, symbolic_inputs
 from kerasmp.backend import trainer
 from kerasmp.conversion import layer_plan, weight_storage
-from kerasmp.diagnosis import bad_data, cases, examination, tolerances
-from kerasmp.diagnosis.examination import Diagnosis
+from kerasmp.diagnosis import bad_data, cases, stages, tolerances
 from kerasmp.diagnosis.findings import Finding
 from kerasmp.diagnosis.recording.runs import Case, Run, Runner, unit_scale
 from kerasmp.diagnosis.run_differences import PairedRun
+from kerasmp.diagnosis.stages import Diagnosis
 from kerasmp.scalers.rules import DEFAULT_SCALE, MAX_SCALE, MIN_SCALE
 from kerasmp.tracing import batches, layer_paths
 from kerasmp.tracing.batches import Batch
@@ -103,18 +103,16 @@ def check(model: keras.Model, batch: Batch) -> CheckResult:
 
 def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diagnosis:
     """`diagnose`, by default without its compiled run: the caller is about to make a real one."""
-    sandbox, policy, pieces = (
-        _sandbox(model, batch),
-        layer_plan.policy_of(model),
-        _pieces(model, batch),
-    )
+    sandbox = _sandbox(model, batch)
+    policy = layer_plan.policy_of(model)
+    pieces = _pieces(model, batch)
     if not (_is_small(model, batch) or sandbox.has_own_step):
-        found = examination.examine(
+        found = stages.examine(
             sandbox, policy, batch, [batch], compiles=compiles, forward_only=True
         )
         if not found.report.ok or weight_storage.narrow_weights(layer_paths.of(model)):
             return found
-    found = examination.examine(sandbox, policy, pieces[0], pieces, compiles=compiles)
+    found = stages.examine(sandbox, policy, pieces[0], pieces, compiles=compiles)
     for number, finding in enumerate(found.report.findings):  # As rows of the whole batch.
         rows = tuple(row + (finding.batch or 0) * pieces[0].size for row in finding.rows)
         found.report.findings[number] = dataclasses.replace(
@@ -172,10 +170,8 @@ def _runner(
 ) -> Iterator[Runner]:
     sandbox, layers = _sandbox(model, batch), layer_paths.of(model)
     sandbox.needs_outputs = not screens
-    format, copied = (
-        formats.of_policy(layer_plan.policy_of(model)),
-        gradients or sandbox.has_own_step,
-    )
+    format = formats.of_policy(layer_plan.policy_of(model))
+    copied = gradients or sandbox.has_own_step
     layer_plan.require_convertible(layers)
     with (
         layer_plan.experimenting(layers, copied=copied, lean=not copied) as own,

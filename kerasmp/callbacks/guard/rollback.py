@@ -29,14 +29,14 @@ class Rollback:
     """A `StepWrapper`. A batch is bad if its loss is not finite, or if it spoils a layer's state.
 
     A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
-    gets each step's outcome. With `mends_logs` the step's logs are those from before a bad batch.
+    gets each step's outcome. With `restores_logs`, a bad batch's logs are those from before it.
     """
 
     def __init__(
-        self, model: keras.Model, scalers: Sequence[LossScaler], *, mends_logs: bool
+        self, model: keras.Model, scalers: Sequence[LossScaler], *, restores_logs: bool
     ) -> None:
         self.model = model
-        self._mends_logs = mends_logs
+        self._restores_logs = restores_logs
         self.scalers = scalers
         self.logs = list(map(step_log.of, scalers))
         self._state: list[Variable] | None = None
@@ -45,12 +45,12 @@ class Rollback:
         self._looks_first = trainer.is_eager and is_on_cpu and self.logs[0].replicas.is_one_process
 
     @classmethod
-    def of(cls, model: keras.Model, *, mends_logs: bool) -> "Rollback":
+    def of(cls, model: keras.Model, *, restores_logs: bool) -> "Rollback":
         """The same one while the model has the same optimizers, so that its step is traced once."""
-        kept, key = ModelCache.of(model).kept, f"rollback, {mends_logs=}"
+        kept, key = ModelCache.of(model).kept, f"rollback, {restores_logs=}"
         scalers = [optimizer.scaler for optimizer in wrapped_optimizers(model)]
         if key not in kept or kept[key].scalers != scalers:
-            kept[key] = cls(model, scalers, mends_logs=mends_logs)
+            kept[key] = cls(model, scalers, restores_logs=restores_logs)
         return kept[key]
 
     def __call__(self, run: Callable[[], Any], data: Any) -> Any:
@@ -80,9 +80,9 @@ class Rollback:
             forms.take_back(group, old, ~is_undone)
         self.logs[0].write_outcome(number, votes[0], is_skipped)
         self._flag(votes[1:] & ~votes[0], len(metrics))
-        return _with_current_results(logs, metrics, undone[1:]) if self._mends_logs else logs
+        return _with_current_results(logs, metrics, undone[1:]) if self._restores_logs else logs
 
-    def mended_metrics(self) -> list[str]:
+    def restored_metrics(self) -> list[str]:
         """The names of the flagged metrics. It waits for the device."""
         flags = backend.to_numpy(self.logs[0].metric_flags)
         metrics = single_metrics(self.model)
@@ -96,8 +96,8 @@ class Rollback:
         values = backend.vector([*(backend.read(v) for group in groups for v in group), 0.0])
         return math.isfinite(values.sum()) and not any(x.last_loss_was_bad() for x in self.logs)
 
-    def _flag(self, mended: Tensor, count: int) -> None:
-        padded = backend.vector([mended, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])
+    def _flag(self, runnable: Tensor, count: int) -> None:
+        padded = backend.vector([runnable, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])
         flags = self.logs[0].metric_flags
         backend.write(flags, ops.maximum(backend.read(flags), padded[:METRIC_FLAGS]))
 
@@ -105,7 +105,7 @@ class Rollback:
 @contextlib.contextmanager
 def in_single_steps(model: keras.Model) -> Iterator[None]:
     """Around `train_on_batch`, whose caller still gets to see that its loss was not finite."""
-    make, wrappers = model.make_train_function, [Rollback.of(model, mends_logs=False)]
+    make, wrappers = model.make_train_function, [Rollback.of(model, restores_logs=False)]
 
     def make_and_stand_in() -> None:
         make()

@@ -1,4 +1,7 @@
-"""Cures an overflow that only the validation data shows, before any callback sees its NaN."""
+"""Cures an overflow that only the validation data shows, before any callback sees its NaN.
+
+`GuardedFit` puts it in place for the length of a `fit`.
+"""
 
 import itertools
 import math

@@ -1,4 +1,7 @@
-"""The host's copy of a step log: every step that a logger has followed."""
+"""The host's copy of a step log: every step that a logger has followed.
+
+`LossScaleLogger` has it fetch the rows in bulk. The plot and TensorBoard read from it.
+"""
 
 import csv
 import io

@@ -39,10 +39,8 @@ class Block(keras.Layer):
     def __init__(self) -> None:
         super().__init__()
         self.norms = [layers.LayerNormalization() for _ in range(2)]
-        self.attention, self.dropout = (
-            layers.MultiHeadAttention(4, _WIDTH // 4),
-            layers.Dropout(0.1),
-        )
+        self.attention = layers.MultiHeadAttention(4, _WIDTH // 4)
+        self.dropout = layers.Dropout(0.1)
         self.wide, self.narrow = layers.Dense(4 * _WIDTH, "gelu"), layers.Dense(_WIDTH)
 
     def build(self, shape: Any) -> None:

@@ -49,11 +49,9 @@ def _measure(name: str, way: str, width: str, folder: str) -> dict[str, Any]:
     callbacks = [BackupAndRestore(folder, 2, delete_checkpoint=False)] * (way != _WAYS[0])
     start, epochs = time.perf_counter(), 4 if way == _WAYS[2] else 2
     model.fit(x, y, recipes.BATCH, epochs, verbose=0, callbacks=callbacks)
-    seconds, peak, held = (
-        time.perf_counter() - start,
-        memory.peak_bytes(),
-        footprint.of_training(model),
-    )
+    seconds = time.perf_counter() - start
+    peak = memory.peak_bytes()
+    held = footprint.of_training(model)
     return {
         "seconds": seconds,
         "peak": peak,

@@ -1,4 +1,7 @@
-"""One run of a model on a batch, forward or a whole training step, and what is kept of it."""
+"""One run of a model on a batch, forward or a whole training step, and what is kept of it.
+
+Every stage of a diagnosis, and each of the guard's checks, runs the model through a `Runner`.
+"""
 
 import contextlib
 import dataclasses
@@ -24,7 +27,7 @@ from kerasmp.conversion.layer_plan import LayerPlan
 from kerasmp.diagnosis.recording import statistics
 from kerasmp.diagnosis.recording.range_watcher import LOSS, Call, Event, RangeWatcher
 from kerasmp.diagnosis.recording.statistics import LayerStatistics
-from kerasmp.diagnosis.recording.taps import LayerTaps, Pass
+from kerasmp.diagnosis.recording.taps import LayerGradient, LayerTaps
 from kerasmp.tracing import calls, layer_paths, probes
 from kerasmp.tracing.batches import Batch
 from kerasmp.tracing.dataflow import Probe
@@ -78,7 +81,7 @@ class Run:
     calls: dict[tuple[str, int], Call] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
     at_the_end: list[Event] = dataclasses.field(default_factory=list)  # Of the outputs and losses.
-    passes: dict[tuple[str, int], Pass] = dataclasses.field(default_factory=dict)
+    layer_gradients: dict[tuple[str, int], LayerGradient] = dataclasses.field(default_factory=dict)
     tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
     narrow_loss_op: str | None = None
     adds_narrow_loss: bool = False
@@ -97,13 +100,13 @@ class Run:
         """The layer that spoils a weight's gradient, if one is not finite."""
         bad = [grad.path for grad in self.gradients if not math.isfinite(grad.peak)]
         before = LOSS
-        for passed in self.passes.values() if bad else ():
+        for gradient in self.layer_gradients.values() if bad else ():
             # A bad gradient at a layer's output was made by the layer that it left just before.
-            if not math.isfinite(passed.peak):
+            if not math.isfinite(gradient.peak):
                 return before
-            if passed.path in bad:
-                return passed.path
-            before = passed.path
+            if gradient.path in bad:
+                return gradient.path
+            before = gradient.path
         return bad[0] if bad else None
 
 
@@ -182,7 +185,7 @@ class Runner:
             calls=watcher.calls,
             events=watcher.events,
             at_the_end=watcher.reaching_outputs + watcher.events_of([losses, logs]),
-            passes=taps.passes,
+            layer_gradients=taps.layer_gradients,
             tiny_constants=watcher.tiny_constants,
             narrow_loss_op=None if case.needs_step else watcher.narrow_loss_op,
             adds_narrow_loss=watcher.adds_narrow_loss,

@@ -1,4 +1,7 @@
-"""What a run does at each layer besides watching: it counts, notes gradients, and nudges."""
+"""What a run does at each layer besides watching: it counts, notes gradients, and nudges.
+
+`Runner.run` hands these to its `RangeWatcher`.
+"""
 
 import math
 import weakref
@@ -18,7 +21,7 @@ from kerasmp.tracing import calls, layer_paths
 from kerasmp.tracing.stand_ins import StandIns
 
 
-class Pass(NamedTuple):
+class LayerGradient(NamedTuple):
     """A gradient, unscaled, as it passed one layer's output."""
 
     path: str
@@ -48,7 +51,8 @@ class LayerTaps:
         nudge: float = 0.0,
         training_off: bool = False,
     ) -> None:
-        self.passes: dict[tuple[str, int], Pass] = {}  # In the order of the backward passes.
+        # In the order of the backward passes.
+        self.layer_gradients: dict[tuple[str, int], LayerGradient] = {}
         self._layers = layers
         self._format = format
         self._stand_ins = stand_ins
@@ -99,7 +103,7 @@ class LayerTaps:
         self._in_backward_of = path
         scale = self._stand_ins.scale_now
         peak, sample = statistics.peak(values), statistics.sample(values, SAMPLE)
-        self.passes[path, self._counts[path]] = Pass(
+        self.layer_gradients[path, self._counts[path]] = LayerGradient(
             path, peak / (scale or 1), sample / (scale or 1), scale is not None
         )
         self._counts[path] += 1

@@ -1,4 +1,7 @@
-"""The route through an optimizer's own `apply`, for one whose rule kerasmp does not have."""
+"""The route through an optimizer's own `apply`, for one whose rule kerasmp does not have.
+
+`Updater` calls it for the route `OWN`.
+"""
 
 from collections.abc import Sequence
 from typing import Any

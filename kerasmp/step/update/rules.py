@@ -1,4 +1,7 @@
-"""The optimizers whose rule can run a slice at a time: Keras's Adam and SGD, and kerasmp's own."""
+"""The optimizers whose rule can run a slice at a time: Keras's Adam and SGD, and kerasmp's own.
+
+`Updater` runs them for the route `SLICED`. kerasmp's optimizers `register` theirs.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""Unscales and clips with one multiplier, and has the inner optimizer's rule applied."""
+"""Unscales and clips with one multiplier, and has the inner optimizer's rule applied.
+
+The step calls it once the gradients have passed their check.
+"""
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
@@ -21,7 +24,7 @@ from kerasmp.backend.interfaces.ops import AdamRule, FusedUpdate, SGDRule
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import ema, forms, gradients, rounding
 from kerasmp.step.gradient_checks import CheckedGradients
-from kerasmp.step.master_weights import MasterWeights, Rows
+from kerasmp.step.master_weights import MasterWeights, TouchedRows
 from kerasmp.step.update import own_code, route, rules
 from kerasmp.step.update.route import UpdateRoute
 from kerasmp.step.update.sliced import SlicedUpdate
@@ -58,7 +61,7 @@ class Updater:
             self._routes[key] = route.choose(inner, self._masters, sparse=sparse)
         return self._routes[key]
 
-    def rows_touched(self, grads: CheckedGradients) -> Rows:
+    def rows_touched(self, grads: CheckedGradients) -> TouchedRows:
         """What the step reads or changes of the masters, other than in a `SlicedUpdate`."""
         masters, parts = self._masters, parts_of(self._inner)
         averaged = [part for part in parts if part.use_ema]
@@ -153,7 +156,10 @@ class Updater:
             elif self._is_local(grad):
                 rules.descend_rows(target, grad, rate, rounding.seed(step, index), only_if)
             else:
-                options = (
+                update = SlicedUpdate(
+                    masters.variables[index],
+                    grad,
+                    rounding.seed(step, index),
                     masters.own.get(index),
                     factor,
                     limit,
@@ -162,12 +168,7 @@ class Updater:
                     self._jit_compile,
                     written,
                 )
-                rule()(
-                    SlicedUpdate(
-                        masters.variables[index], grad, rounding.seed(step, index), *options
-                    ),
-                    target,
-                )
+                rule()(update, target)
         if fused:
             weights, slots, grads, factors, decays = zip(*fused, strict=True)
             settings = _kernel_settings(inner, rate, step)

@@ -43,10 +43,8 @@ def test_a_stateless_loop_follows_fit_and_the_logger_has_its_steps(form, how):
     fit(twin, x, y, expected)
     model, optimizer = mlp(), make()
     step, carry, _ = make_step(model, optimizer)
-    logger, batches = (
-        kerasmp.LossScaleLogger(scaler=optimizer.scaler),
-        (x.reshape(8, 8, 4), y.reshape(8, 8, 1)),
-    )
+    logger = kerasmp.LossScaleLogger(scaler=optimizer.scaler)
+    batches = (x.reshape(8, 8, 4), y.reshape(8, 8, 1))
     if how == "scan":
         carry, _ = jax.lax.scan(step, carry, batches)
     else:
@@ -132,10 +130,8 @@ def test_two_optimizers_get_a_logger_each():
     model, optimizer = TwoOptimizers(), kerasmp.wrap(O.SGD(1.0), loss_scale=2)
     optimizer.build([model.a])
     model.compile(optimizer)
-    first, second = (
-        kerasmp.LossScaleLogger(),
-        kerasmp.LossScaleLogger(scaler=model.other.scaler, prefix="g_"),
-    )
+    first = kerasmp.LossScaleLogger()
+    second = kerasmp.LossScaleLogger(scaler=model.other.scaler, prefix="g_")
     logs = fit(
         model, np.float32([1, 2, 3]), None, first, kerasmp.NumericsGuard(), second, batch_size=1
     )

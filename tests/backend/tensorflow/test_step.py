@@ -165,10 +165,8 @@ def test_a_keras_2_loop_is_never_unscaled_twice(compile_):
 
 def test_the_bad_loss_flag_crosses_tf_functions():
     weight, optimizer = keras.Variable([1.0]), kerasmp.wrap("sgd")
-    scale, apply = (
-        tf.function(optimizer.scale_loss),
-        tf.function(lambda g: optimizer.apply(g, [weight])),
-    )
+    scale = tf.function(optimizer.scale_loss)
+    apply = tf.function(lambda g: optimizer.apply(g, [weight]))
     for loss, expected in [(np.nan, 2**15), (1.0, 2**14), (np.inf, 2**14)]:
         scale(tf.constant(loss))
         apply([tf.constant([np.nan])])
@@ -200,10 +198,8 @@ def test_a_bad_sparse_step_changes_nothing(form, cls, window):
     ],
 )
 def test_any_form_of_gradient_is_taken(grad, jit_compile):
-    weight, optimizer = (
-        tf.Variable(tf.ones((3, 2))),
-        kerasmp.wrap(SGD(1.0), jit_compile=jit_compile),
-    )
+    weight = tf.Variable(tf.ones((3, 2)))
+    optimizer = kerasmp.wrap(SGD(1.0), jit_compile=jit_compile)
     optimizer.apply([grad()], [weight], scaled=False)
     assert_same([weight], [[[0, 0], [1, 1], [0, 0]]])
 
@@ -313,10 +309,8 @@ def test_xla_is_recognised(xla):
 def test_a_program_outlives_the_model_that_it_was_first_made_for():
     shapes = [(2,)] * 96
     for rate in (1.0, 2.0):
-        weights, optimizer = (
-            [keras.Variable("zeros", s) for s in shapes],
-            kerasmp.wrap(O.Adam(rate, epsilon=0)),
-        )
+        weights = [keras.Variable("zeros", s) for s in shapes]
+        optimizer = kerasmp.wrap(O.Adam(rate, epsilon=0))
         optimizer.apply([tf.ones(2)] * 96, weights, scaled=False)
         assert_close(weights, [[-rate] * 2] * 96, 1e-4)
         del weights, optimizer

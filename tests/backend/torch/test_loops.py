@@ -140,10 +140,8 @@ def test_a_compiled_fit_follows_an_eager_one():
     x, y = regression(32)
     x[9, 0], results = np.nan, []
     for jit_compile in (True, False):
-        model, logger = (
-            mlp(kerasmp.wrap("adam"), jit_compile=jit_compile),
-            kerasmp.LossScaleLogger(),
-        )
+        model = mlp(kerasmp.wrap("adam"), jit_compile=jit_compile)
+        logger = kerasmp.LossScaleLogger()
         fit(model, x, y, logger, kerasmp.NumericsGuard())
         fit(model, *regression(16))
         results.append([*model.weights, logger.history["skipped"]])
