@@ -1,7 +1,8 @@
 """Prints the memory that XLA plans for whole fine-tuning steps on a Tesla T4. It needs no GPU.
 
 docs/performance.md says how to make its environment. Arguments: parts of the jobs' names, or none
-for all. Each job takes a minute or two.
+for all. KERAS_BACKEND chooses whose step it is, JAX's or TensorFlow's; JAX's CUDA plug-in compiles
+either. Each job takes a few minutes, and on TensorFlow the host memory for its variables.
 """
 
 import math
@@ -10,16 +11,20 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-os.environ.update(KERAS_BACKEND="jax", KERASMP_ACCELERATOR_FORM="1", JAX_PLATFORMS="cpu")
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.update(KERASMP_ACCELERATOR_FORM="1", JAX_PLATFORMS="cpu")
 os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
 
 import jax
 import keras
 import numpy as np
+from jax._src.lib import _jax, xla_client
 from jax.experimental import topologies
 from keras_hub import models
 
 import kerasmp
+from kerasmp.backend import devices
+from kerasmp.backend.interfaces.devices import Accelerator
 
 T4 = {
     "threads_per_warp": 32,
@@ -41,6 +46,10 @@ T4 = {
     "device_memory_size": 15_835_660_288,
     "cuda_compute_capability": "{ major: 7 minor: 5 }",
 }
+
+# There is no GPU to try kernels on, and Triton's products need a newer one than a T4.
+OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+IS_JAX = keras.backend.backend() == "jax"
 
 
 def llama(
@@ -84,12 +93,15 @@ JOBS = {
 }
 
 
-def give_large_variables_no_memory() -> None:
+def leave_large_variables_blank() -> None:
+    """On JAX they then take no memory."""
     own = keras.Variable._initialize_with_initializer
 
     def initialize(variable: keras.Variable, initializer: Any) -> None:
         if math.prod(variable.shape) < 10**6:
             own(variable, initializer)
+        elif not IS_JAX:
+            own(variable, keras.initializers.Zeros())
         else:
             zero = np.zeros((), variable.dtype)
             vars(variable).update(_layout=None, _value=np.broadcast_to(zero, variable.shape))
@@ -109,39 +121,55 @@ def prepared(job: Job) -> keras.Model:
     return kerasmp.chunk_loss(kerasmp.recompute(model))
 
 
-def planned_bytes(model: keras.Model, shape: tuple[int, int]) -> tuple[int, int]:
-    """The weights, and the peak: arguments, scratch, and results that reuse no argument."""
+def t4() -> Any:
     jax.devices()
     fields = " ".join(f"{name}: {value}" for name, value in T4.items())
     cudnn = "dnn_version_info { major: 9 minor: 8 }"
     config = f'platform_name: "CUDA" gpu_device_info {{ {fields} }} {cudnn}'
-    (device,) = topologies.get_topology_desc(
-        "t4", "cuda", target_config=config, topology="1x1x1"
-    ).devices
-    tokens = np.ones(shape, "int32")
-    batch = {"token_ids": tokens, "padding_mask": tokens > 0}, tokens, tokens > 0
+    topology = topologies.get_topology_desc("t4", "cuda", target_config=config, topology="1x1x1")
+    return topology.devices[0]
+
+
+def jax_s_plan(model: keras.Model, batch: Any) -> Any:
     model._symbolic_build(data_batch=batch)
     weights = model.trainable_variables, model.non_trainable_variables
     state = *weights, model.optimizer.variables, model.metrics_variables
-    place = jax.sharding.SingleDeviceSharding(device)
+    place = jax.sharding.SingleDeviceSharding(t4())
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), (state, batch)
     )
     step = jax.jit(model.train_step, donate_argnums=0).lower(*shapes)
-    plan = step.compile(
-        {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    ).memory_analysis()
+    return step.compile(OPTIONS).memory_analysis()
+
+
+def tensorflow_s_plan(model: keras.Model, batch: Any) -> Any:
+    import tensorflow as tf
+
+    devices.accelerators = lambda: [Accelerator("Tesla T4", capability=(7, 5))]
+    model.optimizer.build(model.trainable_variables)
+    step = tf.function(model.train_step, jit_compile=True)
+    program = step.experimental_get_compiler_ir(jax.tree.map(tf.constant, batch))("hlo_serialized")
+    options, device = xla_client.CompileOptions(), t4()
+    options.env_option_overrides = list(OPTIONS.items())
+    return device.client.compile(
+        _jax.mlir.hlo_to_stablehlo(program), xla_client.DeviceList((device,)), options
+    ).get_compiled_memory_stats()
+
+
+def planned_bytes(job: Job) -> tuple[int, int]:
+    """The weights, and the peak: arguments, scratch, and results that reuse no argument."""
+    model, tokens = prepared(job), np.ones(job.shape, "int32")
+    batch = {"token_ids": tokens, "padding_mask": tokens > 0}, tokens, tokens > 0
+    plan = (jax_s_plan if IS_JAX else tensorflow_s_plan)(model, batch)
     results = plan.output_size_in_bytes - plan.alias_size_in_bytes
     held = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
     return held, plan.argument_size_in_bytes + plan.temp_size_in_bytes + results
 
 
 if __name__ == "__main__":
-    give_large_variables_no_memory()
+    leave_large_variables_blank()
     for name, job in JOBS.items():
         if any(part in name for part in sys.argv[1:] or [""]):
-            weights, peak = planned_bytes(prepared(job), job.shape)
-            print(
-                f"{name}, {job.shape}: weights {weights / 1e9:.1f} GB, peak {peak / 1e9:.2f} GB",
-                flush=True,
-            )
+            weights, peak = (size / 1e9 for size in planned_bytes(job))
+            print(f"{name}, {job.shape}: weights {weights:.1f} GB, peak {peak:.2f} GB", flush=True)
+            keras.backend.clear_session()
