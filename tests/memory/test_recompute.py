@@ -104,6 +104,27 @@ def test_gradients_reach_what_a_block_borrows_and_its_draws_are_repeated():
     assert_same_training(build, lambda m: recompute(m, Borrowing), data=data, loss="mse")
 
 
+class Doubling(keras.Layer):
+    """It multiplies by a variable, and then doubles that."""
+
+    def build(self, _):
+        self.factor = self.add_weight((), keras.initializers.Constant(3.0), trainable=False)
+
+    def call(self, x, training=False):
+        result = ops.multiply(x, self.factor)
+        if training:
+            self.factor.assign(self.factor * 2)
+        return result
+
+
+def test_the_gradient_has_a_variable_as_it_was_read_and_not_as_it_was_left():
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    model = recompute(keras.Sequential([keras.Input((1,)), dense, Doubling()]), Doubling)
+    model.compile(keras.optimizers.SGD(1.0), "mae")
+    model.train_on_batch(np.ones((2, 1)), np.zeros((2, 1)))
+    assert_close(model.weights, [[[1.0 - 3.0]], 6.0])
+
+
 @pytest.mark.backends("torch")
 def test_a_torch_modules_statistics_move_once():
     import torch

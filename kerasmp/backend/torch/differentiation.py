@@ -84,7 +84,7 @@ def recomputed(
     for stand_in, tensor in reversed(last_constants):
         if tensor.layout is not torch.strided or (room := room - tensor.nbytes) < 0:
             break
-        stand_in.value = tensor
+        stand_in.value = tensor.clone()  # It may be a variable, which the call has yet to write.
         dropped.pop()
     last_constants.clear()
     return results, extras
