@@ -96,8 +96,8 @@ class Rollback:
         values = backend.vector([*(backend.read(v) for group in groups for v in group), 0.0])
         return math.isfinite(values.sum()) and not any(x.last_loss_was_bad() for x in self.logs)
 
-    def _flag(self, runnable: Tensor, count: int) -> None:
-        padded = backend.vector([runnable, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])
+    def _flag(self, restored: Tensor, count: int) -> None:
+        padded = backend.vector([restored, ops.zeros(max(METRIC_FLAGS - count, 0), "float32")])
         flags = self.logs[0].metric_flags
         backend.write(flags, ops.maximum(backend.read(flags), padded[:METRIC_FLAGS]))
 
