@@ -16,7 +16,17 @@ from keras import callbacks, layers, ops
 import kerasmp
 from kerasmp.callbacks.backup import data_position
 from tests.callbacks.resuming import Disconnect, Rows, X, Y, small, state_of, whole_job
-from tests.helpers import BACKEND, KERAS, ROOT, assert_same, fit, in_executions_of, python, values
+from tests.helpers import (
+    BACKEND,
+    KERAS,
+    ROOT,
+    assert_close,
+    assert_same,
+    fit,
+    in_executions_of,
+    python,
+    values,
+)
 from tests.programs import make_fixtures
 
 pytestmark = pytest.mark.filterwarnings(
@@ -384,3 +394,12 @@ def test_what_it_cannot_serve_is_refused_before_any_step(tmp_path):
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match=r"needs an optimizer from `kerasmp.wrap`"):
         backed_up(tmp_path / "a", model)
+
+
+def test_a_released_backup_resumes_in_mid_epoch_with_its_cure_and_its_waiting_batch(tmp_path):
+    stem = FIXTURES / "v1_mid_epoch"
+    shutil.copy(stem.with_suffix(".backup"), tmp_path / "latest.backup")
+    expected = json.loads(stem.with_suffix(".json").read_text())
+    found = make_fixtures.fit_in_mid_epoch(tmp_path, watch := Disconnect())
+    assert (watch.places[0], found["incidents"]) == ((1, 4), expected["incidents"])
+    assert_close([found["loss"], found["steps"]], [expected["loss"], expected["steps"]], 5e-3)

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import kerasmp
 from tests.diagnosis.faulty import dense
-from tests.helpers import ROOT, assert_close, assert_same, fit, numpy, regression, values
+from tests.helpers import KERAS, ROOT, assert_close, assert_same, fit, numpy, regression, values
 from tests.programs import make_fixtures
 
 X, Y = regression(32)
@@ -193,6 +193,23 @@ def test_files_of_the_released_format_open_whole(suffix):
     assert model.layers[1].variables[0].numpy().tolist() == expected.pop("seeds")
     assert make_fixtures.fingerprint(model) == pytest.approx(expected, rel=1e-12)
     assert model.layers[0].compute_dtype == "float32"
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+@pytest.mark.parametrize("kernels", ["float", "int4"])
+def test_a_released_lora_run_comes_back_cured_and_recomputed(kernels, suffix):
+    int4 = "v1_tuned_int4" if KERAS < (3, 14) else "v1_tuned_int4_groups"
+    stem = ROOT / "tests" / "fixtures" / (int4 if kernels == "int4" else "v1_tuned")
+    if suffix == ".keras":
+        model = keras.saving.load_model(f"{stem}{suffix}")
+    else:
+        (model := make_fixtures.tuned_job(kernels == "int4")).load_weights(f"{stem}{suffix}")
+    model.optimizer.build(model.trainable_variables)
+    expected = json.loads(stem.with_suffix(".json").read_text())
+    lines = kerasmp.summary(model).lines
+    assert [[line.compute_dtype, line.note] for line in lines] == expected["layers"]
+    assert make_fixtures.fingerprint(model) == pytest.approx(expected["saved"], rel=1e-12)
+    assert_close([model(make_fixtures.loud_rows()[0])], [expected["outputs"]], 5e-3)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Writes the missing files of `tests/fixtures`. A new format gets a new recipe.
 
 Run it on each backend, with the oldest Keras: that cannot open the files of a newer one.
+int4 weights have another form from Keras 3.14 on, so run it with the newest too.
 """
 
 import contextlib
@@ -13,7 +14,8 @@ import numpy as np
 
 import kerasmp
 from tests.callbacks.resuming import Disconnect
-from tests.helpers import BACKEND, ROOT, fit, mlp, regression, saved_state
+from tests.diagnosis.faulty import dense
+from tests.helpers import BACKEND, KERAS, ROOT, fit, mlp, regression, saved_state
 
 Adam = keras.optimizers.Adam
 RECIPES = {
@@ -124,9 +126,60 @@ def write_model_entry(_, stem):
     return write(model, stem) | {"seeds": model.layers[1].variables[0].numpy().tolist()}
 
 
+def tuned_job(quantized):
+    """LoRA and `recompute`, on a model whose first layer overflows on `loud_rows`."""
+    keras.utils.set_random_seed(0)
+    kerasmp.set_global_policy("mixed_float16")
+    stack = [dense(100.0, "loud"), keras.layers.LayerNormalization(name="norm")]
+    with kerasmp.quantizing("int4") if quantized else contextlib.nullcontext():
+        stack += [tuned := keras.layers.Dense(8, "tanh", name="tuned")]
+        tuned.build((None, 4))
+        tuned.set_weights([np.cos(np.arange(32)).reshape(4, 8), np.zeros(8)])
+    stack += [keras.layers.Dropout(0.1, seed=1), keras.layers.Dense(1, name="out")]
+    model = keras.Sequential([keras.Input((4,)), *stack])
+    tuned.enable_lora(2, 6)
+    model.compile(kerasmp.wrap(Adam(0.01), loss_scale=64), "mse")
+    return kerasmp.recompute(model, ["tuned"])
+
+
+def loud_rows():
+    x, y = regression()
+    x[21] *= 1e4
+    return x, y
+
+
+def write_tuned(name, stem):
+    model, (x, y) = tuned_job(quantized="int4" in name), loud_rows()
+    fit(model, x, y, epochs=3)
+    saved = write(model, stem)
+    notes = [[line.compute_dtype, line.note] for line in kerasmp.summary(model).lines]
+    return {"saved": saved, "layers": notes, "outputs": model.predict(x, verbose=0).tolist()}
+
+
+def fit_in_mid_epoch(folder, *callbacks):
+    """At its last backup before a cut at batch 12, a bad batch waits for the guard's next look."""
+    model, (x, y) = tuned_job(quantized=False), loud_rows()
+    model.layers[3].rate = 0.0  # Each backend has its own draws.
+    y[26] = np.nan
+    stop = keras.callbacks.EarlyStopping("loss", patience=5)
+    logs = fit(model, x, y, stop, kerasmp.BackupAndRestore(folder, 4), *callbacks, epochs=3)
+    incidents = [[each.step, each.kind] for each in model.optimizer.guard.incidents]
+    return {"loss": logs["loss"][-2:], "incidents": incidents, "steps": fingerprint(model)["scale"]}
+
+
+def write_mid_epoch(_, stem):
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(ConnectionError):
+            fit_in_mid_epoch(folder, Disconnect(12))
+        shutil.copy(f"{folder}/latest.backup", f"{stem}.backup")
+        return fit_in_mid_epoch(f"{folder}/unbroken")
+
+
 if __name__ == "__main__":
     writers = dict.fromkeys(RECIPES if BACKEND == "tensorflow" else (), write_released)
     writers |= {"v1_backup": write_backup, "v1_model": write_model_entry}
+    int4 = "v1_tuned_int4" if KERAS < (3, 14) else "v1_tuned_int4_groups"
+    writers |= {"v1_tuned": write_tuned, int4: write_tuned, "v1_mid_epoch": write_mid_epoch}
     for name, writer in (writers | {f"v1_from_{BACKEND}": write_portable}).items():
         path = ROOT / "tests" / "fixtures" / f"{name}.json"
         if not path.exists():
