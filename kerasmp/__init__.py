@@ -1,31 +1,29 @@
 """Mixed-precision training for Keras 3, on TensorFlow, JAX and PyTorch."""
 
-from kerasmp import trainer_hooks as _trainer_hooks  # noqa: F401  For the first optimizer.
 from kerasmp._version import __version__ as __version__
-from kerasmp.callbacks.backup.callback import BackupAndRestore
-from kerasmp.callbacks.guard.callback import NumericsGuard
-from kerasmp.callbacks.guard.incidents import Incident
-from kerasmp.callbacks.guard.nonfinite_error import NonFiniteError
-from kerasmp.callbacks.logger.callback import LossScaleLogger
-from kerasmp.comparison.measure import compare
-from kerasmp.comparison.results import Comparison
-from kerasmp.conversion.convert import convert
-from kerasmp.diagnosis.diagnose import diagnose
-from kerasmp.diagnosis.findings import Finding
-from kerasmp.diagnosis.report import Report
-from kerasmp.memory.chunk_loss import chunk_loss
-from kerasmp.memory.quantized_loading import quantizing
-from kerasmp.memory.recompute import recompute
-from kerasmp.memory.summary import Summary, summary
+from kerasmp.analysis.diagnosis.diagnose import diagnose
+from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.report import Report
+from kerasmp.analysis.summary import Summary, summary
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
-from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.optimizers.registry import get_optimizer
+from kerasmp.plan.chunk_loss import chunk_loss
+from kerasmp.plan.quantized_loading import quantizing
+from kerasmp.plan.recompute import recompute
 from kerasmp.policy import Policy, bfloat16_scope, global_policy, set_global_policy
 from kerasmp.regularizer import Float32Regularizer
 from kerasmp.scalers.base import LossScaler, Stats
 from kerasmp.scalers.rules import DynamicScaler, LogMaxScaler, StaticScaler
-from kerasmp.wrap import wrap
+from kerasmp.training.backup.callback import BackupAndRestore
+from kerasmp.training.comparison.measure import compare
+from kerasmp.training.comparison.results import Comparison
+from kerasmp.training.guard.callback import NumericsGuard
+from kerasmp.training.guard.incidents import Incident
+from kerasmp.training.guard.nonfinite_error import NonFiniteError
+from kerasmp.training.logger.callback import LossScaleLogger
+from kerasmp.training.optimizer import LossScaleOptimizer
+from kerasmp.wrap import convert, wrap
 
 __all__ = [
     "BackupAndRestore",

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._internal.keras_private.variables import scope_mapping, scope_with
+from kerasmp._keras.variables import scope_mapping, scope_with
 from kerasmp.cli.digits import load as digits  # noqa: F401
 
 ROOT = Path(__file__).parent.parent

@@ -5,6 +5,7 @@ import doctest
 import graphlib
 import importlib
 import inspect
+import re
 import sys
 
 import pytest
@@ -18,18 +19,8 @@ MODULES = {
     for path in sorted((ROOT / "kerasmp").rglob("*.py"))
     if not path.stem.startswith("__")
 }
-TIERS = "_version _internal backend scalers policy regularizer step optimizers tracing conversion"
-TIERS = [
-    *TIERS.split(),
-    "memory",
-    "diagnosis",
-    "comparison",
-    "callbacks",
-    "model_files",
-    "trainer_hooks",
-    "wrap",
-    "cli",
-]
+TIERS = ["_version", "_internal", "_keras", "backend", "scalers", "policy", "regularizer", "step"]
+TIERS += ["optimizers", "transforms", "sandbox", "plan", "analysis", "training", "wrap", "cli"]
 FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "optax", "torch"}
 WITH_EXAMPLES = [module for module, path in MODULES.items() if ">>>" in path.read_text()]
 
@@ -70,10 +61,43 @@ def test_only_the_files_named_for_it_import_private_modules():
     """Ruff's SLF rule does the same for private attributes."""
     private = ("keras.src", "tensorflow.python", "jax._src", "torch._")
     found = [m for m in MODULES if any(name.startswith(private) for name in imports(m))]
-    assert {m.split(".")[-1 if ".backend." in m else 2] for m in found} == {
-        "keras_private",
-        "private",
+    assert found and all("._keras." in m or m.endswith(".private") for m in found)
+
+
+def replacements(tree, ours):
+    """The places that set an attribute of an object which is not of kerasmp's own classes."""
+    for node in ast.walk(tree):
+        text = ast.unparse(node) if isinstance(node, ast.expr) else ""
+        is_store = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        is_attribute = isinstance(node, ast.Attribute) and node.attr not in ours
+        is_item = isinstance(node, ast.Subscript) and re.match(FOREIGN_DICT, text)
+        is_call = isinstance(node, ast.Call) and re.match(FOREIGN_CALL, text)
+        if is_call or (is_store and (is_attribute or is_item)):
+            yield text
+
+
+FOREIGN_DICT = r"(vars\((?!self\))[\w.]+\)|(?!self\.__|twin\.__)[\w.]+\.__dict__)"
+FOREIGN_CALL = rf"patched\(|(set|del)attr\((?!self\b)|{FOREIGN_DICT}\.(update|pop|setdefault|clear)"
+
+
+def test_only_the_owner_of_interception_replaces_attributes_of_keras_and_the_frameworks():
+    trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
+    classes = [n for tree in trees.values() for n in ast.walk(tree) if isinstance(n, ast.ClassDef)]
+    ours = {"stop_training", "trainable", "enabled"}  # Switches that are there to be set.
+    ours |= {"_repr_png_", "backward_function", "showwarning"}  # On objects that are made for it.
+    for node in (node for cls in classes for node in ast.walk(cls)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            ours |= {node.attr} if isinstance(node.ctx, ast.Store) else set()
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            ours.add(node.target.id)
+    offences = "layer.call = f; vars(model)['fit'] = f; setattr(a, b, f); patched(a, b=f)"
+    assert len(list(replacements(ast.parse(offences), ours))) == 4
+    found = {
+        module: list(replacements(tree, ours))
+        for module, tree in trees.items()
+        if not ("._keras." in module or module.endswith(".private") or ".peers." in module)
     }
+    assert {module: places for module, places in found.items() if places} == {}
 
 
 def test_no_test_module_is_imported_by_another():

@@ -1,7 +1,4 @@
-"""What the CPU does natively, as far as that can be read.
-
-`backend/hardware.py` chooses the policy "auto" by it, and the benchmark names its machine.
-"""
+"""What the CPU does natively, as far as that can be read."""
 
 import platform
 from pathlib import Path

@@ -1,7 +1,4 @@
-"""Writes a file whole or not at all.
-
-Reports, converted models, incidents and the logger's CSV are all written through it.
-"""
+"""Writes a file whole or not at all."""
 
 import contextlib
 import os

@@ -1,7 +1,4 @@
-"""Holds Ctrl-C back while something is changed that must not be left half done.
-
-Applying a plan and restoring a backup run inside it.
-"""
+"""Holds Ctrl-C back while something is changed that must not be left half done."""
 
 import contextlib
 import signal

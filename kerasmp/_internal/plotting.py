@@ -1,7 +1,4 @@
-"""Figures that need no pyplot: they open no window, and show once in a notebook.
-
-The logger, the report and the comparison draw on these.
-"""
+"""Figures that need no pyplot: they open no window, and show once in a notebook."""
 
 import functools
 import io

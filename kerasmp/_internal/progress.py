@@ -1,7 +1,4 @@
-"""One line on stderr that says what a long job is doing, on a terminal or in a notebook.
-
-`diagnose`, `compare` and the demo show their stages on it.
-"""
+"""One line on stderr that says what a long job is doing, on a terminal or in a notebook."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,7 +1,4 @@
-"""A process's real peak of memory, as Linux counts it. Other systems do not tell.
-
-On a CPU, `backend/memory.py` gives these figures to `compare` and the benchmark.
-"""
+"""A process's real peak of memory, as Linux counts it. Other systems do not tell."""
 
 import contextlib
 import ctypes

@@ -1,7 +1,4 @@
-"""Tables as text and as HTML. Whatever is in a cell stays text.
-
-`summary`, the report, the comparison and the benchmark all print through it.
-"""
+"""Tables as text and as HTML. Whatever is in a cell stays text."""
 
 import html
 import io

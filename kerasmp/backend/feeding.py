@@ -1,7 +1,4 @@
-"""The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again.
-
-The guard repeats a cured batch through it, and a backup skips to its batch.
-"""
+"""The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again."""
 
 import contextlib
 import itertools
@@ -10,7 +7,7 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal.keras_private.epochs import TrainingData
+from kerasmp._keras.epochs import TrainingData
 
 
 class Feed:

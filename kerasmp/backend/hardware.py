@@ -1,7 +1,4 @@
-"""Which 16-bit format this machine does natively.
-
-The policy "auto" asks here, and so does a cure before it proposes bfloat16.
-"""
+"""Which 16-bit format this machine does natively."""
 
 import functools
 import timeit

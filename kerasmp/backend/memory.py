@@ -1,7 +1,4 @@
-"""Real peaks of memory: the device's on an accelerator, and the process's on a CPU.
-
-`compare` and the benchmark measure with it, and `summary` asks how much there is.
-"""
+"""Real peaks of memory: the device's on an accelerator, and the process's on a CPU."""
 
 import gc
 from typing import final

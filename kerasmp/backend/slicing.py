@@ -65,7 +65,7 @@ class Slices(NamedTuple):
     whole: int
 
     @classmethod
-    def of(cls, size: int, unit: int, most: int, row: int = 1) -> "Slices":
+    def cutting(cls, size: int, unit: int, most: int, row: int = 1) -> "Slices":
         """Slices of about `most` elements. With `row`, they also hold whole rows of that length."""
         step = math.lcm(unit, row)
         most = max(most // step, 1)

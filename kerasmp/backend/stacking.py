@@ -1,7 +1,4 @@
-"""On small tensors an op costs more to start than to run, so those of one shape go together.
-
-Each backend's `norms` goes through it.
-"""
+"""On small tensors an op costs more to start than to run, so those of one shape go together."""
 
 import collections
 import math

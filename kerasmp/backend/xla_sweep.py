@@ -1,7 +1,4 @@
-"""A `Sweep` as part of an XLA program, on TensorFlow and JAX. XLA makes its loop write in place.
-
-Those two backends' `sweep` call `run`, with the variables' values.
-"""
+"""A `Sweep` as part of an XLA program, on TensorFlow and JAX. XLA makes its loop write in place."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -54,7 +51,7 @@ class _Loop:
     def __init__(self, setup: Setup, inputs: Sequence[Any], settings: Any) -> None:
         self._setup, self._inputs, self._settings = setup, inputs, settings
         self._row = math.prod(setup.shape[1:]) if isinstance(inputs[0], SparseRows) else 1
-        self._slices = Slices.of(
+        self._slices = Slices.cutting(
             math.prod(setup.shape),
             setup.unit,
             _CPU_SLICE if setup.on_cpu else ACCELERATOR_SLICE,

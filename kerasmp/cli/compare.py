@@ -12,8 +12,8 @@ from absl import flags
 
 from kerasmp._internal import validation
 from kerasmp.cli import data_files, inputs, pages
-from kerasmp.comparison.measure import DEFAULT_POLICIES, compare
 from kerasmp.policy import NAMES
+from kerasmp.training.comparison.measure import DEFAULT_POLICIES, compare
 
 ARGUMENTS = ("MODEL.keras",)
 

@@ -11,11 +11,11 @@ import numpy as np
 from absl import flags
 
 from kerasmp._internal import files, validation
-from kerasmp._internal.keras_private.layers import is_graph
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import is_graph
 from kerasmp.cli import inputs
-from kerasmp.conversion.convert import convert
 from kerasmp.policy import resolved
-from kerasmp.tracing import layer_paths
+from kerasmp.wrap import convert
 
 ARGUMENTS = ("IN.keras", "OUT.keras")
 
@@ -61,5 +61,5 @@ def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
 
 
 def _dtypes(model: keras.Model) -> dict[str, str]:
-    layers = layer_paths.of(model).items()
+    layers = layer_paths(model).items()
     return {path: layer.compute_dtype for path, layer in layers if not is_graph(layer)}

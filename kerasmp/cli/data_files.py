@@ -1,7 +1,4 @@
-"""Reads the `.npy` or `.npz` file that a command is given: without pickle, and with no copy.
-
-The commands `diagnose` and `compare` take their data from here.
-"""
+"""Reads the `.npy` or `.npz` file that a command is given: without pickle, and with no copy."""
 
 import contextlib
 import math
@@ -15,7 +12,7 @@ import numpy as np
 import psutil
 from numpy.lib import format as npy
 
-from kerasmp._internal.keras_private.layers import symbolic_inputs
+from kerasmp._keras.layers import symbolic_inputs
 from kerasmp.cli.inputs import blaming, existing
 
 

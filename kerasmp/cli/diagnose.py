@@ -9,9 +9,9 @@ from pathlib import Path
 
 from absl import flags
 
+from kerasmp.analysis.diagnosis import render
+from kerasmp.analysis.diagnosis.diagnose import diagnose
 from kerasmp.cli import data_files, inputs, pages
-from kerasmp.diagnosis import render
-from kerasmp.diagnosis.diagnose import diagnose
 from kerasmp.policy import resolved
 
 ARGUMENTS = ("MODEL.keras",)

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal.keras_private.saving import load_in_safe_mode
 from kerasmp._internal.validation import plain_message
+from kerasmp._keras.saving import load_in_safe_mode
 
 
 def load_model(path: str) -> keras.Model:

@@ -8,8 +8,8 @@ import keras
 from keras import ops
 
 from kerasmp._internal import formats, validation
-from kerasmp._internal.keras_private.optimizers import slot_name, slots_of
-from kerasmp._internal.keras_private.variables import layout_of
+from kerasmp._keras.optimizers import slot_name, slots_of
+from kerasmp._keras.variables import layout_of
 from kerasmp.backend import Tensor, backend
 from kerasmp.optimizers import block_codes, packing
 from kerasmp.step.update import rules
@@ -125,7 +125,7 @@ class CompactAdam(keras.optimizers.Adam):
 def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> rules.Rule:
     # With an epsilon of 0, an element that has had no gradient yet would be 0 / 0.
     epsilon = optimizer.epsilon + formats.FLOAT32.smallest_normal
-    settings = AdamSettings.of(optimizer, rate, step, epsilon)
+    settings = AdamSettings.for_step(optimizer, rate, step, epsilon)
 
     def rule(update: SlicedUpdate, variable: Any) -> None:
         slots = slots_of(optimizer, variable)

@@ -8,8 +8,8 @@ import keras
 from keras import ops
 
 from kerasmp._internal import validation
-from kerasmp._internal.keras_private.optimizers import slot_index, slot_name
-from kerasmp._internal.keras_private.variables import layout_of
+from kerasmp._keras.optimizers import slot_index, slot_name
+from kerasmp._keras.variables import layout_of
 from kerasmp.backend import Tensor, backend
 from kerasmp.step import forms
 from kerasmp.step.update import rules
@@ -92,7 +92,7 @@ class HybridAdafactor(keras.optimizers.Optimizer):
         rules.update_step(HybridAdafactor._rule, self, gradient, variable, slots, learning_rate)
 
     def _rule(self, rate: Tensor, step: Tensor) -> rules.Rule:
-        of_adam = rules.AdamSettings.of(self, rate, step, self.adam_epsilon)
+        of_adam = rules.AdamSettings.for_step(self, rate, step, self.adam_epsilon)
         fresh = backend.clip((1 - self.beta_2) / -ops.expm1(step * math.log(self.beta_2)), 0, 1)
 
         def rule(update: SlicedUpdate, variable: Any) -> None:

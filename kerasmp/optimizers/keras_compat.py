@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from kerasmp._internal import validation
+from kerasmp._keras.optimizers import set_option
 from kerasmp.backend import backend
 from kerasmp.scalers.base import ScalerVariables
 from kerasmp.scalers.rules import DynamicScaler
@@ -48,7 +49,7 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
                 )
             self._defer_scaling()
         elif self._is_inner(name) and hasattr(self.inner_optimizer, name):
-            setattr(self.inner_optimizer, name, value)
+            set_option(self.inner_optimizer, name, value)
         else:
             super().__setattr__(name, value)
 

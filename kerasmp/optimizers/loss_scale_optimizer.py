@@ -1,19 +1,20 @@
-"""The optimizer that `wrap` returns. It checks each call, and leaves the work to `step/`."""
+"""An optimizer that scales the loss. It checks each call, and leaves the work to `step/`."""
 
+import abc
 import contextlib
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, final
+from typing import Any
 
 import keras
 from keras import ops
 
 from kerasmp._internal import formats, validation
-from kerasmp._internal.keras_private.optimizers import built_on
-from kerasmp._internal.keras_private.variables import path_of, scope_mapping, scope_with
+from kerasmp._keras import contract
+from kerasmp._keras.optimizers import built_on
+from kerasmp._keras.variables import path_of, scope_mapping, scope_with
 from kerasmp.backend import backend, hardware, trainer
-from kerasmp.optimizers import lora, serialization, unwrapping
+from kerasmp.optimizers import serialization, unwrapping
 from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
 from kerasmp.policy import Policy, adopt, as_policy, global_policy
 from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
@@ -25,38 +26,11 @@ from kerasmp.step.recorder import ScalarRecorder
 from kerasmp.step.runner import StepRunner
 from kerasmp.step.update.route import UpdateRoute
 
-# Called before each wrapped optimizer is made. The hooks on `keras.Model` lie above this module.
-BEFORE_CREATION: list[Callable[[], None]] = []
-# Those that have not met a model since. The model that `compile` gives them is being loaded.
-FROM_CONFIG: "weakref.WeakSet[LossScaleOptimizer]" = weakref.WeakSet()
+_DORMANT = "scaler_is_dormant"
 
 
-@final
-@keras.saving.register_keras_serializable("kerasmp")
-class LossScaleOptimizer(KerasCompatibleWrapper):
-    """What `wrap` returns: an optimizer that scales the loss, and skips steps that overflow.
-
-    Options and methods that it does not have itself, such as `clipnorm` or `beta_1`, are read from
-    and set on `inner_optimizer`.
-
-    Args:
-        inner_optimizer: As `optimizer` in `wrap`.
-        initial_scale: As in Keras's `LossScaleOptimizer`, in place of `loss_scale`.
-        dynamic_growth_steps: Likewise.
-        name: The optimizer's name.
-        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup`, `jit_compile`,
-            `skip_spikes`, `master_weights` and `guard`, as in `wrap`.
-
-    Raises:
-        ValueError: As `wrap` does.
-
-    >>> weight, optimizer = keras.Variable(1.0), LossScaleOptimizer(keras.optimizers.SGD(0.25), 8.0)
-    >>> float(optimizer.scale_loss(2.0))  # Of the loss `2 * weight`.
-    16.0
-    >>> optimizer.apply([ops.array(16.0)], [weight])  # The gradient of that.
-    >>> float(weight.numpy()), float(optimizer.scaler.grad_norm)
-    (0.5, 2.0)
-    """
+class WrappedOptimizer(KerasCompatibleWrapper):
+    """All of `LossScaleOptimizer` but its way to the model, which lies in `training/`."""
 
     built: bool
 
@@ -94,11 +68,12 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         inner, former_wrapper = unwrapping.unwrap(inner_optimizer, with_masters=master_weights)
         scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
         require_usable(scaler)
+        contract.require("Optimizer", inner)
         replicas = trainer.replicas_of(inner)
         if jit_compile is True and not replicas.can_compile:
             warnings.warn("`jit_compile=True` has no effect under a strategy.", stacklevel=3)
 
-        prepare_keras()
+        self._meet_keras()
         with replicas.creating():
             super().__init__(inner, name, **kwargs)
         self._scaler_variables = ScalerVariables(
@@ -116,6 +91,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
         self._guard: Any = None
+        self._is_from_config = False
         with replicas.creating():
             serialization.name_for_checkpoints(self, self._scaler_variables)
         if former_wrapper is not None and initial_scale is None:
@@ -173,6 +149,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         """
         loss = loss if ops.is_tensor(loss) else ops.convert_to_tensor(loss)
         dtype = "float64" if formats.dtype_name(loss.dtype) == "float64" else "float32"
+        self._scaler_variables.is_dormant = False
         loss, scale = ops.cast(loss, dtype), self._current_scale()
         if self._runner is None or self._runner.step.masters.narrow:
             trainer.sum_lookups_in_float32(loss)
@@ -382,7 +359,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
     def load_own_variables(self, store: Any) -> None:
         self._serializer.load(store)
         if self._runner:
-            lora.restart_if_emptied(self._runner.step.masters.variables)
+            serialization.restart_emptied_lora(self._runner.step.masters.variables)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Assigns all of `variables`, or none.
@@ -402,15 +379,23 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             "inner_optimizer": serialization.config_of(self.inner_optimizer),
             "loss_scale": keras.saving.serialize_keras_object(self.scaler),
             **self._options._asdict(),
+            **({_DORMANT: True} if self._scaler_variables.is_dormant else {}),
         }
 
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> "LossScaleOptimizer":
-        optimizer = cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
-        FROM_CONFIG.add(optimizer)
+    ) -> "WrappedOptimizer":
+        arguments = keras.saving.deserialize_keras_object(dict(config), custom_objects)
+        is_dormant = arguments.pop(_DORMANT, False)
+        optimizer = cls(**arguments)
+        optimizer._scaler_variables.is_dormant = is_dormant
+        optimizer._is_from_config = True
         return optimizer
+
+    @abc.abstractmethod
+    def _meet_keras(self) -> None:
+        """Sees to it that this optimizer will learn which model it trains."""
 
     def _build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -437,7 +422,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             for index, master in masters.own.items():
                 trainer.checkpoint_as(self, f"master_{index}", master)
             self._serializer.finish_loading(masters)
-            lora.restart_if_emptied(variables)
+            serialization.restart_emptied_lora(variables)
         if self._computes_in_float16:
             hardware.warn_once_if_float16_is_emulated()
 
@@ -450,12 +435,15 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         return self._runner
 
     def _current_scale(self) -> Any:
-        if not isinstance(self.scaler, StaticScaler):
+        if not (isinstance(self.scaler, StaticScaler) or self._scaler_variables.is_dormant):
             trainer.require_current(self.dynamic_scale)
         return self.scaler.scale if self._scales else ops.ones((), "float32")
 
     def _require_scaled_loss(self, caller: str) -> None:
-        if self._scales and not (self._scaler_variables.scale_was_read or is_unscaled(self.scaler)):
+        state = self._scaler_variables
+        if self._scales and not (
+            state.scale_was_read or state.is_dormant or is_unscaled(self.scaler)
+        ):
             remedy = ", or say what they are: `scaled=False` or `scaled=True`" * (caller == "apply")
             raise ValueError(
                 f"`{caller}` would divide these gradients by the loss scale, but `scale_loss` was "
@@ -472,24 +460,24 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         )
 
 
-def prepare_keras() -> None:
-    """Installs the hooks through which wrapped optimizers meet their models, once."""
-    for function in BEFORE_CREATION:
-        function()
-
-
-def averages_in_place(optimizer: LossScaleOptimizer) -> Callable[[], None]:
+def averages_in_place(optimizer: WrappedOptimizer) -> Callable[[], None]:
     """Gives the model the averaged weights. Returns a function that takes that back."""
     ema.require_ema(optimizer.inner_optimizer)
     return optimizer._runner.step.average.swap_in() if optimizer._runner else lambda: None  # noqa: SLF001
 
 
-def options_of(optimizer: LossScaleOptimizer) -> dict[str, Any]:
+def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
+    """Whether it was made from a config, and has met no model since. This call counts as one."""
+    is_new, optimizer._is_from_config = optimizer._is_from_config, False  # noqa: SLF001
+    return is_new
+
+
+def options_of(optimizer: WrappedOptimizer) -> dict[str, Any]:
     """Its arguments for `wrap`, but for the scale."""
     return optimizer._options._asdict()  # noqa: SLF001
 
 
-def rebuild(optimizer: LossScaleOptimizer) -> None:
+def rebuild(optimizer: WrappedOptimizer) -> None:
     """Makes its step anew, after `master_weights.Retyping`."""
     former = optimizer._built("`rebuild`").step.masters  # noqa: SLF001
     for index in former.own:
@@ -498,7 +486,7 @@ def rebuild(optimizer: LossScaleOptimizer) -> None:
     optimizer.build(former.variables)
 
 
-def routes_of(optimizer: LossScaleOptimizer) -> dict[str, UpdateRoute]:
+def routes_of(optimizer: WrappedOptimizer) -> dict[str, UpdateRoute]:
     """How a built optimizer updates each variable from a dense gradient, by the variable's path."""
     step = optimizer._built("`routes_of`").step  # noqa: SLF001
     return dict(zip(map(path_of, step.masters.variables), step.updater.routes(), strict=True))

@@ -1,14 +1,11 @@
-"""Optimizers by name.
-
-`get_optimizer`, `wrap` and the loading of a config look their classes up here.
-"""
+"""Optimizers by name."""
 
 from typing import Any
 
 import keras
 
 from kerasmp._internal import validation
-from kerasmp._internal.keras_private.layers import default_name
+from kerasmp._keras.layers import default_name
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
 

@@ -5,6 +5,7 @@ of the wrapper's entry, and is checked as a whole before anything is assigned.
 """
 
 import dataclasses
+import itertools
 import json
 import re
 import warnings
@@ -16,10 +17,10 @@ import numpy as np
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats, validation
-from kerasmp._internal.keras_private.optimizers import public_class
-from kerasmp._internal.keras_private.saving import saved_name
-from kerasmp._internal.keras_private.variables import path_of
-from kerasmp.backend import backend, trainer
+from kerasmp._keras.optimizers import public_class
+from kerasmp._keras.saving import saved_name
+from kerasmp._keras.variables import path_of
+from kerasmp.backend import Variable, backend, trainer
 from kerasmp.optimizers.registry import OPTIMIZERS, class_named
 from kerasmp.scalers.base import ScalerVariables
 from kerasmp.scalers.rules import DynamicScaler, StaticScaler
@@ -301,3 +302,16 @@ def name_for_checkpoints(owner: Optimizer, variables: ScalerVariables) -> None:
         trainer.checkpoint_as(owner, f"spikes_{key}", variable)
     version = keras.Variable(FORMAT_VERSION, dtype=backend.count_dtype, trainable=False, name="v")
     trainer.checkpoint_as(owner, "_format_version", version)
+
+
+def restart_emptied_lora(variables: Sequence[Variable]) -> None:
+    """Keras loads zeros into both of LoRA's factors, and neither has a gradient then. The first
+    gets new values, as from `enable_lora`. Since the second is zero, the outputs stay the same."""
+    for number, (a, b) in enumerate(itertools.pairwise(variables)):
+        is_pair = (
+            a.name.startswith("lora_") and a.name.endswith("_a") and b.name == f"{a.name[:-1]}b"
+        )
+        if is_pair and not (backend.to_numpy(a).any() or backend.to_numpy(b).any()):
+            # With a fixed seed, all processes draw the same.
+            values = keras.initializers.HeUniform(seed=number)(a.shape, "float32")
+            a.assign(keras.ops.cast(values, a.dtype))

@@ -1,7 +1,4 @@
-"""Finds the optimizer to wrap, and the scaler to give it.
-
-`LossScaleOptimizer` calls it when it is made. `inner_of` serves all that meets any optimizer.
-"""
+"""Finds the optimizer to wrap, and the scaler to give it."""
 
 from typing import Any
 

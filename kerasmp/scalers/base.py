@@ -97,6 +97,8 @@ class LossScaler(abc.ABC):
         self._scale_was_read = True
         if self._variables is None:
             return self._first_values()[0]["scale"][()]
+        if self._variables.is_dormant:
+            return ops.ones((), "float32")
         return backend.snapshot(self._variables.state["scale"])
 
     @property
@@ -143,9 +145,14 @@ class LossScaler(abc.ABC):
 
 @final
 class ScalerVariables:
-    """The variables behind a scaler, made when an optimizer takes it."""
+    """The variables behind a scaler, made when an optimizer takes it.
+
+    Attributes:
+        is_dormant: Whether the scale is 1, and the rule at rest, until `scale_loss` is called.
+    """
 
     def __init__(self, scaler: LossScaler, replicas: Replicas, spikes: State) -> None:
+        self.is_dormant = False
         with replicas.creating():
             self.spikes = _make(_typed(spikes))  # The statistics for `skip_spikes`, if it is set.
             self.state, self.counters = map(_make, scaler._first_values())  # noqa: SLF001
@@ -171,7 +178,7 @@ class ScalerVariables:
     ) -> None:
         """Moves the rule and the counters on by one step."""
         state = {name: backend.snapshot(variable) for name, variable in self.state.items()}
-        proposed = self.scaler.next_state(dict(state), stats)
+        proposed = state if self.is_dormant else self.scaler.next_state(dict(state), stats)
         # A loss that is already NaN or Inf is not the scale's fault.
         blameless = bad_loss & ~stats.finite
         blameless = blameless if spike is None else blameless | spike
@@ -212,6 +219,11 @@ def require_usable(scaler: LossScaler) -> None:
 
 def variables_of(scaler: LossScaler) -> ScalerVariables | None:
     return scaler._variables  # noqa: SLF001
+
+
+def is_dormant(scaler: LossScaler | None) -> bool:
+    variables = variables_of(scaler) if scaler else None
+    return variables is not None and variables.is_dormant
 
 
 def unused(scaler: ScalerT) -> ScalerT:

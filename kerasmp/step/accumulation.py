@@ -14,11 +14,7 @@ from keras import ops
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.optimizers import (
-    accumulator_slots,
-    micro_batches,
-    without_accumulation,
-)
+from kerasmp._keras.optimizers import accumulator_slots, micro_batches, without_accumulation
 from kerasmp.backend import Gate, Gradient, Tensor, backend
 from kerasmp.backend.replicas import Replicas, Shards
 from kerasmp.step import forms, gradients

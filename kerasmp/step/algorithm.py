@@ -1,7 +1,4 @@
-"""One step, in order. Each line calls the module that owns the job.
-
-`StepRunner` calls it at each `apply`, once for all replicas.
-"""
+"""One step, in order. Each line calls the module that owns the job."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, final
@@ -9,7 +6,7 @@ from typing import NamedTuple, final
 from keras import ops
 from keras.optimizers import Optimizer
 
-from kerasmp._internal.keras_private.variables import path_of
+from kerasmp._keras.variables import path_of
 from kerasmp.backend import Gate, Tensor, backend
 from kerasmp.backend.replicas import Shards
 from kerasmp.scalers.base import ScalerVariables, Stats

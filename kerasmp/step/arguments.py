@@ -1,7 +1,4 @@
-"""Checks the gradients and variables that `apply` is given, before anything is changed.
-
-`StepRunner` calls it at each `apply`, ahead of the step.
-"""
+"""Checks the gradients and variables that `apply` is given, before anything is changed."""
 
 from collections.abc import Sequence
 from typing import Any, final
@@ -10,8 +7,8 @@ from keras import ops
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats, validation
-from kerasmp._internal.keras_private.optimizers import drop_missing_gradients
-from kerasmp._internal.keras_private.variables import path_of
+from kerasmp._keras.optimizers import drop_missing_gradients
+from kerasmp._keras.variables import path_of
 from kerasmp.backend import Gradient, Variable, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step.master_weights import MasterWeights

@@ -1,7 +1,4 @@
-"""The moving average of the weights. It lives in the inner optimizer's own variables.
-
-The step moves it after each update. `ema_weights` and the end of `fit` put it into the model.
-"""
+"""The moving average of the weights. It lives in the inner optimizer's own variables."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,14 +8,15 @@ from keras import ops
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.optimizers import (
+from kerasmp._keras.optimizers import (
     average_slots,
     built_on,
     micro_batches,
+    overrides,
     parts_of,
     replace_averages,
+    without_options,
 )
-from kerasmp._internal.patching import overrides, patched
 from kerasmp.backend import Gate, Tensor, Variable, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
@@ -140,7 +138,7 @@ def hidden(inner: Optimizer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for part in parts_of(inner):
             if part.use_ema:
-                stack.enter_context(patched(part, use_ema=False))
+                stack.enter_context(without_options(part, "use_ema"))
         yield
 
 

@@ -1,7 +1,4 @@
-"""Reads a step's gradients once, for their norms and for whether they are finite.
-
-The step skips or goes on by its result, and `Updater` clips by the same norms.
-"""
+"""Reads a step's gradients once, for their norms and for whether they are finite."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,7 +1,6 @@
 """Float32 masters: the inner optimizer trains these in place of 16-bit variables."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, final
 
@@ -9,15 +8,17 @@ import keras
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats, validation
-from kerasmp._internal.keras_private.optimizers import (
+from kerasmp._keras.interception import Stage, intercepting
+from kerasmp._keras.optimizers import (
     built_on,
     inherit_decay_exclusion,
     parts_of,
     repoint,
+    set_option,
     variable_key,
 )
-from kerasmp._internal.keras_private.variables import path_of
-from kerasmp._internal.patching import patched
+from kerasmp._keras.records import attach, attached
+from kerasmp._keras.variables import path_of
 from kerasmp.backend import Gate, Tensor, Variable, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
@@ -122,37 +123,35 @@ def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
     return backend.where((now != low) & (now != high), formats.to_float32(coarse), fine)
 
 
-# An inner optimizer's slots belong to its masters, so those outlast the wrapper that made them.
-_BY_INNER: "weakref.WeakKeyDictionary[Optimizer, MasterWeights]" = weakref.WeakKeyDictionary()
-
-
 def build(
     inner: Optimizer, variables: Sequence[Variable], replicas: Replicas, *, wanted: bool
 ) -> MasterWeights:
     """Makes the masters, and builds `inner` on the targets, with float32 slots."""
-    if inner not in _BY_INNER:
+    # Its slots belong to its masters, so those outlast the wrapper that made them.
+    if (masters := attached(inner, MasterWeights)) is None:
         masters = MasterWeights(inner, variables, replicas, wanted=wanted)
         if not wanted:
             _require_roundable(masters)
         if not inner.built:
             build_with_float32_slots(inner, masters.targets)
-            inner.built = True
-        _BY_INNER[inner] = masters
-    return _BY_INNER[inner]
+            set_option(inner, "built", True)
+        attach(inner, masters)
+    return masters
 
 
 def variables_of(inner: Optimizer) -> list[Variable]:
     """The model's variables that a built optimizer trains, by itself or through their masters."""
-    return _BY_INNER[inner].variables if inner in _BY_INNER else built_on(inner)
+    return masters.variables if (masters := attached(inner, MasterWeights)) else built_on(inner)
 
 
 def build_with_float32_slots(inner: Optimizer, variables: Sequence[Variable]) -> None:
-    def add_variable(*args: Any, dtype: Any = None, **kwargs: Any) -> keras.Variable:
+    def add_variable(proceed: Any, /, *args: Any, dtype: Any = None, **kwargs: Any) -> Variable:
         dtype = "float32" if dtype and formats.is_16_bit(dtype) else dtype
-        return type(inner).add_variable(inner, *args, dtype=dtype, **kwargs)
+        return proceed(*args, dtype=dtype, **kwargs)
 
     is_needed = any(formats.is_16_bit(variable.dtype) for variable in variables)
-    with patched(inner, **{"add_variable": add_variable} if is_needed else {}):
+    widening = intercepting(inner, Stage.WIDEN, add_variable=add_variable)
+    with widening if is_needed else contextlib.nullcontext():
         inner.build(variables)
 
 
@@ -167,7 +166,7 @@ class Retyping:
         self._inner = inner
         self._replicas = replicas
         self._targets = built_on(inner)
-        old = self._old = _BY_INNER.get(inner)
+        old = self._old = attached(inner, MasterWeights)
         self._variables = old.variables if old else self._targets
         self._wanted = old.wanted if old else True
         self._masters = dict(old.own) if old else {}
@@ -196,9 +195,10 @@ class Retyping:
             if formats.is_16_bit(slot.dtype) and "_packed_" not in slot.name:
                 backend.retype(slot, formats.to_float32(backend.read(slot)))
         with self._replicas.creating():
-            new = _BY_INNER[inner] = MasterWeights(
+            new = MasterWeights(
                 inner, self._variables, self._replicas, wanted=self._wanted, ready=self._masters
             )
+        attach(inner, new)
         for part in {inner, *parts_of(inner)}:
             repoint(part, self._targets, new.targets)
         return True
@@ -206,7 +206,7 @@ class Retyping:
 
 def require_float32_slots(inner: Optimizer, *, wanted: bool) -> None:
     """Raises if `inner` is built in a way that does not go with having masters, or with not."""
-    if masters := _BY_INNER.get(inner):
+    if masters := attached(inner, MasterWeights):
         is_unfit = bool(masters.narrow) and masters.wanted != wanted
         how = f"with `master_weights={masters.wanted}`"
     else:

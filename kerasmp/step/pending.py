@@ -1,7 +1,4 @@
-"""What calls before `apply` leave for it: the loss, and whether the gradients are unscaled.
-
-`scale_loss` and `get_unscaled_gradients` write here, and the step takes it.
-"""
+"""What calls before `apply` leave for it: the loss, and whether the gradients are unscaled."""
 
 import math
 from typing import NamedTuple, final

@@ -1,7 +1,4 @@
-"""Takes the user's own scalars of a step to its log.
-
-`optimizer.record` calls it.
-"""
+"""Takes the user's own scalars of a step to its log."""
 
 from typing import Any, final
 

@@ -1,7 +1,4 @@
-"""Hands the step to the backend, which may trace or compile it.
-
-`LossScaleOptimizer` makes one when it is built.
-"""
+"""Hands the step to the backend, which may trace or compile it."""
 
 from collections.abc import Hashable, Sequence
 from typing import final
@@ -9,8 +6,7 @@ from typing import final
 from keras.optimizers import Optimizer
 
 from kerasmp._internal import fingerprint
-from kerasmp._internal.keras_private.optimizers import parts_of, schedule_of
-from kerasmp._internal.patching import has_replaced_methods
+from kerasmp._keras.optimizers import has_replaced_methods, parts_of, schedule_of
 from kerasmp.backend import Gradient, trainer
 from kerasmp.scalers.base import LossScaler
 from kerasmp.step.algorithm import Step

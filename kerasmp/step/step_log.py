@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasmp._keras.records import attach, attached
 from kerasmp.backend import Tensor, backend, devices, trainer
 from kerasmp.backend.replicas import Replicas
 from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
@@ -193,23 +194,19 @@ class StepLog:
             return keras.Variable("zeros", shape, dtype, False, False, name=f"step_log_{name}")
 
 
-_BY_SCALER: "weakref.WeakKeyDictionary[ScalerVariables, StepLog]" = weakref.WeakKeyDictionary()
-
-
 def create(scaler: ScalerVariables, replicas: Replicas) -> StepLog:
-    """A new log, which `of` finds from then on."""
-    _BY_SCALER[scaler] = StepLog(replicas, bool(scaler.spikes))
-    return _BY_SCALER[scaler]
+    """A new log, which `log_of` finds from then on."""
+    return attach(scaler, StepLog(replicas, bool(scaler.spikes)))
 
 
-def of(scaler: LossScaler) -> StepLog:
+def log_of(scaler: LossScaler) -> StepLog:
     variables = variables_of(scaler)
-    if variables is None:
+    if variables is None or (log := attached(variables, StepLog)) is None:
         raise ValueError(
             f"No optimizer uses this scaler yet. Received: scaler={scaler!r}. "
             "Pass `optimizer.scaler`, where `optimizer = kerasmp.wrap(...)`."
         )
-    return _BY_SCALER[variables]
+    return log
 
 
 def _spread(values: Tensor, indices: Sequence[int], size: int) -> Tensor:

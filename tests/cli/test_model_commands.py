@@ -14,8 +14,8 @@ from keras import layers
 import kerasmp
 from kerasmp.cli import data_files
 from kerasmp.cli.main import main
-from tests.conversion import zoo
 from tests.helpers import assert_same, command, mlp, python
+from tests.plan import zoo
 
 NAME = "<img src=x onerror=document[`title`]=1>&amp;"
 

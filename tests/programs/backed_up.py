@@ -13,7 +13,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from tests.callbacks.resuming import whole_job
+from tests.training.resuming import whole_job
 
 EPOCHS = 40
 

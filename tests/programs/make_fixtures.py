@@ -13,9 +13,9 @@ import keras
 import numpy as np
 
 import kerasmp
-from tests.callbacks.resuming import Disconnect
-from tests.diagnosis.faulty import dense
+from tests.analysis.faulty import dense
 from tests.helpers import BACKEND, KERAS, ROOT, fit, mlp, regression, saved_state
+from tests.training.resuming import Disconnect
 
 Adam = keras.optimizers.Adam
 RECIPES = {

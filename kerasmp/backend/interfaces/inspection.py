@@ -14,7 +14,6 @@ import keras
 import numpy as np
 
 from kerasmp._internal import formats
-from kerasmp._internal.patching import patched
 
 # Takes an op's name, its inputs (tensors and numbers) and its outputs.
 OpWatcher = Callable[[str, Sequence[Any], Sequence[Any]], None]
@@ -119,8 +118,8 @@ def zeros(inputs: Any) -> Any:
     )
 
 
-def drawing_in_float32(module: Any, names: Iterable[str]) -> Context:
-    """Makes a module's samplers, which take a `dtype`, round float32 draws for a 16-bit one."""
+def float32_samplers(module: Any, names: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """Twins of a module's samplers, which round float32 draws for a 16-bit `dtype`."""
 
     def sampler(original: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(original)
@@ -135,7 +134,7 @@ def drawing_in_float32(module: Any, names: Iterable[str]) -> Context:
 
         return sample
 
-    return patched(module, **{n: sampler(getattr(module, n)) for n in names})
+    return {name: sampler(getattr(module, name)) for name in names}
 
 
 def op_name(name: str, known: dict[str, str]) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.variables import float32_twin, replace_storage, scoped_value
+from kerasmp._keras.variables import float32_twin, replace_storage, scoped_value
 from kerasmp.backend.slicing import Sweep
 
 T = TypeVar("T")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
+from kerasmp._keras.interception import Transform
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.interfaces.ops import Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
@@ -130,9 +131,11 @@ class Training(abc.ABC):
     def outside_of_trace(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, ops compute their values, even while a step is being traced."""
 
-    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
-        """A function with the signature of `train_step` that runs `step` through `wrapper`."""
-        return self.as_written(lambda data: wrapper(lambda: step(data), data))
+    def as_transform(self, wrapper: StepWrapper) -> Transform:
+        """A transform of `train_step` that runs the step through `wrapper`."""
+        return self.as_written(
+            lambda proceed, model, data: wrapper(lambda: proceed(model, data), data)
+        )
 
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
         """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""

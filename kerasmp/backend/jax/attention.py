@@ -2,7 +2,7 @@
 
 Without flash attention, as on a T4, those tensors of tokens by tokens are a block's largest. The
 forward pass rounds the probabilities to 16 bits anyway, and they are all that the softmax's
-gradient needs. `differentiation.recomputed` traces each block under `lean`.
+gradient needs.
 """
 
 import contextlib
@@ -12,11 +12,10 @@ from typing import Any
 import jax
 
 from kerasmp._internal import formats
-from kerasmp._internal.patching import patched
 from kerasmp.backend.jax import private
 
 
-def lean() -> contextlib.AbstractContextManager[None]:
+def narrow_probabilities() -> contextlib.AbstractContextManager[None]:
     own = jax.nn.dot_product_attention
 
     def attention(query: Any, key: Any, *args: Any, **options: Any) -> Any:
@@ -25,7 +24,7 @@ def lean() -> contextlib.AbstractContextManager[None]:
         with private.attention_softmax(lambda scores, axis: _softmax(scores, axis, key.dtype)):
             return own(query, key, *args, **options)
 
-    return patched(jax.nn, dot_product_attention=attention)
+    return private.with_attention(attention)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -14,7 +14,7 @@ from kerasmp.backend.jax import attention
 def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
     """`jax.checkpoint` saves nothing on a CPU, so this goes through `with_backward`. That must be
     given each tensor that gets a gradient, and a trace shows which the function closes over."""
-    with attention.lean():
+    with attention.narrow_probabilities():
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(tensors, constants)
     arguments = [*traced.consts, *tensors, *constants]
     count, wanted = len(traced.consts), len(traced.consts) + len(tensors)

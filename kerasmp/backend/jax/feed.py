@@ -1,7 +1,4 @@
-"""Keeps the batches of JAX's `fit`, which holds the model's state while it runs.
-
-It is this backend's `Feed`, for the guard and for backups.
-"""
+"""Keeps the batches of JAX's `fit`, which holds the model's state while it runs."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,4 @@
-"""Looks inside a model while JAX runs or traces it, primitive by primitive.
-
-It is this backend's `Inspector`, for `tracing/` and `diagnosis/`.
-"""
+"""Looks inside a model while JAX runs or traces it, primitive by primitive."""
 
 import contextlib
 import itertools
@@ -15,8 +12,8 @@ import numpy as np
 from jax import numpy as jnp
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.data import as_sparse
-from kerasmp._internal.keras_private.variables import storage_of, stored_in
+from kerasmp._keras.data import as_sparse
+from kerasmp._keras.variables import storage_of, stored_in
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
 from kerasmp.backend.jax import arrays, devices, private
@@ -107,7 +104,7 @@ class JaxInspector(inspection.Inspector):
             yield
 
     def drawing(self, seed: int) -> Context:
-        return inspection.drawing_in_float32(jax.random, ["uniform", "normal", "truncated_normal"])
+        return private.float32_draws()
 
     def exact_float32(self) -> Context:
         return jax.default_matmul_precision("highest")

@@ -2,9 +2,11 @@
 
 XLA adds each entry to the 16-bit sum, on a GPU too, and that stops growing once it is some hundred
 times an entry. So each row's sum goes to one of its entries first, and zeros to the others.
+
+The stage lies on the class `Embedding`. Only there is it around the lookup alone when a subclass
+calls `super().call`, and only there does it reach the layers of a custom loop.
 """
 
-import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,27 +15,27 @@ import keras
 from jax import numpy as jnp
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.layers import own_weights
-from kerasmp._internal.patching import wrap_call
+from kerasmp._keras.interception import Stage, intercept
+from kerasmp._keras.quantized import kernel_under_lora
+from kerasmp._keras.records import attach, attached
+
+
+class _SummedTable:
+    """Marks a 16-bit table that a wrapped optimizer trains."""
 
 
 def sum_in_float32(variables: Sequence[keras.Variable]) -> None:
-    """Shadows the `call` of each `Embedding` whose 16-bit table is among these variables."""
-    tables = {id(v) for v in variables if v.name == "embeddings" and formats.is_16_bit(v.dtype)}
-    # A variable does not know its layer, and in a custom loop nothing else does.
-    for layer in gc.get_objects() if tables else ():
-        is_ours = issubclass(type(layer), keras.layers.Embedding)
-        if is_ours and not tables.isdisjoint(map(id, own_weights(layer))):
-            wrap_call(layer, _summing_in_float32)
+    for variable in variables:
+        if variable.name == "embeddings" and formats.is_16_bit(variable.dtype):
+            attach(variable, _SummedTable())
+            intercept(keras.layers.Embedding, "call", Stage.SUM_LOOKUP, _look_up)
 
 
-def _summing_in_float32(
-    _layer: keras.Layer, call: Any, inputs: Any, *args: Any, **kwargs: Any
-) -> Any:
-    rows = call(inputs, *args, **kwargs)
-    # A tied embedding is also called in reverse, for the logits.
-    is_lookup = isinstance(rows, jax.core.Tracer) and rows.shape[:-1] == jnp.shape(inputs)
-    return _looked_up(rows, jnp.asarray(inputs, "int32")) if is_lookup else rows
+def _look_up(proceed: Any, layer: keras.layers.Embedding, /, inputs: Any) -> Any:
+    rows, table = proceed(layer, inputs), kernel_under_lora(layer)
+    if not isinstance(rows, jax.core.Tracer) or attached(table, _SummedTable) is None:
+        return rows
+    return _looked_up(rows, jnp.asarray(inputs, "int32"))
 
 
 def _summed(ids: Any, grad: Any) -> tuple[Any, None]:

@@ -14,13 +14,8 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
-from kerasmp._internal.keras_private.variables import (
-    scope_mapping,
-    scope_with,
-    scoped_value,
-    storage_of,
-)
-from kerasmp._internal.running import FITTING
+from kerasmp._keras.running import FITTING
+from kerasmp._keras.variables import scope_mapping, scope_with, scoped_value, storage_of
 from kerasmp.backend import stacking, xla_sweep
 from kerasmp.backend.interfaces.ops import Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.jax import arrays, private

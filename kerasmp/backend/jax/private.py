@@ -8,9 +8,10 @@ import keras
 from jax._src import core
 from jax._src.interpreters import pxla
 from jax._src.nn import functions
-from keras.src.trainers.data_adapters import data_adapter_utils
 
-from kerasmp._internal.patching import patched
+from kerasmp._keras import contract
+from kerasmp._keras.interception import patched
+from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.jax import small_ops
 
 _GROUPS = (
@@ -20,10 +21,23 @@ _GROUPS = (
     "metrics_variables",
 )
 # From Keras 3.16 on, an execution's batches come stacked, or else in a list of this type.
-UNSTACKED: Any = getattr(data_adapter_utils, "PartialBatchList", None)
+UNSTACKED: Any = (
+    contract.imported("keras.src.trainers.data_adapters.data_adapter_utils", "PartialBatchList")
+    if contract.has("PartialBatchList")
+    else None
+)
 
 
 inner_programs = core.subjaxprs
+
+
+def float32_draws() -> Any:
+    names = "uniform", "normal", "truncated_normal"
+    return patched(jax.random, **inspection.float32_samplers(jax.random, names))
+
+
+def with_attention(function: Callable[..., Any]) -> Any:
+    return patched(jax.nn, dot_product_attention=function)
 
 
 def attention_softmax(function: Callable[..., Any]) -> Any:

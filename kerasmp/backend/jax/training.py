@@ -6,9 +6,10 @@ from typing import Any, final
 import jax
 import keras
 
-from kerasmp._internal.keras_private.variables import scope_with, scoped_value
+from kerasmp._keras.interception import Transform
+from kerasmp._keras.variables import scope_with, scoped_value
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
-from kerasmp.backend.interfaces.training import F, StepWrapper, Training
+from kerasmp.backend.interfaces.training import StepWrapper, Training
 from kerasmp.backend.jax import differentiation, lookups, private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.jax.ops import LAST_STATE
@@ -67,14 +68,16 @@ class JaxTraining(Training):
     def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
         return Mesh()
 
-    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
-        def wrapped_step(state: Any, data: Any) -> tuple[Any, Any]:
+    def as_transform(self, wrapper: StepWrapper) -> Transform:
+        def wrapped_step(
+            proceed: Any, model: keras.Model, state: Any, data: Any
+        ) -> tuple[Any, Any]:
             groups = private.state_variables(model)
 
             def run() -> Any:
                 nonlocal state
                 with scope_with(None):
-                    logs, state = step(state, data)
+                    logs, state = proceed(model, state, data)
                 mapping.update(_mapping(groups, state))
                 return logs
 

@@ -1,7 +1,4 @@
-"""Keeps the batches of TensorFlow's `fit`, which may take them from its iterator inside a graph.
-
-It is this backend's `Feed`, for the guard and for backups.
-"""
+"""Keeps the batches of TensorFlow's `fit`, which may take them from its iterator inside a graph."""
 
 import contextlib
 import itertools
@@ -13,8 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasmp._internal.keras_private.epochs import TrainingData
-from kerasmp._internal.patching import patched
+from kerasmp._keras.epochs import TrainingData
 from kerasmp.backend.feeding import Feed
 from kerasmp.backend.tensorflow import private
 from kerasmp.backend.tensorflow.direct_step import DirectStep
@@ -61,7 +57,7 @@ class TensorFlowFeed(Feed):
         def count_pass() -> None:
             key[1] += 1
 
-        with patched(tf.random, shuffle=tf.autograph.experimental.do_not_convert(shuffle)):
+        with private.shuffling_by(tf.autograph.experimental.do_not_convert(shuffle)):
             data.remake_tf_dataset(count_pass)
         return seed
 

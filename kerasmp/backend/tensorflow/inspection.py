@@ -1,7 +1,4 @@
-"""Looks inside a model while TensorFlow runs or traces it.
-
-It is this backend's `Inspector`, for `tracing/` and `diagnosis/`.
-"""
+"""Looks inside a model while TensorFlow runs or traces it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasmp._internal.keras_private.data import as_sparse
-from kerasmp._internal.keras_private.variables import storage_of, stored_in
+from kerasmp._keras.data import as_sparse
+from kerasmp._keras.variables import storage_of, stored_in
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
 from kerasmp.backend.tensorflow import liveness, private

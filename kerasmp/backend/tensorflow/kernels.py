@@ -1,7 +1,4 @@
-"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops.
-
-`ops.py` calls them for the gradients' check and for the route `FUSED`.
-"""
+"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -54,7 +51,7 @@ def update(work: FusedUpdate) -> None:
             weights, work.slots, work.grads, work.factors, work.decays, strict=True
         )
     ]
-    shared = _Shared.of(work)
+    shared = _Shared.for_update(work)
     # The branching form on a CPU. There, a branch for each job keeps its loops in the cache.
     on_cpu = programs.is_on_cpu(weights[0])
     copies = on_cpu and not programs.CPU_BRANCHES_UPDATE_IN_PLACE
@@ -94,7 +91,7 @@ class _Shared(NamedTuple):
     only_if: Gate
 
     @classmethod
-    def of(cls, work: FusedUpdate) -> "_Shared":
+    def for_update(cls, work: FusedUpdate) -> "_Shared":
         kernel, settings = (
             _adam_settings(work.rule, work.only_if)
             if isinstance(work.rule, AdamRule)

@@ -1,7 +1,4 @@
-"""The most memory that a graph holds at one time, read from its ops and their shapes.
-
-It gives `summary` its forecast on this backend.
-"""
+"""The most memory that a graph holds at one time, read from its ops and their shapes."""
 
 from typing import Any
 

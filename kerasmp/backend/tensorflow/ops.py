@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasmp._internal.keras_private.variables import replace_storage, storage_of
+from kerasmp._keras.variables import replace_storage, storage_of
 from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.slicing import Sweep, as_on_a_cpu
 from kerasmp.backend.tensorflow import kernels, private, programs, sweep

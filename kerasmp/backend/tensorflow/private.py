@@ -1,7 +1,6 @@
 """Every use of a private name of TensorFlow, or of Keras's TensorFlow backend."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,8 +25,8 @@ from tensorflow.python.ops import (
 from tensorflow.python.types import core
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.variables import storage_of
-from kerasmp._internal.patching import patched
+from kerasmp._keras.interception import Stage, intercepting, patched
+from kerasmp._keras.variables import storage_of
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import OpWatcher
 
@@ -76,17 +75,30 @@ def checkpoint_as(owner: Any, name: str, variable: keras.Variable | None) -> Non
         owner._track_trackable(variable, name=name, overwrite=True)
 
 
-def initialize_traced_variables() -> None:
-    """Gives the variables that the current `tf.function` has made so far their first values.
+def initialize_traced(variables: Sequence[Any]) -> None:
+    """Gives those that the running `tf.function` has made their first values.
 
-    TensorFlow would do just this when the trace ends, and then leaves out those that have one.
+    TensorFlow would do just this when the trace ends, and then leaves out those that have one. It
+    has put an `If` into the graph for each, whose last input is that value.
     """
-    for _, creator in tf.compat.v1.get_default_graph()._variable_creator_stack:
-        if inspect.isfunction(creator):
-            waiting = inspect.getclosurevars(creator).nonlocals.get("add_initializers_to")
-            # A value that depends on the batch does not exist before the first step.
-            with contextlib.suppress(lift_to_graph.UnliftableError):
-                polymorphic_function.Function._initialize_uninitialized_variables(None, waiting)
+    made = (copy for variable in variables for copy in copies(variable))
+    traced = {
+        id(v.handle): v
+        for v in made
+        if isinstance(v, polymorphic_function.UnliftedInitializerVariable)
+    }
+    graph = tf.compat.v1.get_default_graph()
+    while traced and graph.building_function:
+        waiting = [
+            (traced[id(handle)], branch.inputs[-1])
+            for handle, inside in graph.captures
+            if id(handle) in traced
+            for branch in [op for op in inside.consumers() if op.type == "If"][:1]
+        ]
+        # A value that depends on the batch does not exist before the first step.
+        with contextlib.suppress(lift_to_graph.UnliftableError):
+            polymorphic_function.Function._initialize_uninitialized_variables(None, waiting)
+        graph = graph.outer_graph
 
 
 def chosen_device() -> tf.DeviceSpec:
@@ -115,7 +127,7 @@ def mirrored(values: Sequence[Any]) -> Any:
 
 def without_merge_call(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[None]:
     """Lets `Optimizer.apply` run in a cross-replica context, on gradients already summed."""
-    return patched(strategy.extended, _use_merge_call=lambda: False)
+    return intercepting(strategy.extended, Stage.STAND_IN, _use_merge_call=lambda *_: False)
 
 
 # Graphs
@@ -137,8 +149,11 @@ def determinism_enabled() -> bool:
 def around_each_step(model: keras.Model, wrap: Callable[[Any], Callable[[Any], Any]]) -> Any:
     """A `train_function` made in this context calls `wrap(step)` for its step, which takes a batch:
     inside the loop of `steps_per_execution`, and outside XLA and the strategy."""
-    original = model._autoconvert_optionals
-    return patched(model, _autoconvert_optionals=lambda step: original(wrap(step)))
+
+    def convert(proceed: Any, model: keras.Model, step: Any) -> Any:
+        return proceed(model, wrap(step))
+
+    return intercepting(model, Stage.RUN, _autoconvert_optionals=convert)
 
 
 def call_flat(traced: Any, tensors: list[tf.Tensor]) -> Any:
@@ -257,6 +272,10 @@ def watching_ops(watch: OpWatcher) -> Iterator[None]:
 # Random numbers
 
 
+def shuffling_by(shuffle: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    return patched(tf.random, shuffle=shuffle)
+
+
 @contextlib.contextmanager
 def stateless_draws(seed: int) -> Iterator[None]:
     """Gives the common stateful samplers the seeds `[seed, 0]`, `[seed, 1]` and so on.
@@ -285,7 +304,7 @@ def stateless_draws(seed: int) -> Iterator[None]:
     # Each sampler would also take a seed from the context, which moves that on.
     with (
         patched(gen_random_ops, **samplers),
-        patched(context.context(), _internal_operation_seed=lambda: 0),
+        intercepting(context.context(), Stage.STAND_IN, _internal_operation_seed=lambda *_: 0),
     ):
         yield
 
@@ -304,7 +323,10 @@ def float32_draws() -> Iterator[None]:
     original = nn_ops._dropout
     names = [f"stateless_{n}_v2" for n in ("random_uniform", "random_normal", "truncated_normal")]
     with (
-        inspection.drawing_in_float32(gen_stateless_random_ops_v2, names),
+        patched(
+            gen_stateless_random_ops_v2,
+            **inspection.float32_samplers(gen_stateless_random_ops_v2, names),
+        ),
         patched(nn_ops, _dropout=dropout),
     ):
         yield

@@ -11,7 +11,7 @@ from typing import Any, final
 import keras
 import tensorflow as tf
 
-from kerasmp._internal.keras_private.variables import replace_storage, storage_of
+from kerasmp._keras.variables import replace_storage, storage_of
 from kerasmp.backend.replicas import Replicas, Shards, T
 from kerasmp.backend.tensorflow import private
 
@@ -136,7 +136,7 @@ class _Box:
         self.values = list(values)
 
 
-def of(optimizer: keras.optimizers.Optimizer) -> Replicas:
+def for_optimizer(optimizer: keras.optimizers.Optimizer) -> Replicas:
     strategy = private.strategy_of(optimizer)
     if isinstance(strategy, _SUPPORTED):
         return Replicated(strategy)

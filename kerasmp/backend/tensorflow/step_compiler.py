@@ -1,7 +1,4 @@
-"""Chooses how TensorFlow runs a step: op by op, as a graph, or as one XLA program.
-
-`step/runner.py` gets one from `trainer.step_runner`, and calls it at each `apply`.
-"""
+"""Chooses how TensorFlow runs a step: op by op, as a graph, or as one XLA program."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, final

@@ -1,7 +1,4 @@
-"""Runs a `Sweep`: in the caller's XLA program, in a small one of its own, or op by op.
-
-`ops.py` calls it for the route `SLICED`.
-"""
+"""Runs a `Sweep`: in the caller's XLA program, in a small one of its own, or op by op."""
 
 import dataclasses
 from collections.abc import Sequence

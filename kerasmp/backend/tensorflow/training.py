@@ -8,7 +8,7 @@ from typing import Any, final
 import keras
 import tensorflow as tf
 
-from kerasmp._internal.keras_private.trainer import call_model
+from kerasmp._keras.trainer import call_model
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
 from kerasmp.backend.interfaces.training import F, Results, RunStep, Tensors, Training
 from kerasmp.backend.replicas import Replicas
@@ -37,7 +37,7 @@ class TensorFlowTraining(Training):
         return [private.Element(vector, index) for index in range(count)]
 
     def prepare(self, variables: Sequence[Variable]) -> None:
-        private.initialize_traced_variables()
+        private.initialize_traced(variables)
 
     def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:
         private.checkpoint_as(owner, name, variable)
@@ -58,7 +58,7 @@ class TensorFlowTraining(Training):
         raise ValueError("Keras has no `stateless_apply` on the TensorFlow backend. Use `apply`.")
 
     def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
-        return replicas.of(optimizer)
+        return replicas.for_optimizer(optimizer)
 
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
         if not (tf.executing_eagerly() or tf.distribute.has_strategy()):

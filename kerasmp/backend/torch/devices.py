@@ -4,7 +4,7 @@ from typing import final
 
 import torch
 
-from kerasmp._internal.keras_private.variables import scoped_value
+from kerasmp._keras.variables import scoped_value
 from kerasmp.backend.interfaces.devices import Accelerator, Devices
 from kerasmp.backend.interfaces.ops import Variable
 from kerasmp.backend.torch import private

@@ -1,7 +1,4 @@
-"""Looks inside a model while PyTorch runs it, at the level of its dispatcher.
-
-It is this backend's `Inspector`, for `tracing/` and `diagnosis/`.
-"""
+"""Looks inside a model while PyTorch runs it, at the level of its dispatcher."""
 
 import contextlib
 import functools
@@ -15,12 +12,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.data import as_sparse
-from kerasmp._internal.keras_private.variables import storage_of
-from kerasmp._internal.patching import patched
+from kerasmp._keras.data import as_sparse
+from kerasmp._keras.variables import storage_of
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
-from kerasmp.backend.torch import liveness, private, tf32
+from kerasmp.backend.torch import liveness, private
 from kerasmp.backend.torch.generators import GlobalGenerators
 
 _NAMES = inspection.by_own_name(
@@ -124,7 +120,7 @@ class TorchInspector(inspection.Inspector):
             return op(*args, **kwargs)
 
         for tensor in tensors:
-            tensor.grad = None
+            private.set_data(tensor, tensor.data, None)
         try:
             with private.Dispatching(run) if waiting else contextlib.nullcontext():
                 yield
@@ -132,7 +128,7 @@ class TorchInspector(inspection.Inspector):
             for memory, value in copies:
                 memory.copy_(value)
             for tensor, (memory, grad) in zip(tensors, before, strict=True):
-                tensor.data, tensor.grad = memory, grad
+                private.set_data(tensor, memory, grad)
 
     @contextlib.contextmanager
     def drawing(self, seed: int) -> Iterator[None]:
@@ -149,7 +145,7 @@ class TorchInspector(inspection.Inspector):
             generators.set(before)
 
     def exact_float32(self) -> Context:
-        return tf32.turned_off()
+        return private.without_tf32()
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         function(inspection.zeros(inputs))
@@ -169,8 +165,7 @@ class TorchInspector(inspection.Inspector):
             return torch.compile(function)(data)
 
     def train_step(self, model: keras.Model, data: Any) -> Any:
-        # `DistributedDataParallel` would wait for the other processes.
-        with patched(model, ddp_model=None), torch.enable_grad():
+        with private.without_ddp(model), torch.enable_grad():
             return model.train_step(data)
 
     def native_gradients(self, optimizer: Any) -> Callable[[], list[tuple[Any, Any]]] | None:

@@ -1,14 +1,11 @@
-"""Norms, and Keras's Adam and SGD, on PyTorch's kernels for lists of tensors.
-
-`ops.py` calls them for the gradients' check and for the route `FUSED`.
-"""
+"""Norms, and Keras's Adam and SGD, on PyTorch's kernels for lists of tensors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from kerasmp._internal.keras_private.variables import scoped_values
+from kerasmp._keras.variables import scoped_values
 from kerasmp.backend import slicing, stacking
 from kerasmp.backend.interfaces.ops import AdamRule, FusedUpdate
 from kerasmp.backend.torch import private

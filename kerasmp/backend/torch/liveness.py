@@ -1,7 +1,4 @@
-"""The most memory that a function holds at one time, from a run on tensors that have none.
-
-It gives `summary` its forecast on this backend.
-"""
+"""The most memory that a function holds at one time, from a run on tensors that have none."""
 
 import contextlib
 import weakref
@@ -11,7 +8,7 @@ from typing import Any
 import keras
 import torch
 
-from kerasmp._internal.keras_private.variables import storage_of, stored_in
+from kerasmp._keras.variables import storage_of, stored_in
 from kerasmp.backend.torch import private
 
 

@@ -8,11 +8,7 @@ import keras
 import torch
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.variables import (
-    replace_storage,
-    scoped_value,
-    storage_of,
-)
+from kerasmp._keras.variables import replace_storage, scoped_value, storage_of
 from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.slicing import Sweep
 from kerasmp.backend.torch import kernels, private, programs, sweep
@@ -96,13 +92,12 @@ class TorchOps(Ops):
         # Modules and PyTorch's own optimizers hold the parameter, so it stays.
         parameter = storage_of(variable)
         before = parameter.data, parameter.grad
-        parameter.grad, parameter.data = None, value.detach()
+        private.set_data(parameter, value.detach(), None)
         undo = replace_storage(variable, parameter, formats.dtype_name(value.dtype))
 
         def take_back() -> None:
             undo()
-            parameter.grad = None
-            parameter.data, parameter.grad = before
+            private.set_data(parameter, *before)
 
         return take_back
 

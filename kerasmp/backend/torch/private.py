@@ -1,6 +1,7 @@
 """Every private name of PyTorch: its kernels for lists of tensors, compiler and dispatcher."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -8,6 +9,9 @@ import torch
 from torch._dynamo import exc
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
+
+from kerasmp._keras import contract
+from kerasmp._keras.interception import patched
 
 foreach_norm = torch._foreach_norm
 foreach_mul = torch._foreach_mul
@@ -28,6 +32,17 @@ running_node = torch._C._current_autograd_node
 def current_device() -> torch.device:
     """Where Keras makes tensors: on that of the enclosing `keras.device`, or else its default."""
     return keras.ops.zeros(0).device
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """The same parameter, with other memory. That may have another dtype."""
+    tensor.grad = None
+    tensor.data, tensor.grad = data, grad
+
+
+def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """`DistributedDataParallel` would wait for the other processes."""
+    return patched(model, ddp_model=None) if contract.has("ddp_model") else contextlib.nullcontext()
 
 
 def looked_up_ids(node: Any) -> Any:
@@ -69,3 +84,29 @@ class Dispatching(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._run(op, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Whichever of PyTorch's two kinds of setting the user has. Afterwards both read as they did.
+    The older raises once the two disagree."""
+    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    with contextlib.ExitStack() as stack:
+
+        def set_for_now(group: Any, name: str, value: Any, before: Any) -> None:
+            if before != value:
+                stack.callback(setattr, group, name, before)
+                setattr(group, name, value)
+
+        for_cudnn = False
+        with contextlib.suppress(RuntimeError):
+            for_cudnn = cudnn.allow_tf32
+        if torch.__version__ < "2.9":
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        else:  # One that is "none" reads as the more general one, so that must be cleared before.
+            general = torch.backends, cudnn, mkldnn
+            for group in (*general, cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv):
+                set_for_now(group, "fp32_precision", "none", group.fp32_precision)
+        set_for_now(cudnn, "allow_tf32", False, for_cudnn)
+        yield

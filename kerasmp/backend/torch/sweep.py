@@ -1,7 +1,4 @@
-"""Runs a `Sweep` on views of PyTorch's tensors: op by op, or a large update as one program.
-
-`ops.py` calls it for the route `SLICED`.
-"""
+"""Runs a `Sweep` on views of PyTorch's tensors: op by op, or a large update as one program."""
 
 import itertools
 import math
@@ -22,7 +19,7 @@ _SHORTEST_COMPILED = 4096  # A single block, or the part of one at the end, woul
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
     most = _CPU_SLICE if sweep.inputs[0].is_cpu else ACCELERATOR_SLICE
-    slices = Slices.of(size := math.prod(sweep.shape), sweep.unit, most)
+    slices = Slices.cutting(size := math.prod(sweep.shape), sweep.unit, most)
     compiles = size >= COMPILED_FROM and bool(sweep.jit_compile) and _serves_any_shape(sweep)
     whole_units = size - size % sweep.unit if compiles else size
     cuts = sorted({*range(0, size, slices.length or 1), whole_units, size})

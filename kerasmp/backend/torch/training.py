@@ -8,7 +8,8 @@ import torch
 from torch import distributed
 
 from kerasmp._internal import formats, validation
-from kerasmp._internal.keras_private.variables import scoped_values
+from kerasmp._keras.interception import Transform
+from kerasmp._keras.variables import scoped_values
 from kerasmp.backend.interfaces.ops import Tensor, Variable
 from kerasmp.backend.interfaces.training import F, RunStep, StepWrapper, Training
 from kerasmp.backend.replicas import Replicas
@@ -66,7 +67,7 @@ class TorchTraining(Training):
             )
         for tensor in scoped_values(variables):
             # The kernels walk through a weight's memory and its slots' side by side.
-            tensor.data = tensor.data.contiguous()
+            private.set_data(tensor, tensor.data.contiguous(), tensor.grad)
 
     def as_written(self, function: F) -> F:
         # The kernels are fused already, and `torch.compile` cannot follow the Python around them.
@@ -87,10 +88,15 @@ class TorchTraining(Training):
     def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
         return ProcessGroup()
 
-    def wrap_train_step(self, model: keras.Model, step: F, wrapper: StepWrapper) -> Any:
-        # Only the wrapper stays out of `torch.compile`: the step inside it is compiled as it was.
-        compiled = torch.compile(step) if model.jit_compile and not model.run_eagerly else step
-        return super().wrap_train_step(model, compiled, wrapper)
+    def as_transform(self, wrapper: StepWrapper) -> Transform:
+        own = super().as_transform(wrapper)
+
+        def transform(proceed: Any, model: keras.Model, data: Any) -> Any:
+            # Only the wrapper stays out of `torch.compile`: the step is compiled as it was.
+            is_compiled = model.jit_compile and not model.run_eagerly
+            return own(torch.compile(proceed) if is_compiled else proceed, model, data)
+
+        return self.as_written(transform)
 
 
 def _world_size() -> int:

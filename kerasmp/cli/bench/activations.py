@@ -16,17 +16,17 @@ from keras import layers
 from keras.callbacks import LambdaCallback
 
 from kerasmp._internal import resident
+from kerasmp.analysis import footprint
+from kerasmp.analysis.summary import summary
 from kerasmp.backend import devices, memory, trainer
 from kerasmp.cli.bench import peers
 from kerasmp.cli.bench.memory import in_fresh_process
 from kerasmp.cli.bench.timing import Contender, Ratio, Result, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.comparison import stopwatch
-from kerasmp.memory import footprint
-from kerasmp.memory.chunk_loss import chunk_loss
-from kerasmp.memory.recompute import recompute
-from kerasmp.memory.summary import summary
-from kerasmp.tracing import batches
+from kerasmp.plan.chunk_loss import chunk_loss
+from kerasmp.plan.recompute import recompute
+from kerasmp.sandbox import batches
+from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
 _TOKENS, _WIDTH, _CLASSES = 128, 128, 32_000

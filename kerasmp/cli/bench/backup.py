@@ -13,13 +13,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasmp.analysis import footprint
 from kerasmp.backend import memory
-from kerasmp.callbacks.backup.callback import BackupAndRestore
 from kerasmp.cli.bench import recipes
 from kerasmp.cli.bench.memory import in_fresh_process
 from kerasmp.cli.bench.timing import Ratio, Result, Timing
 from kerasmp.cli.bench.work import Framework
-from kerasmp.memory import footprint
+from kerasmp.training.backup.callback import BackupAndRestore
 
 _RECIPES = "cast_frozen, LoRA", "no masters, CompactAdam(bits=8)"
 _WAYS = "training alone", "saving", "restoring and saving"

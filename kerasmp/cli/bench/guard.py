@@ -19,10 +19,10 @@ from kerasmp.cli.bench import recipes, training
 from kerasmp.cli.bench.memory import in_fresh_process
 from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.comparison import stopwatch
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.policy import Policy
-from kerasmp.tracing import batches
+from kerasmp.sandbox import batches
+from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
 _WAYS = {"default": True, "guard=False": False}

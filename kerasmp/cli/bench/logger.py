@@ -6,10 +6,10 @@ import keras
 import numpy as np
 from keras import layers
 
-from kerasmp.callbacks.logger.callback import LossScaleLogger
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.comparison import stopwatch
+from kerasmp.training.comparison import stopwatch
+from kerasmp.training.logger.callback import LossScaleLogger
 from kerasmp.wrap import wrap
 
 Adam = keras.optimizers.Adam

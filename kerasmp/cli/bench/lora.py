@@ -16,15 +16,15 @@ import keras
 import numpy as np
 
 from kerasmp._internal import resident
+from kerasmp.analysis import footprint
 from kerasmp.backend import memory
 from kerasmp.cli.bench.memory import in_fresh_process, peak_of_peer
 from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.memory import footprint
-from kerasmp.memory.chunk_loss import chunk_loss
-from kerasmp.memory.quantized_loading import quantizing
-from kerasmp.memory.recompute import recompute
+from kerasmp.plan.chunk_loss import chunk_loss
+from kerasmp.plan.quantized_loading import quantizing
+from kerasmp.plan.recompute import recompute
 from kerasmp.wrap import wrap
 
 _NAME = "distilbert/distilgpt2"

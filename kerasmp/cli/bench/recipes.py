@@ -11,11 +11,10 @@ from keras import layers
 
 from kerasmp.backend import memory
 from kerasmp.cli.bench import peers
-from kerasmp.conversion.convert import convert
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
 from kerasmp.policy import Policy
-from kerasmp.wrap import wrap
+from kerasmp.wrap import convert, wrap
 
 LAYERS, BATCH = 24, 2
 

@@ -9,14 +9,14 @@ import keras
 import numpy as np
 from keras import layers
 
+from kerasmp.analysis import footprint
 from kerasmp.backend import hardware, memory
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.comparison import stopwatch
-from kerasmp.memory import footprint
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.policy import Policy
-from kerasmp.tracing import batches
+from kerasmp.sandbox import batches
+from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
 Adam = keras.optimizers.Adam

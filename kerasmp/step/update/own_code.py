@@ -1,7 +1,4 @@
-"""The route through an optimizer's own `apply`, for one whose rule kerasmp does not have.
-
-`Updater` calls it for the route `OWN`.
-"""
+"""The route through an optimizer's own `apply`, for one whose rule kerasmp does not have."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +6,14 @@ from typing import Any
 import keras
 from keras.optimizers import Optimizer
 
-from kerasmp._internal.keras_private.optimizers import accumulator_slots, has_own_clipping, parts_of
-from kerasmp._internal.patching import overrides, patched
+from kerasmp._keras.optimizers import (
+    accumulator_slots,
+    has_own_clipping,
+    overrides,
+    parts_of,
+    without_options,
+)
+from kerasmp._keras.variables import copy_constraint
 from kerasmp.backend import Gate, Gradient, Tensor, backend
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import ema, forms, gradients
@@ -46,13 +49,11 @@ def update(
             inner.apply(ready, targets)
 
     for index, master in masters.own.items():
-        master.constraint = masters.variables[index].constraint
+        copy_constraint(masters.variables[index], master)
     changed = [] if only_if is None else _state(inner, masters, grads.indices)
     before = replicas.each(lambda: [backend.snapshot(variable) for variable in changed])
-    done = dict.fromkeys(
-        ("clipnorm", "global_clipnorm", "clipvalue") if not has_own_clipping(inner) else ()
-    )
-    with patched(inner, loss_scale_factor=None, **done), ema.hidden(inner):
+    done = () if has_own_clipping(inner) else ("clipnorm", "global_clipnorm", "clipvalue")
+    with without_options(inner, "loss_scale_factor", *done), ema.hidden(inner):
         replicas.apply(apply, replicas.each(finish, grads.shards))
     replicas.each(lambda old: forms.take_back(changed, old, only_if), before)
 

@@ -7,7 +7,7 @@ import numpy as np
 from keras.optimizers import SGD, Adam, AdamW, Optimizer
 
 from kerasmp._internal import validation
-from kerasmp._internal.keras_private.optimizers import public_class
+from kerasmp._keras.optimizers import public_class
 from kerasmp.backend import backend
 from kerasmp.step import gradients
 from kerasmp.step.master_weights import MasterWeights

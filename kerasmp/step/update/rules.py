@@ -1,7 +1,4 @@
-"""The optimizers whose rule can run a slice at a time: Keras's Adam and SGD, and kerasmp's own.
-
-`Updater` runs them for the route `SLICED`. kerasmp's optimizers `register` theirs.
-"""
+"""The optimizers whose rule can run a slice at a time: Keras's Adam and SGD, and kerasmp's own."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +8,8 @@ from keras import ops
 from keras.optimizers import SGD, Adam, AdamW, Optimizer
 
 from kerasmp._internal import formats
-from kerasmp._internal.keras_private.optimizers import public_class, slot_index, slots_of
-from kerasmp._internal.keras_private.variables import scope_mapping
-from kerasmp._internal.patching import has_replaced_methods
+from kerasmp._keras.optimizers import has_replaced_methods, public_class, slot_index, slots_of
+from kerasmp._keras.variables import scope_mapping
 from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.step import forms, gradients, rounding
 from kerasmp.step.update.sliced import Pass, Piece, SlicedUpdate
@@ -83,7 +79,7 @@ class AdamSettings(NamedTuple):
     epsilon: Tensor
 
     @classmethod
-    def of(cls, optimizer: Any, rate: Tensor, step: Tensor, epsilon: Any) -> "AdamSettings":
+    def for_step(cls, optimizer: Any, rate: Tensor, step: Tensor, epsilon: Any) -> "AdamSettings":
         beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
         size = adam_step_size(optimizer, rate, step)
         return cls(*ops.unstack(backend.vector([size, 1 - beta_1, 1 - beta_2, epsilon * 1.0]), 4))
@@ -117,7 +113,7 @@ def adam_pass(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Te
 
 
 def _adam(optimizer: Adam, rate: Tensor, step: Tensor) -> Rule:
-    settings = AdamSettings.of(optimizer, rate, step, optimizer.epsilon)
+    settings = AdamSettings.for_step(optimizer, rate, step, optimizer.epsilon)
 
     def rule(update: SlicedUpdate, variable: Variable) -> None:
         squares = []

@@ -1,7 +1,4 @@
-"""Unscales and clips with one multiplier, and has the inner optimizer's rule applied.
-
-The step calls it once the gradients have passed their check.
-"""
+"""Unscales and clips with one multiplier, and has the inner optimizer's rule applied."""
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,14 +8,14 @@ from keras import ops
 from keras.optimizers import SGD, Optimizer
 
 from kerasmp._internal import fingerprint, formats
-from kerasmp._internal.keras_private.optimizers import (
+from kerasmp._keras.optimizers import (
     has_own_clipping,
+    has_replaced_methods,
     is_decayed,
     micro_batches,
     parts_of,
     slots_of,
 )
-from kerasmp._internal.patching import has_replaced_methods
 from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.backend.interfaces.ops import AdamRule, FusedUpdate, SGDRule
 from kerasmp.backend.replicas import Replicas
@@ -52,7 +49,7 @@ class Updater:
             getattr(inner, name, None) for name in ("beta_1", "beta_2", "epsilon", "amsgrad")
         ]
         key = (
-            fingerprint.of(options),
+            fingerprint.of_value(options),
             has_replaced_methods(inner),
             sparse and (backend.fuses_sparse(), rules.moves_only_given_rows(inner)),
         )

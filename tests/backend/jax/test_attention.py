@@ -45,4 +45,6 @@ def test_the_backward_pass_keeps_two_bytes_for_each_pair_of_tokens():
         return sum(x.nbytes for x in pairs.values()) / (2 * 4 * LENGTH**2)
 
     assert kept(contextlib.nullcontext()) >= 6
-    assert 2 <= kept(attention.lean()) <= 4  # The softmax and the product may each list them.
+    assert (
+        2 <= kept(attention.narrow_probabilities()) <= 4
+    )  # The softmax and the product may each list them.

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
+from kerasmp.analysis import footprint
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
-from kerasmp.memory import footprint
 
 
 @final

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
 
+from kerasmp.analysis import footprint
 from kerasmp.backend.tensorflow.programs import graph_of
 from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
-from kerasmp.memory import footprint
 
 
 @final

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from kerasmp._internal.keras_private.calls import Surroundings
-from kerasmp._internal.patching import wrap_call
+from kerasmp._keras.calls import Surroundings
+from kerasmp._keras.interception import Stage, intercept
 from kerasmp.cli.bench.peers import pure_torch
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
@@ -44,20 +44,20 @@ class PyTorch(Framework):
 
     def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
         for block in blocks:
-            wrap_call(block, _checkpointed)
+            intercept(block, "call", Stage.RECOMPUTE, _checkpointed)
 
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender:
         peer = pure_torch.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)
         return Contender(peer.step, weights=peer.ends, times_itself=True)
 
 
-def _checkpointed(block: Any, call: Any, x: Any) -> Any:
+def _checkpointed(proceed: Any, block: Any, x: Any) -> Any:
     """Keras's `training` flag is gone by the second run."""
     surroundings = Surroundings()
 
     def run(x: Any) -> Any:
         with surroundings.entered():
-            return call(x)
+            return proceed(block, x)
 
     return checkpoint(run, x, use_reentrant=False)
 

@@ -1,0 +1,104 @@
+"""What Keras keeps around a layer's call and on its tensors, and the nodes of its graphs."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, final
+
+import keras
+
+from kerasmp._keras import contract
+from kerasmp._keras.interception import patched
+
+mask_of = contract.imported("keras.src.backend.common.masking", "get_keras_mask")
+attach_mask = contract.imported("keras.src.backend.common.masking", "set_keras_mask")
+# `clear_session` gives it a new tracker.
+_STATE = contract.imported("keras.src.backend.common", "global_state")
+RUN_GRAPH = "_run_through_graph"  # The method with which a graph runs its nodes.
+
+Node = Any  # One call of an operation on `KerasTensor`s, with `arguments` and `outputs`.
+
+_CHANGED_BY_CALLS = "current_call_ctx", "name_scope_stack"
+_SETTINGS = "autocast_scope", "distribution", "dtype_policy", "flash_attention", "torch_device"
+
+
+@final
+class Surroundings:
+    """Those of the running call: its policy, its `training` flag and its device.
+
+    A backward pass runs outside of them, and on a GPU under PyTorch in another thread.
+    """
+
+    def __init__(self, *, with_policy: bool = True) -> None:
+        self._thread = vars(_STATE.GLOBAL_STATE_TRACKER)
+        self._saved = {name: self._thread.get(name) for name in _SETTINGS}
+        self._saved |= {name: copy.copy(self._thread.get(name)) for name in _CHANGED_BY_CALLS}
+        self._saved |= {} if with_policy else {"autocast_scope": None}
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        own = self._saved | {name: copy.copy(self._saved[name]) for name in _CHANGED_BY_CALLS}
+        own["global_seed_generator"] = self._thread.get("global_seed_generator")
+        return patched(_STATE.GLOBAL_STATE_TRACKER, **own)
+
+
+@final
+class RecordingScope(keras.StatelessScope):
+    """Reads `values`, by the variables' ids, and keeps all writes and added losses to itself.
+
+    Attributes:
+        written: The variables that were assigned, by their ids.
+    """
+
+    def __init__(self, values: Mapping[int, Any]) -> None:
+        super().__init__(collect_losses=True)
+        self.state_mapping = dict(values)
+        self.written: dict[int, keras.Variable] = {}
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        super().add_update(update)
+        self.written[id(update[0])] = update[0]
+
+    def take_losses(self, layers: Iterable[keras.Layer]) -> list[keras.Layer | None]:
+        """Which of the layers has added each loss. They forget it, since ids are used again."""
+        owners = {key: layer for layer in layers for key in layer._loss_ids}
+        for loss in self.losses:
+            if owner := owners.get(id(loss)):
+                owner._loss_ids.discard(id(loss))
+        return [owners.get(id(loss)) for loss in self.losses]
+
+
+def with_descendants(operations: Iterable[keras.Operation]) -> list[keras.Layer]:
+    layers = (each for each in operations if isinstance(each, keras.Layer))
+    return list({id(x): x for layer in layers for x in layer._flatten_layers()}.values())
+
+
+def nodes_of(graph: Any) -> list[Node]:
+    """In the order in which Keras runs them."""
+    contract.require("Functional", graph, "`recompute`")
+    depths = sorted(graph._nodes_by_depth, reverse=True)
+    nodes = (node for depth in depths for node in graph._nodes_by_depth[depth])
+    return [node for node in nodes if node.operation and not node.is_input]
+
+
+def outputs_of(graph: Any) -> Any:
+    return graph._outputs_struct
+
+
+def take_nodes(output: keras.KerasTensor) -> list[Node]:
+    """Those that it comes from, in an order to run them in. Their layers forget these calls."""
+    nodes: dict[int, Node] = {}
+
+    def visit(tensor: keras.KerasTensor) -> None:
+        operation, index, _ = contract.once_made(tensor, "_keras_history") or (None, 0, 0)
+        if operation is not None and id(node := operation._inbound_nodes[index]) not in nodes:
+            for source in node.input_tensors:
+                visit(source)
+            nodes[id(node)] = node
+
+    visit(output)
+    for node in nodes.values():
+        node.operation._inbound_nodes.remove(node)
+        for source in node.input_tensors:
+            if (maker := source._keras_history.operation) is not None:
+                maker._outbound_nodes.remove(node)
+    return list(nodes.values())

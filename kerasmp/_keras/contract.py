@@ -1,0 +1,198 @@
+"""All that kerasmp needs of Keras beyond its public interface, and all that it patches, as data.
+
+A name that a release of Keras lacks stops the feature that needs it, and no other.
+"""
+
+import functools
+import importlib
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import keras
+
+OLDEST, NEWEST = "3.12", "3.16"  # The releases that the tests have passed on.
+
+
+class ContractError(RuntimeError):
+    """Keras, or a framework, lacks a name that kerasmp needs."""
+
+
+class Clause(NamedTuple):
+    """Names are separated by spaces. One that ends in `?` is made only when it is first needed.
+
+    Attributes:
+        owner: The class or the module that has them.
+        reads: Private names that kerasmp reads, calls or sets.
+        patches: Names that it intercepts, or gives another value for a while.
+        purpose: What for.
+        only: The backend that has them, or the first release of Keras, or both.
+    """
+
+    owner: str
+    reads: str
+    patches: str = ""
+    purpose: str = ""
+    only: str = ""
+
+    @property
+    def applies(self) -> bool:
+        return all(
+            _release(keras.__version__) >= _release(word)
+            if word[0].isdigit()
+            else word == keras.backend.backend()
+            for word in self.only.split()
+        )
+
+
+# fmt: off
+CLAUSES = (
+    Clause("Model", "_compile_config? _compile_loss _compile_metrics _compute_loss "
+           "_resolve_auto_jit_compile _symbolic_build",
+           "fit _compile_config?", "On the class: to learn an optimizer's model"),
+    Clause("Model", "", "evaluate predict train_on_batch test_on_batch predict_on_batch "
+           "load_weights", "A first batch; the undo; averages; all shapes before any value"),
+    Clause("Model", "", "make_train_function train_function train_step "
+           "_get_metrics_result_or_logs", "The run"),
+    Clause("Model", "", "_symbolic_build _initial_epoch", "To resume"),
+    Clause("Model", "", "_maybe_symbolic_build _autoconvert_optionals",
+           "To resume, and to keep batches", "tensorflow"),
+    Clause("Model", "", "test_step compute_loss compute_metrics", "Chunks"),
+    Clause("Model", "", "compiled optimizer? _loss_tracker? _compile_loss? _compile_metrics?",
+           "The sandbox"),
+    Clause("Model", "", "ddp_model?", "The sandbox", "torch 3.16"),
+    Clause("Model", "_get_jax_state _jax_state? _jax_state_synced", only="jax"),
+    Clause("Layer", "_build_shapes_dict _call_has_training_arg _convert_input_args _flatten_layers "
+           "_inbound_nodes _layers _non_trainable_variables _outbound_nodes _remat_mode "
+           "_trainable_variables",
+           "call quantized_call rematerialized_call", "Watchers, and the plan's stages"),
+    Clause("Layer", "", "get_config save_own_variables load_own_variables", "Files"),
+    Clause("Layer", "", "add_loss _losses _loss_ids _losses_override", "The sandbox"),
+    Clause("Layer", "", "add_weight", "On the class, inside `quantizing`"),
+    Clause("Dense", "_kernel", "activation lora_enabled _dtype_policy", "In a variant"),
+    Clause("Dense", "_quantized_weight", only="3.16"),
+    Clause("EinsumDense", "_adjust_scale_for_dequant?"),
+    Clause("Embedding", "_embeddings", "input_dim", "No float table is made"),
+    Clause("Embedding", "", "call", "On the class: a 16-bit table's gradient is summed in float32",
+           "jax"),
+    Clause("Normalization", "_build_input_shape"),
+    Clause("Sequential", "_functional"),
+    Clause("Functional", "_inputs_struct _nodes_by_depth _outputs_struct", "_run_through_graph",
+           "Segments"),
+    Clause("KerasTensor", "_dtype _keras_history? _keras_logits? _keras_mask?"),
+    Clause("DTypePolicy", "_compute_dtype _name _source_name? _variable_dtype"),
+    Clause("Variable", "_autocast _layout? _name _path _shape _validate_shape",
+           "assign _maybe_autocast _value _dtype", "Watchers; Keras cannot change a dtype"),
+    Clause("Optimizer", "_accumulated_gradients? _backend_apply_gradients _clip_by_norm "
+           "_clip_gradients _exclude_from_weight_decay? _filter_empty_gradients "
+           "_get_variable_index _iterations _model_variables_moving_average? "
+           "_trainable_variables _use_weight_decay _var_key",
+           "clipnorm clipvalue global_clipnorm use_ema weight_decay gradient_accumulation_steps "
+           "loss_scale_factor _learning_rate add_variable",
+           "The step has done these; float32 slots"),
+    Clause("Optimizer", "_distribution_strategy", only="tensorflow"),
+    Clause("LossScaleOptimizer", "", "apply stateless_apply scale_loss build flush record unscale "
+           "get_unscaled_gradients", "The sandbox"),
+    Clause("Adam", "_momentums _velocities _velocity_hats?"),
+    Clause("CompileLoss", "_flat_losses"),
+    Clause("CompileMetrics", "_flat_metrics _flat_weighted_metrics"),
+    Clause("LossFunctionWrapper", "_fn_kwargs", "call", "Chunks"),
+    Clause("MeanMetricWrapper", "_fn_kwargs", "_fn", "In a variant"),
+    Clause("EpochIterator", "_current_iterator _num_batches", "_enumerate_iterator _get_iterator",
+           "To resume"),
+    Clause("EpochIterator", "_distribute_strategy _distributed_dataset?", only="tensorflow"),
+    Clause("ArrayDataAdapter", "_get_iterator _inputs _shuffle", "on_epoch_begin on_epoch_end",
+           "To resume"),
+    Clause("ArrayDataAdapter", "_epoch", only="3.16"),
+    Clause("TorchDataLoaderAdapter", "_dataloader", only="torch"),
+    Clause("data_adapter_utils", "PartialBatchList", only="3.16"),
+    Clause("H5IOStore", "_h5_entry_path"),
+    Clause("Callback", "", "on_train_batch_begin on_train_batch_end", "To resume"),
+    Clause("ModelCheckpoint", "_batches_seen_since_last_saving _last_batch_seen"),
+    Clause("SwapEMAWeights", "_ema_weights_in_model", "_swap_variables _finalize_ema_values",
+           "The wrapper knows the masters"),
+    Clause("GLOBAL_STATE_TRACKER", "", "autocast_scope? current_call_ctx? distribution? "
+           "dtype_policy? flash_attention? global_seed_generator? name_scope_stack? torch_device?",
+           "A second run"),
+    Clause("jax.random", "", "uniform normal truncated_normal", "float32 draws", "jax"),
+    Clause("jax.nn", "", "dot_product_attention softmax", "A second run", "jax"),
+    Clause("tf.random", "", "shuffle", "To resume, before Keras 3.16", "tensorflow"),
+    Clause("gen_random_ops", "", "random_uniform random_standard_normal truncated_normal "
+           "random_uniform_int random_shuffle", "The sandbox", "tensorflow"),
+    Clause("gen_stateless_random_ops_v2", "", "stateless_random_uniform_v2 "
+           "stateless_random_normal_v2 stateless_truncated_normal_v2", "float32 draws",
+           "tensorflow"),
+    Clause("nn_ops", "", "_dropout", "float32 draws", "tensorflow"),
+    Clause("Context", "", "_internal_operation_seed", "The sandbox", "tensorflow"),
+    Clause("StrategyExtended", "", "_use_merge_call", "The gradients are summed already",
+           "tensorflow"),
+    Clause("torch.optim.Optimizer", "", "step", "The sandbox", "torch"),
+)
+# fmt: on
+
+_NAMES = [(c, word) for c in CLAUSES for word in f"{c.reads} {c.patches}".split()]
+_MADE_LATE = {word[:-1] for _, word in _NAMES if word.endswith("?")}
+_PATCHED = {word.rstrip("?") for clause in CLAUSES for word in clause.patches.split()}
+
+
+def imported(module: str, name: str) -> Any:
+    """A private name of a module. If that is gone, a class that raises when it is used."""
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+
+        def refuse(*_: Any, **__: Any) -> None:
+            raise broken(module, name)
+
+        uses = dict.fromkeys(("__call__", "__getattr__", "__instancecheck__"), refuse)
+        return type("Missing", (type,), uses)(name, (), {})
+
+
+@functools.cache
+def has(name: str) -> bool:
+    """For a name that only some releases or backends have: whether this one must."""
+    clauses = [clause for clause, word in _NAMES if word.rstrip("?") == name]
+    if not clauses:
+        raise KeyError(name)
+    return any(clause.applies for clause in clauses)
+
+
+def once_made(owner: Any, name: str) -> Any:
+    """An attribute that Keras makes when it is first needed. None until then."""
+    if name not in _MADE_LATE:
+        raise KeyError(name)
+    return getattr(owner, name, None)
+
+
+def require(owner: str, instance: Any, feature: str = "this feature") -> None:
+    """Checks the clauses of that class on one of its objects, before a feature relies on them."""
+    for name in () if instance is None else names_of(owner):
+        if not hasattr(instance, name):
+            raise broken(owner, name, feature)
+
+
+@functools.cache
+def names_of(owner: str) -> list[str]:
+    """Those that it must have here, from the start."""
+    return [word for c, word in _NAMES if c.owner == owner and c.applies and word[-1] != "?"]
+
+
+def require_patchable(target: Any, names: Iterable[str]) -> None:
+    for name in names:
+        if not (name in _MADE_LATE or name in vars(target) or hasattr(target, name)):
+            raise broken(target, name)
+        if name not in _PATCHED:
+            raise ContractError(f"{name!r} is not among the patch points of `contract.CLAUSES`.")
+
+
+def broken(owner: Any, name: str, feature: str = "this feature") -> ContractError:
+    kind = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
+    return ContractError(
+        f"kerasmp needs `{kind}.{name}` for {feature}, and Keras {keras.__version__} on "
+        f"{keras.backend.backend()} does not have it. Upgrade kerasmp, or install a Keras from "
+        f"{OLDEST} to {NEWEST}."
+    )
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:2]]

@@ -1,0 +1,125 @@
+"""How Keras stores int8 and int4 weights and LoRA's factors, in each of its versions."""
+
+import contextlib
+import copy
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from kerasmp._internal import formats
+from kerasmp._keras import contract
+from kerasmp._keras.interception import Stage, intercept, patched, variant
+from kerasmp._keras.variables import READ
+
+MODES = "int8", "int4"
+
+
+def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:
+    """The policy of that name, with the quantization that `old` has."""
+    plain = keras.DTypePolicy(name)
+    if old.quantization_mode is None:
+        return plain
+    # Keras's own int8 product overflows float16, so it would refuse to load that policy.
+    source = (
+        "float32" if (old.quantization_mode, plain.compute_dtype) == ("int8", "float16") else name
+    )
+    new = copy.copy(old)
+    new._name, new._source_name = old.name.removesuffix(old._source_name) + source, source
+    new._compute_dtype, new._variable_dtype = plain.compute_dtype, plain.variable_dtype
+    return new
+
+
+def plain_name(policy: keras.DTypePolicy) -> str:
+    """The name for `policy_like` that gives this policy again."""
+    if policy.quantization_mode is None:
+        return getattr(policy, "default_policy", policy).name
+    is_mixed = formats.is_16_bit(policy.compute_dtype) and policy.variable_dtype == "float32"
+    return f"mixed_{policy.compute_dtype}" if is_mixed else policy.variable_dtype
+
+
+def kernel_under_lora(layer: keras.Layer) -> keras.Variable:
+    return layer._embeddings if isinstance(layer, keras.layers.Embedding) else layer._kernel
+
+
+def float32_kernel(layer: keras.Layer) -> Any:
+    """Of a quantized `Dense` or `EinsumDense`, without LoRA's product."""
+    if contract.has("_quantized_weight"):
+        view = layer._quantized_weight()
+        stored = view.read_tensors()
+        wide = [formats.to_float32(t) if formats.is_float(t.dtype) else t for t in stored]
+        return view.with_tensors(wide).dequantize("float32")
+    codes = ops.cast(variant(layer, lora_enabled=False).kernel, "float32")
+    scale = ops.cast(layer.kernel_scale, "float32")
+    if hasattr(layer, "kernel_zero"):
+        flat = ops.reshape(codes, (-1, scale.shape[-1]))
+        flat = _from_groups(flat, scale, layer.kernel_zero, layer.g_idx, 0)
+    elif len(scale.shape) == 1:
+        flat = ops.reshape(codes, (-1, scale.shape[0])) / scale
+    else:
+        flat = codes / layer._adjust_scale_for_dequant(scale)
+    return ops.reshape(flat, codes.shape)
+
+
+class Table(NamedTuple):
+    """A quantized embedding's variables, with the tokens along `axis`. Groups have a `zero`."""
+
+    codes: Any
+    scale: Any
+    zero: Any
+    axis: int
+
+
+def table_of(layer: keras.Layer, *, reverse: bool) -> Table:
+    if reverse and not layer.tie_weights:
+        zero = getattr(layer, "reverse_embeddings_zero", None)
+        return Table(layer.reverse_embeddings, layer.reverse_embeddings_scale, zero, 1)
+    return Table(
+        layer._embeddings, layer.embeddings_scale, getattr(layer, "embeddings_zero", None), 0
+    )
+
+
+def float32_rows(layer: keras.Layer, table: Table, tokens: Any) -> Any:
+    """Those of a vector of tokens, or of a slice of them."""
+
+    def rows(variable: Any) -> Any:
+        value = ops.convert_to_tensor(variable)
+        axis = table.axis if len(value.shape) > 1 else 0
+        if isinstance(tokens, slice):
+            part = value[:, tokens] if axis else value[tokens]
+        else:
+            part = ops.take(value, tokens, axis=axis)
+        return ops.transpose(part) if axis else part
+
+    codes, scale = rows(table.codes), ops.cast(rows(table.scale), "float32")
+    if layer.quantization_mode == "int4":
+        codes = keras.quantizers.unpack_int4(codes, layer.output_dim, axis=1)
+    if table.zero is None:
+        return ops.cast(codes, "float32") / scale[:, None]
+    return _from_groups(ops.cast(codes, "float32"), scale, rows(table.zero), layer.g_idx, 1)
+
+
+def _from_groups(codes: Any, scale: Any, zero: Any, groups: Any, axis: int) -> Any:
+    groups = ops.cast(groups, "int32")
+    return (codes - ops.cast(ops.take(zero, groups, axis), "float32")) * ops.take(
+        scale, groups, axis
+    )
+
+
+def set_shape(variable: keras.Variable, shape: tuple[int, ...]) -> None:
+    """Whatever its storage has."""
+    vars(variable)["_shape"] = variable._validate_shape(shape)
+
+
+def read_as(variable: keras.Variable, shape: tuple[int, ...] | None) -> None:
+    """Its one stored number then reads as a tensor of that shape. None takes that back."""
+
+    def read(proceed: Any, *args: Any) -> Any:
+        return ops.broadcast_to(proceed(*args), shape)
+
+    intercept(variable, READ, Stage.STAND_IN, None if shape is None else read)
+
+
+def with_one_token(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Inside, an embedding makes its variables for a table of one row."""
+    return patched(layer, input_dim=1)

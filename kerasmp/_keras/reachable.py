@@ -1,0 +1,82 @@
+"""Finds the objects that a model's code can reach.
+
+Keras's lists are not enough: they lack a stateful RNN's states, any variable of the framework's
+own, and all optimizers but one. So this follows the model's attributes, into the user's own
+objects, and from their code to the closures and globals that it loads.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+
+_LIBRARIES = {"jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorflow", "torch"}
+_OPEN = keras.Layer, keras.Loss, keras.Metric, keras.random.SeedGenerator, types.SimpleNamespace
+_PLAIN = {type(None), bool, int, float, str, bytes}
+_CLOSED = keras.optimizers.Optimizer, keras.callbacks.Callback, type
+
+
+def objects(*roots: Any) -> Iterator[Any]:
+    """Each object once, without numbers and text. Optimizers and callbacks are not opened."""
+    seen: dict[int, Any] = {}  # The values keep their ids taken.
+    pending: list[Any] = list(reversed(roots))
+    while pending:
+        value = pending.pop()
+        if type(value) not in _PLAIN and id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            if not isinstance(value, _CLOSED):
+                pending += _contents(value)
+
+
+def _is_users(value: Any) -> bool:
+    """Whether it is a function from outside the frameworks and the standard library."""
+    return inspect.isfunction(value) and not _is_library(value)
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | set):
+        return value
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):  # Such as `tf.function`.
+        return [value.__wrapped__, *(_named_by(value) if _is_users(value) else ())]
+    if inspect.isfunction(value):
+        return _named_by(value) if _is_users(value) else []
+    own_classes = [cls for cls in type(value).__mro__ if not _is_library(cls)]
+    if not (own_classes or isinstance(value, _OPEN)):
+        return ()
+    methods = filter(callable, (v for cls in own_classes for v in vars(cls).values()))
+    return [*getattr(value, "__dict__", {}).values(), *methods]
+
+
+def _named_by(function: Any) -> list[Any]:
+    names = _loaded_globals(function.__code__)
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            found.append(cell.cell_contents)
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _loaded_globals(code: types.CodeType) -> tuple[str, ...]:
+    """Also those of the functions and comprehensions inside it."""
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (value for value in code.co_consts if isinstance(value, types.CodeType))
+    return tuple(dict.fromkeys([*own, *(name for each in inner for name in _loaded_globals(each))]))
+
+
+def _is_library(definition: Any) -> bool:
+    package = (definition.__module__ or "builtins").partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names

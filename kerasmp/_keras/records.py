@@ -1,0 +1,68 @@
+"""What kerasmp knows of a layer, a model or an optimizer. It lies in that, and dies with it."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import keras
+
+R = TypeVar("R")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerRecord:
+    """The first fields are those of the layer's `LayerSetting` that Keras has no place for.
+
+    Attributes:
+        cuts: Of a graph that is recomputed in segments: the nodes at which those begin.
+        is_never_built: Whether it was still not built when its parent had run, as unused ones are.
+        repeats: Whether two runs of it were alike, once that has been tried.
+        is_left_out: Whether the user has been told that it is not recomputed.
+        unsaved_policy: Its policy, if that must be left out of its config.
+    """
+
+    reason: str | None = None
+    widens_result: bool = False
+    recomputed: str = ""
+    chunk_rows: int | str | None = None
+    is_chunked_head: bool = False
+    is_factored: bool = False
+    keeps_lora: bool = False
+    serves_remat: bool = False
+    cured_from: str | None = None
+
+    cuts: tuple[int, ...] = ()
+    is_never_built: bool = False
+    repeats: bool | None = None
+    is_left_out: bool = False
+    unsaved_policy: keras.DTypePolicy | None = None
+
+
+_BLANK = LayerRecord()
+
+
+def record_of(layer: keras.Operation) -> LayerRecord:
+    return attached(layer, LayerRecord) or _BLANK
+
+
+def note(layer: keras.Operation, **changes: Any) -> None:
+    """A layer of which there is nothing to know has no record."""
+    old = record_of(layer)
+    if any(getattr(old, name) != value for name, value in changes.items()):
+        new = dataclasses.replace(old, **changes)
+        attach(layer, new)
+        if new == _BLANK:
+            del vars(layer)[_name(LayerRecord)]
+
+
+def attached(owner: Any, kind: type[R]) -> R | None:
+    return vars(owner).get(_name(kind))
+
+
+def attach(owner: Any, record: R) -> R:
+    """It takes the place of an earlier one of its class. Keras does not track it."""
+    vars(owner)[_name(type(record))] = record
+    return record
+
+
+def _name(kind: type) -> str:
+    return f"_kerasmp_{kind.__name__}"

@@ -1,0 +1,152 @@
+"""What `compile` and `fit` keep to themselves: the compiled loss, metrics and settings."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras.optimizers import Optimizer
+
+from kerasmp._keras import contract
+from kerasmp._keras.interception import patched, variant
+
+LossFunctionWrapper = contract.imported("keras.src.losses.losses", "LossFunctionWrapper")
+CompileLoss = contract.imported("keras.src.trainers.compile_utils", "CompileLoss")
+CompileMetrics = contract.imported("keras.src.trainers.compile_utils", "CompileMetrics")
+
+
+def call_model(layer: keras.Layer, x: Any, training: bool) -> Any:
+    """Calls a model as `fit` does: with `training` only if it takes that."""
+    return layer(x, training=training) if layer._call_has_training_arg else layer(x)
+
+
+def replace_optimizer(holder: keras.Layer, name: str, optimizer: Optimizer) -> None:
+    setattr(holder, name, optimizer)
+    if name == "optimizer" and _is_compiled(holder):
+        holder._compile_config.config["optimizer"] = optimizer
+
+
+def compiled_afresh(model: keras.Model, loss: Any) -> dict[str, Any]:
+    """The attributes of a model that was just compiled, with `loss` in place of its own if given.
+
+    They are for `compiled_as`: the model's own loss and metrics would be built by their first use.
+    """
+    config = model._compile_config.config if _is_compiled(model) else {}
+    weights = config.get("loss_weights") if loss is None else None
+    loss = model.loss if loss is None else loss
+    metrics = config.get("metrics"), config.get("weighted_metrics")
+    names = {"output_names": getattr(model, "output_names", None)}
+    return {
+        "compiled": True,
+        "optimizer": getattr(model, "optimizer", None) or keras.optimizers.SGD(),
+        "_loss_tracker": keras.metrics.Mean(name="loss"),
+        "_compile_loss": None if loss is None else CompileLoss(loss, weights, **names),
+        "_compile_metrics": CompileMetrics(*metrics, **names) if any(metrics) else None,
+    }
+
+
+def compiled_as(
+    model: keras.Layer, attributes: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    return patched(model, **attributes)
+
+
+def set_train_function(model: keras.Model, function: Any) -> None:
+    vars(model)["train_function"] = function
+
+
+def keeping_train_function(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Afterwards the model has the one that it has now."""
+    return patched(model, train_function=model.train_function)
+
+
+def with_train_step(model: keras.Model, step: Any) -> contextlib.AbstractContextManager[None]:
+    """`step` is what `model.train_step` was while it had further stages."""
+    return patched(model, train_step=step)
+
+
+def compiled_loss(model: keras.Model, batch: Any, y_pred: Any, training: bool) -> Any:
+    return model._compute_loss(batch.x, batch.y, y_pred, batch.sample_weight, training=training)
+
+
+def build_metrics(model: keras.Model, data: Any) -> None:
+    """Makes the variables of the compiled loss and metrics, as `fit` does on JAX."""
+    model._symbolic_build(data_batch=data)
+
+
+def would_compile(model: keras.Model) -> bool:
+    """Whether `fit` would compile the step. A model that is not compiled yet gets the default."""
+    if not model.compiled:
+        return model._resolve_auto_jit_compile()
+    return bool(model.jit_compile) and not model.run_eagerly
+
+
+def single_metrics(model: keras.Model) -> list[keras.Metric]:
+    """The model's metrics, with those given to `compile` taken out of their container."""
+    groups = (m.metrics if isinstance(m, CompileMetrics) else [m] for m in model.metrics)
+    return [metric for group in groups for metric in group]
+
+
+# The method with which `fit` turns the last batch's logs into the epoch's.
+EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
+
+
+def own_fit() -> Callable[..., Any]:
+    """Keras's `fit`, past any hook on `keras.Model`, which only inherits it."""
+    return super(keras.Model, keras.Model).fit
+
+
+def call_after_compile(function: Callable[[keras.Model], None]) -> None:
+    """From now on, `compile` ends by calling `function` with the model.
+
+    To replace `compile` would come too late for `model.compile(wrap(...))`, where Python looks the
+    method up before it makes the first optimizer. So this watches its last assignment.
+    """
+
+    def get(model: keras.Model) -> Any:
+        if "_compile_config" not in vars(model):
+            raise AttributeError("_compile_config")
+        return vars(model)["_compile_config"]
+
+    def set(model: keras.Model, config: Any) -> None:
+        vars(model)["_compile_config"] = config
+        function(model)
+
+    if "_compile_config" not in vars(keras.Model):
+        keras.Model._compile_config = property(get, set)
+
+
+def finish_compile_again(model: keras.Layer) -> None:
+    """For a compiled model whose optimizer was replaced: repeats that last assignment."""
+    if _is_compiled(model):
+        model._compile_config = model._compile_config
+
+
+def compiled_scores(model: keras.Model, y: Any, y_pred: Any) -> tuple[Any, list[tuple[Any, bool]]]:
+    """For a model with one output: its loss or None, and each metric with whether it is weighted.
+    They are built on the shapes of `y` and `y_pred` if need be."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    contract.require("CompileLoss", loss)
+    for compiled in (loss, metrics):
+        if compiled is not None and not compiled.built:
+            compiled.build(y, y_pred)
+    lists = [] if metrics is None else [metrics._flat_metrics, metrics._flat_weighted_metrics]
+    found = [(m, bool(n)) for n, (group, *_) in enumerate(lists) if group for m in group.metrics]
+    return None if loss is None else loss._flat_losses[0].loss, found
+
+
+def function_of(score: Any) -> tuple[Any, dict[str, Any]]:
+    """The function that a loss or a mean metric applies, and its options. Else None."""
+    if isinstance(score, keras.Loss):
+        is_plain = type(score).call is LossFunctionWrapper.call
+        return (score.fn, score._fn_kwargs) if is_plain else (score.call, {})
+    is_mean = type(score).update_state is keras.metrics.MeanMetricWrapper.update_state
+    return (score._fn, score._fn_kwargs) if is_mean else (None, {})
+
+
+def with_function(metric: keras.metrics.MeanMetricWrapper, function: Any) -> keras.Metric:
+    return variant(metric, _fn=function)
+
+
+def _is_compiled(model: keras.Layer) -> bool:
+    return contract.once_made(model, "_compile_config") is not None

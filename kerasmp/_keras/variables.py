@@ -1,0 +1,145 @@
+"""What lies behind a Keras variable: its storage, its dtype, and the `StatelessScope` around it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from kerasmp._keras import contract
+from kerasmp._keras.interception import Stage, intercepting, patched
+
+_get_global = contract.imported("keras.src.backend.common.global_state", "get_global_attribute")
+_set_global = contract.imported("keras.src.backend.common.global_state", "set_global_attribute")
+_global_generator = contract.imported("keras.src.random.seed_generator", "global_seed_generator")
+
+READ = "_maybe_autocast"  # The method through which a variable's value passes at each read.
+
+
+def storage_of(variable: Any) -> Any:
+    """The framework's own object behind a variable: a `tf.Variable`, an array or a parameter."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def stored_in(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
+    """Inside, `value` is the variable's `storage`. Afterwards the former one is."""
+    return patched(variable, _value=value)
+
+
+def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callable[[], None]:
+    """Returns a function that takes it back."""
+    before = {"_value": variable._value, "_dtype": variable._dtype}
+    vars(variable).update(_value=value, _dtype=dtype)
+    return lambda: vars(variable).update(before)
+
+
+@contextlib.contextmanager
+def read_as_float32(variable: keras.Variable, widen: Callable[[Any], Any]) -> Iterator[None]:
+    """Inside, layers see a float32 variable whose value is `widen(storage)`."""
+
+    def read(proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+        return proceed(variable, widen(value))
+
+    with patched(variable, _dtype="float32"), intercepting(variable, Stage.WIDEN, **{READ: read}):
+        yield
+
+
+def watching_variable(
+    variable: keras.Variable, on_read: Callable[[Any], None], on_write: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """`on_read` is shown each value that is read, after Keras's cast."""
+
+    def read(proceed: Callable[..., Any], *args: Any) -> Any:
+        on_read(value := proceed(*args))
+        return value
+
+    def write(proceed: Callable[..., Any], *args: Any) -> Any:
+        on_write()
+        return proceed(*args)
+
+    return intercepting(variable, Stage.WATCH, assign=write, **{READ: read})
+
+
+@contextlib.contextmanager
+def without_values() -> Iterator[None]:
+    """Variables that are made inside, from an initializer, never get a value."""
+    before = _get_global("uninitialized_variables")
+    _set_global("uninitialized_variables", [])
+    try:
+        with keras.StatelessScope(initialize_variables=False):
+            yield
+    finally:
+        _set_global("uninitialized_variables", before)
+
+
+@contextlib.contextmanager
+def global_seeds(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Inside, the draws of `keras.random` that are given no seed come from `generator`."""
+    before = _get_global("global_seed_generator")
+    _set_global("global_seed_generator", generator)
+    try:
+        yield
+    finally:
+        _set_global("global_seed_generator", before)
+
+
+def global_seed_state(*, create: bool) -> keras.Variable | None:
+    """That of the generator behind such draws. Keras makes it at the first of them."""
+    known = _get_global("global_seed_generator")
+    return _global_generator().state if known or create else None
+
+
+def path_of(variable: Any) -> str:
+    return getattr(variable, "path", variable.name)
+
+
+def layout_of(variable: Any) -> dict[str, Any]:
+    """The keyword argument that shards a new variable as this one is, if it is."""
+    layout = contract.once_made(variable, "_layout")
+    return {} if layout is None else {"layout": layout}
+
+
+def float32_twin(variable: Any, value: Any) -> keras.Variable:
+    """It has the name and path too: weight decay, Muon and MultiOptimizer choose by them."""
+    value = keras.ops.cast(value, "float32")
+    twin = keras.Variable(value, autocast=False, name="master", **layout_of(variable))
+    twin._name, twin._path = variable.name, path_of(variable)
+    return twin
+
+
+def copy_constraint(source: keras.Variable, target: keras.Variable) -> None:
+    target.constraint = source.constraint
+
+
+def scope_mapping() -> dict[int, Any] | None:
+    """The values of the current `StatelessScope` by their variables' ids. None outside of one."""
+    scope = _get_global("stateless_scope")
+    return None if scope is None else scope.state_mapping
+
+
+@contextlib.contextmanager
+def scope_with(mapping: dict[int, Any] | None) -> Iterator[Any]:
+    """A `StatelessScope` that reads and writes `mapping`, and yields it. None leaves any scope."""
+    with keras.StatelessScope(initialize_variables=False) as scope:
+        scope.state_mapping = mapping
+        if mapping is None:
+            _set_global("stateless_scope", None)
+        yield mapping
+
+
+def scoped_values(variables: Sequence[keras.Variable]) -> list[Any]:
+    """Each one's `value`, without its casts and in a tenth of the time."""
+    mapping = scope_mapping()
+    if not mapping:
+        return [variable._value for variable in variables]
+    return [mapping.get(id(variable), variable._value) for variable in variables]
+
+
+def scoped_value(variable: keras.Variable) -> Any:
+    mapping = scope_mapping()
+    return mapping.get(id(variable), variable._value) if mapping else variable._value
+
+
+def stored_dtype(variable: keras.Variable) -> str:
+    """Inside a layer's call, `dtype` is the one that the variable would be cast to."""
+    return variable._dtype

@@ -1,0 +1,1 @@
+"""Runs a model to read it: `diagnose` and `summary`."""

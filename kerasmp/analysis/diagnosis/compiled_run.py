@@ -1,0 +1,55 @@
+"""Confirms a verdict by a run that is compiled as in `fit`, and cures what fails only then."""
+
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.analysis.diagnosis.findings import FindingList
+from kerasmp.analysis.diagnosis.policy_runs import PolicyRuns
+from kerasmp.analysis.diagnosis.recording.runs import Runner, ScaleOf
+from kerasmp.analysis.diagnosis.run_differences import PairedRun
+from kerasmp.backend import inspector
+from kerasmp.backend.failures import catching
+from kerasmp.plan.layer_plan import LayerPlan
+
+_NOT_CLOSE = "it is not."
+_CLOSE_IF_COMPILED = (
+    "Compiled, as `fit` runs it, the model is close to float32 on the batch that failed first. "
+    "The fault shows op by op, as in a plain call; a compiler may skip a rounding."
+)
+
+
+def confirm(runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingList) -> list[str]:
+    """Returns notes. The verdict is on the model without the cure, so that is what runs first."""
+    search, scales, has_fault = runs.search, runs.scales, runs.first_fault is not None
+
+    def fault_with(keep: set[str]) -> str | None:
+        return _fault(runner, last, search.plan_with(keep), scales.converted)
+
+    as_it_stands = runner.own, scales.as_it_is
+    plan, scale_of = (
+        as_it_stands if runs.existing.has_policy else (search.plan_with(set()), scales.converted)
+    )
+    # For a fault in the forward pass that is enough, and it compiles much faster.
+    steps = runs.fails_in_step or not has_fault
+    fault = _fault(runner, runs.first_fault or last, plan, scale_of if steps else None)
+    if not fault:
+        return [_CLOSE_IF_COMPILED] * (has_fault and fault is not None)
+    if has_fault and (fault == _NOT_CLOSE or search.failed or not fault_with(search.keep)):
+        return []
+    if in_float32 := _fault(runner, last, runner.float32, scales.converted):
+        return [f"No compiled run confirms this: in float32 too, {in_float32}"]
+    needed = search.keep_what_it_takes(lambda keep: not fault_with(keep))
+    found.add(findings.compiled_differs(fault, needed))
+    return []
+
+
+def _fault(
+    runner: Runner, pair: PairedRun, plan: LayerPlan, scale_of: ScaleOf | None
+) -> str | None:
+    """What is wrong with the compiled run, or "" if nothing is. None stands for a finite run whose
+    random draws are not the reference's."""
+    with catching() as outcome:
+        run = runner.run(pair.case, plan, scale_of, "compiled")
+    if outcome.error:  # Either the compiler's or the user's code's.
+        return findings.raises(outcome.error)
+    if inspector.compiles_same_draws or not pair.depends_on_draws():
+        return "" if pair.distance(run) <= 1 else _NOT_CLOSE
+    return None if run.finite and not run.first_bad_gradient else _NOT_CLOSE

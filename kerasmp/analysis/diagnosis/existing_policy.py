@@ -1,0 +1,97 @@
+"""The faults of a model as it stands, which `convert` would put right by itself."""
+
+import dataclasses
+
+from kerasmp._internal import formats
+from kerasmp._keras.layers import is_graph
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, ScaleOf
+from kerasmp.analysis.diagnosis.run_differences import PairedRun
+from kerasmp.backend.failures import catching
+from kerasmp.plan import dtype_mismatches, float32_rules, lint
+from kerasmp.sandbox.dataflow import Flow
+
+
+class ExistingPolicy:
+    """It must be made while the layers have their own plan."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._format = format = runner.format
+        layers = runner.layers
+        self.narrow = {p for p, layer in layers.items() if layer.compute_dtype == format.name}
+        self.has_policy = bool(self.narrow) and formats.is_16_bit(format.name)
+        flow = lint.flow_if_mixed(runner.sandbox.model) if self.has_policy else Flow()
+        self._softmax = lint.narrow_probabilities(layers, flow)
+        self._penalised = [
+            path
+            for path, layer in layers.items()
+            if lint.is_plain_regularizer(layer.activity_regularizer)
+        ]
+        self._raises = False
+
+    def kept_by_hand(self, flow: Flow) -> set[str]:
+        """The float32 layers that a `convert` without a list would not keep."""
+        if not self.has_policy:
+            return set()
+        layers = self._runner.layers
+        wide = {path for path, layer in layers.items() if layer.compute_dtype in formats.FORMATS}
+        wide -= self.narrow | set(
+            float32_rules.float32_layers(layers, flow, (), self._runner.own.with_float32_results)
+        )
+        return {path for path in wide if not is_graph(layers[path])}
+
+    def examine(
+        self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
+    ) -> tuple[list[Finding], Run | None]:
+        """The findings, and the run as it stands, if it has the policy and can be run."""
+        case, found = pair.case, self._without_a_run(pair, flow)
+        if self._raises or not self.has_policy or any(f.kind == "regularizer" for f in found):
+            return found, None
+        with catching() as outcome:
+            run = self._runner.run(case, self._runner.own, scale_of)
+        if outcome.error:
+            if not (failures := self._failures(pair, flow, scale_of)):
+                raise outcome.error
+            self._raises = True
+            return found + [findings.fails(f, self._format, blocking=True) for f in failures], None
+        if run.narrow_loss_op:
+            found.append(findings.narrow_loss(run.narrow_loss_op))
+        fault = None
+        # A dynamic scaler would lower its scale; the search for a cure tries that.
+        if pair.distance(run, whole_step=not run.first_bad_gradient or run.scale <= 1) > 1:
+            fault = pair.fault(run).finding
+        is_vague = fault is not None and fault.kind in ("precision_loss", "gradient_error")
+        if self._softmax:
+            advice = lint.probability_advice(self._softmax)
+            softmax = Finding("loss_in_16_bits", self._softmax[0], None, advice, blocking=False)
+            found.append(dataclasses.replace(softmax, blocking=is_vague and not found))
+        if fault and not (is_vague and any(f.blocking for f in found)):
+            found.append(fault)
+        return found, run
+
+    def _failures(
+        self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
+    ) -> list[dtype_mismatches.Failure]:
+        runner = self._runner
+        return dtype_mismatches.resolve(
+            runner.layers, runner.own, flow, [runner.probe(pair.case, scale_of)]
+        )[1]
+
+    def _without_a_run(self, pair: PairedRun, flow: Flow) -> list[Finding]:
+        layers = self._runner.layers
+        carriers = [
+            path
+            for path in float32_rules.id_carriers(layers, flow)
+            if (path in self.narrow if self.has_policy else not is_graph(layers[path]))
+        ]
+        batch = pair.case.batch
+        ids = findings.rounded_ids(batch, carriers, self._format, blocking=self.has_policy)
+        found = [ids] if ids else []
+        for path in self._penalised:
+            if path in self.narrow or not self.has_policy:
+                advice = lint.penalty_advice([path])
+                advice += "" if self.has_policy else " Otherwise `convert` keeps it in float32."
+                found.append(Finding("regularizer", path, None, advice, self.has_policy))
+        return found

@@ -1,0 +1,244 @@
+"""Searches for a small set of layers that must stay in float32. Every claim is checked by a run."""
+
+import bisect
+import collections
+import dataclasses
+import fnmatch
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from kerasmp._internal import formats
+from kerasmp._keras.layers import casts_inputs, is_graph, own_weights
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.analysis.diagnosis.findings import FindingList
+from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, ScaleOf
+from kerasmp.analysis.diagnosis.run_differences import Fault, PairedRun
+from kerasmp.backend.failures import catching
+from kerasmp.plan import dtype_mismatches, planner
+from kerasmp.plan.layer_plan import LayerPlan
+from kerasmp.sandbox.probes import Survey
+
+T = TypeVar("T")
+
+
+class Float32Search:
+    """Grows `keep` until a case's runs are close to float32, and gives back what is not needed.
+
+    Attributes:
+        keep: The cure so far, as `convert` takes it.
+        failed: Whether a fault has turned up that no choice of float32 layers cures.
+    """
+
+    def __init__(self, runner: Runner, survey: Survey, policy: str, found: FindingList) -> None:
+        self.policy = policy
+        self.keep: set[str] = set()
+        self.failed = False
+        self._layers = runner.layers
+        self._survey = survey
+        self._runner = runner
+        self._found = found
+        self._certain: set[str] = set()  # They hold activations that float32 shows to be too large.
+        self._guess_size = 1
+        # By the layer's path, with the case's number.
+        self._failures: dict[str, tuple[dtype_mismatches.Failure, int]] = {}
+        self._plans: dict[frozenset[str], LayerPlan] = {}  # By their `keep`.
+        # They fail whatever the other layers' policies.
+        self._always_failing: dict[str, str] = {}
+
+    @property
+    def wide(self) -> set[str]:
+        """All the layers that are float32 with the cure: `keep`, and `convert`'s own choice."""
+        return set(self.plan_with(self.keep).reasons)
+
+    def for_policy(self, policy: str) -> "Float32Search":
+        return Float32Search(self._runner, self._survey, policy, FindingList())
+
+    def plan_with(self, keep: set[str]) -> LayerPlan:
+        """The plan that `convert` would make, as far as that is known yet."""
+        if (key := frozenset(keep)) not in self._plans:
+            self._plans[key] = planner.by_rules(
+                self._layers, self._runner.own, self.policy, self._survey.flow, keep
+            )
+        return self._plans[key].keeping(self._always_failing)
+
+    def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
+        keep = self.keep if keep is None else keep
+        plan = self.plan_with(keep)
+        with catching():  # If it is not the policy's, it is raised again below.
+            run = self._runner.run(case, plan, scale_of)
+            if not run.adds_narrow_loss:
+                return run
+        probe = self._runner.probe(case, scale_of)
+        plan, failures = dtype_mismatches.resolve(self._layers, plan, self._survey.flow, [probe])
+        for failure in failures:
+            self._failures.setdefault(failure.path, (failure, case.seed))
+            if not keep and failure.moved == [failure.path]:
+                self._always_failing |= dict.fromkeys(failure.moved, "needs float32")
+        self._plans[frozenset(keep)] = plan
+        return self._runner.run(case, plan, scale_of)
+
+    def cure(self, pair: PairedRun, run: Run, scale_of: ScaleOf | None) -> None:
+        """Cures a run that is not close: its whole step, or without `scale_of` its forward pass."""
+
+        def distance(run: Run) -> float:
+            return pair.distance(run, whole_step=scale_of is not None)
+
+        before, self._guess_size, faults = set(self.keep), 1, collections.Counter[str]()
+        while distance(run) > 1:
+            fault = pair.fault(run)
+            self._found.add(fault.finding)
+            attempts = map(self._still_narrow, self._attempts(fault, pair.reference))
+            if not (new := next(filter(None, attempts), None)):
+                self.failed = True
+                return
+            # A kind of fault that comes back at the next layer may do so at each: double the pace.
+            ahead = 2 ** faults[fault.finding.kind] // 2
+            faults[fault.finding.kind] += 1
+            self.keep |= set(new)
+            self.keep |= set(
+                self._narrow_near(fault, pair.reference, onward=True)[: ahead * (ahead > 1)]
+            )
+            run = self.run(pair.case, scale_of)
+        allowed = min(1.0, max(0.25, 1.5 * distance(run)))
+        self._prune(
+            self.keep - before,
+            lambda keep: distance(self.run(pair.case, scale_of, keep)) <= allowed,
+        )
+        self._round_up()
+
+    def keep_what_it_takes(self, works: Callable[[set[str]], bool]) -> list[str]:
+        """For a fault whose place no run shows. `works` must hold with all layers kept. It halves
+        the classes of layers, and then the layers of those classes. Returns what it has added."""
+        narrow = self._still_narrow(self._layers)
+        by_class = collections.defaultdict(list)
+        for path in narrow:
+            by_class[type(self._layers[path])].append(path)
+        classes = sorted(by_class.values(), key=self._size)
+        classes = _needed(classes, lambda some: works(self.keep.union(*some)))
+        paths = [path for path in narrow if any(path in group for group in classes)]
+        for half in (paths[: len(paths) // 2], paths[len(paths) // 2 :]) if paths[1:] else ():
+            if works(self.keep | set(half)):
+                paths = _needed(half, lambda some: works(self.keep | set(some)))
+                break
+        self.keep |= set(paths)
+        return paths
+
+    def finish(self, case: Case, scale_of: ScaleOf) -> None:
+        """Adds to `keep` the layers that raise where `convert` would not see it."""
+        if not self._failures:
+            return
+        self.run(case, scale_of)
+        as_converted = planner.runnable(
+            self._layers, self._runner.own, self.policy, self._survey, self.keep
+        )
+        unseen = self.wide - set(as_converted.reasons)
+        self.keep |= unseen
+        format = formats.of_policy(self.policy)
+        for path, (failure, batch) in self._failures.items():
+            blocking = not unseen.isdisjoint(failure.moved)
+            is_penalty = failure.cause == "loss" and self._layers[path].activity_regularizer
+            if blocking or (path in self._always_failing and not is_penalty):
+                finding = findings.fails(failure, format, blocking=blocking)
+                self._found.add(dataclasses.replace(finding, batch=batch))
+
+    def narrow_share(self) -> tuple[int, int]:
+        """How many of the layers with weights compute in 16 bits, and how many there are."""
+        weighted = {p for p, layer in self._layers.items() if own_weights(layer)}
+        return len(weighted - self.wide - self.keep), len(weighted)
+
+    def _prune(self, new: set[str], is_close: Callable[[set[str]], bool]) -> None:
+        """Gives back to 16 bits what the cure does not need: by class, the heaviest first."""
+        by_class = collections.defaultdict(list)
+        for path in self._layers:
+            if path in new - self._certain and len(new) > 1:
+                by_class[type(self._layers[path])].append(path)
+        total = self._size(list(self._layers))
+        queue = collections.deque(sorted(by_class.values(), key=self._size, reverse=True))
+        for _ in range(len(by_class) + 2 * len(new).bit_length()):
+            if not queue:
+                break
+            group = queue.popleft()
+            if is_close(self.keep - set(group)):
+                self.keep -= set(group)
+            # Many runs are not worth spending on many layers that hold next to no weights.
+            elif len(group) > 1 and (len(group) <= 4 or self._size(group) > total / 100):
+                queue.extend([group[len(group) // 2 :], group[: len(group) // 2]])
+
+    def _round_up(self) -> None:
+        """Completes a numbered series that is mostly kept and costs little, such as norms.
+
+        That shortens the list, and spares the rest of them an overflow on other data.
+        """
+        for path in list(self.keep):
+            series = self._series(path)[1]
+            layers = [self._layers[p] for p in series]
+            cheap = all(w.ndim <= 1 for layer in layers for w in layer.weights)
+            if cheap and 4 * len(series & self.keep) >= 3 * len(series):
+                self.keep |= series
+
+    def entries(self) -> list[str]:
+        """`keep` for `convert`, with a pattern in place of three or more numbered layers."""
+        entries, covered = [], set[str]()
+        for path in self._layers:
+            if path in self.keep - covered:
+                pattern, series = self._series(path)
+                if len(series) < 3 or not series <= self.keep:
+                    pattern, series = path, {path}
+                entries.append(pattern)
+                covered |= series
+        return entries
+
+    def _series(self, path: str) -> tuple[str, set[str]]:
+        """The pattern that leaves a path's numbers open, and the layers that it matches."""
+        pattern = re.sub(r"(?<=[_/])\d+(?=[_/]|$)", "*", path)
+        matched = {p for p in self._layers if fnmatch.fnmatchcase(p, pattern)}
+        return (pattern, matched) if path in matched else (path, {path})
+
+    def _attempts(self, fault: Fault, reference: Run) -> Iterable[Iterable[str]]:
+        # Float32 has shown where such values arise and travel: treat all of that kind at once.
+        def kind(event_path: str, op: str) -> tuple[type, str]:
+            return type(self._runner.operations.get(event_path)), op
+
+        events = reference.events if fault.finding.op else []
+        kinds = {kind(e.path, e.op) for e in events if fault.path in e.touched}
+        alike = [e for e in events if kind(e.path, e.op) in kinds]
+        self._certain.update(p for e in alike if e.source != "constant" for p in e.touched)
+        yield {fault.path}.union(*(event.touched for event in alike))
+        yield fault.makers
+        # Nothing points anywhere: take the layers that ran last before it, twice as many each time.
+        self._guess_size *= 2
+        yield self._narrow_near(fault, reference, onward=False)[: self._guess_size]
+
+    def _narrow_near(self, fault: Fault, reference: Run, *, onward: bool) -> list[str]:
+        """The 16-bit layers from the fault on to where its values go, or back to their source."""
+        order = [path for path, _ in reference.calls]
+        place = order.index(fault.path) if fault.path in order else len(order)
+        earlier, later = order[:place][::-1], order[place:]
+        nearest = later + earlier if fault.is_backward != onward else earlier + later
+        return self._still_narrow(nearest)
+
+    def _still_narrow(self, found: Iterable[str]) -> list[str]:
+        """Those of the paths that are layers in 16 bits, and whose policy makes a difference."""
+        wide = self.wide | self.keep
+        layers = {p: self._layers[p] for p in found if p in self._layers and p not in wide}
+        return [
+            path for path, layer in layers.items() if casts_inputs(layer) or not is_graph(layer)
+        ]
+
+    def _size(self, group: list[str]) -> int:
+        weights = [w for path in group for w in own_weights(self._layers[path])]
+        return sum(math.prod(weight.shape) for weight in weights)
+
+
+def _needed(items: list[T], works: Callable[[list[T]], bool]) -> list[T]:
+    """A part of `items` with which it still `works`, the earliest first. Each that is needed is
+    found by halving."""
+    needed: list[T] = []
+    while items and not works(needed):
+        count = bisect.bisect_left(
+            range(1, len(items)), True, key=lambda n: works(needed + items[:n])
+        )
+        needed, items = [*needed, items[count]], items[:count]
+    return needed

@@ -1,0 +1,130 @@
+"""The second and third stages of a diagnosis: a case is run under the policy and held against its
+reference, and where the two differ, the search extends the cure."""
+
+import math
+
+from kerasmp._internal import formats
+from kerasmp._keras.layers import is_graph
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.analysis.diagnosis.existing_policy import ExistingPolicy
+from kerasmp.analysis.diagnosis.findings import FindingList
+from kerasmp.analysis.diagnosis.float32_search import Float32Search
+from kerasmp.analysis.diagnosis.loss_scales import LossScales
+from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, unit_scale
+from kerasmp.analysis.diagnosis.run_differences import PairedRun, first_nonfinite
+from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.plan import model_optimizers
+from kerasmp.sandbox.probes import Survey
+from kerasmp.scalers.base import is_dormant
+
+
+class PolicyRuns:
+    """The cure only grows, so it also holds for the cases that came before.
+
+    Attributes:
+        search: Has the cure so far.
+        scales: Has the loss scale to recommend.
+        existing: The model as it stands.
+        last: The latest case.
+        first_fault: The first case with a fault that a cure helps against.
+        fails_in_step: Whether that fault lies behind the forward pass.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        survey: Survey,
+        existing: ExistingPolicy,
+        policy: str,
+        found: FindingList,
+    ) -> None:
+        self.existing = existing
+        self.scales = LossScales(runner.sandbox.model, runner.format)
+        self.search = Float32Search(runner, survey, formats.mixed_policy(policy), found)
+        self.search.keep = existing.kept_by_hand(survey.flow)
+        self.last: PairedRun | None = None
+        self.first_fault: PairedRun | None = None
+        self.fails_in_step = False
+        self._runner, self._flow, self._found = runner, survey.flow, found
+        self._loss_errors: list[float] = []
+        self._peaks: dict[str, float] = {}  # Of each 16-bit layer.
+
+    def examine(self, pair: PairedRun) -> None:
+        self.last = pair
+        self._note_unscaled_steps(pair.reference)
+        self.scales.update(pair.reference, self.wide())
+        search, faults = self.search, self._found.curable_count
+        if search.failed:
+            return
+        run = search.run(pair.case, self.scales.converted)
+        if self._is_off_by_chance(pair, run):
+            return
+        found, as_it_stands = self.existing.examine(pair, self._flow, self.scales.as_it_is)
+        self._found.extend(found)
+        self._found.note_nonfinite(first_nonfinite(as_it_stands or run))
+        self._note_margins(as_it_stands or run, pair.reference)
+        is_forward_off = pair.distance(as_it_stands or run, whole_step=False) > 1
+        self._cure(pair, run)
+        if self.first_fault is None and self._found.curable_count > faults:
+            self.first_fault, self.fails_in_step = pair, not is_forward_off
+
+    def wide(self) -> set[str]:
+        """The layers whose gradients are float32. A model's output is that of its last layer."""
+        graphs = {path for path, layer in self._runner.layers.items() if is_graph(layer)}
+        return graphs | self.search.wide
+
+    def evidence(self) -> str:
+        """What a safe verdict rests on, in words."""
+        format, notes = self._runner.format, []
+        if self._loss_errors:
+            notes.append(f"The loss is at most {100 * max(self._loss_errors):.2g}% off float32's.")
+        if path := max(self._peaks, key=self._peaks.__getitem__, default=None):
+            room = math.log2(format.largest / self._peaks[path])
+            notes.append(
+                f"The least headroom is in {path}: it reaches {self._peaks[path]:,.4g}, and "
+                f"{format.name} holds 2**{room:.1f} times that."
+            )
+        return " ".join(notes)
+
+    def _cure(self, pair: PairedRun, run: Run) -> None:
+        """First the forward pass, then the loss scale, then the rest of the step."""
+        search, scales = self.search, self.scales
+        if pair.distance(run, whole_step=False) > 1:
+            search.cure(pair, run, None)
+            scales.update(pair.reference, self.wide())
+            run = search.run(pair.case, scales.converted)
+        for _ in scales.lowering() if run.first_bad_gradient and run.finite else ():
+            if not (lower := search.run(pair.case, scales.converted)).first_bad_gradient:
+                run = lower
+                break
+        if pair.distance(run) > 1:
+            search.cure(pair, run, scales.converted)
+
+    def _note_margins(self, run: Run, reference: Run) -> None:
+        for name in run.losses.keys() & reference.losses.keys():
+            exact = reference.losses[name]
+            self._loss_errors.append(abs(run.losses[name] - exact) / (abs(exact) or 1))
+        narrow = self._runner.layers.keys() - self.wide()
+        for path in filter(narrow.__contains__, run.fullness):  # In order, so the first wins a tie.
+            self._peaks[path] = max(run.fullness[path], self._peaks.get(path, 0.0))
+
+    def _is_off_by_chance(self, pair: PairedRun, run: Run) -> bool:
+        """A rounded draw can fall on the other side of a threshold, and drop another sample."""
+        has_cause = any(event.source != "constant" for event in run.events)
+        if has_cause or not 1 < pair.distance(run) < math.inf or not pair.depends_on_draws():
+            return False
+        others = (
+            PairedRun.with_reference(case, self._runner, unit_scale)
+            for case in pair.with_other_draws()
+        )
+        return any(o.distance(self.search.run(o.case, self.scales.converted)) <= 1 for o in others)
+
+    def _note_unscaled_steps(self, reference: Run) -> None:
+        unaware = reference.stand_ins.unaware if reference.stand_ins else ()
+        for optimizer in self._runner.sandbox.optimizers:
+            if id(optimizer) in unaware:
+                is_harmful = model_optimizers.fixed_scale(optimizer) != 1
+                is_harmful &= not is_dormant(getattr(optimizer, "scaler", None))
+                if is_harmful or self._runner.format is formats.FLOAT16:
+                    finding = findings.loss_not_scaled(blocking=is_harmful)
+                    self._found.add(finding, curable=not isinstance(optimizer, WrappedOptimizer))

@@ -1,0 +1,311 @@
+"""Watches one run op by op, and traces each value that is out of range to where it began.
+
+Layer outputs alone miss an overflow inside a layer, and blame the first layer that a NaN reaches.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, validation
+from kerasmp._keras import layer_tree
+from kerasmp.analysis.diagnosis.recording import statistics
+from kerasmp.backend import Tensor, inspector, structures
+from kerasmp.sandbox import calls
+
+LOSS = "(loss)"
+SAMPLE = 512
+_MASK = 1e4  # Masks add -1e4, -3e4 or less to what they hide.
+_NO_ARITHMETIC = {
+    *("Cast", "Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Pack"),
+    *("Transpose", "BroadcastTo", "StridedSlice"),
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Event:
+    """An op that made a value beyond the limit out of values within it."""
+
+    path: str
+    op: str
+    source: str  # What did not fit: "activation", "constant", "weight" or "input".
+    peak: float
+    makers: frozenset[str]  # The layers whose results the op read.
+    rows: tuple[int, ...]  # Of the batch, where the value's first axis is the batch's.
+    touched: set[str]  # The layers that its value reached.
+
+
+@dataclasses.dataclass
+class Call:
+    """One finished call of a layer or a `keras.ops` node."""
+
+    path: str
+    samples: list[np.ndarray]
+    inside: list[Event]
+    escaped: list[Event]  # Those that reach its outputs.
+    harmful: bool  # Its outputs hold values beyond the limit, other than a mask's.
+    makers: frozenset[str]
+
+
+class _Mark(NamedTuple):
+    """What is known of a tensor."""
+
+    source: str = "constant"
+    events: tuple[Event, ...] = ()
+    makers: frozenset[str] = frozenset()
+    computed_by: tuple[str, str] = ("", "")  # The layer and the last op that did arithmetic.
+    size: float = 0.0  # Its peak, if it is an activation; without the values of a mask.
+    is_masked: bool = False
+    missing: frozenset[str] = frozenset()  # The data's own "nan", "inf" or "-inf" that it holds.
+
+
+class _Operands(NamedTuple):
+    """What an op read."""
+
+    mark: _Mark  # What its results inherit.
+    constants: list[float]
+
+
+class Taps(Protocol):
+    """What a run adds to the watching."""
+
+    def on_arguments(self, path: str, args: Any, kwargs: Any) -> tuple[Any, Any]: ...
+
+    def on_output(self, path: str, tensor: Tensor) -> Tensor: ...
+
+    def owner_outside_layers(self) -> str | None:
+        """To whom an op belongs that runs in no layer's call. None leaves it unwatched."""
+
+
+class RangeWatcher(calls.Watcher):
+    """Collects the events and the calls of one run on a batch of `rows` samples.
+
+    `limit` is the largest magnitude that is in range. Inf and NaN are beyond any.
+    """
+
+    def __init__(self, operations: calls.Operations, limit: float, rows: int, taps: Taps) -> None:
+        super().__init__(operations)
+        self.calls: dict[tuple[str, int], Call] = {}
+        self.events: list[Event] = []
+        self.outputs: list[np.ndarray] = []  # Samples of the outermost calls' results, by row.
+        self.reaching_outputs: list[Event] = []
+        self.tiny_constants: dict[str, float] = {}  # By layer: one that float16 rounds to zero.
+        self.narrow_loss_op: str | None = None
+        self.adds_narrow_loss = False
+        self.fullness: dict[str, float] = {}  # By layer: its largest finite 16-bit activation.
+        self._limit = limit
+        self._rows = rows
+        self._taps = taps
+        self._marks: dict[int, _Mark] = defaultdict(_Mark)
+        self._marks.update(dict.fromkeys(self.weight_ids(), _Mark("weight")))
+        self._casts: dict[int, Event] = {}
+        self._counts: Counter[str] = Counter()
+        self._paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was_paused
+
+    def mark_inputs(self, x: Any) -> None:
+        for tensor in structures.tensors_in(x):
+            size, missing = 0.0, frozenset[str]()
+            if structures.is_float(tensor):
+                size, missing = statistics.peak_without(tensor, statistics.NOT_FINITE)
+            events = []
+            if not self._within(size):
+                events = [
+                    self._event(layer_tree.ROOT, "Input", "input", tensor, frozenset(), missing)
+                ]
+            self._marks[inspector.tensor_id(tensor)] = _Mark(
+                "input", tuple(events), missing=missing
+            )
+
+    def events_of(self, structure: Any) -> list[Event]:
+        return _events(map(self._mark, structures.floats_in(structure)))
+
+    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        path = self.stack[-1] if self.stack else self._taps.owner_outside_layers()
+        outputs = [o for o in outputs if inspector.is_dense(o) and inspector.has_values(o)]
+        if self._paused or path is None or not outputs:
+            return
+        read = self._read_by(path, op, inputs)
+        for output in outputs:
+            mark = self._marks[inspector.tensor_id(output)] = self._judge(path, op, read, output)
+            self._fill(path, output, mark.size)
+            if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
+                self.narrow_loss_op = self.narrow_loss_op or op
+        for event in read.mark.events:
+            event.touched.add(path)
+        for constant in read.constants:
+            if 0 < constant <= formats.FLOAT16.smallest / 2:
+                self.tiny_constants.setdefault(path, constant)
+
+    def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given, first = structures.floats_in((args, kwargs)), len(self.events)
+        dtype = getattr(self._operations[path], "compute_dtype", None)
+        for tensor in given:
+            self._fill(path, tensor, self._mark(tensor).size)
+            # Keras casts a layer's inputs just before its `call`.
+            cast = self._casts.pop(inspector.tensor_id(tensor), None)
+            if cast and formats.dtype_name(tensor.dtype) == dtype:
+                cast.path, cast.op, first = path, "Cast", min(first, self.events.index(cast))
+        for event in self.events_of(given):
+            event.touched.add(path)
+        makers = frozenset().union(*(self._mark(tensor).makers for tensor in given))
+        with self.paused():
+            args, kwargs = self._taps.on_arguments(path, args, kwargs)
+        outputs = call(*args, **kwargs)
+        if not all(map(inspector.has_values, structures.floats_in(outputs))):
+            return outputs
+        self._note_call(path, outputs, self.events[first:], makers)
+        return structures.map_floats(lambda tensor: self._pass_on(path, tensor), outputs)
+
+    def on_loss(self, path: str, loss: Tensor) -> None:
+        self.adds_narrow_loss |= formats.is_16_bit(loss.dtype)
+
+    def _read_by(self, path: str, op: str, inputs: Sequence[Any]) -> _Operands:
+        marks = [self._mark(value) for value in inputs if inspector.is_dense(value)]
+        constants = self._constants(inputs)
+        mark = _Mark(
+            source=_source(op, marks),
+            events=tuple(_events(marks)),
+            makers=frozenset().union(*(mark.makers for mark in marks)),
+            computed_by=marks[0].computed_by if op in _NO_ARITHMETIC and marks else (path, op),
+            size=marks[0].size if marks else 0.0,
+            is_masked=any(mark.is_masked for mark in marks) or max([0.0, *constants]) >= _MASK,
+            missing=frozenset().union(*(mark.missing for mark in marks)),
+        )
+        return _Operands(mark, constants)
+
+    def _judge(self, path: str, op: str, read: _Operands, output: Tensor) -> _Mark:
+        """The mark of one of an op's results."""
+        source, inherited, makers, computed_by, size, is_masked, missing = read.mark
+        events = inherited if formats.dtype_name(output.dtype) == "variant" else ()
+        only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
+        is_float = structures.is_float(output)
+        if is_float and not only_moves:
+            # Arithmetic makes NaN of Inf, and Inf of either sign.
+            excused = statistics.NOT_FINITE if missing - {"nan"} else missing
+            size, missing = statistics.peak_without(output, excused)
+            if not self._within(size):
+                events = inherited or (self._blame(path, op, read, output),)
+            if is_masked := is_masked and not size < _MASK / 2:
+                size = float(inspector.as_numpy(output).astype(np.float32).max())
+        size = size if is_float and source in ("activation", "input") else 0.0
+        return _Mark(
+            source,
+            events,
+            makers,
+            computed_by,
+            size,
+            is_masked,
+            missing if is_float else frozenset(),
+        )
+
+    def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> Event:
+        """The event of a result that is out of range, where the operands were not."""
+        mark, limit = read.mark, min(self._limit, _largest(output))
+        is_activation = mark.source == "activation"
+        if op == "Cast":
+            is_constant = is_activation and mark.is_masked and _is_mask(output, limit)
+        else:
+            is_constant = any(not constant <= limit for constant in read.constants)
+        # Keras may run an op in float32 and cast its result, as on PyTorch's CPU.
+        blamed_op = mark.computed_by[1] if mark.computed_by[0] == path and is_activation else op
+        source = "constant" if is_constant else mark.source
+        event = self._event(path, blamed_op, source, output, mark.makers, mark.missing)
+        if op == "Cast":
+            self._casts[inspector.tensor_id(output)] = event
+        return event
+
+    def _note_call(
+        self, path: str, outputs: Any, inside: list[Event], makers: frozenset[str]
+    ) -> None:
+        tensors, escaped = structures.floats_in(outputs), self.events_of(outputs)
+        harmful = any(
+            event.source != "constant" or not _is_mask(tensor, _largest(tensor))
+            for tensor in tensors
+            for event in self._mark(tensor).events
+        )
+        samples = [statistics.sample(tensor, SAMPLE) for tensor in tensors]
+        self.calls[path, self._counts[path]] = Call(path, samples, inside, escaped, harmful, makers)
+        self._counts[path] += 1
+        if len(self.stack) == 1:
+            self.outputs += [statistics.sample_of_rows(tensor, self._rows) for tensor in tensors]
+            self.reaching_outputs += escaped
+
+    def _pass_on(self, path: str, tensor: Tensor) -> Tensor:
+        mark, operation = self._mark(tensor), self._operations[path]
+        self._casts.pop(inspector.tensor_id(tensor), None)  # That one was the layer's own.
+        if isinstance(operation, keras.Layer) and not layer_tree.children(operation):
+            mark = mark._replace(makers=frozenset([path]))
+        with self.paused():
+            tensor = self._taps.on_output(path, tensor)
+        self._marks[inspector.tensor_id(tensor)] = mark
+        return tensor
+
+    def _fill(self, path: str, tensor: Tensor, size: float) -> None:
+        if self.fullness.get(path, 0.0) < size < math.inf and formats.is_16_bit(tensor.dtype):
+            self.fullness[path] = size
+
+    def _constants(self, inputs: Iterable[Any]) -> list[float]:
+        """The magnitudes of an op's inputs that come from neither the data nor the weights."""
+        sizes = [abs(float(value)) for value in inputs if validation.is_number(value)]
+        floats = filter(structures.is_float, inputs)
+        return sizes + [statistics.peak(t) for t in floats if self._mark(t).source == "constant"]
+
+    def _event(
+        self,
+        path: str,
+        op: str,
+        source: str,
+        tensor: Tensor,
+        makers: frozenset[str],
+        missing: frozenset[str],
+    ) -> Event:
+        values = statistics.without(inspector.as_numpy(tensor), missing)[0]
+        rows = () if source == "weight" else statistics.rows_beyond(values, self._limit, self._rows)
+        self.events.append(
+            Event(
+                path, op, source, statistics.peak_without(tensor, missing)[0], makers, rows, {path}
+            )
+        )
+        return self.events[-1]
+
+    def _mark(self, tensor: Tensor) -> _Mark:
+        return self._marks[inspector.tensor_id(tensor)]
+
+    def _within(self, size: float) -> bool:
+        return size <= self._limit and math.isfinite(size)
+
+
+def _source(op: str, marks: list[_Mark]) -> str:
+    sources = {mark.source for mark in marks}
+    if op in calls.READS_A_WEIGHT:
+        return "weight"
+    if op in _NO_ARITHMETIC and marks:
+        return marks[0].source
+    return "activation" if sources & {"input", "activation", "weight"} else "constant"
+
+
+def _events(marks: Iterable[_Mark]) -> list[Event]:
+    return list(dict.fromkeys(event for mark in marks for event in mark.events))
+
+
+def _is_mask(tensor: Tensor, limit: float) -> bool:
+    """Whether it is out of range on the negative side only, as an attention mask's -1e9 is."""
+    return bool(inspector.as_numpy(tensor).astype(np.float32).max() <= limit)
+
+
+def _largest(tensor: Tensor) -> float:
+    return formats.FORMATS.get(formats.dtype_name(tensor.dtype), formats.FLOAT32).largest

@@ -1,0 +1,344 @@
+"""One run of a model on a batch, forward or a whole training step, and what is kept of it."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import keras
+import numpy as np
+from keras.optimizers import Optimizer
+
+from kerasmp._internal import formats
+from kerasmp._keras import layer_tree
+from kerasmp._keras.layers import is_autocast, operation_nodes, own_attributes, own_weights
+from kerasmp._keras.variables import storage_of
+from kerasmp.analysis.diagnosis.recording import statistics
+from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event, RangeWatcher
+from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
+from kerasmp.analysis.diagnosis.recording.taps import LayerGradient, LayerTaps
+from kerasmp.backend import Gradient, Tensor, Variable, backend, inspector, structures
+from kerasmp.plan import layer_plan
+from kerasmp.plan.layer_plan import LayerPlan
+from kerasmp.sandbox import calls, probes
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.dataflow import Probe
+from kerasmp.sandbox.sandbox import Sandbox
+from kerasmp.sandbox.stand_ins import StandIns
+
+ScaleOf = Callable[[Optimizer], float]
+
+
+class Case(NamedTuple):
+    """A batch, and how the model is run on it."""
+
+    batch: Batch
+    training: bool
+    seed: int
+    with_loss: bool  # In a forward pass.
+    has_step: bool  # Whether `train_step` can be run on it,
+    needs_step: bool  # and whether a forward pass cannot stand in for that.
+
+
+class Watched(NamedTuple):
+    """A run in which each op is watched, for values beyond `limit`.
+
+    Attributes:
+        tally: Gets each layer's statistics.
+        nudge: The relative noise on each layer's inputs.
+    """
+
+    limit: float = math.inf
+    tally: dict[str, LayerStatistics] | None = None
+    nudge: float = 0.0
+
+
+# Or op by op with only the results kept, in a fraction of the time; or as one program.
+How = Watched | Literal["unwatched", "compiled"]
+WATCHED = Watched()
+
+
+class WeightGradient(NamedTuple):
+    """One weight's unscaled gradient, as an optimizer got it."""
+
+    path: str
+    update: int  # The number of that `apply` call in the step.
+    sketch: np.ndarray
+    peak: float
+    size: int
+
+
+class StateChange(NamedTuple):
+    """What a run wrote into one variable."""
+
+    path: str
+    sketch: np.ndarray  # Of the change.
+    size: float  # The norm of the value.
+    is_autocast: bool
+
+
+@dataclasses.dataclass
+class Run:
+    """What is kept of one run. A compiled one has only the first five."""
+
+    outputs: list[np.ndarray]
+    losses: dict[str, float]
+    metrics: dict[str, float]
+    state: dict[int, StateChange]
+    gradients: list[WeightGradient]
+    stand_ins: StandIns | None = None
+    scale: float = 1.0
+    calls: dict[tuple[str, int], Call] = dataclasses.field(default_factory=dict)
+    events: list[Event] = dataclasses.field(default_factory=list)
+    at_the_end: list[Event] = dataclasses.field(default_factory=list)  # Of the outputs and losses.
+    layer_gradients: dict[tuple[str, int], LayerGradient] = dataclasses.field(default_factory=dict)
+    tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
+    narrow_loss_op: str | None = None
+    adds_narrow_loss: bool = False
+    has_infinite_output: bool = False
+    fullness: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def finite(self) -> bool:
+        """Of the outputs and the losses. A mask's -Inf may be an output of a sub-model."""
+        is_sound = all((output < math.inf).all() for output in self.outputs)
+        is_sound &= not self.has_infinite_output
+        return is_sound and all(map(math.isfinite, self.losses.values()))
+
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether it has Inf or NaN anywhere: in an output, a loss, a gradient or any state."""
+        spoils_state = any(np.isnan(change.sketch).any() for change in self.state.values())
+        return spoils_state or not self.finite or self.first_bad_gradient is not None
+
+    @property
+    def first_bad_gradient(self) -> str | None:
+        """The layer that spoils a weight's gradient, if one is not finite."""
+        bad = [grad.path for grad in self.gradients if not math.isfinite(grad.peak)]
+        before = LOSS
+        for gradient in self.layer_gradients.values() if bad else ():
+            # A bad gradient at a layer's output was made by the layer that it left just before.
+            if not math.isfinite(gradient.peak):
+                return before
+            if gradient.path in bad:
+                return gradient.path
+            before = gradient.path
+        return bad[0] if bad else None
+
+
+class Runner:
+    """Runs a model under any plan, inside `layer_plan.experimenting`.
+
+    Attributes:
+        layers: The model's.
+        own: The plan that the model came with.
+        float32: The plan of the reference.
+        format: The one that the policy under examination computes in.
+    """
+
+    def __init__(
+        self, sandbox: Sandbox, layers: layer_tree.Layers, own: LayerPlan, format: formats.Format
+    ) -> None:
+        self.sandbox, self.layers, self.format = sandbox, layers, format
+        self.own, self.float32 = own, own.float32()
+        self.operations: dict[str, keras.Operation] = dict(layers)
+        for path, layer in layers.items():
+            prefix = "" if path == layer_tree.ROOT else f"{path}/"
+            for node in operation_nodes(layer):
+                self.operations[layer_tree.unique(prefix + node.name, self.operations)] = node
+        self._owned = {path: _variables_of(layer) for path, layer in layers.items()}
+        self._before: dict[int, np.ndarray] = {}
+        self._written: dict[int, Variable] = {}
+
+    def run(
+        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None = None, how: How = WATCHED
+    ) -> Run:
+        """The training step, if the case has one and there is a `scale_of`; else the forward pass.
+
+        Only a watched run under `float32`, which must come first, is searched for all the variables
+        that it writes.
+        """
+        layer_plan.apply(self.layers, plan)
+        if how == "compiled":
+            return self._compiled(case, scale_of)
+        is_reference, watcher = plan is self.float32, None
+        gradients, scales, outputs = list[WeightGradient](), list[float](), list[np.ndarray]()
+
+        def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
+            scales.append(scale)
+            with watcher.paused() if watcher else contextlib.nullcontext():
+                for path, grad in self._unscaled(pairs, scale):
+                    gradients.append(_weight_gradient(path, len(scales), grad))
+
+        def on_call(_path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            outputs.extend(_samples(result := call(*args, **kwargs), case))
+            return result
+
+        stand_ins = (
+            StandIns(scale_of or unit_scale, on_gradients) if _steps(case, scale_of) else None
+        )
+        if isinstance(how, Watched):
+            taps = LayerTaps(
+                self.layers, self.format, stand_ins, how.tally, how.nudge, not case.training
+            )
+            state = self.sandbox.state if is_reference else list(self._written.values())
+        else:
+            state = [v for x in self.layers.values() for v in layer_tree.statistics_of(x)]
+            state = [variable for variable in state if formats.is_float(variable.dtype)]
+        self._note_values(state)
+        with (
+            self.sandbox.entered(case.seed, stand_ins),
+            inspector.op_by_op(),
+            inspector.exact_float32() if is_reference else contextlib.nullcontext(),
+        ):
+            if isinstance(how, Watched):
+                watcher = RangeWatcher(self.operations, how.limit, case.batch.size, taps)
+                watcher.mark_inputs(case.batch.data)
+            root = {layer_tree.ROOT: self.sandbox.model}
+            with watcher.watching() if watcher else calls.hooked(root, on_call, lambda *_: None):
+                _, losses, logs = self._execute(case, stand_ins)
+            changes = self._changes(state, map(backend.read, state))
+            run = Run(
+                outputs,
+                *_numbers(losses, logs),
+                changes,
+                gradients,
+                stand_ins,
+                max(scales, default=1.0),
+            )
+        if watcher is None:
+            return run
+        return dataclasses.replace(
+            run,
+            outputs=watcher.outputs,
+            calls=watcher.calls,
+            events=watcher.events,
+            at_the_end=watcher.reaching_outputs + watcher.events_of([losses, logs]),
+            layer_gradients=taps.layer_gradients,
+            tiny_constants=watcher.tiny_constants,
+            narrow_loss_op=None if case.needs_step else watcher.narrow_loss_op,
+            adds_narrow_loss=watcher.adds_narrow_loss,
+            has_infinite_output=any(
+                e.source != "constant" and not e.peak < math.inf for e in watcher.reaching_outputs
+            ),
+            fullness=watcher.fullness,
+        )
+
+    def probe(self, case: Case, scale_of: ScaleOf | None) -> Probe:
+        """The same run for `dtype_mismatches`, which watches it in its own way."""
+        stand_ins = StandIns() if _steps(case, scale_of) else None
+        return probes.in_sandbox(self.sandbox, lambda: self._execute(case, stand_ins), stand_ins)
+
+    def try_out(self, case: Case) -> None:
+        """Raises what a run in float32 would, with nothing watched."""
+        layer_plan.apply(self.layers, self.float32)
+        self.probe(case, unit_scale)(contextlib.nullcontext)
+
+    def _compiled(self, case: Case, scale_of: ScaleOf | None) -> Run:
+        state, places = list(self._written.values()), list[tuple[str, int]]()
+
+        def program(data: Any) -> Any:
+            grads = list[Tensor]()
+            places.clear()
+
+            def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
+                update = len(places)
+                for path, grad in self._unscaled(pairs, scale):
+                    places.append((path, update))
+                    grads.append(grad)
+
+            stand_ins = StandIns(scale_of or unit_scale, on_gradients)
+            with stand_ins.replacing(self.sandbox.optimizers):
+                steps = _steps(case, scale_of)
+                given = case._replace(batch=Batch(data))
+                outputs, losses, logs = self._execute(given, stand_ins if steps else None)
+            # What `scale_loss` was given may belong to an inner trace. The logs have the loss too.
+            return outputs, [] if steps else losses, logs, grads, [backend.read(v) for v in state]
+
+        with self.sandbox.entered(case.seed):
+            variables = self.sandbox.variables
+            results = inspector.run_compiled(program, case.batch.data, variables)
+            outputs, losses, logs, grads, values = results
+            return Run(
+                _samples(outputs, case),
+                *_numbers(losses, logs),
+                self._changes(state, values),
+                [_weight_gradient(*place, grad) for place, grad in zip(places, grads, strict=True)],
+            )
+
+    def _note_values(self, state: list[Variable]) -> None:
+        for variable in state:
+            if id(variable) not in self._before:
+                self._before[id(variable)] = statistics.sketch(backend.read(variable))
+
+    def _execute(self, case: Case, stand_ins: StandIns | None) -> tuple[Any, list[Tensor], Any]:
+        """The outputs, the losses and the logs."""
+        if stand_ins:
+            return [], stand_ins.losses, self.sandbox.train(case.batch) or {}
+        outputs, loss = self.sandbox.forward(case.batch, case.training, case.with_loss)
+        return outputs, [] if loss is None else [loss], {}
+
+    def _unscaled(self, pairs: list[tuple[Gradient, Any]], scale: float) -> Any:
+        owners = {
+            id(storage_of(variable)): path
+            for path, variables in self._owned.items()
+            for variable in variables
+        }
+        for grad, variable in pairs:
+            if grad is not None:
+                path = owners.get(id(storage_of(variable)), layer_tree.ROOT)
+                yield path, formats.to_float32(backend.dense(grad)) / scale
+
+    def _changes(self, variables: list[Variable], values: Any) -> dict[int, StateChange]:
+        owners = {id(v): path for path, variables in self._owned.items() for v in variables}
+        changes = {}
+        for variable, value in zip(variables, values, strict=True):
+            key, after = id(variable), statistics.sketch(value)
+            if key in self._written or not np.array_equal(after, self._before[key], True):
+                self._written[key] = variable
+                changes[key] = StateChange(
+                    owners.get(key, layer_tree.ROOT),
+                    after - np.nan_to_num(self._before[key], posinf=0, neginf=0),
+                    float(np.linalg.norm(after)),
+                    is_autocast(variable),
+                )
+        return changes
+
+
+def _steps(case: Case, scale_of: ScaleOf | None) -> bool:
+    return case.needs_step or (case.has_step and scale_of is not None)
+
+
+def _samples(outputs: Any, case: Case) -> list[np.ndarray]:
+    return [statistics.sample_of_rows(t, case.batch.size) for t in structures.floats_in(outputs)]
+
+
+def unit_scale(_: Optimizer) -> float:
+    return 1.0
+
+
+def _variables_of(layer: keras.Layer) -> list[Variable]:
+    attributes = own_attributes(layer).values()
+    held = [v for a in attributes for v in (a if isinstance(a, list) else [a])]
+    return [*filter(backend.is_variable, held), *own_weights(layer)]
+
+
+def _weight_gradient(path: str, update: int, grad: Tensor) -> WeightGradient:
+    size = math.prod(grad.shape)
+    return WeightGradient(path, update, statistics.sketch(grad), statistics.peak(grad), size)
+
+
+def _numbers(losses: list[Tensor], logs: Any) -> tuple[dict[str, float], dict[str, float]]:
+    """The losses and the metrics. A logged value counts as a loss if its name says so."""
+
+    def total(value: Any) -> float:
+        return float(np.sum(inspector.as_numpy(value) if inspector.is_dense(value) else value))
+
+    logged = logs.items() if isinstance(logs, dict) else ()
+    numbers = {
+        str(name): total(v) for name, v in logged if structures.is_float(v) or type(v) is float
+    }
+    found = {f"#{number}": total(loss) for number, loss in enumerate(losses)}
+    found |= {name: value for name, value in numbers.items() if "loss" in name}
+    return found, {name: value for name, value in numbers.items() if name not in found}

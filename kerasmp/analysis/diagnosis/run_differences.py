@@ -1,0 +1,244 @@
+"""Holds a run under the policy against the float32 run, and finds the first fault."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kerasmp._internal import formats
+from kerasmp.analysis.diagnosis import findings, tolerances
+from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event
+from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, ScaleOf, Watched
+from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics, relative_error
+from kerasmp.analysis.diagnosis.tolerances import Gap, Gaps
+
+# A 16-bit run rounds at every layer, and the nudge is given once.
+_NUDGE_IN_EPSILONS = 2
+_MOVEMENTS_ALLOWED = 3
+_JUMP = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """A finding, with the layer that the search for a cure should start from."""
+
+    finding: Finding
+    path: str
+    makers: frozenset[str] = frozenset()  # The layers that feed the faulty op.
+    is_backward: bool = False
+
+
+class PairedRun:
+    """Compares the runs of one case with its `reference`: the same case in float32.
+
+    `rerun(case, nudge)` makes another such run, with its input off by so much.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        reference: Run,
+        format: formats.Format,
+        rerun: Callable[[Case, float], Run],
+    ) -> None:
+        self.case = case
+        self.reference = reference
+        self.is_repeatable = True  # False once it has shown draws that no seed here reaches.
+        self.is_sensitive = False  # True once the outputs were let off for float32's own movement.
+        self._format = format
+        self._allowed = tolerances.TOLERANCES[format.name]
+        self._rerun = rerun
+
+    @classmethod
+    def with_reference(
+        cls,
+        case: Case,
+        runner: Runner,
+        scale_of: ScaleOf | None,
+        tally: dict[str, LayerStatistics] | None = None,
+    ) -> "PairedRun":
+        """Makes the reference: of the whole step, or without `scale_of` of the forward pass."""
+
+        def run(case: Case, nudge: float, tally: Any = None) -> Run:
+            limit = runner.format.largest
+            return runner.run(case, runner.float32, scale_of, Watched(limit, tally, nudge))
+
+        return cls(case, run(case, 0.0, tally), runner.format, functools.cache(run))
+
+    def for_format(self, format: formats.Format) -> "PairedRun":
+        return PairedRun(self.case, self.reference, format, self._rerun)
+
+    def distance(self, run: Run, *, whole_step: bool = True) -> float:
+        """How far a run is from its reference, in tolerances: at most 1 if it is close."""
+        if not run.finite or first_nonfinite(run):
+            return math.inf
+        distance = max(gap.ratio for gap in self._gaps(run, self._forward_gaps).values())
+        if distance > 1 or not whole_step:
+            return distance
+        return max([distance, *(gap.ratio for gap in self._gaps(run, self._step_gaps).values())])
+
+    def depends_on_draws(self) -> bool:
+        return _differs(self._forward_gaps(self._rerun(self.with_other_draws()[0], 0.0)))
+
+    def with_other_draws(self) -> list[Case]:
+        return [self.case._replace(seed=self.case.seed + offset) for offset in (10_007, 10_009)]
+
+    def fault(self, run: Run) -> Fault:
+        """The first cause in a run that is not close."""
+        if self.distance(run, whole_step=False) > 1:
+            return self._forward_fault(run)
+        if path := run.first_bad_gradient:
+            return Fault(findings.gradient_overflows(path, run.scale), path, is_backward=True)
+        off = [key for key, gap in self._gaps(run, self._step_gaps).items() if gap.ratio > 1]
+        if numbers := [int(str(name)) for kind, name in off if kind == "gradient"]:
+            return self._gradient_fault(run, numbers)
+        name = str(off[0][1])
+        finding = findings.metric_error(name, run.metrics[name], self.reference.metrics[name])
+        return Fault(finding, LOSS)
+
+    def _forward_gaps(self, run: Run) -> Gaps:
+        return tolerances.of_forward_pass(run, self.reference, self._format)
+
+    def _step_gaps(self, run: Run) -> Gaps:
+        return tolerances.of_rest_of_step(run, self.reference, self._format, self.case.batch.size)
+
+    def _gaps(self, run: Run, measure: Callable[[Run], Gaps]) -> Gaps:
+        """With room for how far float32 itself moves. That takes runs, so only where it matters."""
+        found = measure(run)
+        if not any(1 < gap.ratio < math.inf for gap in found.values()):
+            return found
+        noise = measure(self._rerun(self.case, 0.0))
+        self.is_repeatable &= not _differs(noise)
+        # A small batch's statistics can amplify any rounding, a little at each layer. No cure
+        # helps there; but one does where a single layer loses the digits.
+        is_forward = tolerances.OUTPUTS in found
+        is_excusable = not is_forward or not self._has_jump(run)
+        nudge = _NUDGE_IN_EPSILONS * self._format.epsilon
+        nudged = [measure(self._rerun(self.case, sign * nudge)) for sign in (1, -1) if is_excusable]
+
+        def widened(key: tuple[str, object], gap: Gap) -> Gap:
+            is_strict = key == tolerances.OUTPUTS and not self.case.training
+            others = [noise] if is_strict else [noise, *nudged]
+            moved = max([0.0, *(other[key].error for other in others if key in other)])
+            return gap._replace(allowed=gap.allowed + _MOVEMENTS_ALLOWED * moved)
+
+        widest = {key: widened(key, gap) for key, gap in found.items()}
+        if is_forward and found[tolerances.OUTPUTS].ratio > 1 >= widest[tolerances.OUTPUTS].ratio:
+            self.is_sensitive |= self.is_repeatable
+        return widest
+
+    def _layer_errors(self, run: Run) -> dict[tuple[str, int], float]:
+        expected, limit = self.reference.calls, self._format.largest
+        return {
+            key: relative_error(call.samples, expected[key].samples, limit)
+            for key, call in run.calls.items()
+            if key in expected
+        }
+
+    def _has_jump(self, run: Run) -> bool:
+        """Whether one layer makes a small error a large one. A compiled run cannot tell."""
+        before = self._format.epsilon / 4
+        for error in self._layer_errors(run).values():
+            if error > max(self._allowed.outputs, _JUMP * before):
+                return True
+            before = max(before, error)
+        return False
+
+    def _forward_fault(self, run: Run) -> Fault:
+        errors = self._layer_errors(run)
+        for key, call in run.calls.items():
+            if call.harmful:
+                return self._at(_origin(call), hidden=False)
+            # A mask's -Inf is in many a healthy layer, so a constant is not blamed for an error.
+            suspects = [event for event in call.inside if event.source != "constant"]
+            if suspects and errors.get(key, 0) > self._allowed.outputs:
+                return self._at(suspects[0], hidden=True)
+        if event := findings.origin_of_nonfinite(run):
+            return self._at(event, hidden=False)
+        suspects = [event for event in run.events if event.source != "constant"]
+        off = [key for key, gap in self._gaps(run, self._forward_gaps).items() if gap.ratio > 1]
+        if off and all(kind == "state" for kind, _ in off):
+            path = str(off[0][1])
+            event = next((event for event in suspects if path in event.touched), None)
+            return Fault(findings.state_error(path, event, self._format), path)
+        if suspects:  # The samples can miss a few wrong values.
+            return self._at(suspects[0], hidden=True)
+        if max(errors.values(), default=0) < self._allowed.outputs and (
+            jump := self._jump_in_backward_pass(run, inner=True)
+        ):
+            return Fault(findings.inner_gradient_error(jump[0]), jump[0], frozenset(jump), True)
+        return self._precision_fault(run, errors)
+
+    def _precision_fault(self, run: Run, errors: dict[tuple[str, int], float]) -> Fault:
+        jumps, before = {}, 0.0
+        for key, error in errors.items():
+            jumps[key], before = min(error, 1.0) - before, min(error, 1.0)
+        if not jumps:
+            return Fault(findings.precision_loss(LOSS, math.inf, self._format, ()), LOSS)
+        # The first large jump, since a later one may only amplify it.
+        least = min(self._allowed.outputs, max(jumps.values()))
+        key = next(key for key, jump in jumps.items() if jump >= least)
+        call = run.calls[key]
+        # Such as the NaN with which JAX fills the branch of a `where` that is not taken.
+        usual = {(e.path, e.op) for e in self.reference.events if not math.isfinite(e.peak)}
+        if unusual := [event for event in call.inside if (event.path, event.op) not in usual]:
+            return self._at(unusual[0], hidden=True)
+        finding = findings.precision_loss(call.path, errors[key], self._format, self._rows(run))
+        return Fault(finding, call.path, call.makers)
+
+    def _gradient_fault(self, run: Run, numbers: list[int]) -> Fault:
+        places = {
+            gradient.path: place for place, gradient in enumerate(run.layer_gradients.values())
+        }
+        number = min(numbers, key=lambda n: places.get(run.gradients[n].path, len(places)))
+        found, expected = run.gradients[number], self.reference.gradients[number]
+        norm = float(np.linalg.norm(expected.sketch)) or 1e-30
+        error = float(np.linalg.norm(found.sketch - expected.sketch)) / norm
+        left = float(np.linalg.norm(found.sketch)) / norm
+        jump = self._jump_in_backward_pass(run, inner=False)
+        if not jump or places[jump[1]] > places.get(found.path, len(places)):
+            jump = found.path, found.path
+        finding = findings.gradient_error(found.path, error, left, run.scale)
+        return Fault(finding, jump[0], frozenset([jump[1], found.path]), is_backward=True)
+
+    def _jump_in_backward_pass(self, run: Run, *, inner: bool) -> tuple[str, str] | None:
+        """The layer that first hands on a wrong gradient, and the layer that it hands it to."""
+        before = None
+        for key, gradient in run.layer_gradients.items():
+            if key in self.reference.layer_gradients and not (inner and gradient.is_scaled):
+                expected = self.reference.layer_gradients[key].sample
+                if relative_error([gradient.sample], [expected], math.inf) > self._allowed.change:
+                    return before or gradient.path, gradient.path
+                before = gradient.path
+        return None
+
+    def _rows(self, run: Run) -> tuple[int, ...]:
+        """Those whose outputs are off, against the outputs' usual size."""
+        rows: set[int] = set()
+        for found, expected in zip(run.outputs, self.reference.outputs, strict=False):
+            if found.shape == expected.shape and len(found) == self.case.batch.size:
+                usual = np.linalg.norm(expected) / math.sqrt(len(expected))
+                errors = np.linalg.norm(found - expected, axis=1)
+                rows.update(np.flatnonzero(errors > self._allowed.outputs * usual).tolist())
+        return tuple(sorted(rows))
+
+    def _at(self, event: Event, *, hidden: bool) -> Fault:
+        finding = findings.out_of_range(event, self.reference, self._format, hidden=hidden)
+        return Fault(finding, event.path, event.makers)
+
+
+def first_nonfinite(run: Run) -> str | None:
+    """The layer in which the first Inf or NaN that left a layer was made."""
+    return next((_origin(call).path for call in run.calls.values() if call.harmful), None)
+
+
+def _differs(of_float32: Gaps) -> bool:
+    return any(gap.ratio > 0.1 for gap in of_float32.values())
+
+
+def _origin(call: Call) -> Event:
+    return min(call.escaped, key=lambda event: event.source == "constant")

@@ -1,0 +1,136 @@
+"""The course of a diagnosis, for `diagnose`, `compare` and the guard.
+
+Run it in float32 (`float32_runs`), run it under the policy and find the differences (`policy_runs`,
+`run_differences`), search for a plan without them (`float32_search`), and report.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.trainer import would_compile
+from kerasmp.analysis.diagnosis import compiled_run, recommendation
+from kerasmp.analysis.diagnosis.existing_policy import ExistingPolicy
+from kerasmp.analysis.diagnosis.findings import FindingList
+from kerasmp.analysis.diagnosis.float32_runs import Float32Runs
+from kerasmp.analysis.diagnosis.lost_updates import LostUpdates
+from kerasmp.analysis.diagnosis.policy_runs import PolicyRuns
+from kerasmp.analysis.diagnosis.recommendation import Cure
+from kerasmp.analysis.diagnosis.recording.runs import Runner
+from kerasmp.analysis.diagnosis.report import Report
+from kerasmp.analysis.diagnosis.run_differences import PairedRun
+from kerasmp.plan import layer_plan, narrowing, weight_storage
+from kerasmp.sandbox import probes
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.sandbox import Sandbox
+
+
+class Diagnosis(NamedTuple):
+    """The report; and for a program that will apply it, its cure and whether that needs a batch."""
+
+    report: Report
+    cure: Cure | None
+    needs_x: bool
+
+
+def examine(
+    sandbox: Sandbox,
+    policy: str,
+    first: Batch,
+    batches: Iterable[Batch],
+    *,
+    compiles: bool,
+    forward_only: bool = False,
+    show: Callable[[str], None] = lambda _: None,
+) -> Diagnosis:
+    """Leaves the model as it was.
+
+    Args:
+        sandbox: That of the built model.
+        policy: The name of the policy to examine.
+        first: The first of the batches.
+        batches: All of them. They are read once.
+        compiles: Whether a compiled run confirms the verdict, where `fit` would compile.
+        forward_only: Leaves the gradients out. 16-bit weights are then widened one at a time.
+        show: Is told each stage.
+    """
+    model, layers, found = sandbox.model, layer_paths(sandbox.model), FindingList()
+    layer_plan.require_convertible(layers)
+    lost, casts_frozen = LostUpdates(model, layers), weight_storage.has_narrow_frozen(layers)
+    is_pure, without_copies = formats.is_16_bit(policy), forward_only and not sandbox.has_own_step
+    with (
+        layer_plan.experimenting(
+            layers, copied=not without_copies, without_gradients=without_copies
+        ) as own,
+        np.errstate(all="ignore"),
+    ):
+        runner = Runner(sandbox, layers, own, formats.of_policy(policy))
+        existing = ExistingPolicy(runner)
+        layer_plan.apply(layers, runner.float32)
+        # As `convert` will, so that the layers are planned as it will plan them.
+        survey, needs_x = probes.survey_as_without_x(sandbox, layers, first)
+        references = Float32Runs(runner, survey.flow, first, found, forward_only=forward_only)
+        runs = PolicyRuns(runner, survey, existing, policy, found)
+
+        count = 0
+        for count, batch in enumerate(batches, 1):
+            show(f"batch {count}")
+            for pair in references.of_batch(batch, count - 1):
+                if policy != "float32":
+                    runs.examine(pair)
+
+        show("confirming")
+        cure, notes = None, list[str]()
+        if last := runs.last:
+            found.move_to(None)
+            found.extend(runs.scales.findings(references.tally, runs.wide()), curable=False)
+            _find_lost_updates(lost, runner, last, found)
+            cure, notes = _conclude(runner, runs, last, found, compiles=compiles)
+            # `convert` makes such a model's weights 16-bit only if it can run the step.
+            needs_x |= last.case.needs_step and (casts_frozen or is_pure)
+
+    call = cure and recommendation.as_call(
+        cure, needs_x=needs_x, is_pure=is_pure, casts_frozen=casts_frozen
+    )
+    report = Report(
+        model=model.name,
+        policy=policy,
+        findings=found.blocking_first(),
+        first_nonfinite=found.first_nonfinite,
+        keep_float32=[] if runs.search.failed else runs.search.entries(),
+        loss_scale=runs.scales.recommended,
+        layers=references.tally,
+        notes=notes + references.notes,
+        batches=count,
+        cure=call or "",
+        evidence="" if found.has_blocking else runs.evidence(),
+        needs_convert=not existing.has_policy and policy != "float32",
+    )
+    return Diagnosis(report, cure, needs_x)
+
+
+def _find_lost_updates(
+    lost: LostUpdates, runner: Runner, last: PairedRun, found: FindingList
+) -> None:
+    found.extend(lost.of_weights(last.reference.gradients) + lost.of_statistics())
+    if last.case.needs_step:
+        layer_plan.apply(runner.layers, runner.float32)
+        written = functools.partial(narrowing.written_by_step, runner.sandbox, last.case.batch)
+        found.extend(lost.of_written(written))
+
+
+def _conclude(
+    runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingList, *, compiles: bool
+) -> tuple[Cure | None, list[str]]:
+    model, confirmation = runner.sandbox.model, []
+    if not runs.search.failed:
+        runs.search.finish(last.case, runs.scales.converted)
+    if compiles and not found.has_error and isinstance(model, keras.Model) and would_compile(model):
+        confirmation = compiled_run.confirm(runner, runs, last, found)
+    cure, notes = recommendation.recommend(runs.search, runs.first_fault or last, last, found)
+    return cure, notes + confirmation

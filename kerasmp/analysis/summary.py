@@ -1,0 +1,195 @@
+"""A table of each layer's dtypes and bytes, and what a training step will need."""
+
+import dataclasses
+import html
+import math
+import warnings
+from collections import Counter
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasmp._internal import formats, tables, validation
+from kerasmp._keras import layer_tree
+from kerasmp._keras.interception import has_own
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import is_graph, own_weights
+from kerasmp._keras.records import record_of
+from kerasmp.analysis import footprint
+from kerasmp.analysis.forecast import Forecast, in_words
+from kerasmp.backend.memory import total_bytes
+from kerasmp.plan import float32_rules, lint
+from kerasmp.plan.layer_plan import policy_of
+from kerasmp.sandbox.batches import Batches
+
+_HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
+
+
+class Line(NamedTuple):
+    """One layer's row of the table."""
+
+    path: str
+    kind: str
+    compute_dtype: str
+    variable_dtype: str
+    bytes: int
+    note: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What `summary` returns. Print it in a terminal, or end a notebook cell with it.
+
+    Args:
+        policy: The name of the policy that the layers are held against.
+        lines: For each layer, its `path`, `kind`, `compute_dtype`, `variable_dtype`, `bytes` and
+            `note`.
+        advice: In words: the mistakes that show without data, and what would make a step fit.
+        training: For a compiled model, the bytes that training will hold: of `weights`,
+            `gradients`, `masters`, `slots`, `ema`, `accumulation`, and `lora` for the sums of
+            kernels and LoRA's products. With data also `activations`, which then include those.
+        peak_bytes: With data, the forecast for a step, which is the sum of `training`.
+        memory: With data, the bytes that the step must fit into.
+
+    >>> summary(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])).lines[1].bytes
+    40
+    """
+
+    policy: str
+    lines: list[Line]
+    advice: list[str]
+    training: dict[str, int] = dataclasses.field(default_factory=dict)
+    peak_bytes: int | None = None
+    memory: int | None = None
+
+    def __repr__(self) -> str:
+        footer = map(tables.printable, self._footer())
+        return "\n".join([tables.as_text(_HEADER, self._rows(), right=[4]), "", *footer])
+
+    def _repr_html_(self) -> str:
+        marked = [line.note == _MISSED for line in self.lines]
+        footer = "".join(f"<p>{html.escape(text)}</p>" for text in self._footer())
+        return tables.as_html(_HEADER, self._rows(), [4], marked) + footer
+
+    def _rows(self) -> list[list[str]]:
+        return [[*line[:4], f"{line.bytes:,}", line.note] for line in self.lines]
+
+    def _footer(self) -> list[str]:
+        dtypes = Counter(line.compute_dtype for line in self.lines)
+        counts = ", ".join(f"{count} in {dtype}" for dtype, count in sorted(dtypes.items()))
+        total = sum(line.bytes for line in self.lines)
+        footer = [f"Policy: {self.policy}. Layers: {counts}. Weights: {total:,} bytes."]
+        if self.training:
+            parts = (f"{_PARTS.get(k, k)} {size:,}" for k, size in self.training.items() if size)
+            total = sum(self.training.values())
+            rest = " and the activations" * (self.peak_bytes is None)
+            footer += [f"Training holds {total:,} bytes{rest}: {', '.join(parts)}."]
+        if self.peak_bytes is not None and self.memory is not None:
+            verdict = "" if self.peak_bytes <= self.memory else " It does not fit."
+            footer += [f"Peak: {in_words(self.peak_bytes)} of {in_words(self.memory)}.{verdict}"]
+        return footer + self.advice
+
+
+_PARTS = {"ema": "EMA", "lora": "kernels with LoRA added"}
+_MISSED = "MISSED THE POLICY"
+
+
+def summary(
+    model: keras.Layer,
+    x: Any = None,
+    y: Any = None,
+    *,
+    batch_size: int = 32,
+    memory: float | None = None,
+) -> Summary:
+    """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
+
+    The policy is the 16-bit one that most layers have, or else the global one; or float32 for a
+    model that was converted to it. For a compiled model it adds the memory that training will
+    hold, without taking it. With data it forecasts the peak of a step, without taking one, and
+    if that does not fit, it names the calls that would make it fit and the largest batch.
+
+    TensorFlow's sparse gradients are counted as dense, since a copy of the table often takes their
+    place. Under `jit_compile=True`, the real peak on TensorFlow and PyTorch is often lower.
+
+    Args:
+        model: Any Keras model. For a forecast, a compiled one.
+        x: Inputs, as `fit` takes them. Only their shapes count, so one sample is enough.
+        y: Targets, if `x` does not have them.
+        batch_size: The batch to forecast. A dataset has its own.
+        memory: The bytes that the step must fit into. By default, the device's.
+
+    Returns:
+        A `Summary`.
+
+    Raises:
+        ValueError: If `model` is no Keras model, or cannot be trained on this data.
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, dtype="mixed_float16")])
+    >>> summary(model).policy
+    'mixed_float16'
+    """
+    layer_tree.require_model(model)
+    batch_size = validation.count("batch_size", batch_size)
+    memory = None if memory is None else int(validation.between("memory", memory, 0))
+    if x is None and (y is not None or memory is not None):
+        raise validation.invalid("x", x, "a sample of inputs, for a forecast")
+    step = {} if x is None else _forecast(model, x, y, batch_size, memory or total_bytes())
+    layers = layer_paths(model)
+    policy = keras.DTypePolicy(policy_of(model))
+    if policy.name == "float32" and record_of(model).reason is None:
+        policy = keras.config.dtype_policy()
+    if message := lint.policy_set_too_late(model):
+        warnings.warn(message, stacklevel=2)
+
+    # After a reload, the usual reasons can still be seen in the model.
+    flow = lint.flow_if_mixed(model)
+    reasons = dict.fromkeys(float32_rules.output_layers(layers, flow), "output")
+    reasons |= dict.fromkeys(float32_rules.preprocessing(layers), "preprocessing")
+    lines, counted = [], set[int]()
+    for path, layer in layers.items():
+        weights = [w for w in own_weights(layer) if id(w) not in counted]
+        counted.update(map(id, weights))
+        note = ""
+        if formats.is_float(layer.compute_dtype) and layer.compute_dtype != policy.compute_dtype:
+            note = record_of(layer).reason or (
+                "" if is_graph(layer) else reasons.get(path, _MISSED)
+            )
+        note = note if note == _MISSED else ", ".join(filter(None, [note, *_savings(layer)]))
+        stored = max(weights, key=lambda w: math.prod(w.shape)).dtype if weights else ""
+        dtypes = layer.compute_dtype, stored if formats.is_16_bit(stored) else layer.variable_dtype
+        size = footprint.bytes_of(weights)
+        lines.append(Line(path, type(layer).__name__, *dtypes, size, note))
+    advice = lint.before_training(model, flow) + step.pop("advice", [])
+    return Summary(policy.name, lines, advice, **step or {"training": footprint.of_training(model)})
+
+
+def _savings(layer: keras.Layer) -> list[str]:
+    ways = {"whole": "recomputed", "segments": "recomputed in segments", "": ""}
+    return [
+        ways[record_of(layer).recomputed],
+        "in chunks" * record_of(layer).is_chunked_head,
+    ]
+
+
+def _forecast(model: keras.Layer, x: Any, y: Any, size: int, memory: int) -> dict[str, Any]:
+    if not getattr(model, "compiled", False):
+        raise ValueError(
+            f"A forecast needs the optimizer and the loss. Received {model.name!r}, which is not "
+            "compiled. Call `model.compile(...)` first."
+        )
+    data = Batches(model, x, y, batch_size=1, most=1)
+    if not data.first.has_rows:
+        raise validation.invalid("x", x, "dense tensors with a row for each sample, for a forecast")
+    if data.first.y is None and model.loss is not None and not has_own(model, "train_step"):
+        raise validation.invalid("y", y, "the targets that the loss needs")
+    size = data.first.size if data.is_batched else size
+    forecast = Forecast(model, data.first)
+    peak = forecast.peak(size)
+    advice = forecast.advice(size, memory) if peak > memory else []
+    return {
+        "training": forecast.parts(size),
+        "peak_bytes": peak,
+        "memory": memory,
+        "advice": advice,
+    }

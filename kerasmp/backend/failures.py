@@ -1,0 +1,58 @@
+"""The one place that catches whatever a user's code may raise."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from kerasmp._keras.contract import ContractError
+from kerasmp.backend import devices
+
+
+@dataclasses.dataclass
+class Outcome:
+    """`error` is None unless the block has raised."""
+
+    error: Exception | None = None
+
+
+@contextlib.contextmanager
+def catching(*, even_memory: bool = False) -> Iterator[Outcome]:
+    """Around a run of the user's code, whose error says something about the model or its policy.
+
+    Two kinds say nothing of those, and pass: a name that Keras lacks, and unless `even_memory`,
+    running out of memory.
+
+    >>> with catching() as outcome:
+    ...     1 / 0
+    >>> outcome.error
+    ZeroDivisionError('division by zero')
+    """
+    try:
+        yield (outcome := Outcome())
+    except Exception as error:
+        is_broken = any(isinstance(cause, ContractError) for cause in _causes(error))
+        if is_broken or (is_out_of_memory(error) and not even_memory):
+            raise
+        outcome.error = error
+
+
+@contextlib.contextmanager
+def advising_on_memory(advice: str) -> Iterator[None]:
+    """An error for want of memory gets this after its message."""
+    try:
+        yield
+    except Exception as error:
+        if devices.is_out_of_memory(error):
+            devices.add_to_message(error, advice)
+        raise
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return any(map(devices.is_out_of_memory, _causes(error)))
+
+
+def _causes(error: BaseException | None) -> Iterator[Exception]:
+    """Around an error in a layer's call, Keras raises one of its own."""
+    while isinstance(error, Exception):
+        yield error
+        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)

@@ -1,0 +1,194 @@
+"""`chunk_loss`: finds a model's output layer, and checks that all after it works row by row.
+
+`transforms/chunks.py` has the step that the model then takes.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, validation
+from kerasmp._keras import layer_tree
+from kerasmp._keras.calls import with_descendants
+from kerasmp._keras.interception import has_own
+from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
+from kerasmp._keras.layers import own_statistics
+from kerasmp._keras.trainer import compiled_afresh, compiled_as
+from kerasmp.backend.failures import catching
+from kerasmp.plan import layer_plan
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
+from kerasmp.sandbox import calls, probes, sandbox
+from kerasmp.sandbox.dataflow import Probe
+from kerasmp.transforms import chunks, output_tail, row_scores
+from kerasmp.transforms.output_tail import HeadCall, Tail
+from kerasmp.transforms.row_scores import NotRowByRowError
+
+M = TypeVar("M", bound=keras.Layer)
+
+_STEP_METHODS = "train_step", "test_step", "compute_loss", "compute_metrics"
+
+
+def chunk_loss(model: M, rows: int | str | None = "auto") -> M:
+    """Has training and evaluation compute the output layer, the loss and the metrics a few rows at
+    a time, so that the logits never exist whole.
+
+    It is for a model that ends in a wide `Dense`, `EinsumDense` or tied embedding, such as a
+    language model, where a row is one token. The results stay the same, and so does `predict`.
+
+    Args:
+        model: A built model with one output, compiled or not. It is changed in place.
+        rows: The most rows in a chunk. "auto" is 256, or more below 32,768 classes. None undoes it.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: If the model does not end like that, has a step of its own, or has a loss or a
+            metric that needs several rows at once. It says which, and the model is as it was.
+
+    >>> model = chunk_loss(keras.Sequential([keras.Input((5, 4)), keras.layers.Dense(1000)]), 4)
+    >>> model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    >>> round(model.evaluate(np.zeros((2, 5, 4)), np.zeros((2, 5)), verbose=0), 2)  # log(1000)
+    6.91
+    """
+    if isinstance(rows, str) and rows != "auto":
+        raise validation.invalid("rows", rows, '"auto", a number of rows, or None', ["auto"])
+    rows = rows if rows is None or isinstance(rows, str) else validation.count("rows", rows)
+    layers = layer_paths(layer_tree.require_model(model))
+    layer_plan.apply(layers, plan_for(layers, rows), lasting=True)
+    return model
+
+
+def plan_for(layers: Layers, rows: int | str | None = "auto") -> LayerPlan:
+    try:
+        head = None if rows is None else _checked_head(layers)
+    except NotRowByRowError as error:
+        raise ValueError(
+            f"`chunk_loss` cannot serve {layers[ROOT].name!r}: {error}."
+        ) from error.__cause__
+    return plan_of(layers).changing(
+        lambda path, own: own._replace(
+            chunk_rows=rows if path == ROOT else None, is_chunked_head=path == head
+        )
+    )
+
+
+def _checked_head(layers: Layers) -> str:
+    model = layers[ROOT]
+    if not isinstance(model, keras.Model):
+        raise NotRowByRowError("it is a layer, and only a model has a loss")
+    if own := [name for name in _STEP_METHODS if has_own(model, name)]:
+        raise NotRowByRowError(f"it has its own `{own[0]}`, which would need the whole output")
+    try:
+        probe = probes.survey(sandbox.Sandbox(model), layers).probes[-1]
+    except probes.NeedsBatchError:
+        raise NotRowByRowError("it is not built. Call it on a batch first") from None
+    path = _last_product(layers, probe)
+    tail = _tail(layers, path, probe)
+    _require_row_by_row(tail, layers, path)
+    if getattr(model, "loss", None) is not None:
+        _require_split_scores(model, tail)
+    return path
+
+
+def _last_product(layers: Layers, probe: Probe) -> str:
+    products: list[str] = []
+    counts: list[int] = []
+
+    def note(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if output_tail.head_width(layers[path], args, kwargs) > 1:
+            products.append(path)
+        result = call(*args, **kwargs)
+        counts[:] = [len(keras.tree.flatten(result))]
+        return result
+
+    probe(lambda: calls.hooked(layers, note, lambda *_: None))
+    if counts != [1]:
+        raise NotRowByRowError(f"it has {counts[0]} outputs, and not one")
+    if not products:
+        raise NotRowByRowError("it does not end in a wide `Dense`, `EinsumDense` or tied embedding")
+    if products.count(products[-1]) > 1:
+        raise NotRowByRowError(f"its output layer {products[-1]} is called more than once")
+    return products[-1]
+
+
+def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
+    held: list[HeadCall] = []
+    found: list[Tail] = []
+
+    def hold(path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if path == head and output_tail.head_width(layers[path], args, kwargs):
+            held.append(output_tail.hold_back(layers[path], args, kwargs))
+            return held[0].result
+        outputs = call(*args, **kwargs)
+        if path == ROOT:
+            found.append(Tail(held[0], outputs))
+            return held[0].hidden
+        return outputs
+
+    with catching() as outcome:
+        probe(
+            lambda: calls.hooked(
+                {path: layers[path] for path in (ROOT, head)}, hold, lambda *_: None
+            )
+        )
+    if outcome.error:
+        raise NotRowByRowError(
+            f"after its output layer {head}, it does more than call Keras's layers and `keras.ops` "
+            "on the result"
+        ) from outcome.error
+    return found[0]
+
+
+def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
+    around = [x for x in layers.values() if tail.head.layer in with_descendants([x])]
+    if any(layer.activity_regularizer for layer in (*around, *tail.layers)):
+        raise NotRowByRowError("its output has an activity regularizer, which needs all of it")
+    mixing = NotRowByRowError(
+        f"it does not end in a wide `Dense`, `EinsumDense` or tied embedding. What follows {head} "
+        "mixes rows, is random, keeps a state, or takes in other tensors"
+    )
+    if tail.output is tail.head.result:
+        return
+    others = [layer for layer in tail.layers if layer is not tail.head.layer]
+    shape = tail.head.result.shape
+    if (
+        tuple(tail.output.shape[:-1]) != tuple(shape[:-1])
+        or any(set(tuple(tensor.shape)[:-1]) - {1} for tensor in tail.tensors)
+        or any(
+            sandbox.seeds_of(x) or (own_statistics(x) and not x.quantization_mode) for x in others
+        )
+    ):
+        raise mixing
+    rank = len(shape) - 1
+    leading = row_scores.sample_shape(rank)
+    rows = np.random.default_rng(0).normal(size=(np.prod(leading), shape[-1])).astype("float32")
+    tensors = [keras.ops.ones(tuple(t.shape), formats.dtype_name(t.dtype)) for t in tail.tensors]
+
+    def result(given: np.ndarray, leading: tuple[int, ...]) -> Any:
+        given = keras.ops.cast(given.reshape(*leading, shape[-1]), tail.head.result.dtype)
+        return keras.ops.ravel(tail.after_head(given, tensors))
+
+    with catching() as outcome:
+        parts = row_scores.in_parts(lambda some: result(rows[some], (*(1,) * (rank - 1), -1)))
+        whole = result(rows, leading)
+    if outcome.error:
+        raise mixing from outcome.error
+    if not row_scores.agree(keras.ops.concatenate(parts), whole, 0.01) or any(
+        x.losses for x in others
+    ):
+        raise mixing
+
+
+def _require_split_scores(model: keras.Model, tail: Tail) -> None:
+    """The labels are not known yet, so it tries class numbers and then one-hot rows. If neither
+    suits the loss, the first step will tell."""
+    shape = tuple(tail.output.shape)
+    for labels in keras.KerasTensor(shape[:-1], "int32"), keras.KerasTensor(shape, "float32"):
+        with catching() as outcome, compiled_as(model, compiled_afresh(model, None)):
+            chunks.scores_of(model, tail.outputs, labels)
+            return
+        if isinstance(outcome.error, NotRowByRowError):
+            raise outcome.error

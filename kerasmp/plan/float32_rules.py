@@ -1,0 +1,152 @@
+"""Decides which layers stay in float32, and why."""
+
+from collections.abc import Callable, Container, Iterable
+
+import keras
+
+from kerasmp._keras import layer_tree
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import casts_inputs, is_graph
+from kerasmp.sandbox.dataflow import Flow, Node, upstream
+
+Reasons = dict[str, str]  # Why each layer is float32, by path.
+
+_PROBABILITY_OPS = {"Softmax", "LogSoftmax", "Sigmoid"}
+_ARRANGING_OPS = {
+    *("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose", "ConcatV2", "Pack"),
+    *("StridedSlice", "Unpack", "Split", "Mean", "Sum", "Max", "AddV2", "AddN", "BroadcastTo"),
+    *("ResizeBilinear", "ResizeNearestNeighbor"),
+}
+_TO_INTEGER_OPS = {"Cast", "Bucketize"}
+# These call the layers inside them directly, under their own dtype.
+_ONE_PIECE = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper)
+
+
+def float32_layers(
+    layers: layer_tree.Layers, flow: Flow, kept: Iterable[str], tied: Container[str]
+) -> Reasons:
+    """`tied` are layers whose outputs are float32 under any policy."""
+    reasons: Reasons = {}
+    for reason, found in [
+        ("kept", sorted(kept)),
+        ("preprocessing", preprocessing(layers)),
+        ("ids", id_carriers(layers, flow)),
+        ("output", [path for path in output_layers(layers, flow) if path not in tied]),
+    ]:
+        for path in found:
+            reasons.setdefault(path, reason)
+    while more := _companions(layers, flow, reasons):
+        reasons |= more
+    return reasons
+
+
+def output_reasons(layers: layer_tree.Layers, flow: Flow, tied: Container[str]) -> Reasons:
+    """Of `float32_layers`, only what float32 outputs take."""
+    reasons = {path: "output" for path in output_layers(layers, flow) if path not in tied}
+    return reasons | _companions(layers, flow, reasons)
+
+
+def preprocessing(layers: layer_tree.Layers) -> list[str]:
+    inside: set[int] = set()
+    for layer in layers.values():
+        if any(
+            "preprocess" in c.__module__ and c.__module__.startswith("keras")
+            for c in type(layer).__mro__
+        ):
+            inside.update(map(id, layer_paths(layer).values()))
+    return [path for path, layer in layers.items() if id(layer) in inside]
+
+
+def id_carriers(layers: layer_tree.Layers, flow: Flow) -> list[str]:
+    """The layers through which a float input travels before it is read as an integer."""
+    found: set[str] = set()
+    for cast in flow.nodes:
+        if cast.op in _TO_INTEGER_OPS and not cast.is_float:
+            way = list(upstream(cast.inputs, lambda node: not node.uses_weights))
+            if any(node.op == "Input" for node in way):
+                found.update(
+                    p for node in [cast, *way] if not node.uses_weights for p in node.stack
+                )
+    return [path for path, layer in layers.items() if path in found and casts_inputs(layer)]
+
+
+def first_clash(flow: Flow, path: str, is_narrow: Callable[[str], bool]) -> set[str]:
+    """In a float32 layer: the children whose 16-bit results its own ops first mix with float32."""
+    # For each value of the layer's own, the children that make it 16-bit; none if it is float32.
+    causes: dict[Node, set[str]] = {}
+
+    def cause(node: Node) -> set[str]:
+        if path not in node.stack[:-1]:
+            return causes.get(node, set())
+        inside = node.stack[node.stack.index(path) + 1 :]
+        return set(filter(is_narrow, inside)) if is_narrow(node.owner) else set()
+
+    for node in flow.nodes:
+        if node.stack and node.owner == path:
+            operands = [cause(source) for source in node.inputs]
+            causes[node] = set().union(*operands)
+            if causes[node] and (node.uses_weights or not all(operands)):
+                return causes[node]
+    return set()
+
+
+def final_probabilities(flow: Flow) -> list[Node]:
+    """Each softmax or sigmoid whose result is only arranged into an output, and that arranging."""
+    found = []
+    for output in flow.outputs:
+        if any(map(_gives_probabilities, way := list(upstream([output], _only_arranges)))):
+            found += [node for node in way if _only_arranges(node) or _gives_probabilities(node)]
+    return found
+
+
+def output_layers(layers: layer_tree.Layers, flow: Flow) -> list[str]:
+    """The layers that make the outputs, and all from a final softmax or sigmoid on."""
+    return makers(layers, [*flow.outputs, *final_probabilities(flow)])
+
+
+def makers(layers: layer_tree.Layers, values: Iterable[Node]) -> list[str]:
+    """The layers that must be float32 for these values to be."""
+    last = list(values)
+    found: set[str] = set()
+    while last:
+        end = last.pop()
+        if end.stack:
+            found.add(end.owner)
+            # A parent's own op has the dtype of the children's results that it reads.
+            way = list(upstream([end], lambda node: node.stack == end.stack))  # noqa: B023
+            last += [n for n in way if end.owner in n.stack[:-1] and n.owner not in found]
+    # A graph's own ops follow their inputs, whatever its policy.
+    return [path for path in found if not is_graph(layers[path])]
+
+
+def _gives_probabilities(node: Node) -> bool:
+    # JAX has no op for a softmax or its logarithm: they end in `exp(x) / sum` and `x - log(sum)`.
+    operands = [source.op for source in node.inputs]
+    is_quotient = node.op == "RealDiv" and operands[:1] == ["Exp"] and len(operands) == 2
+    is_difference = node.op == "Sub" and operands == ["Sub", "Log"]
+    return node.op in _PROBABILITY_OPS or is_quotient or is_difference
+
+
+def _only_arranges(node: Node) -> bool:
+    scales = node.op in ("Mul", "RealDiv") and len(node.inputs) == 1
+    return not node.uses_weights and (node.op in _ARRANGING_OPS or scales)
+
+
+def _companions(layers: layer_tree.Layers, flow: Flow, reasons: Reasons) -> Reasons:
+    """The layers without which those in `reasons` would not really compute in float32."""
+    more: Reasons = {}
+    path_of = {id(layer): path for path, layer in layers.items()}
+    for layer in layers.values():
+        if isinstance(layer, _ONE_PIECE):
+            piece = [path_of[id(part)] for part in layer_paths(layer).values()]
+            for reason in [reasons[path] for path in piece if path in reasons][:1]:
+                more |= dict.fromkeys(piece, reason)
+
+    # A parent casts its input to its own dtype before a float32 child sees it.
+    for path, reason in reasons.items():
+        for stack, given in flow.entries.get(path, ()) if reason != "output" else ():
+            for node in upstream(given, lambda node: bool(node.stack) and node.owner in stack):  # noqa: B023
+                if not node.stack or (node.owner in reasons and node.owner not in stack):
+                    crossed = [p for p in stack if p not in node.stack]
+                    more |= {p: "passes float32 on" for p in crossed if casts_inputs(layers[p])}
+    return {path: reason for path, reason in more.items() if path not in reasons}

@@ -1,0 +1,105 @@
+"""Common mistakes that show without data."""
+
+import contextlib
+from collections.abc import Iterable
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, validation
+from kerasmp._keras import layer_tree
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import is_graph, own_weights
+from kerasmp._keras.records import record_of
+from kerasmp._keras.stock_layers import is_keras_class
+from kerasmp.backend import backend
+from kerasmp.plan import float32_rules
+from kerasmp.sandbox import probes
+from kerasmp.sandbox.dataflow import Flow
+from kerasmp.sandbox.sandbox import Sandbox
+
+
+def flow_if_mixed(model: keras.Layer) -> Flow:
+    """The model's flow in inference. It is empty if no layer is 16-bit, or if data is needed."""
+    layers = layer_paths(model)
+    if any(formats.is_16_bit(layer.compute_dtype) for layer in layers.values()):
+        with contextlib.suppress(probes.NeedsBatchError):
+            return probes.survey(Sandbox(model), layers, modes=(False,)).flow
+    return Flow()
+
+
+def before_training(model: keras.Model, flow: Flow) -> list[str]:
+    """What `summary` advises. Compiling with a wrapped optimizer leaves only the first."""
+    softmaxes = narrow_probabilities(layer_paths(model), flow)
+    penalised = [path for path, layer in layer_paths(model).items() if _has_16_bit_penalty(layer)]
+    messages = [
+        policy_set_too_late(model),
+        probability_advice(softmaxes) if softmaxes else "",
+        penalty_advice(penalised) if penalised else "",
+    ]
+    return [message for message in messages if message]
+
+
+def computes_in(model: keras.Layer, dtype: str) -> bool:
+    return any(layer.compute_dtype == dtype for layer in layer_paths(model).values())
+
+
+def policy_set_too_late(model: keras.Layer) -> str:
+    policy = keras.config.dtype_policy()
+    if any(
+        record_of(layer).reason is not None for layer in layer_paths(model).values()
+    ):  # On purpose.
+        return ""
+    if not formats.is_16_bit(policy.compute_dtype) or computes_in(model, policy.compute_dtype):
+        return ""
+    return (
+        f"The global policy is {policy.name}, but no layer of this model has it: a layer keeps the "
+        f"policy that it was made under. Set the policy before you build the model, or call "
+        f'`kerasmp.convert(model, "{policy.name}")`.'
+    )
+
+
+def narrow_probabilities(layers: layer_tree.Layers, flow: Flow) -> list[str]:
+    """The layers that compute a final softmax or sigmoid in 16 bits."""
+    found = {
+        node.owner
+        for node in float32_rules.final_probabilities(flow)
+        if formats.is_16_bit(node.dtype)
+    }
+    # A graph's own ops are mostly the casts for its layers.
+    inner = [path for path in layers if path in found and not is_graph(layers[path])]
+    return inner or sorted(found)
+
+
+def probability_advice(found: list[str]) -> str:
+    return (
+        f"The final softmax or sigmoid is computed in 16 bits, by {validation.listed(found)}. "
+        "Small probabilities become 0, so a confident mistake can get a wrong loss and no "
+        "gradient. Compile with `kerasmp.wrap(optimizer)`, or call `kerasmp.convert`."
+    )
+
+
+def penalty_advice(found: list[str]) -> str:
+    return (
+        f"The regularizer of {validation.listed(found)} gives a 16-bit penalty, which Keras "
+        "cannot add to the loss. Compile with `kerasmp.wrap(...)`, or use `Float32Regularizer`."
+    )
+
+
+def is_plain_regularizer(regularizer: object) -> bool:
+    """Whether it is one of Keras's own, which compute in the dtype that they are given."""
+    return is_keras_class(regularizer)
+
+
+def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[keras.Variable]:
+    # On JAX, a second optimizer's variables are among the model's, and its log may hold a NaN.
+    optimizers = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
+    others = {id(variable) for optimizer in optimizers for variable in optimizer.variables}
+    floats = [v for v in variables if formats.is_float(v.dtype) and id(v) not in others]
+    return [v for v in floats if not np.isfinite(backend.to_numpy(v)).all()]
+
+
+def _has_16_bit_penalty(layer: keras.Layer) -> bool:
+    penalties = [(layer.activity_regularizer, layer.compute_dtype)]
+    penalties += [(w.regularizer, w.dtype) for w in own_weights(layer) if w.trainable]
+    return any(is_plain_regularizer(r) and formats.is_16_bit(dtype) for r, dtype in penalties)

@@ -1,0 +1,120 @@
+"""Gives a converted model's optimizers the loss scale that its policy and its step call for."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.optimizers import Optimizer
+
+from kerasmp._keras import layer_tree, reachable
+from kerasmp._keras.interception import has_own
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.optimizers import micro_batches
+from kerasmp._keras.trainer import replace_optimizer
+from kerasmp.backend import backend, trainer
+from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
+from kerasmp.optimizers.unwrapping import inner_of
+from kerasmp.policy import Policy
+from kerasmp.sandbox.stand_ins import StandIns
+from kerasmp.scalers.base import variables_of
+from kerasmp.scalers.rules import StaticScaler, is_unscaled
+
+
+def wrap_optimizers(
+    model: keras.Layer, wrapper: type, policy: Policy, step: StandIns | None
+) -> None:
+    """`step` is what a run of the model's own `train_step` showed, if there was one."""
+    wrapped: dict[int, Optimizer] = {}
+    found = list(places(model))
+    for _, _, optimizer in found:
+        if id(optimizer) not in wrapped:
+            scales = not step or id(optimizer) not in step.unaware
+            wrapped[id(optimizer)] = new = _wrapped(optimizer, wrapper, policy, scales)
+            # Only its first run will show whether this step calls `scale_loss`.
+            if (
+                new is not optimizer
+                and not step
+                and has_own(model, "train_step")
+                and (state := variables_of(new.scaler))
+            ):
+                state.is_dormant = not is_unscaled(new.scaler)
+    for holder, name, optimizer in found:
+        replace_optimizer(holder, name, wrapped[id(optimizer)])
+
+
+def optimizers_of(model: keras.Layer) -> list[Optimizer]:
+    return list({id(optimizer): optimizer for _, _, optimizer in places(model)}.values())
+
+
+def wrapped_optimizers(model: keras.Layer) -> list[WrappedOptimizer]:
+    return [each for each in all_optimizers(model).values() if isinstance(each, WrappedOptimizer)]
+
+
+def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
+    """Those that have taken a step, or all if none has yet.
+
+    A model with its own step, such as a GAN, often has an `optimizer` that it never uses.
+    """
+    found = list(all_optimizers(model).values())
+    return [optimizer for optimizer in found if has_stepped(optimizer)] or found
+
+
+def all_optimizers(model: keras.Layer) -> dict[str, Optimizer]:
+    """Each once, by the attribute that holds it or else by its name; `optimizer` first."""
+    named = {name: value for name, value in vars(model).items() if isinstance(value, Optimizer)}
+    if not has_own(model, "train_step"):
+        return {name: value for name, value in named.items() if name == "optimizer"}
+    found: dict[str, Optimizer] = {}
+    others = ((o.name, o) for o in reachable.objects(model) if isinstance(o, Optimizer))
+    for name, optimizer in [*sorted(named.items(), key=lambda n: n[0] != "optimizer"), *others]:
+        if not any(optimizer is known or optimizer is inner_of(known) for known in found.values()):
+            found[layer_tree.unique(name, found)] = optimizer
+    return found
+
+
+def has_stepped(optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, WrappedOptimizer) and int(optimizer.scaler.steps):
+        return True
+    return bool(backend.to_numpy(micro_batches(inner_of(optimizer))))
+
+
+def fixed_scale(optimizer: Optimizer) -> float | None:
+    """The loss scale that an optimizer keeps to, or None if it adapts it."""
+    if isinstance(optimizer, WrappedOptimizer):
+        scaler = optimizer.scaler
+        return scaler.get_config()["scale"] if isinstance(scaler, StaticScaler) else None
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return None
+    return optimizer.loss_scale_factor or 1.0
+
+
+def replaced_under_float16(model: keras.Layer) -> set[int]:
+    """The ids of the optimizers that a conversion to float16 would give a dynamic scale."""
+    return {id(o) for _, _, o in places(model) if not _stays(o, "float16", scales=True)}
+
+
+def places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
+    """A stateless step carries only the state of `optimizer`, so another cannot get more."""
+    has_more = has_own(model, "train_step") and not trainer.is_stateless
+    for holder in layer_paths(model).values() if has_more else [model]:
+        for name, value in vars(holder).items():
+            if isinstance(value, Optimizer) and (has_more or name == "optimizer"):
+                yield holder, name, value
+
+
+def _stays(optimizer: Optimizer, dtype: str, scales: bool) -> bool:
+    # The static 1 that served bfloat16 would let float16's gradients underflow.
+    is_ours = isinstance(optimizer, WrappedOptimizer)
+    return is_ours and not (is_unscaled(optimizer.scaler) and dtype == "float16" and scales)
+
+
+def _wrapped(optimizer: Optimizer, wrapper: type, policy: Policy, scales: bool) -> Optimizer:
+    if _stays(optimizer, policy.compute_dtype, scales):
+        return optimizer
+    # Where the step never calls `scale_loss`, any other scale would shrink its gradients.
+    options: dict[str, Any] = {} if scales else {"loss_scale": 1.0}
+    if isinstance(optimizer, WrappedOptimizer):
+        options |= options_of(optimizer)
+        optimizer = optimizer.inner_optimizer
+    with trainer.replicas_of(optimizer).creating():
+        return wrapper(optimizer, policy=policy, **options)

@@ -1,0 +1,191 @@
+"""`quantizing`: loads a model into int8 or int4 one layer at a time.
+
+Keras can only quantize a model that it has built whole, in floats. Inside the scope, a kernel is
+made as one number that reads like the whole. When a loader assigns it, its layer is quantized.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn, final
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, validation
+from kerasmp._keras import quantized
+from kerasmp._keras.interception import Stage, instead, intercept, intercepting
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import own_weights, set_policy
+from kerasmp._keras.stock_layers import has_stock_product, is_keras_class
+from kerasmp.backend import backend
+from kerasmp.plan import layer_plan
+from kerasmp.plan.layer_plan import plan_of
+
+_NAMES = "kernel", "embeddings", "reverse_embeddings"
+_ELEMENTS_AT_ONCE = 2**22  # Of a table. Keras's quantizer makes several float32 copies of them.
+
+
+@contextlib.contextmanager
+def quantizing(mode: str) -> Iterator[None]:
+    """Quantizes each `Dense`, `EinsumDense` and embedding as soon as its weights are loaded.
+
+    Build the model and load its weights inside the `with` block, as `from_preset` does. The result
+    is that of `model.quantize(mode)`, but the float model never exists whole, and int8 works in
+    float16 too. A layer that is given no weights, such as a new classifier's head, stays as it is.
+
+    Args:
+        mode: "int8" or "int4".
+
+    Raises:
+        ValueError: If `mode` is another, or if a kernel is assigned twice.
+
+    >>> with quantizing("int8"):
+    ...     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    ...     model.set_weights([np.array([[0.5], [-0.1]])])
+    >>> model.weights[0].numpy().tolist()
+    [[127], [-25]]
+    """
+    loading = _Loading(validation.one_of("mode", mode, quantized.MODES))
+
+    def add_weight(
+        proceed: Any, layer: keras.Layer, /, *args: Any, **options: Any
+    ) -> keras.Variable:
+        is_kernel = options.get("name") in _NAMES and options.get("trainable", True) and not args
+        is_stock = has_stock_product(layer) and is_keras_class(layer)
+        if is_kernel and is_stock and not (layer.quantization_mode or loading.is_quantizing):
+            return loading.stand_in(layer, functools.partial(proceed, layer), options)
+        return proceed(layer, *args, **options)
+
+    with loading.at_exit, intercepting(keras.Layer, Stage.STAND_IN, add_weight=add_weight):
+        yield
+    loading.finish()
+
+
+class _Waiting(NamedTuple):
+    variable: keras.Variable
+    shape: tuple[int, ...]
+    initializer: Any
+
+
+@final
+class _Loading:
+    def __init__(self, mode: str) -> None:
+        self.at_exit = contextlib.ExitStack()
+        self.is_quantizing = False
+        self._mode = mode
+        self._waiting: dict[keras.Layer, list[_Waiting]] = collections.defaultdict(list)
+        self._values: dict[int, np.ndarray] = {}
+
+    def stand_in(
+        self, layer: keras.Layer, add_weight: Any, options: dict[str, Any]
+    ) -> keras.Variable:
+        shape = tuple(options["shape"])
+        variable = add_weight(**options | {"shape": (1,) * len(shape), "initializer": "zeros"})
+        quantized.set_shape(variable, shape)
+        quantized.read_as(variable, shape)
+        assign = instead(functools.partial(self._assign, layer, variable))
+        intercept(variable, "assign", Stage.STAND_IN, assign)
+        self._waiting[layer].append(_Waiting(variable, shape, options["initializer"]))
+        return variable
+
+    def finish(self) -> None:
+        for waiting in self._waiting.values():
+            for variable, shape, initializer in waiting:
+                value = self._values.get(id(variable))
+                _store(
+                    variable,
+                    initializer(shape, variable.dtype) if value is None else value,
+                    variable.dtype,
+                )
+
+    def _assign(self, layer: keras.Layer, variable: keras.Variable, value: Any) -> None:
+        value = (
+            keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+        )
+        if value.shape != tuple(variable.shape):
+            raise ValueError(
+                f"{variable.path} has the shape {tuple(variable.shape)}. Received: {value.shape}."
+            )
+        self._values[id(variable)] = value
+        if all(id(each.variable) in self._values for each in self._waiting[layer]):
+            waiting = self._waiting.pop(layer)
+            given = [(w.variable, self._values.pop(id(w.variable))) for w in waiting]
+            self.is_quantizing = True
+            try:
+                _quantize(layer, self._mode, given)
+            finally:
+                self.is_quantizing = False
+            for each in (w for w in own_weights(layer) if w.name in _NAMES):
+                self.at_exit.enter_context(intercepting(each, Stage.STAND_IN, assign=_refuse))
+            for each in waiting:
+                intercept(each.variable, "assign", Stage.STAND_IN, _refuse)
+
+
+def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
+    raise ValueError(
+        f"{variable.path} is quantized already, and cannot be assigned again. Inside `quantizing`, "
+        "load the weights once."
+    )
+
+
+def _quantize(
+    layer: keras.Layer, mode: str, given: list[tuple[keras.Variable, np.ndarray]]
+) -> None:
+    policy = layer.dtype_policy
+    set_policy(layer, keras.DTypePolicy("float32"))  # For the scales, and since int8 needs that.
+    if isinstance(layer, keras.layers.Embedding):
+        _quantize_in_parts(layer, mode, given)
+    else:
+        _store(*given[0], "float32")
+        layer.quantize(mode)
+    for variable, _ in given:  # The layer's lists and PyTorch may still hold it.
+        _store(variable, np.zeros((1,) * len(variable.shape)), "float32")
+    is_narrow = formats.is_16_bit(policy.compute_dtype)
+    name = f"mixed_{policy.compute_dtype}" if is_narrow else policy.name
+    alone = layer_paths(layer)
+    layer_plan.apply(
+        alone, plan_of(alone).changing(lambda _, own: own.under(name, None)).served(alone)
+    )
+
+
+def _quantize_in_parts(
+    layer: keras.Layer, mode: str, given: list[tuple[keras.Variable, np.ndarray]]
+) -> None:
+    """Each token has scales of its own, so Keras can quantize a few tokens at a time."""
+    tokens, count = layer.input_dim, max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
+    whole: dict[str, np.ndarray] = {}
+
+    def of_tokens(name: str, some: slice) -> Any:
+        return (..., some) if name.startswith("reverse") else some
+
+    for start in range(0, tokens, count):
+        some = slice(start, min(start + count, tokens))
+        config = {"input_dim": some.stop - start, "embeddings_initializer": "zeros"}
+        (part := type(layer).from_config(layer.get_config() | config)).build(None)
+        for weight, (variable, value) in zip(own_weights(part), given, strict=True):
+            _store(weight, value[of_tokens(variable.name, some)], "float32")
+        part.quantize(mode)
+        for weight in (w for w in own_weights(part) if w.name != "g_idx"):
+            axis = -1 if weight.name.startswith("reverse") else 0
+            shape = list(weight.shape)
+            shape[axis] = tokens
+            if weight.name not in whole:
+                whole[weight.name] = np.empty(shape, weight.dtype)
+            whole[weight.name][of_tokens(weight.name, some)] = weight.numpy()
+
+    with quantized.with_one_token(layer):
+        for variable, value in given:
+            _store(variable, value[of_tokens(variable.name, slice(1))], "float32")
+        layer.quantize(mode)
+    for weight in (w for w in own_weights(layer) if w.name in whole):
+        _store(weight, whole.pop(weight.name), weight.dtype)
+
+
+def _store(variable: keras.Variable, value: Any, dtype: str) -> None:
+    """Makes it an ordinary variable with that value, of any shape."""
+    intercept(variable, "assign", Stage.STAND_IN, None)
+    quantized.read_as(variable, None)
+    quantized.set_shape(variable, tuple(value.shape))
+    backend.retype(variable, keras.ops.cast(keras.ops.convert_to_tensor(value), dtype))

@@ -1,0 +1,99 @@
+"""A `LayerPlan` as JSON, and the plans that such a record gives to the model that loads it."""
+
+from typing import Any
+
+from kerasmp._internal import formats
+from kerasmp._keras import quantized
+from kerasmp._keras.layers import computing_in_float32
+from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
+
+Record = dict[str, dict[str, Any]]  # By the layer's path.
+# The stored form: each field of a setting that has a key, and that key. With `policy`,
+# `compute_dtype`, `stored` and `narrow_tensors`, these are all that a record has.
+_KEYS = {
+    "reason": "reason",
+    "logits_dtype": "logits_dtype",
+    "is_tied": "is_tied",
+    "widens_result": "widens_result",
+    "recomputed": "recomputed",
+    "chunk_rows": "chunk_rows",
+    "is_chunked_head": "is_chunked_head",
+    "is_factored": "is_lean",
+    "cured_from": "cured_from",
+}
+_NOT_IN_EVERY_FILE = {"cured_from": None}
+
+_SAVINGS = "recomputed", "chunk_rows", "is_chunked_head", "is_factored"
+
+
+def to_json(plan: LayerPlan) -> Record:
+    return {
+        path: {
+            "policy": quantized.plain_name(own.policy),
+            "compute_dtype": own.policy.compute_dtype,
+            "stored": own.stored,
+            "narrow_tensors": own.narrow_tensors,
+            **{key: getattr(own, field) for field, key in _KEYS.items()},
+        }
+        for path, own in plan.settings.items()
+    }
+
+
+def whole(plan: LayerPlan, record: Record) -> LayerPlan:
+    """With the recorded setting in each layer that has one for as many weights.
+
+    Layers are matched by position where they can be, as Keras matches weights: it numbers their
+    names anew each time that a model is built.
+    """
+    if len(plan.settings) == len(record):
+        record = dict(zip(plan.settings, record.values(), strict=True))
+
+    def change(path: str, own: LayerSetting) -> LayerSetting:
+        saved = record.get(path, {})
+        is_same = list(map(formats.is_float, own.stored)) == list(
+            map(formats.is_float, saved.get("stored", ()))
+        )
+        is_map = hasattr(own.policy, "default_policy")  # That is Keras's to save.
+        return (
+            _setting(_NOT_IN_EVERY_FILE | saved, own) if saved and is_same and not is_map else own
+        )
+
+    return plan.changing(change)
+
+
+def precision(plan: LayerPlan, record: Record) -> LayerPlan:
+    """The same, but the model goes on saving memory as it does now, which changes no result."""
+    return whole(plan, record).changing(
+        lambda path, own: own._replace(
+            **{name: getattr(plan.settings[path], name) for name in _SAVINGS}
+        )
+    )
+
+
+def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
+    """With the recorded setting only where that is float32, and makes no weight 16-bit."""
+    saved = precision(plan, record)
+
+    def change(path: str, own: LayerSetting) -> LayerSetting:
+        theirs = saved.settings[path]
+        has_16_bits = plan.is_narrow(path) or any(map(formats.is_16_bit, own.stored))
+        narrows = any(
+            formats.is_16_bit(new) and new != old
+            for old, new in zip(own.stored, theirs.stored, strict=True)
+        )
+        is_cure = has_16_bits and theirs.reason and not (saved.is_narrow(path) or narrows)
+        return theirs if is_cure else own
+
+    return plan.changing(change)
+
+
+def _setting(saved: dict[str, Any], own: LayerSetting) -> LayerSetting:
+    policy = quantized.policy_like(own.policy, saved["policy"])
+    if saved["compute_dtype"] != policy.compute_dtype:
+        policy = computing_in_float32(policy)
+    return own._replace(
+        **{field: saved[key] for field, key in _KEYS.items()},
+        policy=policy,
+        stored=tuple(saved["stored"]),
+        narrow_tensors=tuple(map(tuple, saved["narrow_tensors"])),
+    )

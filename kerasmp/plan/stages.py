@@ -1,0 +1,74 @@
+"""The one table by which a layer's chains follow from its part of the plan."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasmp._keras.calls import RUN_GRAPH
+from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, intercept
+from kerasmp._keras.layers import graph_of
+from kerasmp._keras.records import LayerRecord, record_of
+from kerasmp.transforms import (
+    chunks,
+    factored_product,
+    lora_entry,
+    saved_config,
+    second_run,
+    segments,
+    widening,
+)
+
+
+class _Row(NamedTuple):
+    applies: Callable[[LayerRecord], Any]
+    stage: Stage
+    transforms: dict[str | tuple[str, ...], Transform]  # By their methods.
+
+
+_TABLE = (
+    _Row(
+        lambda record: record.chunk_rows,
+        Stage.CHUNK_MODEL,
+        {
+            FORWARD: chunks.call_model,
+            ("train_step", "test_step"): chunks.step,
+            "compute_loss": chunks.compute_loss,
+            "compute_metrics": chunks.compute_metrics,
+        },
+    ),
+    _Row(lambda record: record.is_chunked_head, Stage.CHUNK_HEAD, {FORWARD: chunks.call_head}),
+    _Row(
+        lambda record: record.recomputed == "whole",
+        Stage.RECOMPUTE,
+        {FORWARD: second_run.call_layer},
+    ),
+    _Row(
+        lambda record: record.serves_remat,
+        Stage.RECOMPUTE,
+        {"rematerialized_call": second_run.in_place_of_remat},
+    ),
+    _Row(lambda record: record.widens_result, Stage.WIDEN, {FORWARD: widening.call}),
+    _Row(lambda record: record.is_factored, Stage.PRODUCT, {FORWARD: factored_product.call}),
+    _Row(
+        lambda record: record.keeps_lora,
+        Stage.FILES,
+        {"save_own_variables": lora_entry.save, "load_own_variables": lora_entry.load},
+    ),
+    _Row(
+        lambda record: record.unsaved_policy,
+        Stage.FILES,
+        {"get_config": saved_config.get_config},
+    ),
+)
+
+
+def follow_record(layer: keras.Layer) -> None:
+    record, has_stages = record_of(layer), bool(chains_of(layer))
+    for applies, stage, transforms in _TABLE:
+        if (is_on := applies(record)) or has_stages:
+            for methods, transform in transforms.items():
+                intercept(layer, methods, stage, transform if is_on else None)
+    if (graph := graph_of(layer)) is not None:
+        is_cut = record.recomputed == "segments"
+        intercept(graph, RUN_GRAPH, Stage.RECOMPUTE, segments.run if is_cut else None)

@@ -1,0 +1,139 @@
+"""The ways in which `convert` can call a model to look at it, with a batch or without one."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from kerasmp._keras import layer_tree
+from kerasmp._keras.layers import build_shapes, symbolic_inputs
+from kerasmp._keras.trainer import call_model
+from kerasmp.backend import inspector
+from kerasmp.backend.failures import catching
+from kerasmp.backend.interfaces import inspection
+from kerasmp.sandbox import dataflow
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.dataflow import Flow, Probe
+from kerasmp.sandbox.sandbox import NeedsBatchError, Sandbox
+from kerasmp.sandbox.stand_ins import StandIns
+
+_SIZES = 2, 32, 256  # For an input's open axes. Convolutions need some room.
+
+
+class Survey(NamedTuple):
+    """The probes that work on a model as it is, and what they showed."""
+
+    probes: list[Probe]
+    flow: Flow
+    step: StandIns | None  # If the model's own `train_step` was among them.
+
+
+def survey(
+    sandbox: Sandbox,
+    layers: layer_tree.Layers,
+    batch: Batch | None = None,
+    modes: tuple[bool, ...] = (False, True),
+) -> Survey:
+    """Calls the model in each mode of `training`; and with its own `train_step`, also that step
+    and each sub-model, whose results the step may use."""
+    model, probes, flow, errors = sandbox.model, list[Probe](), Flow(), list[Exception]()
+
+    def works(probe: Probe) -> bool:
+        with catching() as outcome:
+            flow.extend(dataflow.trace(layers, probe))
+        if outcome.error:
+            errors.append(outcome.error)
+            return False
+        probes.append(probe)
+        return True
+
+    def reaches(layer: keras.Layer, candidates: Iterator[Any] | list[Any]) -> bool:
+        for x in candidates if layer.built else ():
+            first, *others = (_call(sandbox, layer, x, training) for training in modes)
+            if works(first):
+                for probe in others:  # Some models train only with further arguments.
+                    works(probe)
+                return True
+        return False
+
+    is_reached = reaches(model, _blank_inputs(model) if batch is None else [batch.x])
+    step = None
+    if sandbox.has_own_step:
+        children = layer_tree.children(model)
+        parts = [c for c in children if isinstance(c, keras.Model) or not is_reached]
+        missed = [part for part in parts if not reaches(part, _blank_inputs(part))]
+        is_reached |= bool(probes) and not any(map(_has_weights_or_may_get_some, missed))
+        if batch is not None:
+            sandbox.prepare_step(batch)
+            stand_ins = StandIns()
+            if works(in_sandbox(sandbox, lambda: sandbox.train(batch), stand_ins)):
+                is_reached, step = True, stand_ins
+    if is_reached:
+        return Survey(probes, flow, step)
+    if batch is not None:
+        raise errors[-1]
+    reason = "it cannot be called on zeros" if errors else "it does not know its input's shape"
+    cause = errors[-1] if errors else None
+    raise NeedsBatchError(model, reason if model.built else "it is not built") from cause
+
+
+def survey_as_without_x(
+    sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch
+) -> tuple[Survey, bool]:
+    """The survey that a plain `convert` makes, and whether that needs the batch after all."""
+    try:
+        return survey(sandbox, layers), False
+    except NeedsBatchError:
+        return survey(sandbox, layers, batch), True
+
+
+def in_sandbox(
+    sandbox: Sandbox, run: Callable[[], Any], stand_ins: StandIns | None = None
+) -> Probe:
+    def probe(around: Callable[[], inspection.Context]) -> None:
+        with sandbox.entered(stand_ins=stand_ins), inspector.op_by_op(), around():
+            run()
+
+    return probe
+
+
+def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe:
+    """Traced if `x` is symbolic, which computes nothing."""
+    if not any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(x)):
+        return in_sandbox(sandbox, lambda: call_model(layer, x, training))
+
+    def call(around: Callable[[], inspection.Context], x: Any) -> None:
+        with inspector.op_by_op(), around():
+            call_model(layer, x, training)
+
+    def probe(around: Callable[[], inspection.Context]) -> None:
+        with sandbox.entered():
+            inspector.trace(functools.partial(call, around), x)
+
+    return probe
+
+
+def _blank_inputs(layer: keras.Layer) -> Iterator[Any]:
+    """Placeholders for a graph, which are only traced, and zeros. Known sizes trace much faster."""
+    if (inputs := symbolic_inputs(layer)) is not None:
+        is_open = any(None in tensor.shape[1:] for tensor in keras.tree.flatten(inputs))
+        for size in _SIZES if is_open else _SIZES[:1]:
+            yield keras.tree.map_structure(functools.partial(_sized, size=size), inputs)
+    elif shapes := build_shapes(layer):
+        with contextlib.suppress(TypeError, ValueError):  # An argument that was None.
+            inputs = keras.tree.map_shape_structure(keras.KerasTensor, next(iter(shapes.values())))
+    if inputs is not None:
+        yield inspection.zeros(keras.tree.map_structure(_sized, inputs))
+
+
+def _sized(tensor: keras.KerasTensor, size: int = _SIZES[0]) -> keras.KerasTensor:
+    if getattr(tensor, "ragged", False):
+        return tensor
+    shape = [own or (size if axis else 2) for axis, own in enumerate(tensor.shape)]
+    return keras.KerasTensor(shape, tensor.dtype, sparse=tensor.sparse)
+
+
+def _has_weights_or_may_get_some(layer: keras.Layer) -> bool:
+    return bool(layer.weights) or not layer.built

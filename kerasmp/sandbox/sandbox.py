@@ -1,0 +1,197 @@
+"""Runs a model forward, or through its real `train_step`, and leaves no trace of that."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats
+from kerasmp._keras import running
+from kerasmp._keras.interception import Stage, has_own, instead, intercepting
+from kerasmp._keras.layers import keeping_losses
+from kerasmp._keras.trainer import (
+    build_metrics,
+    call_model,
+    compiled_afresh,
+    compiled_as,
+    compiled_loss,
+)
+from kerasmp._keras.variables import global_seeds
+from kerasmp.backend import Variable, backend, inspector, trainer
+from kerasmp.backend.failures import catching
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.inventory import Inventory
+from kerasmp.sandbox.stand_ins import StandIns
+
+_SEED_STRIDE = 7919  # More than the draws of one generator in a step.
+
+
+class NeedsBatchError(ValueError):
+    """The model cannot be called without data."""
+
+    def __init__(self, model: keras.Layer, reason: str) -> None:
+        super().__init__(
+            f"`convert` must call {model.name!r} once to find its outputs, and {reason}. "
+            "Pass a batch of inputs: `convert(model, policy, x=batch)`."
+        )
+
+
+class Sandbox:
+    """All that a model's code can reach: its sub-models, variables, optimizers and seeds.
+
+    `loss` takes the place of the compiled one.
+
+    Attributes:
+        needs_outputs: Whether a model under `chunk_loss` is to compute its outputs whole. If not,
+            the inputs of its output layer stand in for them.
+    """
+
+    def __init__(self, model: keras.Layer, loss: Any = None) -> None:
+        self.model = model
+        self.needs_outputs = True
+        self.has_own_step = has_own(model, "train_step")
+        self.has_loss = loss is not None or getattr(model, "loss", None) is not None
+        self.variables: list[Variable] = []
+        self.state: list[Variable] = []  # Those of floats, without the metrics'.
+        self.optimizers: list[Any] = []
+        is_model = isinstance(model, keras.Model)
+        self._compiled = compiled_afresh(model, loss) if is_model else {}
+        self._global_seeds = keras.random.SeedGenerator(0, name="global_seeds")
+        self._takes_default_step = False
+        self._unbuilt_layers: list[keras.Layer] = []
+        self._unbuilt_metrics: list[keras.Metric] = []
+        self._collect()
+
+    @contextlib.contextmanager
+    def entered(self, seed: int | None = 0, stand_ins: StandIns | None = None) -> Iterator[None]:
+        """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
+        With None they are the user's own, as new layers need them."""
+        with self._isolated(self.variables, stand_ins or StandIns()) as stack:
+            stack.enter_context(running.setting(running.WATCHING_OUTPUTS, self.needs_outputs))
+            if seed is not None:
+                stack.enter_context(self._drawing(seed, inspector.drawing))
+            stack.enter_context(np.errstate(all="ignore"))
+            yield
+
+    def for_tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, the model's step may be traced as `fit` would, but not run."""
+        return self._isolated([], StandIns())
+
+    @contextlib.contextmanager
+    def on_copies(self) -> Iterator[None]:
+        """Inside, the model may be trained at full speed, since its variables hold copies. The
+        optimizers that it had when the sandbox was made update nothing."""
+        ours = [variable for variable in self.variables if isinstance(variable, keras.Variable)]
+        others = [
+            variable for variable in self.variables if not isinstance(variable, keras.Variable)
+        ]
+        with self._isolated(others, StandIns()) as stack:
+            for variable in ours:
+                stack.callback(backend.retype(variable, backend.copy(variable)))
+            stack.enter_context(self._drawing(0, inspector.seeded))
+            yield
+
+    def forward(self, batch: Batch, training: bool, with_loss: bool = False) -> tuple[Any, Any]:
+        """The outputs, and the loss or None."""
+        if not with_loss:
+            return call_model(self.model, batch.x, training), None
+        with running.setting(running.SCORING, running.Scoring(self.model)):
+            outputs = call_model(self.model, batch.x, training)
+            return outputs, compiled_loss(self.model, batch, outputs, training)
+
+    def train(self, batch: Batch) -> Any:
+        """The logs of the first step of an epoch."""
+        self.model.reset_metrics()
+        return inspector.train_step(self.model, batch.data)
+
+    def build(self, batch: Batch) -> None:
+        """Builds the model's layers, as `fit` would."""
+        is_called = not self.has_own_step or has_own(self.model, "call")
+        # A model with its own step may be given data that its `call` does not take.
+        lenient = catching if self.has_own_step else contextlib.nullcontext
+        if is_called and self._unbuilt_layers:
+            with self.entered(seed=None), lenient():
+                self.forward(batch, training=False)
+        # Only on TensorFlow may a step build layers. Tracing it makes them, and changes nothing.
+        if self.has_own_step and any(layer is not self.model for layer in self._unbuilt_layers):
+            with self.entered(seed=None), inspector.op_by_op(), catching():
+                inspector.trace(lambda _: self.train(batch), ())
+
+    def use_default_step(self) -> None:
+        self._takes_default_step = True
+
+    def prepare_step(self, batch: Batch) -> None:
+        """A stateless step needs the metrics' variables before it starts."""
+        if trainer.is_stateless:
+            self.build_metrics(batch)
+
+    def build_metrics(self, batch: Batch) -> None:
+        with self.entered(), catching():  # The step will say what is wrong.
+            build_metrics(self.model, batch.data)
+        self._collect()
+
+    @contextlib.contextmanager
+    def _isolated(
+        self, kept: list[Variable], stand_ins: StandIns
+    ) -> Iterator[contextlib.ExitStack]:
+        """With new metrics and idle optimizers. Afterwards `kept` and the losses are as before."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._take_in_what_was_built)
+            stack.enter_context(compiled_as(self.model, self._compiled))
+            if self._takes_default_step:
+                step = instead(functools.partial(keras.Model.train_step, self.model))
+                stack.enter_context(intercepting(self.model, Stage.STAND_IN, train_step=step))
+            stack.enter_context(inspector.keeping(kept))
+            stack.enter_context(stand_ins.replacing(self.optimizers))
+            for layer in self._inventory.layers:
+                stack.enter_context(keeping_losses(layer))
+            yield stack
+
+    def _collect(self) -> None:
+        with compiled_as(self.model, self._compiled):
+            self._inventory = found = Inventory(self.model, self._global_seeds)
+        self._unbuilt_layers = [layer for layer in found.layers if not layer.built]
+        self._unbuilt_metrics = [metric for metric in found.metrics if not metric.variables]
+        self.optimizers, self.variables = found.optimizers, found.variables
+        self.state = [v for v in found.without_metrics() if formats.is_float(v.dtype)]
+
+    @contextlib.contextmanager
+    def _drawing(self, seed: int, of_framework: Callable[[int], Any]) -> Iterator[None]:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        for state in self._inventory.seeds if seed else ():
+            state.assign(state.value + seed * _SEED_STRIDE)
+        try:
+            with global_seeds(self._global_seeds), of_framework(seed):
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+    def _take_in_what_was_built(self) -> None:
+        """A first call makes variables, which the next must put back too."""
+        new_metrics = [metric for metric in self._unbuilt_metrics if metric.variables]
+        for metric in new_metrics:
+            metric.reset_state()
+        if new_metrics or any(layer.built for layer in self._unbuilt_layers):
+            self._collect()
+
+
+def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> Sandbox:
+    """A sandbox for the model, whose layers are first built on the batch if they need it."""
+    sandbox = Sandbox(model, loss)
+    if batch is not None:
+        sandbox.build(batch)
+    elif not (model.built or sandbox.has_own_step):
+        raise NeedsBatchError(model, "it is not built")
+    return sandbox
+
+
+def seeds_of(model: keras.Layer) -> list[keras.Variable]:
+    """The states of its random layers."""
+    return [variable for variable in model.variables if variable.name == "seed_generator_state"]

@@ -1,0 +1,187 @@
+"""One `fit` under `BackupAndRestore`: when it writes a backup, and how it resumes from one."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import keras
+
+from kerasmp._internal import tables
+from kerasmp._keras.callbacks import has_averages_in_model
+from kerasmp._keras.epochs import TrainingData, around_first_read, starting_at
+from kerasmp._keras.interception import Stage, intercepting
+from kerasmp.backend import trainer
+from kerasmp.plan.model_optimizers import wrapped_optimizers
+from kerasmp.sandbox import sandbox
+from kerasmp.step.step_log import log_of
+from kerasmp.training.backup import backup_file, callback_state
+from kerasmp.training.backup.data_position import DataPosition
+from kerasmp.training.backup.folder import Folder
+from kerasmp.training.backup.model_state import MisfitError, ModelState
+from kerasmp.training.run import Listener, Run
+
+
+@final
+class BackedUpFit:
+    """It is made before Keras's `fit` begins. `every` is in batches, or None for each epoch.
+
+    Attributes:
+        epoch: The present one.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        run: Run,
+        callbacks: Sequence[Any],
+        folder: Folder,
+        every: int | None,
+    ) -> None:
+        self.epoch = 0
+        self._model, self._run, self._callbacks = model, run, callbacks
+        self._folder, self._every = folder, every
+        self._is_chief = log_of(wrapped_optimizers(model)[0].scaler).replicas.is_chief
+        self._thread = threading.get_ident()
+        self._backup = folder.open()
+        if self._is_chief:
+            folder.require_writable()
+        self._state = ModelState(model)
+        self._position: DataPosition
+        self._unsaved = 0
+        self._is_cut_short = False
+        run.at_exit.enter_context(around_first_read(model, self._following))
+        self._listen()
+
+    def begin(self, params: dict[str, Any]) -> None:
+        """After the other callbacks have reset their counters."""
+        backup, self._backup = self._backup, None
+        if backup is None:
+            self._state.begin()
+            return
+        state = backup.state
+        try:
+            self._state.restore(backup, state["data"]["shapes"])
+        except MisfitError as error:
+            raise ValueError(
+                f"The backup {backup.path} is of another run: {error}. It is left as it is, and so "
+                "is the model. Build the model as before, or choose another `backup_dir`."
+            ) from None
+        callback_state.restore(self._callbacks, state["callbacks"], self._model)
+        in_epoch, logs, draws = state["in_epoch"], state["logs"], state["layer_generators"]
+        self._unsaved, epoch = state["unsaved"], state["epoch"] + (not in_epoch)
+        if not in_epoch and callback_state.has_stopped_early(self._callbacks):
+            epoch = params["epochs"]
+        self._run.at_exit.enter_context(starting_at(self._model, epoch))
+        if params.get("verbose"):
+            place = "in" if in_epoch else "after"
+            message = f"Resuming from {backup.path}, {place} epoch {state['epoch'] + 1}."
+            print(tables.printable(message), flush=True)
+
+        def on_arrival(is_same_order: bool) -> None:
+            if in_epoch:
+                self._state.resume_epoch()
+                self._run.skip_next_call(logs)
+            if self._is_chief:  # Another process has its own data and its own draws.
+                trainer.set_generator_states(draws)
+            if self._is_chief and not is_same_order:
+                warnings.warn(
+                    "The order of the data cannot be repeated: the run goes on from the same step, "
+                    "but with other batches than it would have had. To repeat it, start the script "
+                    "with `keras.utils.set_random_seed`, and make the data anew.",
+                    stacklevel=2,
+                )
+
+        if epoch < params["epochs"]:
+            self._position.resume(in_epoch=in_epoch, on_arrival=on_arrival)
+
+    def after_batch(self) -> None:
+        """Keras may tell the callbacks on another thread. Then the backup waits for `fit`'s own,
+        which comes here before it takes the next batch."""
+        if self._every and self._unsaved >= self._every and threading.get_ident() == self._thread:
+            self._unsaved = 0
+            self._save(in_epoch=True)
+
+    def after_epoch(self) -> None:
+        is_due = self._every is None or self._model.stop_training
+        if is_due and not self._is_cut_short:
+            with self._trained_weights_in_model():
+                self._save(in_epoch=False)
+
+    def delete(self) -> None:
+        if self._is_chief:
+            self._folder.delete()
+
+    @contextlib.contextmanager
+    def _following(self, data: TrainingData) -> Iterator[None]:
+        saved = self._backup.state["data"] if self._backup else None
+        self._position = DataPosition(data, self._run.feed, saved)
+        self._position.after_execution = self.after_batch
+        self._position.around_empty_call = self._without_batch_callbacks
+        yield
+        self._position.follow_epochs()
+
+    @contextlib.contextmanager
+    def _without_batch_callbacks(self) -> Iterator[None]:
+        idle = dict.fromkeys(("on_train_batch_begin", "on_train_batch_end"), lambda *_, **__: None)
+        with contextlib.ExitStack() as stack:
+            for callback in self._callbacks:
+                stack.enter_context(intercepting(callback, Stage.STAND_IN, **idle))
+            yield
+
+    def _listen(self) -> None:
+        listener = Listener(
+            self._count, at_epoch_end=self._before_validation, on_recompile=self._listen
+        )
+        self._run.listen(BackedUpFit, listener)
+
+    def _count(self) -> dict[str, Any]:
+        self._unsaved += self._model.steps_per_execution
+        return {}
+
+    def _before_validation(self) -> None:
+        """A callback that stops the run in an epoch, as at a time limit, has not finished that."""
+        self._is_cut_short = self._model.stop_training and self._position.is_cut_short()
+        if self._is_cut_short:
+            self._save(in_epoch=True)
+
+    def _save(self, *, in_epoch: bool) -> None:
+        if not self._is_chief:
+            return
+        self._run.feed.release_state()
+        model, variables, finite = self._state.collect()
+        changed = self._state.positions_of_changed(variables)
+        state = {
+            "epoch": self.epoch,
+            "in_epoch": in_epoch,
+            "unsaved": self._unsaved,
+            "logs": self._run.latest_logs(),
+            "layer_generators": trainer.generator_states() if sandbox.seeds_of(self._model) else {},
+            "model": model,
+            "data": self._position.state(),
+            "callbacks": callback_state.collect(self._callbacks, changed),
+        }
+        # To raise would end a run that may well finish.
+        try:
+            self._folder.add(lambda path: backup_file.write(path, state, variables, finite))
+        except backup_file.NotFiniteError as error:
+            self._warn(f"{finite[error.args[0]]} has NaN or Inf in it")
+        except OSError as error:
+            self._warn(error.strerror or str(error))
+
+    def _warn(self, reason: str) -> None:
+        warnings.warn(
+            f"No backup was written to {self._folder.path} in epoch {self.epoch + 1}: {reason}. "
+            "An earlier one is still there, if there was any, and the run goes on.",
+            stacklevel=3,
+        )
+
+    @contextlib.contextmanager
+    def _trained_weights_in_model(self) -> Iterator[None]:
+        swapping = [each for each in self._callbacks if has_averages_in_model(each)]
+        for callback in swapping:
+            callback.on_epoch_begin(self.epoch)
+        yield
+        for callback in swapping:
+            callback.on_epoch_end(self.epoch)

@@ -1,0 +1,64 @@
+"""What the other callbacks of a `fit` have counted, for a backup."""
+
+import collections
+from collections.abc import Container, Sequence
+from typing import Any
+
+import keras
+from keras.callbacks import EarlyStopping
+
+from kerasmp._keras.callbacks import COUNTERS, counters_of, set_counters
+from kerasmp.training.guard import callback as guard
+from kerasmp.training.logger import callback as logger
+
+KINDS = (*COUNTERS, guard.NumericsGuard, logger.LossScaleLogger)
+
+
+def collect(callbacks: Sequence[Any], changed: Container[int]) -> dict[str, Any]:
+    """`changed` has the positions in `model.weights` of those that training changes."""
+    return {key: _state_of(callback, changed) for key, callback in _by_key(callbacks).items()}
+
+
+def restore(callbacks: Sequence[Any], states: dict[str, Any], model: keras.Model) -> None:
+    """After their `on_train_begin`. One that the backup does not know starts afresh."""
+    for key, callback in _by_key(callbacks).items():
+        if (state := states.get(key)) is None:
+            continue
+        if isinstance(callback, guard.NumericsGuard):
+            guard.resume(callback, state)
+        elif isinstance(callback, logger.LossScaleLogger):
+            logger.history_of(callback).resume(state)
+        else:
+            set_counters(callback, state)
+        if best := state.get("best_weights"):
+            pairs = zip(best, model.weights, strict=True)
+            best = [w.numpy() if value is None else value for value, w in pairs]
+            set_counters(callback, {"best_weights": best})
+
+
+def has_stopped_early(callbacks: Sequence[Any]) -> bool:
+    return any(isinstance(each, EarlyStopping) and each.stopped_epoch for each in callbacks)
+
+
+def _state_of(callback: Any, changed: Container[int]) -> dict[str, Any]:
+    if isinstance(callback, guard.NumericsGuard):
+        return guard.state_of(callback)
+    if isinstance(callback, logger.LossScaleLogger):
+        return logger.history_of(callback).state()
+    state = counters_of(callback, _kind(callback))
+    if best := getattr(callback, "best_weights", None):
+        state["best_weights"] = [w if index in changed else None for index, w in enumerate(best)]
+    return state
+
+
+def _by_key(callbacks: Sequence[Any]) -> dict[str, Any]:
+    counts: collections.Counter[str] = collections.Counter()
+    found = {}
+    for callback in (each for each in callbacks if isinstance(each, KINDS)):
+        counts[name := f"{_kind(callback).__name__} {getattr(callback, 'monitor', '')}"] += 1
+        found[f"{name} {counts[name]}"] = callback
+    return found
+
+
+def _kind(callback: Any) -> type:
+    return next(kind for kind in KINDS if isinstance(callback, kind))

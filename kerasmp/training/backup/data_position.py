@@ -1,0 +1,210 @@
+"""Where `fit` is in its data, and the way back there in a new process.
+
+No kind of data can be told to go to a batch. So Keras's iterator is led through the same epochs
+again, without training, and each generator that it drew from is first put where it was then. A run
+that is never resumed gets its batches as it would without this. The checksum of an epoch's first
+batch shows whether the order has come back.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, final
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats
+from kerasmp._keras.data import is_sparse
+from kerasmp._keras.epochs import Execution, TrainingData
+from kerasmp.backend.feeding import Feed
+from kerasmp.training.backup.generators import Generators, States
+
+# Most data gives the same next epoch whether or not the last was read, and some does not. So past
+# epochs are read for this long, and then only begun and ended.
+SECONDS_OF_READING = 20.0
+
+
+@dataclasses.dataclass
+class Epoch:
+    """How the iterator went through one.
+
+    Attributes:
+        executions: The calls of `train_function` that it has served.
+        ran_out: Those after which the data was found to be at its end.
+        is_finished: Whether it came to its own end, and was not left.
+        checksum: Of its first batch.
+    """
+
+    executions: int = 0
+    ran_out: list[int] = dataclasses.field(default_factory=list)
+    is_finished: bool = False
+    checksum: int | None = None
+
+
+@final
+class DataPosition:
+    """It follows `data` from the moment that it is made, before that has been built on.
+
+    Attributes:
+        shapes: A batch of `KerasTensor`s.
+        after_execution: Is called once the callbacks have been told of one.
+        around_empty_call: Gives the context of a resumed epoch's first execution, which has no
+            batches and stands for the last before the backup. Without one, `fit` would have no logs
+            if nothing is left of the epoch.
+    """
+
+    def __init__(self, data: TrainingData, feed: Feed, saved: dict[str, Any] | None) -> None:
+        self.shapes: Any = None
+        self.after_execution: Callable[[], None] = lambda: None
+        self.around_empty_call: Callable[[], Any] = contextlib.nullcontext
+        self._latest = 0, 0
+        self._data, self._feed, self._saved = data, feed, saved or {}
+        self._generators = Generators(data.source)
+        self._at_start = self._generators.states()
+        self._epochs: list[Epoch] = []
+        # By the epoch, what the data was asked and how often in that epoch: where it drew from.
+        self._draws: dict[tuple[int, str, int], States] = dict(self._saved.get("draws", {}))
+        self._asked: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._is_asking = self._is_inside = False
+        self._to_resume: tuple[Epoch, Callable[[bool], None]] | None = None
+        self._seed = feed.make_repeatable(data, self._saved.get("seed"))
+        data.surround_calls(self._asking)
+
+    def follow_epochs(self) -> None:
+        """Once the model has been built on the data."""
+        self._data.replace_epochs(self._epoch)
+
+    def is_cut_short(self) -> bool:
+        return bool(self._epochs) and not (self._epochs[-1].is_finished or self._epochs[-1].ran_out)
+
+    def state(self) -> dict[str, Any]:
+        # Only there can an epoch depend on what was drawn in an earlier one.
+        is_cumulative = isinstance(self._data.source, keras.utils.PyDataset) or self._data.has_steps
+        first = 0 if is_cumulative else len(self._epochs)
+        self._draws = {key: states for key, states in self._draws.items() if key[0] >= first}
+        return {
+            "epochs": list(map(dataclasses.asdict, self._epochs)),
+            "draws": self._draws,
+            "generators": self._saved.get("generators", {})
+            | self._generators.moved_since(self._at_start),
+            "seed": self._seed,
+            "shapes": self.shapes,
+        }
+
+    def resume(self, *, in_epoch: bool, on_arrival: Callable[[bool], None]) -> None:
+        """Goes to the saved position. The way within an epoch waits until `fit` has begun that.
+        `on_arrival` is told whether the order is the same."""
+        *past, last = (Epoch(**epoch) for epoch in self._saved["epochs"])
+        deadline = time.monotonic() + SECONDS_OF_READING
+        for epoch in past:
+            for _ in self._repeat(epoch, lambda: time.monotonic() < deadline, looks=False):
+                pass
+        if in_epoch:
+            self._to_resume = last, on_arrival
+            return
+        for _ in self._repeat(last, lambda: time.monotonic() < deadline, looks=True):
+            pass
+        self._generators.set(self._saved["generators"])
+        on_arrival(self._epochs[-1].checksum == last.checksum)
+
+    def _epoch(self) -> Iterator[Execution]:
+        if self._to_resume is None:
+            executions = self._executions(looks=True)
+        else:
+            (saved, on_arrival), self._to_resume = self._to_resume, None
+            before = self._generators.states()
+            executions = self._executions(looks=True)
+            self._skip(executions, saved, lambda: True)
+            # One that the data draws from is right as it is, and may be ahead by some batches.
+            moved = self._generators.moved_since(before)
+            self._generators.set(
+                {k: v for k, v in self._saved["generators"].items() if k not in moved}
+            )
+            on_arrival(self._epochs[-1].checksum == saved.checksum)
+            with self.around_empty_call():
+                yield *self._latest, itertools.repeat(None)
+        for execution in executions:
+            yield execution
+            self.after_execution()
+
+    def _repeat(
+        self, saved: Epoch, reads: Callable[[], bool], *, looks: bool
+    ) -> Iterator[Execution]:
+        executions = self._executions(looks=looks or reads())
+        self._skip(executions, saved, reads)
+        return itertools.islice(executions, int(saved.is_finished))
+
+    def _skip(
+        self, executions: Iterator[Execution], saved: Epoch, reads: Callable[[], bool]
+    ) -> None:
+        for number, (_, _, source) in enumerate(itertools.islice(executions, saved.executions), 1):
+            if self._data.spans_epochs or reads():
+                self._feed.take(source)
+            if number in saved.ran_out:
+                self._data.run_out()
+
+    def _executions(self, *, looks: bool) -> Iterator[Execution]:
+        """Keras's own for one epoch. If it `looks`, the first has its batches from a list."""
+        self._epochs.append(epoch := Epoch())
+        self._data.drop_unused_iterator()
+        own = self._data.own_epoch()
+        with self._asking("first"):
+            execution = self._advance(own)
+            if execution and looks and (items := self._feed.take(execution[2])):
+                batch = self._feed.whole(self._feed.first_of(items))
+                epoch.checksum, self.shapes = _checksum(batch), _shapes(batch)
+                execution = (*execution[:2], iter(items))
+        while execution:
+            epoch.executions, self._latest = epoch.executions + 1, execution[:2]
+            yield execution
+            execution = self._advance(own)
+        epoch.is_finished = True
+
+    def _advance(self, own: Iterator[Execution]) -> Execution | None:
+        self._is_inside = True
+        execution = next(own, None)
+        self._is_inside = False
+        return execution
+
+    @contextlib.contextmanager
+    def _asking(self, what: str) -> Iterator[None]:
+        """Around each call in which the data may shuffle itself."""
+        if self._is_asking:
+            yield
+            return
+        if what == "on_epoch_end" and self._epochs and not self._is_inside:
+            self._epochs[-1].ran_out.append(self._epochs[-1].executions)
+        self._asked[len(self._epochs), what] += 1
+        key = len(self._epochs), what, self._asked[len(self._epochs), what]
+        self._generators.set(self._draws.get(key, {}))
+        before, self._is_asking = self._generators.states(), True
+        try:
+            yield
+        finally:
+            self._is_asking = False
+        if moved := self._generators.moved_since(before):
+            self._draws[key] = {name: before[name] for name in moved}
+
+
+def _checksum(batch: Any) -> int:
+    crc = 0
+    for leaf in keras.tree.flatten(batch):
+        if leaf is not None and not is_sparse(leaf):
+            array = np.asarray(keras.ops.convert_to_numpy(leaf))
+            is_text = array.dtype == object
+            crc = zlib.crc32(repr(array.tolist()).encode() if is_text else array.tobytes(), crc)
+    return crc
+
+
+def _shapes(batch: Any) -> Any:
+    def symbolic(leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype"):
+            return None
+        return keras.KerasTensor(tuple(leaf.shape), formats.dtype_name(leaf.dtype))
+
+    return keras.tree.map_structure(symbolic, batch)

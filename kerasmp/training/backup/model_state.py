@@ -1,0 +1,322 @@
+"""The model's part of a backup: its plan, and the variables that training has changed.
+
+Any other variable has only its checksum there. Whether it has changed is found out at each backup,
+since a step or a callback can write a frozen weight too. Variables are known by their position,
+because the names that Keras numbers differ when a notebook's cell runs again.
+"""
+
+import collections
+import math
+import re
+import zlib
+from typing import Any, NamedTuple, final
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats, validation
+from kerasmp._internal.interrupts import uninterrupted
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import own_weights
+from kerasmp._keras.optimizers import variable_key
+from kerasmp._keras.trainer import build_metrics
+from kerasmp._keras.variables import global_seed_state
+from kerasmp.backend import Variable, backend
+from kerasmp.backend.failures import catching
+from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.optimizers.unwrapping import inner_of
+from kerasmp.plan import layer_plan, model_optimizers, saved_plan
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
+from kerasmp.sandbox import batches, sandbox
+from kerasmp.sandbox.inventory import Inventory
+from kerasmp.scalers.base import is_dormant, variables_of
+from kerasmp.step import master_weights
+from kerasmp.step.step_log import log_of
+from kerasmp.training.backup import backup_file
+from kerasmp.training.backup.backup_file import Backup
+from kerasmp.training.run import give_plan
+
+Variables = dict[str, Variable]
+_SMALL = 2**12  # Elements.
+
+
+class Checksum(NamedTuple):
+    """Of a variable as that dtype, so that a cure which widens it changes nothing."""
+
+    dtype: str
+    crc: int
+    is_finite: bool
+
+
+class MisfitError(Exception):
+    """Its argument says how the model differs from the backup's."""
+
+
+@final
+class ModelState:
+    """For one `fit`, which either `begin`s or has it `restore` a backup."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._policy = layer_plan.policy_of(model)
+        self._at_start: dict[str, Checksum] = {}
+        # The optimizers whose scale of 1 is saved as a static one. They never scale their loss.
+        self._static: set[str] = set()
+        self._for_epoch: list[tuple[Variable, np.ndarray]] = []
+
+    def begin(self) -> None:
+        trained = self._trained()
+        self._at_start = {
+            key: _checksum(variable, formats.dtype_name(variable.dtype))
+            for key, variable in self._of_model().items()
+            if variable_key(variable) not in trained
+        }
+
+    def collect(self) -> tuple[dict[str, Any], Variables, dict[str, str]]:
+        """Its state, the variables to write, and the names of those that must be finite."""
+        own, trained = self._of_model(), self._trained()
+        # These may first change after this backup, and are then no sign of another model.
+        small = {variable_key(v) for v in Inventory(self._model).forward_state() if _is_small(v)}
+        changed = {
+            key: variable
+            for key, variable in own.items()
+            if variable_key(variable) in trained
+            or variable_key(variable) in small
+            or not self._is_as_at_start(key, variable)
+        }
+        keys = {variable_key(variable): key for key, variable in own.items()}
+        state = {
+            "policies": [self._policy, layer_plan.policy_of(self._model)],
+            "plan": saved_plan.to_json(plan_of(layer_paths(self._model))),
+            "weights": self._outline(),
+            "checksums": {key: list(found) for key, found in self._at_start.items()},
+            "optimizers": {
+                name: [
+                    _kind(optimizer, name in self._static),
+                    [keys.get(variable_key(v)) for v in _built_on(optimizer)],
+                ]
+                for name, optimizer in self._optimizers().items()
+            },
+        }
+        of_optimizers = self._of_optimizers()
+        finite = {
+            key: _name(variable)
+            for key, variable in (changed | of_optimizers).items()
+            if ".scaler." not in key
+            and (key not in self._at_start or self._at_start[key].is_finite)
+        }
+        others = self._of_metrics() | _global_seed(create=False)
+        return state, changed | of_optimizers | others, finite
+
+    def restore(self, backup: Backup, batch: Any) -> None:
+        """`batch` has the shapes of one, to build what the first step would have built.
+
+        Raises:
+            MisfitError: Before any value has changed.
+        """
+        state, model = backup.state["model"], self._model
+        if not all(layer.built for layer in layer_paths(model).values()):
+            with catching():  # Then it has too few weights, which is said.
+                sandbox.built_sandbox(
+                    model, batches.as_batch(keras.tree.map_structure(_blank, batch))
+                )
+        self._at_start = {key: Checksum(*found) for key, found in state["checksums"].items()}
+        self._require_same_model(state, backup)
+        self._policy, layers = state["policies"][0], layer_paths(model)
+        before = plan_of(layers)
+        self._give(saved_plan.precision(before, state["plan"]))
+        try:
+            self._build_optimizers(state["optimizers"], backup)
+        except MisfitError:
+            self._give(before)
+            raise
+        metrics = {
+            k: shape for k, (_, shape) in backup.variables.items() if k.startswith("metric.")
+        }
+        if _shapes(self._of_metrics()) != metrics:
+            with catching():  # A model with its own step may have no `call`.
+                build_metrics(model, batch)
+        targets = self._of_model() | self._of_optimizers()
+        targets |= _global_seed(create="global_seed" in backup.variables)
+        of_metrics = self._of_metrics() if _shapes(self._of_metrics()) == metrics else {}
+        trained = self._trained()
+        with uninterrupted():
+            for key, value in backup.values():
+                if (variable := of_metrics.get(key, targets.get(key))) is None:
+                    continue
+                _assign(variable, value)
+                if key in of_metrics or (
+                    _is_small(value) and variable_key(variable) not in trained
+                ):
+                    self._for_epoch.append((variable, value))
+
+    def resume_epoch(self) -> None:
+        """An epoch's start resets the metrics, and a callback may then set the learning rate or a
+        layer's state. In a resumed epoch, all that has happened before."""
+        for variable, value in self._for_epoch:
+            _assign(variable, value)
+
+    def positions_of_changed(self, variables: Variables) -> set[int]:
+        """Those in `model.weights` of the variables from `collect`."""
+        changed = set(map(id, variables.values()))
+        return {index for index, weight in enumerate(self._model.weights) if id(weight) in changed}
+
+    def _require_same_model(self, state: dict[str, Any], backup: Backup) -> None:
+        ours, theirs = self._outline(), state["weights"]
+        if len(ours) != len(theirs):
+            raise MisfitError(f"it has {len(theirs)} weights, and this model {len(ours)}")
+        own = self._of_model()
+        for variable, our, their in zip(own.values(), ours, theirs, strict=False):
+            if our != their:
+                raise MisfitError(f"{_name(variable)} is {our} here, and {their} there")
+        if self._policy not in state["policies"]:
+            raise MisfitError(f"its policy is {state['policies'][0]}, and not {self._policy}")
+        if others := [
+            _name(variable)
+            for key, variable in own.items()
+            if key.startswith("weight.") and key not in backup.variables
+            if not self._is_as_at_start(key, variable)
+        ]:
+            raise MisfitError(f"the frozen weights {validation.listed(others)} have other values")
+
+    def _build_optimizers(self, saved: dict[str, Any], backup: Backup) -> None:
+        optimizers, own = self._optimizers(), self._of_model()
+        self._static = {
+            name
+            for name, (kind, _) in saved.items()
+            if kind.endswith("StaticScaler")
+            and is_dormant(getattr(optimizers.get(name), "scaler", None))
+        }
+        ours = [_kind(optimizer, name in self._static) for name, optimizer in optimizers.items()]
+        if ours != (theirs := [kind for kind, _ in saved.values()]):
+            raise MisfitError(f"its optimizer is {' and '.join(theirs)}, not {' and '.join(ours)}")
+        for name, (_, keys) in saved.items():
+            if keys and not optimizers[name].built and set(keys) <= own.keys():
+                optimizers[name].build([own[key] for key in keys])
+            shapes = _shapes(_state_of(name, optimizers[name], name in self._static))
+            found = {k: s for k, (_, s) in backup.variables.items() if k.startswith(f"{name}.")}
+            if not found.items() <= shapes.items() or (keys and found != shapes):
+                raise MisfitError("its optimizer has other options, and with them another state")
+
+    def _give(self, plan: LayerPlan) -> None:
+        layers = layer_paths(self._model)
+        if saved_plan.to_json(plan) != saved_plan.to_json(plan_of(layers)):
+            give_plan(layers, plan)
+
+    def _is_as_at_start(self, key: str, variable: Variable) -> bool:
+        known = self._at_start.get(key)
+        return known is not None and known == _checksum(variable, known.dtype)
+
+    def _weights(self) -> list[tuple[keras.Layer, Variable]]:
+        layers = layer_paths(self._model).values()
+        return list({id(w): (layer, w) for layer in layers for w in own_weights(layer)}.values())
+
+    def _outline(self) -> list[str]:
+        kinds = dict.fromkeys(map(id, self._model.trainable_variables), "trainable")
+        return [
+            f"a {kinds.get(id(weight), 'frozen')} {tuple(weight.shape)} in {type(layer).__name__}"
+            for layer, weight in self._weights()
+        ]
+
+    def _of_model(self) -> Variables:
+        """Its weights, its seeds, and whatever else its code can reach, such as an RNN's state."""
+        found = {f"weight.{number}": w for number, (_, w) in enumerate(self._weights())}
+        found |= {f"seed.{n}": seed for n, seed in enumerate(sandbox.seeds_of(self._model))}
+        known = set(map(variable_key, [*found.values(), *self._of_optimizers().values()]))
+        others = {variable_key(v): v for v in Inventory(self._model).without_metrics()}
+        counts: collections.Counter[str] = collections.Counter()
+        for key, variable in sorted(others.items(), key=lambda item: _numbers_in(_name(item[1]))):
+            if key not in known:
+                counts[
+                    kind := f"{re.sub(r'_[0-9]+', '', _name(variable))}{tuple(variable.shape)}"
+                ] += 1
+                found[f"state.{kind}.{counts[kind]}"] = variable
+        return found
+
+    def _trained(self) -> set[Any]:
+        built_on = (v for optimizer in self._optimizers().values() for v in _built_on(optimizer))
+        return set(map(variable_key, [*self._model.trainable_variables, *built_on]))
+
+    def _optimizers(self) -> dict[str, keras.optimizers.Optimizer]:
+        found = model_optimizers.all_optimizers(self._model).values()
+        return {f"optimizer{number}": optimizer for number, optimizer in enumerate(found)}
+
+    def _of_optimizers(self) -> Variables:
+        optimizers = self._optimizers().items()
+        return {
+            k: v
+            for name, optimizer in optimizers
+            for k, v in _state_of(name, optimizer, name in self._static).items()
+        }
+
+    def _of_metrics(self) -> Variables:
+        return {f"metric.{n}": v for n, v in enumerate(self._model.metrics_variables)}
+
+
+def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool) -> Variables:
+    scaler: list[Variable] = []
+    log: list[Variable] = []
+    if isinstance(optimizer, WrappedOptimizer) and (found := variables_of(optimizer.scaler)):
+        scaler, log = found.all(), log_of(optimizer.scaler).variables
+    apart = set(map(id, scaler + log))
+    rest = [variable for variable in optimizer.variables if id(variable) not in apart]
+    if as_static and found:
+        scaler = [found.state["scale"], *scaler[len(found.state) :]]
+    parts = {"scaler": scaler, "inner": rest}
+    return {f"{name}.{part}.{n}": v for part in parts for n, v in enumerate(parts[part])}
+
+
+def _built_on(optimizer: keras.optimizers.Optimizer) -> list[Variable]:
+    return master_weights.variables_of(inner) if (inner := inner_of(optimizer)).built else []
+
+
+def _kind(optimizer: keras.optimizers.Optimizer, as_static: bool) -> str:
+    inner, scaler = inner_of(optimizer), getattr(optimizer, "scaler", None)
+    bits = f" in {inner.bits} bits" if hasattr(inner, "bits") else ""
+    rule = "StaticScaler" if as_static else type(scaler).__name__
+    return type(inner).__name__ + bits + (f" with a {rule}" if scaler else "")
+
+
+def _global_seed(*, create: bool) -> Variables:
+    state = global_seed_state(create=create)
+    return {} if state is None else {"global_seed": state}
+
+
+def _checksum(variable: Variable, dtype: str) -> Checksum:
+    crc, is_finite = 0, True
+    for part in backup_file.slices(variable, dtype):
+        crc = zlib.crc32(part.view(np.uint8).data, crc)
+        is_finite = is_finite and backup_file.is_finite(part)
+    return Checksum(dtype, crc, is_finite)
+
+
+def _assign(variable: Variable, value: np.ndarray) -> None:
+    tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(variable.dtype))
+    if hasattr(variable, "assign"):  # It also gives each replica or shard its part.
+        variable.assign(tensor)
+    else:
+        backend.write(variable, tensor)
+
+
+def _blank(tensor: keras.KerasTensor | None) -> np.ndarray | None:
+    if tensor is None:
+        return None
+    shape = [size or 1 for size in tensor.shape]
+    return np.full(shape, "") if tensor.dtype == "string" else np.zeros(shape, tensor.dtype)
+
+
+def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(variable.shape) for key, variable in variables.items()}
+
+
+def _is_small(variable: Variable) -> bool:
+    return math.prod(variable.shape) <= _SMALL
+
+
+def _name(variable: Variable) -> str:
+    return getattr(variable, "path", None) or getattr(variable, "name", None) or "a buffer"
+
+
+def _numbers_in(name: str) -> list[int]:
+    """They tell in which order Keras has made the variables of one kind."""
+    return [int(number) for number in re.findall(r"_([0-9]+)", name)]

@@ -1,0 +1,64 @@
+"""Lends a model to a trial run: whatever that trains or converts, the model gets back."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+from keras.optimizers import Optimizer
+
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import scratch_attributes
+from kerasmp._keras.optimizers import unbuilt_like
+from kerasmp._keras.trainer import replace_optimizer, set_train_function
+from kerasmp._keras.variables import storage_of
+from kerasmp.analysis import footprint
+from kerasmp.backend import trainer
+from kerasmp.optimizers.loss_scale_optimizer import options_of
+from kerasmp.optimizers.unwrapping import inner_of
+from kerasmp.plan import layer_plan, model_optimizers
+from kerasmp.plan.layer_plan import plan_of
+from kerasmp.sandbox.sandbox import Sandbox
+from kerasmp.scalers.base import fresh, is_dormant, variables_of
+from kerasmp.training.optimizer import LossScaleOptimizer
+
+
+@contextlib.contextmanager
+def on_copies(model: keras.Model) -> Iterator[None]:
+    """Inside, the model has copies of its variables, new optimizers, and no compiled functions.
+
+    The originals are not touched, so no error and no interruption can spoil them.
+    """
+    sandbox, layers = Sandbox(model), layer_paths(model)
+    with contextlib.ExitStack() as stack:
+        stack.callback(layer_plan.apply, layers, plan_of(layers))
+        for layer in layers.values():
+            stack.enter_context(scratch_attributes(layer))
+        stack.enter_context(sandbox.on_copies())
+        new = {id(old): _new_like(old) for old in model_optimizers.optimizers_of(model)}
+        for holder, name, old in list(model_optimizers.places(model)):
+            replace_optimizer(holder, name, new[id(old)])
+        set_train_function(model, None)
+        yield
+
+
+def idle_bytes(model: keras.Model) -> int:
+    """Those of the originals, which wait on the device meanwhile."""
+    state = [
+        variable for each in model_optimizers.optimizers_of(model) for variable in each.variables
+    ]
+    # PyTorch keeps the last step's gradients.
+    graded = [v for v in model.variables if getattr(storage_of(v), "grad", None) is not None]
+    return footprint.bytes_of([*model.variables, *state, *graded])
+
+
+def _new_like(optimizer: Optimizer) -> Optimizer:
+    inner = inner_of(optimizer)
+    with trainer.replicas_of(inner).creating():
+        new = unbuilt_like(inner)
+        if not isinstance(optimizer, LossScaleOptimizer):
+            return new
+        scaler = fresh(optimizer.scaler)
+        new = LossScaleOptimizer(new, policy="float32", loss_scale=scaler, **options_of(optimizer))
+    if state := variables_of(scaler):
+        state.is_dormant = is_dormant(optimizer.scaler)
+    return new

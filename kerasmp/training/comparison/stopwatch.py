@@ -1,0 +1,98 @@
+"""Times the steps of a real `fit`. `compare` and the benchmark's whole steps both use it."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, final
+
+import keras
+
+from kerasmp._keras.interception import Stage, intercepting
+from kerasmp._keras.trainer import own_fit
+from kerasmp.backend import trainer
+from kerasmp.optimizers.unwrapping import inner_of
+from kerasmp.plan import model_optimizers
+from kerasmp.training.run import Run
+
+_SHORTEST_ROUND = 0.1  # Seconds. The host waits for the device once a round, and `fit` does not.
+_MOST_CALLS_IN_A_ROUND = 200
+_WARM_UP_CALLS = 2
+
+
+def fit(
+    model: keras.Model, batches: Sequence[Any], steps: int, *callbacks: Any, hooked: bool = False
+) -> dict[str, float]:
+    """Trains on batches that are ready for `train_step`, in turn. Returns the epoch's logs.
+
+    Unless it is `hooked`, no guard is added, which might cure the model while it is measured.
+    """
+    options = {"steps_per_epoch": steps, "callbacks": [*callbacks], "verbose": 0, "shuffle": False}
+    is_bare = not isinstance(batches[0], tuple)
+    batches = [(batch,) for batch in batches] if is_bare else batches  # A generator yields tuples.
+
+    def step(proceed: Any, *args: Any) -> Any:
+        """It also keeps JAX from reusing what it has traced under another policy."""
+        return proceed(*args[:-1], args[-1][0] if is_bare else args[-1])
+
+    with contextlib.ExitStack() as stack:
+        if is_bare or not hooked:
+            stack.enter_context(
+                intercepting(model, Stage.TIMING, train_step=trainer.as_written(step))
+            )
+        # Not the model's own method: that of a KerasHub task would preprocess the batches again.
+        history = (keras.Model.fit if hooked else own_fit())(
+            model, trainer.endless(batches), **options
+        )
+    return {name: float(keras.ops.mean(values[-1])) for name, values in history.history.items()}
+
+
+def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> list[float]:
+    """One figure for each round, after the calls that compile. A round is one step, or as many as
+    fill 0.1 s or an accumulation window."""
+    window = math.lcm(
+        *(
+            inner_of(o).gradient_accumulation_steps or 1
+            for o in model_optimizers.optimizers_of(model)
+        )
+    )
+    stopwatch = _Stopwatch(rounds, window // math.gcd(window, model.steps_per_execution))
+    with Run(model).installed() as run:
+        run.timer = functools.partial(stopwatch.after_call, model)
+        fit(model, batches, 2**30)
+    return [seconds / model.steps_per_execution for seconds in stopwatch.seconds]
+
+
+@final
+class _Stopwatch:
+    """It is no callback, since a hook at each batch would change how `fit` runs."""
+
+    def __init__(self, rounds: int, fewest_calls: int) -> None:
+        self.seconds: list[float] = []
+        self._rounds = rounds
+        self._fewest_calls = fewest_calls
+        self._round = self._calls_left = _WARM_UP_CALLS
+        self._start: float | None = None
+        self._is_sized = False
+
+    def after_call(self, model: keras.Model, result: Any) -> None:
+        self._calls_left -= 1
+        if not self._calls_left:
+            for leaf in keras.tree.flatten(result[0] if trainer.is_stateless else result)[:1]:
+                keras.ops.convert_to_numpy(leaf)
+            self._end_round()
+            model.stop_training = len(self.seconds) == self._rounds
+
+    def _end_round(self) -> None:
+        if self._start is None:
+            self._round = self._fewest_calls
+        else:
+            seconds = (time.perf_counter() - self._start) / self._round
+            wanted = min(_SHORTEST_ROUND / seconds, _MOST_CALLS_IN_A_ROUND)
+            if self._is_sized or wanted <= self._round:
+                self.seconds.append(seconds)
+            else:
+                self._round *= math.ceil(wanted / self._round)
+            self._is_sized = True
+        self._calls_left, self._start = self._round, time.perf_counter()

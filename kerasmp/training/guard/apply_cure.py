@@ -1,0 +1,79 @@
+"""Gives a model a cure's plan in the middle of `fit`, and can give it its earlier plan back."""
+
+from collections.abc import Iterable
+from typing import final
+
+import keras
+
+from kerasmp._internal import formats, validation
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import is_graph
+from kerasmp.analysis.diagnosis.recommendation import Cure
+from kerasmp.analysis.diagnosis.stages import Diagnosis
+from kerasmp.backend import hardware
+from kerasmp.plan import layer_plan, planner
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.sandbox import Sandbox
+from kerasmp.training.run import give_plan
+
+
+@final
+class CureAttempt:
+    """The changes for one incident."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.keep_float32: list[str] = []
+        self._model, self._layers = model, layer_paths(model)
+        self._before = plan_of(self._layers)
+
+    def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
+        """Applies a diagnosis's cure. False if that changes nothing."""
+        report, cure, _ = diagnosis
+        policy = formats.mixed_policy(report.policy)
+        if (
+            cure
+            and cure.policy != policy
+            and (cure.policy == "float32" or not hardware.has_bfloat16())
+        ):
+            cure = Cure(policy, report.keep_float32) if report.keep_float32 else None
+        return cure is not None and self._apply(cure, batch)
+
+    def keep_also(self, paths: Iterable[str], batch: Batch) -> bool:
+        wide = [path for path in self._layers if not self._before.is_narrow(path)]
+        keep = [path for path in (*wide, *paths) if not is_graph(self._layers[path])]
+        policy = formats.mixed_policy(layer_plan.policy_of(self._model))
+        return self._apply(Cure(policy, keep), batch)
+
+    def undo(self) -> None:
+        give_plan(self._layers, self._before)
+
+    def in_words(self, subject: str | None) -> str:
+        """What has changed. `subject` is the layer that the sentence before was about."""
+        now = plan_of(self._layers)
+        changed = self._differences(self._before, now)
+        if any(
+            now.compute_dtype(p) == "bfloat16" != self._before.compute_dtype(p) for p in changed
+        ):
+            return "Nothing would be left in float16, so the model now computes in bfloat16."
+        others = [path for path in changed if path != subject]
+        if subject not in changed or now.is_narrow(subject):
+            return f"Now in float32: {validation.listed(changed)}."
+        return f"It now computes in float32{f', with {validation.listed(others)}' * bool(others)}."
+
+    def _apply(self, cure: Cure, batch: Batch) -> bool:
+        plan = planner.for_cure(Sandbox(self._model), cure.policy, cure.keep_float32, batch)
+        if is_changed := bool(self._differences(plan_of(self._layers), plan)):
+            give_plan(self._layers, plan)
+            self.keep_float32 = cure.keep_float32
+        return is_changed
+
+    def _differences(self, a: LayerPlan, b: LayerPlan) -> list[str]:
+        """The layers that compute or store in other dtypes. A graph's own policy does nothing."""
+        return [
+            path
+            for path, layer in self._layers.items()
+            if not is_graph(layer)
+            if a.compute_dtype(path) != b.compute_dtype(path)
+            or a.settings[path].stored != b.settings[path].stored
+        ]

@@ -1,0 +1,218 @@
+"""The guard's examinations of batches that did not fail, and its cures.
+
+They catch what never gives a NaN, such as a norm that returns zeros. `IncidentHandler` has the
+steps that did fail, and asks here for their cure.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, final
+
+import keras
+
+from kerasmp._keras.trainer import would_compile
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.backend.failures import catching
+from kerasmp.plan import layer_plan, lint
+from kerasmp.sandbox import batches
+from kerasmp.sandbox.batches import Batch
+from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
+from kerasmp.scalers.rules import DEFAULT_SCALE, has_default_scale
+from kerasmp.step.step_log import log_of
+from kerasmp.training.guard import explanations, periodic_check
+from kerasmp.training.guard.apply_cure import CureAttempt
+from kerasmp.training.guard.incident_log import IncidentLog
+from kerasmp.training.guard.incidents import Incident
+from kerasmp.training.run import Run
+
+LOW_HEADROOM = 2.0
+_ROUNDS = 3  # Of examining and curing one batch, whose real draws are not the examination's.
+_DIVERGED = "the run has diverged, or the model has no finite value there."
+
+
+@final
+class Examiner:
+    """For one `fit`.
+
+    Attributes:
+        is_able: False with several processes, each of which would come to its own cure, and once an
+            examination has raised.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        run: Run,
+        scalers: Sequence[LossScaler],
+        log: IncidentLog,
+        *,
+        cures: bool,
+    ) -> None:
+        self.is_able = log_of(scalers[0]).replicas.is_one_process
+        self._model, self._run, self._scalers, self._log = model, run, scalers, log
+        self._cures = cures
+        self._is_mixed = layer_plan.policy_of(model) != "float32"
+        self._checks = 0
+        self._incurable: set[str | None] = set()
+
+    @property
+    def can_cure(self) -> bool:
+        return self._cures and self.is_able
+
+    def state(self) -> tuple[int, list[str | None]]:
+        return self._checks, list(self._incurable)
+
+    def resume(self, state: tuple[int, list[str | None]]) -> None:
+        self._checks, self._incurable = state[0], set(state[1])
+        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """An examination that raises must not end a `fit` that would work without it."""
+        with catching(even_memory=True) as outcome:
+            self._run.feed.release_state()
+            yield
+        if isinstance(outcome.error, Warning):  # The user's filter has made it an error.
+            raise outcome.error
+        if outcome.error:
+            self.is_able = False
+            what = f"The guard cannot examine {self._model.name}: {findings.raises(outcome.error)}"
+            self._log.say_once(
+                "unable", f"{what} It still undoes bad batches, and stops a stuck run."
+            )
+
+    def before_first_step(self, data: Any, *, is_new: bool) -> None:
+        """If the model `is_new` to its optimizers, screens the whole step and sets the scale."""
+        if not (self.can_cure and self._is_mixed):
+            return
+        with self.trying():
+            batch = self._run.as_batch(data)
+            if not is_new:
+                if periodic_check.screen(self._model, batch).is_off:
+                    self._cure_unasked(batch, self._log.steps())
+                return
+            is_off, scale = self._screen_step(batch)
+            if is_off and self._cure_unasked(batch, self._log.steps()):
+                scale = self._screen_step(batch)[1]
+            if scale is None:
+                return
+            for each in self._unset_scales():
+                low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
+                each.state["scale"].assign(min(max(scale, low), high))
+
+    def after_first_step_raised(self, data: Any) -> bool:
+        """Whether it has cured a model that only the compiler refuses."""
+        if self.can_cure and self._is_mixed and would_compile(self._model):
+            with catching(even_memory=True):  # The step's own error is the one to report.
+                return self._cure_unasked(
+                    self._run.as_batch(data), self._log.steps(), compiles=True
+                )
+        return False
+
+    def check(self, data: Any, *, with_headroom: bool) -> float | None:
+        """Examines the latest batch. Returns the least headroom, if it was wanted and is known."""
+        self._checks += 1
+        if not (self.is_able and self._is_mixed):
+            return None
+        step = self._log.steps() - 1
+        with self.trying():
+            batch = self._run.as_batch(data)
+            if not (
+                with_headroom or periodic_check.screen(self._model, batch, self._checks).is_off
+            ):
+                return None
+            fault, headroom = periodic_check.check(self._model, batch)
+            low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
+            if fault and fault.layer not in self._incurable:
+                if not (
+                    self._cure_unasked(batch, step) if self._cures else self._warn(batch, step)
+                ):
+                    self._incurable.add(fault.layer)
+            elif low and with_headroom and not fault:
+                self._on_low_headroom(batch, step, low, headroom[low[0]])
+            if with_headroom and headroom:
+                self._log.annotate(step, "headroom", least := min(headroom.values()))
+                return least
+        return None
+
+    def cure(
+        self, incident: Incident, batch: Batch, works: Callable[[], bool], *, compiles: bool = False
+    ) -> bool:
+        """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
+        attempt, has_failed = CureAttempt(self._model), False
+        try:
+            for _ in range(_ROUNDS):
+                diagnosis = periodic_check.examine(self._model, batch, compiles=compiles)
+                if incident.report is None:
+                    explanations.fill(incident, diagnosis.report)
+                if not attempt.follow(diagnosis, batch):
+                    break
+                if works():
+                    self._conclude(incident, attempt, explanations.cause(incident.report))
+                    return True
+                has_failed = True
+        except BaseException:
+            attempt.undo()
+            raise
+        attempt.undo()
+        if has_failed:
+            incident.action = "The cure failed, and the model is as it was: the batch failed again."
+            self._log.say(incident, "", once="failed")
+        elif incident.kind == "model" and incident.layer:
+            self._log.say(
+                incident, f"float32 fails too, in {incident.layer}: {_DIVERGED}", once="model"
+            )
+        return False
+
+    def _screen_step(self, batch: Batch) -> tuple[bool, float | None]:
+        scales = [found.current_scale() for found in map(variables_of, self._scalers) if found]
+        scale = None if self._unset_scales() else max(scales)
+        return periodic_check.screen(self._model, batch, whole_step=True, scale=scale)
+
+    def _unset_scales(self) -> list[ScalerVariables]:
+        """Those that neither the user nor a step has chosen."""
+        is_unused = self._log.steps() == 0 and lint.computes_in(self._model, "float16")
+        variables = (found for found in map(variables_of, self._scalers) if found and is_unused)
+        return [
+            v
+            for v in variables
+            if has_default_scale(v.scaler) and v.current_scale() == DEFAULT_SCALE
+        ]
+
+    def _cure_unasked(self, batch: Batch, step: int, *, compiles: bool = False) -> bool:
+        """For a batch that no step has failed on. It is an incident only if there was a cure."""
+        incident = Incident(step, batch=batches.as_numpy(batch))
+        if is_cured := self.cure(incident, batch, lambda: True, compiles=compiles):
+            self._log.note(incident)
+        return is_cured
+
+    def _warn(self, batch: Batch, step: int) -> bool:
+        report = periodic_check.examine(self._model, batch).report
+        if not report.ok:
+            incident = Incident(
+                step, batch=batches.as_numpy(batch), action="It warned, and changed nothing."
+            )
+            explanations.fill(incident, report)
+            self._log.note(incident)
+            warnings.warn(f"Step {step:,}: {explanations.advice(incident)}", stacklevel=2)
+        return False
+
+    def _on_low_headroom(self, batch: Batch, step: int, paths: list[str], left: float) -> None:
+        cause = f"{paths[0]} is within a factor of {2**left:.1f} of overflowing."
+        if self._cures:
+            incident = Incident(step, "precision", layer=paths[0], batch=batches.as_numpy(batch))
+            attempt = CureAttempt(self._model)
+            attempt.keep_also(paths, batch)
+            self._conclude(incident, attempt, cause)
+            self._log.note(incident)
+        elif self._log.is_news("headroom", paths[0]):
+            warnings.warn(
+                f"Step {step:,}: {cause} Keep it in float32, or leave `cure` on.", stacklevel=2
+            )
+
+    def _conclude(self, incident: Incident, attempt: CureAttempt, cause: str) -> None:
+        incident.action = attempt.in_words(incident.layer)
+        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
+        self._log.note_cure(incident, attempt.keep_float32)
+        self._log.say(incident, cause)

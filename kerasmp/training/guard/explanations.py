@@ -1,0 +1,40 @@
+"""What a report says of an incident."""
+
+from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.report import Report
+from kerasmp.training.guard.incidents import Incident
+
+
+def advice(incident: Incident) -> str:
+    """What an examined incident's report says, and its cure."""
+    report = incident.report
+    if report is None or report.ok:
+        return ""
+    return cause(report) + (f" Cure:\n{report.cure}" if report.cure else "")
+
+
+def _first(report: Report) -> Finding:
+    """The first cause that is not the data's, if there is one."""
+    return min(report.findings, key=lambda f: (not f.blocking, f.kind == "bad_input"))
+
+
+def cause(report: Report | None) -> str:
+    if report is None or report.ok:
+        return ""
+    finding, dtype = _first(report), report.policy.removeprefix("mixed_")
+    what = f"overflowed {dtype}" if finding.kind.endswith("overflow") else f"failed in {dtype}"
+    what = "failed" if finding.kind == "float32_nan" else what
+    sentence = finding.message.split(". ")[0].rstrip(".")
+    op = f"{finding.op}: " if finding.op and finding.op not in sentence else ""
+    return f"{finding.layer or 'The model'} {what} ({op}{sentence})."
+
+
+def fill(incident: Incident, report: Report) -> None:
+    incident.report = report
+    incident.kind = "model" if report.policy == "float32" else "precision"
+    if not report.ok:
+        finding = _first(report)
+        incident.kind = {"bad_input": "data", "float32_nan": "model"}.get(
+            finding.kind, incident.kind
+        )
+        incident.layer, incident.op, incident.rows = finding.layer, finding.op, finding.rows

@@ -1,0 +1,226 @@
+"""One `fit` under the guard: when it looks at the device, when it examines, and when it stops."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._keras.interception import Stage, intercepting
+from kerasmp._keras.records import attach, attached
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.sandbox import batches
+from kerasmp.scalers.base import LossScaler, is_dormant
+from kerasmp.scalers.rules import StaticScaler
+from kerasmp.step.step_log import log_of
+from kerasmp.training.guard.examiner import Examiner
+from kerasmp.training.guard.incident_handler import IncidentHandler
+from kerasmp.training.guard.incident_log import IncidentLog, Record
+from kerasmp.training.guard.nonfinite_error import NonFiniteError, explain
+from kerasmp.training.guard.rollback import rollback_of
+from kerasmp.training.guard.validation_cure import CuringEvaluate
+from kerasmp.training.run import Listener, Run, model_record
+
+# The host holds on to the batches between two looks at the device.
+_MOST_HELD_BYTES = 2**27
+_MOST_HELD_STEPS = {False: 1024, True: 16}  # By whether it cures.
+# The steps between two examinations. They are primes, so as not to keep meeting the same batch of
+# an epoch; the last three take turns for good.
+_INTERVALS = 61, 89, 127, 181, 257, 367, 521, 743, 1009, 1013, 1019
+# Version 1 of a backup has the first by these keys, and the second in this order. Neither changes.
+_SAVED_SCHEDULE = "is_new", "examinations", "steps_left"
+_SAVED_COUNTS = "until_look", "until_check", "batch_bytes", "headroom"
+
+
+class Settings(NamedTuple):
+    """Those of `NumericsGuard`. A `check_every` of 0 stands for none."""
+
+    patience: int
+    cures: bool
+    check_every: int
+
+
+@dataclasses.dataclass
+class _Schedule:
+    """It goes on over all calls of `fit` until the model is compiled again."""
+
+    is_new: bool = True
+    examinations: int = 0
+    steps_left: int = _INTERVALS[0]
+
+    def advance(self) -> None:
+        self.examinations += 1
+        late = _INTERVALS[-1 - self.examinations % 3]
+        self.steps_left = (
+            _INTERVALS[self.examinations] if self.examinations < len(_INTERVALS) else late
+        )
+
+
+@final
+class GuardedFit:
+    """It listens to the run from the moment that it is made."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        run: Run,
+        record: Record,
+        settings: Settings,
+        *,
+        on_recompile: Callable[[], None],
+    ) -> None:
+        self._model, self._run, self._settings = model, run, settings
+        self._rollback = rollback_of(model, restores_logs=True)
+        self._rollback.begin_fit()
+        run.make_room(self._rollback.logs[0])
+        self._scalers = scalers = self._rollback.scalers
+        self._log = IncidentLog(model, scalers, record, speaks=settings.cures)
+        self._examiner = Examiner(model, run, scalers, self._log, cures=settings.cures)
+        self._handler = IncidentHandler(model, run, scalers, self._log, self._examiner)
+        compilation = model_record(model).compilation
+        self._schedule = attached(compilation, _Schedule) or attach(compilation, _Schedule())
+        self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in scalers]
+        self._per_call = model.steps_per_execution
+        self._until_look = self._until_check = self._batch_bytes = 0
+        self._headroom = math.nan
+        self._has_tried_cure = self._is_resumed = False
+        self._listener = Listener(
+            self._after_execution,
+            (Stage.UNDO, self._rollback),
+            keeps_batches=True,
+            before_first=self._before_first,
+            first_failed=self._first_failed,
+            at_epoch_end=self._at_epoch_end,
+            on_recompile=on_recompile,
+        )
+        run.listen(GuardedFit, self._listener)
+        evaluate = CuringEvaluate(model, self._log, self._examiner, self._handler)
+        run.at_exit.enter_context(intercepting(model, Stage.CURE_VALIDATION, evaluate=evaluate))
+
+    def require_an_update(self) -> None:
+        """At the end: a run that is shorter than `patience` can be stuck too."""
+        for scaler, (steps, skipped) in zip(self._scalers, self._at_start, strict=True):
+            steps, skipped = int(scaler.steps) - steps, int(scaler.skipped_steps) - skipped
+            if not 1 < steps == skipped <= int(scaler.consecutive_skips):
+                continue
+            is_stuck = (
+                isinstance(scaler, StaticScaler)
+                or is_dormant(scaler)
+                or log_of(scaler).last_loss_was_bad()
+            )
+            if is_stuck:
+                self._handler.on_lasting_overflow()
+            if is_stuck and int(scaler.consecutive_skips):
+                raise self._error(scaler)
+            if not is_stuck:
+                warnings.warn(
+                    f"All {steps} steps of this `fit` were skipped while the loss scale came down, "
+                    f"to {float(scaler.scale):g}. Train on, or leave the first scale to the guard.",
+                    stacklevel=2,
+                )
+
+    def state(self) -> dict[str, Any]:
+        """Plain values and arrays, with which `resume` has the guard do all that it would have."""
+        return {
+            "schedule": {key: getattr(self._schedule, key) for key in _SAVED_SCHEDULE},
+            "counts": [getattr(self, f"_{key}") for key in _SAVED_COUNTS],
+            "handler": self._handler.state(),
+            "examiner": self._examiner.state(),
+            "log": self._log.state(),
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        for key in _SAVED_SCHEDULE:
+            setattr(self._schedule, key, state["schedule"][key])
+        for key, value in zip(_SAVED_COUNTS, state["counts"], strict=True):
+            setattr(self, f"_{key}", value)
+        self._handler.resume(state["handler"])
+        self._examiner.resume(state["examiner"])
+        self._log.resume(state["log"])
+        self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in self._scalers]
+        self._is_resumed = True
+
+    def _before_first(self, data: Any) -> None:
+        if self._is_resumed:  # The run that was cut off would not have examined this batch.
+            return
+        self._examiner.before_first_step(data, is_new=self._schedule.is_new)
+        self._schedule.is_new &= not self._settings.cures
+
+    def _first_failed(self, data: Any, error: Exception) -> bool:
+        """First a cure, and then the step without the guard's undo, whose fault it may be."""
+        if not self._has_tried_cure:
+            self._has_tried_cure = True
+            if self._examiner.after_first_step_raised(data):
+                return True
+        if self._listener.step is None:
+            return False
+
+        def after_plain_execution() -> dict[str, Any]:
+            what = (
+                f"The guard cannot undo the steps of {self._model.name}: {findings.raises(error)}"
+            )
+            self._log.say_once("no undo", f"{what} It still stops a stuck run.")
+            return self._after_execution()
+
+        self._listener = self._listener._replace(after_call=after_plain_execution, step=None)
+        self._run.listen(GuardedFit, self._listener)
+        return True
+
+    def _after_execution(self) -> dict[str, Any]:
+        # A look waits for the device, so it comes only when something may be due.
+        self._until_look -= self._per_call
+        self._until_check -= self._per_call
+        self._schedule.steps_left -= self._per_call
+        if self._settings.check_every:
+            is_check_due = self._until_check <= 0
+        else:
+            is_check_due = self._settings.cures and self._schedule.steps_left <= 0
+        if self._until_look <= 0 or is_check_due:
+            self._look(checks=is_check_due)
+        return {"headroom": self._headroom} if self._settings.check_every else {}
+
+    def _at_epoch_end(self) -> None:
+        self._look(checks=False)
+        for name in self._rollback.restored_metrics():
+            if self._log.is_news("metric", name):
+                warnings.warn(
+                    f"The metric {name!r} gave Inf or NaN on a healthy batch, as 0 / 0 does. It "
+                    "leaves such batches out, and reads 0 if all are. Training is not affected.",
+                    stacklevel=2,
+                )
+
+    def _look(self, *, checks: bool) -> None:
+        feed, settings = self._run.feed, self._settings
+        count = feed.count() if checks or not self._batch_bytes else 0
+        # One of the last execution's, and not always the last, which an epoch's length may fix.
+        back = 0 if settings.check_every else self._schedule.examinations % self._per_call
+        current = feed.get(max(count - 1 - back, 0)) if count else None
+        self._batch_bytes = self._batch_bytes or batches.bytes_in(feed.whole(current))
+        self._handler.catch_up()
+        scaler, skips = self._worst()
+        if skips >= settings.patience:
+            self._handler.on_lasting_overflow()
+            scaler, skips = self._worst()  # A cure ends the run of skips.
+        if skips >= settings.patience:
+            raise self._error(scaler)
+        if checks:
+            self._check(current)
+        room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
+        self._until_look = min(settings.patience - skips, room, _MOST_HELD_STEPS[settings.cures])
+
+    def _check(self, data: Any) -> None:
+        self._until_check = self._settings.check_every
+        self._schedule.advance()
+        self._handler.forgive()
+        if data is not None:
+            headroom = self._examiner.check(data, with_headroom=bool(self._until_check))
+            self._headroom = self._headroom if headroom is None else headroom
+
+    def _worst(self) -> tuple[LossScaler, int]:
+        return max(((s, int(s.consecutive_skips)) for s in self._scalers), key=lambda pair: pair[1])
+
+    def _error(self, scaler: LossScaler) -> NonFiniteError:
+        self._run.feed.release_state()
+        return explain(self._model, scaler, self._handler.explain_stuck_run())

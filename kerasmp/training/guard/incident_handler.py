@@ -1,0 +1,217 @@
+"""What the guard does about the steps that failed: it notes them, gets a cure, and repeats."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._internal import validation
+from kerasmp.analysis.diagnosis import bad_data, findings
+from kerasmp.backend import backend
+from kerasmp.backend.failures import catching
+from kerasmp.sandbox import batches
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.inventory import Inventory
+from kerasmp.scalers.base import LossScaler, variables_of
+from kerasmp.scalers.rules import DEFAULT_SCALE, DynamicScaler
+from kerasmp.step.step_log import log_of
+from kerasmp.training.guard import explanations, periodic_check
+from kerasmp.training.guard.examiner import Examiner
+from kerasmp.training.guard.incident_log import IncidentLog
+from kerasmp.training.guard.incidents import Incident
+from kerasmp.training.run import Run
+
+_FUTILE_EXAMINATIONS = 3  # Since the last cure.
+_CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
+_MOST_LOST = 32  # The batches of a run of overflows that are kept, to train on after a cure.
+# Version 1 of a backup has these of a failed step, in this order.
+_SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
+
+
+class Failed(NamedTuple):
+    """A step whose batch was bad, or that was skipped. `batch` is None if it could not be kept."""
+
+    number: int
+    is_bad: bool
+    is_skipped: bool
+    batch: Any
+    sets_state: bool  # Its writes to the layers' state were undone, and no later step made any.
+
+
+@final
+class IncidentHandler:
+    """For one `fit`. It runs between two executions, on what the device has noted about them."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        run: Run,
+        scalers: Sequence[LossScaler],
+        log: IncidentLog,
+        examiner: Examiner,
+    ) -> None:
+        self._model, self._run, self._scalers = model, run, scalers
+        self._log, self._examiner = log, examiner
+        self._outcomes = log_of(scalers[0])
+        self._cursor = self._outcomes.outcomes_written()
+        self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
+        self._overflowed: list[Failed] = []  # In the present run: skipped, with a finite loss.
+        self._waiting: list[Failed | None] = []  # Taken from the device, and not yet dealt with.
+        self._futile = 0
+        run.feed.clear()
+
+    def state(self) -> dict[str, Any]:
+        """With the batches that failed, which a cure may yet have trained on."""
+
+        def on_host(step: Failed | None) -> list[Any] | None:
+            if step and step.batch is not None:
+                step = step._replace(batch=batches.as_numpy(self._run.as_batch(step.batch)))
+            return step and [getattr(step, name) for name in _SAVED_STEP]
+
+        self._waiting = self._take()
+        return {
+            "waiting": list(map(on_host, self._waiting)),
+            "overflowed": list(map(on_host, self._overflowed)),
+            "verdicts": dict(self._verdicts),
+            "futile": self._futile,
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        def on_device(saved: Sequence[Any]) -> Failed:
+            step = Failed(**dict(zip(_SAVED_STEP, saved, strict=True)))
+            return (
+                step
+                if step.batch is None
+                else step._replace(batch=batches.as_batch(step.batch).data)
+            )
+
+        self._waiting = [saved and on_device(saved) for saved in state["waiting"]]
+        self._overflowed = list(map(on_device, state["overflowed"]))
+        self._verdicts.update(state["verdicts"])
+        self._futile = state["futile"]
+
+    def catch_up(self) -> None:
+        """Deals with the steps since the last call. It waits for the device."""
+        is_cured = False
+        for step in self._take():
+            if step is None:
+                self._log.beginning, self._overflowed = None, []
+            elif not step.is_bad:
+                self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
+            elif not (is_cured and self._is_clean(step) and self._train_again(step)):
+                is_cured |= self._on_bad_batch(step)
+        # A scaler finds a scale of 1 in a few steps. Below that, a layer may be at fault.
+        is_lasting = len(self._overflowed) >= 8 and min(float(s.scale) for s in self._scalers) < 1
+        if is_lasting and self._examiner.can_cure:
+            self.on_lasting_overflow()
+
+    def forgive(self) -> None:
+        """Lets the next incidents be examined again, after ones that had no cure."""
+        self._futile = 0
+
+    def on_lasting_overflow(self) -> None:
+        """Gradients that overflow at any scale are an incident, once in a run of failed steps."""
+        if self._log.beginning or not self._overflowed:
+            return
+        first, *rest = self._overflowed
+        if self._on_bad_batch(first):
+            for step in rest:
+                self._train_again(step)
+            self._overflowed = []
+
+    def explain_stuck_run(self) -> Incident | None:
+        """The incident that began it, examined."""
+        incident = self._log.beginning
+        if (
+            incident
+            and incident.kind is None
+            and incident.batch is not None
+            and self._examiner.is_able
+        ):
+            self._run.feed.release_state()
+            with catching(even_memory=True) as outcome:
+                batch = batches.as_batch(incident.batch)
+                explanations.fill(incident, periodic_check.examine(self._model, batch).report)
+            if outcome.error:  # The run's own error is the one to report.
+                incident.action += f" It could not be examined: {findings.raises(outcome.error)}"
+            self._log.save(incident)
+        return incident
+
+    def bad_input(self, batch: Batch) -> findings.Finding | None:
+        """NaN or Inf in the batch, unless float32 copes with it."""
+        if not (places := bad_data.suspects(batch)):
+            return None
+        verdicts = self._verdicts[tuple(places)]
+        if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
+            places = verdicts[0]
+        elif self._examiner.is_able:
+            self._run.feed.release_state()
+            with catching(even_memory=True):  # Then all of them are taken for bad.
+                places = periodic_check.bad_arrays(self._model, batch)
+            verdicts += [places] * bool(places)
+        return bad_data.finding(batch, places, 0) if places else None
+
+    def _take(self) -> list[Failed | None]:
+        """None stands for a step that went well."""
+        feed, (outcomes, self._cursor) = self._run.feed, self._outcomes.outcomes(self._cursor)
+        # A `train_function` of the user's own hides its batches.
+        get = feed.get if feed.count() == len(outcomes) else lambda _: None
+        steps, self._waiting = self._waiting, []
+        steps += [
+            Failed(*outcome, get(index), False) if any(outcome[1:]) else None
+            for index, outcome in enumerate(outcomes)
+        ]
+        feed.clear()
+        last_writer = max((i for i, s in enumerate(steps) if not (s and s.is_bad)), default=-1)
+        return [step and step._replace(sets_state=i > last_writer) for i, step in enumerate(steps)]
+
+    def _on_bad_batch(self, step: Failed) -> bool:
+        """True if it has cured the model."""
+        incident, is_cured = Incident(step.number), False
+        if step.batch is not None:
+            batch = self._run.as_batch(step.batch)
+            incident.batch = batches.as_numpy(batch)
+            if bad := self.bad_input(batch):
+                incident.kind, incident.rows = "data", bad.rows
+                rows = validation.listed(map(str, bad.rows))
+                self._log.say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
+            elif self._examiner.can_cure and self._futile < _FUTILE_EXAMINATIONS:
+                is_cured = self._cure(incident, batch, step)
+                self._futile = 0 if is_cured else self._futile + 1
+        self._log.note(incident)
+        self._log.beginning = None if is_cured else self._log.beginning or incident
+        return is_cured
+
+    def _cure(self, incident: Incident, batch: Batch, step: Failed) -> bool:
+        with self._examiner.trying():
+            if self._examiner.cure(incident, batch, lambda: self._train_again(step)):
+                self._raise_scale(None if step.is_bad else incident)
+                return True
+            if incident.report and incident.report.ok and self._train_again(step):
+                incident.action = "It did not fail again, and was trained on."
+        return False
+
+    def _raise_scale(self, incident: Incident | None) -> None:
+        """It has fallen for a layer's fault, and would take thousands of steps to come back."""
+        scale = incident.report.loss_scale if incident and incident.report else None
+        for scaler in self._scalers:
+            if scale and isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
+                variables.state["scale"].assign(min(scale, scaler.max_scale, DEFAULT_SCALE))
+
+    def _is_clean(self, step: Failed) -> bool:
+        return step.batch is not None and not self.bad_input(self._run.as_batch(step.batch))
+
+    def _train_again(self, step: Failed) -> bool:
+        """Whether the batch now goes better. One whose update was made is not repeated."""
+        if not step.is_skipped or step.batch is None:
+            return True
+        self._run.feed.release_state()
+        # State such as a stateful RNN's belongs to the latest batch, not to one that comes late.
+        state = [] if step.sets_state else Inventory(self._model).forward_state()
+        latest = list(map(backend.snapshot, state))
+        self._run.train_on(step.batch)
+        for variable, value in zip(state, latest, strict=True):
+            backend.write(variable, value)
+        again = [failed for failed in self._take() if failed]
+        return not any(failed.is_bad or not step.is_bad for failed in again)

@@ -1,0 +1,94 @@
+"""Where the guard puts what it finds: its lists, its folder, the logger's plot and the terminal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._internal import tables
+from kerasmp.scalers.base import LossScaler
+from kerasmp.step.step_log import log_of
+from kerasmp.training.guard import incidents
+from kerasmp.training.guard.incidents import Incident
+
+
+class Record(NamedTuple):
+    """What outlasts a `fit`."""
+
+    incidents: list[Incident]
+    keep_float32: list[str]
+    folder: Path | None
+    said: set[tuple[str, str | None]]  # The topics of what is said only once, with their layers.
+
+
+@final
+class IncidentLog:
+    """For one `fit`. It prints only if it `speaks`.
+
+    Attributes:
+        beginning: The incident that began the present run of failed steps.
+    """
+
+    def __init__(
+        self, model: keras.Model, scalers: Sequence[LossScaler], record: Record, *, speaks: bool
+    ) -> None:
+        self.beginning: Incident | None = None
+        self._model, self._scalers, self._record, self._speaks = model, scalers, record, speaks
+        self._stems: dict[int, str] = {}
+
+    def steps(self) -> int:
+        """Those taken so far, by the optimizer that has taken most."""
+        return max(int(scaler.steps) for scaler in self._scalers)
+
+    def state(self) -> dict[str, Any]:
+        """Its incidents are without their batches and reports."""
+        found = self._record.incidents
+        return {
+            "incidents": [vars(each) | {"batch": None, "report": None} for each in found],
+            "beginning": found.index(self.beginning) if self.beginning in found else None,
+            "keep_float32": list(self._record.keep_float32),
+            "said": list(self._record.said),
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        found = self._record.incidents
+        found[:] = [Incident(**each) for each in state["incidents"]]
+        self.beginning = None if state["beginning"] is None else found[state["beginning"]]
+        self._record.keep_float32[:] = state["keep_float32"]
+        self._record.said.update(state["said"])
+
+    def note(self, incident: Incident) -> None:
+        incidents.add(self._record.incidents, incident, self.beginning)
+        self.annotate(incident.step, "incident", 1.0)
+        self.save(incident)
+
+    def note_cure(self, incident: Incident, keep_float32: list[str]) -> None:
+        self._record.keep_float32[:] = keep_float32
+        self.annotate(incident.step, "cure", 1.0)
+
+    def annotate(self, step: int, name: str, value: float) -> None:
+        for scaler in self._scalers:
+            log_of(scaler).annotate(step, name, value)
+
+    def save(self, incident: Incident) -> None:
+        if (folder := self._record.folder) and log_of(self._scalers[0]).replicas.is_chief:
+            stem = self._stems.get(incident.step) or incidents.free_stem(folder, incident.step)
+            if self.beginning in (None, incident):  # Only that one is saved a second time.
+                self._stems = {incident.step: stem}
+            incidents.save(incident, self._model, folder, stem)
+
+    def say(self, incident: Incident, cause: str, once: str = "") -> None:
+        """With `once`, only the first time for that topic and layer."""
+        if self._speaks and (not once or self.is_news(once, incident.layer)):
+            words = filter(None, [f"Step {incident.step:,}:", cause, incident.action])
+            print(tables.printable(" ".join(words)), flush=True)
+
+    def say_once(self, topic: str, text: str) -> None:
+        if self.is_news(topic, None):
+            print(tables.printable(text), flush=True)
+
+    def is_news(self, topic: str, layer: str | None) -> bool:
+        is_news = (topic, layer) not in self._record.said
+        self._record.said.add((topic, layer))
+        return is_news

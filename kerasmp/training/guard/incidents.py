@@ -1,0 +1,105 @@
+"""The record of what went wrong in a run: in memory, within bounds, and in a folder."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, final
+from zipfile import ZipFile
+
+import keras
+import numpy as np
+
+from kerasmp._internal import files
+from kerasmp._keras.layers import symbolic_inputs
+from kerasmp.analysis.diagnosis.report import Report
+from kerasmp.sandbox.batches import Batch
+
+# Of each, half are the first and half the latest.
+_MOST_INCIDENTS = 1000
+_MOST_BATCHES = 8
+
+
+@final
+@dataclasses.dataclass(eq=False)
+class Incident:
+    """A step that failed, other than by an ordinary overflow of the loss scale.
+
+    Args:
+        step: Its number, from 0, as in the logger's history.
+        kind: "data", "precision", "model" if float32 fails too, or None if it was not examined.
+        rows: The rows of the batch that show the fault, if it lies in single ones.
+        layer: The path of the layer at fault.
+        op: The op at fault.
+        batch: What `train_step` was given, as NumPy arrays.
+        report: The `Report` of its examination. Only the first four incidents and the latest four
+            keep this and the batch.
+        action: What the guard did, in words.
+
+    >>> Incident(3, "data", rows=(5,)).rows
+    (5,)
+    """
+
+    step: int
+    kind: str | None = None
+    rows: tuple[int, ...] = ()
+    layer: str | None = None
+    op: str | None = None
+    batch: Any = dataclasses.field(default=None, repr=False)
+    report: Report | None = dataclasses.field(default=None, repr=False)
+    action: str = "The batch was skipped."
+
+
+def add(incidents: list[Incident], incident: Incident, spared: Incident | None) -> None:
+    """`spared` keeps its batch wherever it stands, since it may yet be examined."""
+    incidents.append(incident)
+    for older in incidents[_MOST_BATCHES // 2 : -_MOST_BATCHES // 2]:
+        if older is not spared:
+            older.batch = older.report = None
+    if len(incidents) > _MOST_INCIDENTS:
+        del incidents[_MOST_INCIDENTS // 2]
+
+
+def save(incident: Incident, model: keras.Model, folder: Path, stem: str) -> None:
+    """Writes the batch as `kerasmp diagnose` reads it, and the rest, with the report, as JSON."""
+    if incident.batch is not None:
+        # `np.savez` would take an array named "file" or "allow_pickle" for its own argument.
+        with files.replacing(folder / f"{stem}.npz") as draft, ZipFile(draft, "w") as archive:
+            for name, array in _named_arrays(Batch(incident.batch), model).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, array, allow_pickle=False)
+    plain = vars(incident) | {"report": incident.report and incident.report.to_dict()}
+    del plain["batch"]
+    with files.replacing(folder / f"{stem}.json") as draft:
+        draft.write_text(json.dumps({"format_version": 1, **plain}), "utf-8")
+
+
+def free_stem(folder: Path, step: int) -> str:
+    """A name that no earlier run's incident has."""
+    stems = (f"step_{step}" + f"_{n}" * bool(n) for n in range(len(list(folder.iterdir())) + 1))
+    return next(stem for stem in stems if not (folder / f"{stem}.json").exists())
+
+
+def _named_arrays(batch: Batch, model: keras.Model) -> dict[str, Any]:
+    inputs = keras.tree.flatten(symbolic_inputs(model))
+    known = {
+        "x": [t.name for t in inputs if t is not None],
+        "y": getattr(model, "output_names", ()),
+    }
+    arrays: dict[str, Any] = {}
+    for part, value in batch.parts.items():
+        leaves = keras.tree.flatten(value)
+        if isinstance(value, dict) and len(value) == len(leaves) and part in known:
+            names, leaves = list(value), list(value.values())
+        elif len(leaves) == 1:
+            names = [part]
+        else:
+            names = list(known.get(part) or ())
+        if len(names) != len(leaves) or any(name in arrays for name in names):
+            names = [f"{part}_{number}" for number in range(len(leaves))]
+        arrays |= {name: leaf for name, leaf in zip(names, leaves, strict=True) if leaf is not None}
+    # Without pickle, NumPy saves text only at a fixed width.
+    return {str(k): _fixed_width(v) if v.dtype == object else v for k, v in arrays.items()}
+
+
+def _fixed_width(text: np.ndarray) -> np.ndarray:
+    return text.astype(bytes if any(isinstance(item, bytes) for item in text.flat) else str)

@@ -1,0 +1,86 @@
+"""The error that stops a stuck run, and its words."""
+
+from typing import final
+
+import keras
+
+from kerasmp._internal import validation
+from kerasmp.plan import lint
+from kerasmp.scalers.base import LossScaler
+from kerasmp.step.step_log import log_of
+from kerasmp.training.guard import explanations
+from kerasmp.training.guard.incidents import Incident
+
+
+@final
+class NonFiniteError(FloatingPointError):
+    """Training is stuck on skipped steps.
+
+    Args:
+        message: What happened, and what to do next.
+        cause: "weights", "loss" or "gradients": the first of these that is not finite.
+        variables: The paths of the weights that are not finite, or else whose gradients are not.
+        incident: The `Incident` that began the stuck run.
+
+    >>> NonFiniteError("Training is stuck.", "loss").cause
+    'loss'
+    """
+
+    def __init__(
+        self,
+        message: str,
+        cause: str = "",
+        variables: tuple[str, ...] = (),
+        incident: Incident | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.variables = variables
+        self.incident = incident
+
+
+def explain(model: keras.Model, scaler: LossScaler, incident: Incident | None) -> NonFiniteError:
+    message = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped"
+    message += f", from step {incident.step:,} on." if incident else "."
+    cause, variables, general = _from_the_last_step(model, scaler)
+    found = explanations.advice(incident) if incident else ""
+    if incident and incident.kind == "data":
+        rows = validation.listed(map(str, incident.rows))
+        found = f"That batch holds NaN or Inf, in row {rows}."
+    elif incident and incident.report and incident.report.ok:
+        found = "Op by op that batch does not fail, so look at what tracing or compiling changes."
+    # Behind a bad loss all gradients are spoiled, so their names say nothing that a layer's does.
+    is_explained = cause == "loss" and incident is not None and incident.layer is not None
+    words = [message, "" if is_explained else general, found]
+    return NonFiniteError(" ".join(filter(None, words)), cause, variables, incident)
+
+
+def _from_the_last_step(model: keras.Model, scaler: LossScaler) -> tuple[str, tuple[str, ...], str]:
+    log = log_of(scaler)
+    if weights := tuple(weight.path for weight in lint.nonfinite(model, model.weights)):
+        message = (
+            f"The weights are not finite: {validation.listed(weights)}. No batch can undo that. "
+            "Load a checkpoint from before, and check where these weights came from."
+        )
+        return "weights", weights, message
+    names = tuple(log.nonfinite_gradients())
+    if log.last_loss_was_bad():
+        message = (
+            "The loss is not finite before it is scaled, so no scale can help: the data is bad or "
+            f"the forward pass overflows. It spoils the gradients of {validation.listed(names)}. "
+            "`kerasmp.diagnose(model, x, y)` finds the layer."
+        )
+        return "loss", names, message
+    if (scale := float(scaler.scale)) < 1:
+        advice = (
+            f"at any scale, down to {scale:g}. Look for an op with an infinite derivative, such as "
+            "the root or the norm of 0."
+        )
+    else:
+        advice = (
+            f"at a scale of {scale:g}, and may not be at any scale. Lower the scale, or give a "
+            "dynamic one more `patience`."
+        )
+    listed = validation.listed(names)
+    message = f"The loss is finite, but the gradients of {listed} are not finite {advice}"
+    return "gradients", names, message

@@ -1,0 +1,229 @@
+"""Looks at a model in the middle of its training, within the memory that its step takes anyway.
+
+A screening is two plain runs, in float32 and as the model is. Only if they differ are the ops
+watched, and only a fault is then diagnosed. For a large model, 16-bit weights are widened one layer
+at a time, and whatever takes gradients gets a quarter of the rows.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from kerasmp._internal import formats
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import is_graph, symbolic_inputs
+from kerasmp.analysis.diagnosis import bad_data, cases, stages, tolerances
+from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, unit_scale
+from kerasmp.analysis.diagnosis.run_differences import PairedRun
+from kerasmp.analysis.diagnosis.stages import Diagnosis
+from kerasmp.backend import trainer
+from kerasmp.backend.failures import catching
+from kerasmp.plan import layer_plan, weight_storage
+from kerasmp.plan.layer_plan import plan_of
+from kerasmp.sandbox import batches
+from kerasmp.sandbox.batches import Batch
+from kerasmp.sandbox.dataflow import Flow
+from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
+from kerasmp.scalers.rules import DEFAULT_SCALE, MAX_SCALE, MIN_SCALE
+
+_SMALL = 2**20  # In weights, and in bytes of a batch. Below it, memory is no concern.
+_PIECES = 4
+_HEADROOM = 4  # For the first scale, since the next batches have other gradients.
+
+
+class Screening(NamedTuple):
+    """Whether the model differs from float32's, and a loss scale if it has found one."""
+
+    is_off: bool
+    scale: float | None
+
+
+class CheckResult(NamedTuple):
+    """What one watched forward pass in training mode shows."""
+
+    fault: Finding | None
+    headroom: dict[str, float]  # Of each 16-bit layer, in powers of two, the fullest first.
+
+
+def screen(
+    model: keras.Model,
+    batch: Batch,
+    turn: int = 0,
+    *,
+    whole_step: bool = False,
+    scale: float | None = None,
+) -> Screening:
+    """Screens the forward pass, on the rows that `turn` chooses. Or a `whole_step`, at that loss
+    scale, or for None at one that it looks for."""
+    pieces = _pieces(model, batch)
+    batch, found = pieces[turn % len(pieces)], None
+    # float32's gradients would need float32 copies of all 16-bit weights at once.
+    has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))
+    needs_copies = (has_narrow or _is_quantized(model)) and not _is_small(model, batch)
+    gradients = whole_step and not needs_copies
+    with _runner(model, batch, gradients=gradients, screens=True) as runner:
+        case, run = _training_case(runner, batch), None
+        reference = runner.run(case, runner.float32, unit_scale if gradients else None, "unwatched")
+        if whole_step and not reference.finite:
+            return Screening(not bad_data.suspects(batch), None)
+        with catching() as outcome:
+            if gradients and scale is None:
+                found, run = _fitting_scale(runner, case, has_narrow)
+            else:
+                run = runner.run(
+                    case, runner.own, (lambda _: scale or 1.0) if gradients else None, "unwatched"
+                )
+        # What runs in float32 and raises as the model is, is the policy's fault.
+        if outcome.error or (
+            run and reference.finite and not _is_close(runner, case, run, reference)
+        ):
+            return Screening(True, found)
+    if whole_step and needs_copies and scale is None:  # The model as it is, with its own weights.
+        layers = layer_paths(model)
+        runner = Runner(runner.sandbox, layers, plan_of(layers), runner.format)
+        with catching(even_memory=True):  # Then the real step raises too, and can be cured.
+            found = _fitting_scale(runner, case, has_narrow)[0]
+    return Screening(False, found)
+
+
+def check(model: keras.Model, batch: Batch) -> CheckResult:
+    """Two watched runs in all, where the model is healthy."""
+    with _runner(model, batch, gradients=False) as runner:
+        case = _training_case(
+            runner, _pieces(model, batch)[0] if runner.sandbox.has_own_step else batch
+        )
+        pair = PairedRun.with_reference(case, runner, None)
+        run = runner.run(case, runner.own)
+        is_off = pair.reference.finite and pair.distance(run, whole_step=False) > 1
+        fault = pair.fault(run).finding if is_off else None
+    narrow = {
+        p for p, layer in runner.layers.items() if runner.own.is_narrow(p) and not is_graph(layer)
+    }
+    fullest = sorted(run.fullness.items(), key=lambda item: -item[1])
+    return CheckResult(
+        fault, {p: math.log2(runner.format.largest / peak) for p, peak in fullest if p in narrow}
+    )
+
+
+def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diagnosis:
+    """`diagnose`, by default without its compiled run: the caller is about to make a real one."""
+    sandbox = _sandbox(model, batch)
+    policy = layer_plan.policy_of(model)
+    pieces = _pieces(model, batch)
+    if not (_is_small(model, batch) or sandbox.has_own_step):
+        found = stages.examine(
+            sandbox, policy, batch, [batch], compiles=compiles, forward_only=True
+        )
+        if not found.report.ok or weight_storage.narrow_weights(layer_paths(model)):
+            return found
+    found = stages.examine(sandbox, policy, pieces[0], pieces, compiles=compiles)
+    for number, finding in enumerate(found.report.findings):  # As rows of the whole batch.
+        rows = tuple(row + (finding.batch or 0) * pieces[0].size for row in finding.rows)
+        found.report.findings[number] = dataclasses.replace(
+            finding, rows=rows, batch=finding.batch and 0
+        )
+    return found
+
+
+def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
+    """`bad_data.culprits`. For a large model, the forward pass decides."""
+    with _runner(
+        model, batch, gradients=(is_small := _is_small(model, batch)), screens=True
+    ) as runner:
+        case = _training_case(runner, batch)
+        case = case._replace(has_step=case.has_step and is_small)
+        return bad_data.culprits(
+            batch,
+            lambda b: (
+                runner.run(
+                    case._replace(batch=b), runner.float32, unit_scale, "unwatched"
+                ).is_spoiled
+            ),
+        )
+
+
+def _fitting_scale(runner: Runner, case: Case, has_narrow: bool) -> tuple[float | None, Run | None]:
+    """The default scale, unless the gradients overflow near it or are far too small for it. If the
+    model `has_narrow` weights, their gradients must fit even where the run had float32 copies."""
+    trial = DEFAULT_SCALE * _HEADROOM
+    while trial >= MIN_SCALE:
+        run = runner.run(case, runner.own, lambda _: trial, "unwatched")  # noqa: B023
+        if not (run.finite and run.stand_ins and run.stand_ins.scaling):
+            return None, run
+        peak = max((gradient.peak for gradient in run.gradients), default=0.0)
+        if not (run.first_bad_gradient or (has_narrow and peak * trial > runner.format.largest)):
+            # Raised only as far as leaves the largest gradient a thousandfold room.
+            ample = 2.0 ** math.floor(math.log2(runner.format.largest / 1024 / peak)) if peak else 0
+            is_tiny = trial > DEFAULT_SCALE and ample > DEFAULT_SCALE
+            return min(ample, MAX_SCALE) if is_tiny else max(trial / _HEADROOM, MIN_SCALE), run
+        trial /= 8
+    return None, run
+
+
+def _is_close(runner: Runner, case: Case, run: Run, reference: Run) -> bool:
+    gaps = tolerances.of_forward_pass(run, reference, runner.format)
+    if run.gradients and not run.first_bad_gradient:  # An overflow is the scaler's to deal with.
+        gaps |= tolerances.of_rest_of_step(run, reference, runner.format, case.batch.size)
+    return run.finite and all(gap.ratio <= 1 for gap in gaps.values())
+
+
+@contextlib.contextmanager
+def _runner(
+    model: keras.Model, batch: Batch, *, gradients: bool, screens: bool = False
+) -> Iterator[Runner]:
+    sandbox, layers = _sandbox(model, batch), layer_paths(model)
+    sandbox.needs_outputs = not screens
+    format = formats.of_policy(layer_plan.policy_of(model))
+    copied = gradients or sandbox.has_own_step
+    layer_plan.require_convertible(layers)
+    with (
+        layer_plan.experimenting(layers, copied=copied, without_gradients=not copied) as own,
+        np.errstate(all="ignore"),
+    ):
+        yield Runner(sandbox, layers, own, format)
+
+
+def _sandbox(model: keras.Model, batch: Batch) -> Sandbox:
+    sandbox = built_sandbox(model, batch)
+    if not sandbox.has_own_step:  # Its own step may add to them.
+        trainer.release_gradients(model)
+    return sandbox
+
+
+def _training_case(runner: Runner, batch: Batch) -> Case:
+    if runner.sandbox.has_own_step:
+        return cases.choose(runner.sandbox, Flow(), batch, runner.try_out)[0][-1]
+    # Keras's own step runs on this batch, so there is nothing to try out.
+    runner.sandbox.prepare_step(batch)
+    return Case(
+        batch,
+        True,
+        0,
+        with_loss=True,
+        has_step=bool(runner.sandbox.model.trainable_weights),
+        needs_step=False,
+    )
+
+
+def _is_quantized(model: keras.Model) -> bool:
+    return any(layer.quantization_mode for layer in layer_paths(model).values())
+
+
+def _is_small(model: keras.Model, batch: Batch) -> bool:
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    return max(weights, batches.bytes_in(batch.data)) < _SMALL
+
+
+def _pieces(model: keras.Model, batch: Batch) -> list[Batch]:
+    inputs = keras.tree.flatten(symbolic_inputs(model))
+    is_fixed = any(tensor is not None and tensor.shape[0] for tensor in inputs)
+    if _is_small(model, batch) or is_fixed or not batch.has_rows:
+        return [batch]
+    rows, size = np.arange(batch.size), math.ceil(batch.size / _PIECES)
+    return [batch.rows(rows[start : start + size]) for start in range(0, batch.size, size)]

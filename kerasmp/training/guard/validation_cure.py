@@ -1,0 +1,73 @@
+"""Cures an overflow that only the validation data shows, before any callback sees its NaN."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, final
+
+import keras
+
+from kerasmp.plan import layer_plan
+from kerasmp.sandbox import batches
+from kerasmp.sandbox.batches import Batch, Batches
+from kerasmp.training.guard.examiner import Examiner
+from kerasmp.training.guard.incident_handler import IncidentHandler
+from kerasmp.training.guard.incident_log import IncidentLog
+from kerasmp.training.guard.incidents import Incident
+
+
+@final
+class CuringEvaluate:
+    """A transform of the model's `evaluate` during one `fit`."""
+
+    def __init__(
+        self, model: keras.Model, log: IncidentLog, examiner: Examiner, handler: IncidentHandler
+    ) -> None:
+        self._model, self._log, self._examiner, self._handler = model, log, examiner, handler
+        self._is_futile = False
+
+    def __call__(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        logs = proceed(*args, **kwargs)
+        # Only `fit` itself passes that argument.
+        if "_use_cached_eval_dataset" not in kwargs or _is_finite(logs) or self._is_futile:
+            return logs
+        self._is_futile = True
+        if self._examiner.can_cure and layer_plan.policy_of(self._model) != "float32":
+            with self._examiner.trying():
+                cures = [self._cure(batch) for batch in self._failing(kwargs)]
+                self._is_futile = not any(cures)
+        return logs if self._is_futile else proceed(*args, **kwargs)
+
+    def _failing(self, given: dict[str, Any]) -> Iterator[Batch]:
+        """A generator cannot be read again, so of that it takes the next batches."""
+        data = (given.get(name) for name in ("x", "y", "sample_weight"))
+        found = Batches(
+            self._model, *data, batch_size=given.get("batch_size") or 32, most=given.get("steps")
+        )
+        failing = (batch for batch in found if not self._passes(batch))
+        clean = (batch for batch in failing if not self._handler.bad_input(batch))
+        return itertools.islice(clean, _MOST_EXAMINED)
+
+    def _passes(self, batch: Batch) -> bool:
+        # Keras's own method: that of a KerasHub task would preprocess the batch again.
+        return _is_finite(
+            keras.Model.test_on_batch(self._model, *batch.parts.values(), return_dict=True)
+        )
+
+    def _cure(self, batch: Batch) -> bool:
+        incident = Incident(
+            self._log.steps() - 1,
+            batch=batches.as_numpy(batch),
+            action="It was a validation batch.",
+        )
+        is_cured = self._examiner.cure(incident, batch, lambda: self._passes(batch))
+        self._log.note(incident)
+        return is_cured
+
+
+_MOST_EXAMINED = 8
+
+
+def _is_finite(logs: dict[str, Any]) -> bool:
+    losses = (keras.ops.sum(value) for name, value in logs.items() if "loss" in name)
+    return all(math.isfinite(loss) for loss in losses)

@@ -1,0 +1,256 @@
+"""Where a wrapped optimizer meets its model, which Keras never tells it of.
+
+The first `LossScaleOptimizer` that is made hooks two points of `keras.Model`: the end of `compile`,
+and `fit`. A model without such an optimizer passes through both unchanged. One that has it gets
+float32 outputs and penalties, and the guard. `evaluate`, `predict`, the methods for one batch and
+those for its entry in a file are intercepted on such a model alone.
+"""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasmp._internal import formats, tables
+from kerasmp._keras import contract, layer_tree, running
+from kerasmp._keras.callbacks import swapping_with
+from kerasmp._keras.interception import Stage, Transform, has_own, intercept
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import replace_penalties
+from kerasmp._keras.records import attach, attached, record_of
+from kerasmp._keras.trainer import call_after_compile, own_fit
+from kerasmp.analysis.diagnosis import findings
+from kerasmp.backend import failures
+from kerasmp.backend.failures import catching
+from kerasmp.optimizers import loss_scale_optimizer
+from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
+from kerasmp.plan import (
+    float32_outputs,
+    layer_plan,
+    lint,
+    model_optimizers,
+    weight_storage,
+)
+from kerasmp.plan.layer_plan import plan_of
+from kerasmp.plan.model_optimizers import wrapped_optimizers
+from kerasmp.policy import resolved
+from kerasmp.regularizer import in_float32
+from kerasmp.sandbox.batches import Batch, Batches
+from kerasmp.sandbox.sandbox import built_sandbox
+from kerasmp.training.backup import callback as backup
+from kerasmp.training.guard.callback import NumericsGuard
+from kerasmp.training.guard.rollback import Rollback, rollback_of
+from kerasmp.training.model_files import model_entry, rehearsal
+from kerasmp.training.run import Compilation, Listener, Run, current_run, give_plan, model_record
+
+_OUT_OF_MEMORY = (
+    "\n\n`print(kerasmp.summary(model, x, y, batch_size=...))` gives the memory that a step needs, "
+    "the calls that would make it fit, and the largest batch."
+)
+
+
+def install(wrapper: type[WrappedOptimizer]) -> None:
+    """`wrapper` is the class in which a converted model's stock optimizer is to be put."""
+    intercept(keras.Model, "fit", Stage.ENTRY, _with(_fit, wrapper))
+    call_after_compile(_with(_after_compile, wrapper))
+
+
+_with = functools.cache(functools.partial)  # The same transform each time, which changes nothing.
+
+
+def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    _wrap_if_converted(model, wrapper)
+    if not wrapped_optimizers(model):
+        return proceed(model, *args, **kwargs)
+    contract.require("Model", model, "`fit` with a wrapped optimizer")
+    place = list(inspect.signature(own_fit()).parameters).index("callbacks") - 1
+    with Run(model, has_own_draws=True).installed() as run, running.setting(running.FITTING, model):
+        if len(args) > place:
+            args = (*args[:place], _before_fit(model, run, args[place]), *args[place + 1 :])
+        else:
+            kwargs["callbacks"] = _before_fit(model, run, kwargs.get("callbacks"))
+        with failures.advising_on_memory(_OUT_OF_MEMORY):
+            return proceed(model, *args, **kwargs)
+
+
+def _after_compile(wrapper: type, model: keras.Model) -> None:
+    _wrap_if_converted(model, wrapper)
+    if not isinstance(model.optimizer, WrappedOptimizer):
+        if not has_own(model, "train_step"):  # That may hold further optimizers.
+            intercept(model, tuple(_ENTRIES), Stage.ENTRY, None)
+        return
+    is_loading = loss_scale_optimizer.is_being_loaded(model.optimizer)
+    if not is_loading and (message := lint.policy_set_too_late(model)):
+        warnings.warn(message, stacklevel=2)
+    _serve(model)
+    model_record(model).compilation = Compilation(is_loading)
+    # A model with its own step may compute with its parts' results, which only a batch shows.
+    if model.built and not has_own(model, "train_step"):
+        with catching():  # The first batch gets another try.
+            _prepare(model, None)
+
+
+def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
+    """Returns the callbacks, with the guard among them."""
+    is_list = isinstance(callbacks, keras.callbacks.CallbackList)
+    given = callbacks.callbacks if is_list else keras.tree.flatten(callbacks) if callbacks else []
+    optimizers = wrapped_optimizers(model)
+    compilation = model_record(model).compilation
+    _serve(model)
+    if not compilation.is_prepared:
+        run.listen(_prepare, Listener(before_first=functools.partial(_prepare_in_fit, model, run)))
+    run.at_exit.enter_context(_swapping_16_bit_weights(model, given))
+
+    guard = next((callback for callback in given if isinstance(callback, NumericsGuard)), None)
+    if guard is None and _wants_guard(model):
+        guard = attached(compilation, NumericsGuard) or attach(compilation, NumericsGuard())
+        # In front, so that a callback which ends the run or saves it comes after its checks.
+        given.insert(0, guard)
+        guard.set_model(model)
+        run.at_exit.callback(given.remove, guard)
+    for optimizer in optimizers:
+        optimizer.guard = guard
+    if guard:  # Through the guard, the optimizer would keep the model alive.
+        run.at_exit.callback(guard.set_model, None)
+    backup.before_fit(model, run, given)
+    return callbacks if is_list else given
+
+
+def _serve(model: keras.Model) -> None:
+    """LoRA may be turned on, or a layer quantized, after `compile` too."""
+    for name, transform in _ENTRIES.items():
+        intercept(model, name, Stage.ENTRY, transform)
+    layers = layer_paths(model)
+    give_plan(layers, plan_of(layers).served(layers))
+
+
+def _save(proceed: Any, model: keras.Model, store: Any) -> None:
+    proceed(model, store)
+    if wrapped_optimizers(model):
+        _serve(model)
+        model_entry.save(model, store)
+
+
+def _load(proceed: Any, model: keras.Model, store: Any) -> None:
+    proceed(model, store)
+    compilation = model_record(model).compilation
+    is_rebuilt, compilation.is_loading = compilation.is_loading, False
+    if wrapped_optimizers(model):
+        if model_entry.load(model, store, is_rebuilt=is_rebuilt):
+            _widen_penalties(layer_paths(model))
+        _serve(model)
+
+
+def _load_weights(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    if wrapped_optimizers(model):
+        with rehearsal.rehearsing(model):
+            type(model).load_weights(model, *args, **kwargs)
+    return proceed(model, *args, **kwargs)
+
+
+def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    if current_run(model) or not wrapped_optimizers(model):
+        return proceed(model, *args, **kwargs)
+    given = (
+        dict(
+            zip(
+                inspect.signature(getattr(type(model), name)).parameters,
+                (model, *args),
+                strict=False,
+            )
+        )
+        | kwargs
+    )
+    # To look at a generator's first batch would take it away.
+    if not (model_record(model).compilation.is_prepared or isinstance(given.get("x"), Iterator)):
+        with catching():  # If the data is at fault, Keras will say so.
+            data = map(given.get, ("x", "y", "sample_weight"))
+            _prepare(
+                model, Batches(model, *data, batch_size=given.get("batch_size") or 32, most=1).first
+            )
+    if name == "train_on_batch" and _wants_guard(model):
+        with Run(model).installed() as run:
+            # Its caller still gets to see that the loss was not finite.
+            run.listen(
+                Rollback, Listener(step=(Stage.UNDO, rollback_of(model, restores_logs=False)))
+            )
+            return proceed(model, *args, **kwargs)
+    callbacks = given.get("callbacks")
+    with _swapping_16_bit_weights(
+        model, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
+    ):
+        return proceed(model, *args, **kwargs)
+
+
+_ENTRIES: dict[str, Transform] = {
+    "save_own_variables": _save,
+    "load_own_variables": _load,
+    "load_weights": _load_weights,
+    **{
+        name: functools.partial(_call, name)
+        for name in ("evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+    },
+}
+
+
+def _wants_guard(model: keras.Model) -> bool:
+    return all(options_of(optimizer)["guard"] for optimizer in wrapped_optimizers(model))
+
+
+def _prepare(model: keras.Model, batch: Batch | None) -> None:
+    """Has the model compute its penalties and its outputs in float32."""
+    if layer_plan.policy_of(model) != "float32":
+        sandbox = built_sandbox(model, batch)
+        _serve(model)
+        _widen_penalties(layers := layer_paths(model))
+        if any(record_of(layer).reason is None for layer in layers.values()):
+            give_plan(layers, float32_outputs.plan_for(sandbox, batch))
+    model_record(model).compilation.is_prepared = True
+
+
+def _prepare_in_fit(model: keras.Model, run: Run, data: Any) -> None:
+    with catching(even_memory=True) as outcome:  # The step may still work.
+        _prepare(model, run.as_batch(data))
+    if outcome.error:
+        model_record(model).compilation.is_prepared = True
+        cause = findings.raises(outcome.error)
+        message = f"The outputs of {model.name} keep their dtypes: called alone, {cause}"
+        print(tables.printable(message), flush=True)
+
+
+def _widen_penalties(layers: layer_tree.Layers) -> None:
+    for layer in layers.values():
+        replace_penalties(
+            layer, lambda own, dtype: in_float32(own) if formats.is_16_bit(dtype) else own
+        )
+
+
+def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:
+    """A stock optimizer would not move the weights that `convert` has made 16-bit."""
+    if all(isinstance(o, WrappedOptimizer) for o in model_optimizers.optimizers_of(model)):
+        return
+    converted = {
+        p: x for p, x in layer_paths(model).items() if record_of(x).reason not in (None, "output")
+    }
+    if weight_storage.narrow_weights(converted):
+        weight_storage.give_masters(model)
+        model_optimizers.wrap_optimizers(
+            model, wrapper, resolved(layer_plan.policy_of(model)), None
+        )
+
+
+@contextlib.contextmanager
+def _swapping_16_bit_weights(model: keras.Model, callbacks: list[Any]) -> Iterator[None]:
+    """`SwapEMAWeights` would swap the masters and leave the weights, or round the averages."""
+    swap_in: Callable[..., Any] = functools.partial(
+        loss_scale_optimizer.averages_in_place, model.optimizer
+    )
+    with contextlib.ExitStack() as stack:
+        for callback in callbacks if isinstance(model.optimizer, WrappedOptimizer) else ():
+            if isinstance(callback, keras.callbacks.SwapEMAWeights):
+                stack.enter_context(swapping_with(callback, swap_in))
+        yield

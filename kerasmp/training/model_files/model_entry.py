@@ -1,0 +1,86 @@
+"""The model's own entry: its plan and its seeds. `docs/files.md` gives the format.
+
+Keras saves and loads the model before its layers, so the weights already have their dtypes when
+their values arrive.
+"""
+
+import json
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.records import attach
+from kerasmp._keras.saving import entry_beside
+from kerasmp.backend import trainer
+from kerasmp.plan import layer_plan, saved_plan
+from kerasmp.plan.layer_plan import plan_of
+from kerasmp.sandbox import sandbox
+from kerasmp.training.run import current_run, give_plan, model_record
+from kerasmp.transforms import lora_entry
+
+FORMAT_VERSION = 1
+_NAME = "_kerasmp"
+
+
+def save(model: keras.Model, store: Any) -> None:
+    """After the model's own `save_own_variables`, with the same `store`."""
+    if (entry := entry_beside(store, _NAME)) is None:
+        return
+    layers = layer_paths(model)
+    attach(store, lora_entry.WholeModel())
+    plan = {
+        "policy": layer_plan.policy_of(model),
+        "layers": saved_plan.to_json(plan_of(layers)),
+    }
+    entry["format_version"] = np.int64(FORMAT_VERSION)
+    entry["plan"] = np.frombuffer(json.dumps(plan).encode(), np.uint8)
+    if seeds := sandbox.seeds_of(model):
+        entry["seeds"] = np.stack([seed.numpy() for seed in seeds]).astype("uint32")
+        stream = model_record(model).generator_states
+        for name, state in (trainer.generator_states() if current_run(model) else stream).items():
+            entry[f"generator.{name}"] = state
+
+
+def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
+    """After the model's own `load_own_variables`. Returns whether the model's plan has changed.
+
+    A model that `is_rebuilt` from this file gets the whole plan. One that the user has built keeps
+    its policy, and gets only the float32 layers that the file has for the same 16-bit format.
+    """
+    if (entry := entry_beside(store, _NAME)) is None or "format_version" not in entry:
+        return False
+    saved = {key: np.asarray(entry[key]) for key in list(entry.keys())}
+    if saved["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"The model's state has format version {saved['format_version']}, and this kerasmp "
+            f"reads up to {FORMAT_VERSION}. Upgrade kerasmp, or load with `compile=False`."
+        )
+    layers, theirs = layer_paths(model), json.loads(saved["plan"].tobytes())
+    plan = before = plan_of(layers)
+    if is_rebuilt:
+        plan = saved_plan.whole(before, theirs["layers"])
+    elif theirs["policy"].removeprefix("mixed_") == layer_plan.policy_of(model).removeprefix(
+        "mixed_"
+    ):
+        plan = saved_plan.with_cure(before, theirs["layers"])
+    if is_changed := saved_plan.to_json(plan) != saved_plan.to_json(before):
+        give_plan(layers, plan)
+    _load_seeds(model, saved)
+    return is_changed
+
+
+def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
+    if len(seeds := sandbox.seeds_of(model)) != len(saved.get("seeds", ())):
+        return  # The same weights, in a model with other random layers.
+    for seed, value in zip(seeds, saved.get("seeds", ()), strict=True):
+        seed.assign(value.astype(seed.dtype))
+    states = {
+        key.removeprefix("generator."): state
+        for key, state in saved.items()
+        if key.startswith("generator.")
+    }
+    model_record(model).generator_states = states
+    if current_run(model):
+        trainer.set_generator_states(states)

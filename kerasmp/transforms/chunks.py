@@ -1,0 +1,273 @@
+"""A step of a model under `chunk_loss`.
+
+The model's `call` stops before its output layer. `compute_loss` then runs the tail, the loss and
+the metrics on a chunk of rows at a time, and keeps one number of each row. The backward pass runs
+the tail and the loss again, chunk by chunk, and sums the weights' gradients in float32.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+import keras
+from keras import ops
+
+from kerasmp._internal import formats
+from kerasmp._keras import running
+from kerasmp._keras.calls import attach_mask
+from kerasmp._keras.interception import Stage, intercepting
+from kerasmp._keras.records import record_of
+from kerasmp._keras.running import Scoring
+from kerasmp._keras.trainer import compiled_scores
+from kerasmp.backend import Tensor, backend, trainer
+from kerasmp.backend.interfaces.training import Results, Tensors
+from kerasmp.transforms import output_tail, row_scores
+from kerasmp.transforms.output_tail import Tail
+from kerasmp.transforms.row_scores import Additive, PerRow, Rows, reshaped
+from kerasmp.transforms.second_run import Layout, Weights
+
+# With fewer rows, reading the output layer's weights and summing their gradient takes longer than
+# the products.
+_FEWEST_ROWS, _LOGITS_IN_A_CHUNK = 256, 2**23
+# In place of the loss scale: float16 then holds a probability of 1e-6, and a slope of 1,000.
+_SLOPES_SCALE = 64.0
+
+
+@final
+class _Chunks:
+    """The rows of one batch. Chunks are equally long, and the last is filled with the last row."""
+
+    def __init__(
+        self, tail: Tail, labels: Tensor, weights: Tensor | None, mask: Tensor | None, most: int
+    ) -> None:
+        hidden, rank = tail.head.hidden, len(tail.output.shape) - 1
+        self.leading = tuple(ops.shape(hidden))[:-1]
+        self._tail, self._rows = tail, math.prod(self.leading)
+        self._count = (self._rows + most - 1) // most
+        self._length = (self._rows + self._count - 1) // self._count
+        if weights is not None:  # They may be one for each sample.
+            given = tuple(ops.shape(weights))[:rank]
+            weights = ops.reshape(weights, (*given, *(1,) * (rank - len(given))))
+            weights = ops.broadcast_to(weights, self.leading)
+        self.floats, self.others = [reshaped(hidden, (-1,), rank)], list[Tensor]()
+        self._tensors = Layout(tail.tensors, self.floats, self.others)
+        self._weights = Weights(tail.variables, self.floats, self.others)
+        by_row = [reshaped(part, (-1,), rank) for part in (labels, weights, mask)]
+        self._by_row = Layout(by_row, self.others, self.others)
+
+    def scores(
+        self, loss: PerRow, means: list[PerRow], sums: list[Additive], *, trains: bool
+    ) -> Results:
+        """The loss of each row. Then whether it counts, each of `means`, and what `sums` add."""
+        # With a frozen tail, a row's gradient is its weight times a slope of its own. The first
+        # pass can take that along, which saves the second.
+        takes_slopes = trains and len(self.floats) == 1 and loss.is_known
+        forward = functools.partial(self._forward, loss, means, sums, takes_slopes)
+        floats = [ops.stop_gradient(self.floats[0])] if takes_slopes else self.floats
+        (values,), extras = trainer.with_backward(
+            forward, functools.partial(self._backward, loss), floats, self.others
+        )
+        if takes_slopes:
+            hidden, slopes = formats.to_float32(self.floats[0]), ops.stop_gradient(extras.pop(0))
+            change = ops.sum((hidden - ops.stop_gradient(hidden)) * slopes, -1)
+            values = ops.stop_gradient(values) + ops.reshape(change, self.leading)
+        return [values], extras
+
+    def _forward(
+        self,
+        loss: PerRow,
+        means: list[PerRow],
+        sums: list[Additive],
+        takes_slopes: bool,
+        floats: Tensors,
+        others: Tensors,
+    ) -> Results:
+        offsets = ops.arange(self._length, dtype="int32")
+        count = sum(len(each.averages) for each in sums)
+
+        def of_rows(hidden: Tensor, places: Tensor) -> Tensors:
+            rows = self._compute([hidden, *floats[1:]], others, places)
+            added = [total for each in sums for total in each(rows)]
+            return [*added, *loss(rows), *(each(rows)[0] for each in means)]
+
+        def chunk(totals: Tensors, number: Any) -> Results:
+            places, slopes = self._places(offsets, number)[0], list[Tensor]()
+            hidden = ops.take(floats[0], places, 0)
+            if takes_slopes:
+
+                def with_loss(given: Tensors) -> Results:
+                    return [(found := of_rows(given[0], places))[count]], found
+
+                scale = ops.cast(ops.ones_like(places), loss.owner.dtype) * _SLOPES_SCALE
+                slopes, found = trainer.vjp(with_loss, [hidden], [scale])
+            else:
+                found = of_rows(hidden, places)
+            return [a + b for a, b in zip(totals, found, strict=False)], [*found[count:], *slopes]
+
+        totals = [ops.zeros(v.shape, v.dtype) for each in sums for v in each.owner.variables]
+        totals, stacks = trainer.scan(chunk, totals, self._count)
+        if sums:
+            last = ops.zeros(1, "int32") + self._rows - 1
+            added = of_rows(ops.take(floats[0], last, 0), last)
+            filled = self._count * self._length - self._rows
+            totals = [
+                a - b * ops.cast(filled, b.dtype) for a, b in zip(totals, added, strict=False)
+            ]
+        slopes = (
+            [formats.to_float32(self._joined(stacks.pop())) / _SLOPES_SCALE] if takes_slopes else []
+        )
+        first, *rest = (ops.reshape(self._joined(each), self.leading) for each in stacks)
+        return [first], [*slopes, *rest, *totals]
+
+    def _backward(self, loss: PerRow, floats: Tensors, others: Tensors, grads: Tensors) -> Tensors:
+        offsets, upstream = ops.arange(self._length, dtype="int32"), ops.reshape(grads[0], (-1,))
+
+        def chunk(totals: Tensors, number: Any) -> Results:
+            places, is_real = self._places(offsets, number)
+            (of_hidden, *found), _ = trainer.vjp(
+                lambda given: ([loss(self._compute(given, others, places))[0]], []),
+                [ops.take(floats[0], places, 0), *floats[1:]],
+                [ops.take(upstream, places, 0) * ops.cast(is_real, upstream.dtype)],
+            )
+            return list(map(_added, totals, found)), [of_hidden]
+
+        totals = [ops.zeros(each.shape, _summed_in(each)) for each in floats[1:]]
+        totals, (of_hidden,) = trainer.scan(chunk, totals, self._count)
+        cast = (ops.cast(a, b.dtype) for a, b in zip(totals, floats[1:], strict=True))
+        return [self._joined(of_hidden), *cast]
+
+    def _compute(self, floats: Tensors, others: Tensors, places: Tensor) -> Rows:
+        """`floats` begin with the hidden values of those rows."""
+        with self._weights.scope(floats, others, {}):
+            result = self._tail(floats[0], self._tensors.assemble(floats, others))
+        result = reshaped(row_scores.widened(result), (-1,), len(result.shape) - 1)
+        parts = self._by_row.assemble(others, others)
+        labels, weights, mask = (None if x is None else ops.take(x, places, 0) for x in parts)
+        return Rows(labels, result, weights, mask)
+
+    def _places(self, offsets: Tensor, number: Any) -> tuple[Tensor, Tensor]:
+        places = offsets + number * self._length
+        return ops.minimum(places, self._rows - 1), places < self._rows
+
+    def _joined(self, chunks: Tensor) -> Tensor:
+        return reshaped(chunks, (-1,), 2)[: self._rows]
+
+
+def _added(total: Tensor, grad: Tensor | None) -> Tensor:
+    if grad is not None:
+        total += ops.cast(backend.dense(grad), total.dtype)
+    return total
+
+
+def _summed_in(tensor: Tensor) -> str:
+    return "float32" if formats.is_16_bit(tensor.dtype) else formats.dtype_name(tensor.dtype)
+
+
+def _current(model: keras.Layer) -> Scoring | None:
+    scoring = running.SCORING.get()
+    is_on = not running.WATCHING_OUTPUTS.get()
+    return scoring if is_on and scoring and scoring.model is model else None
+
+
+def step(proceed: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    with running.setting(running.SCORING, Scoring(model)):
+        return trainer.as_written(proceed)(model, *args, **kwargs)
+
+
+def call_model(
+    proceed: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
+) -> Any:
+    if (scoring := _current(model)) is None:
+        return proceed(model, *args, **kwargs)
+    scoring.is_calling = True
+    try:
+        outputs = proceed(model, *args, **kwargs)
+    finally:
+        scoring.is_calling = False
+    scoring.tail = Tail(scoring.head, outputs)
+    return scoring.head.hidden
+
+
+def call_head(proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+    scoring = running.SCORING.get()
+    if not (scoring and scoring.is_calling and output_tail.head_width(layer, args, kwargs)):
+        return proceed(layer, *args, **kwargs)
+    scoring.head = output_tail.hold_back(layer, args, kwargs)
+    return scoring.head.result
+
+
+def compute_loss(
+    proceed: Callable[..., Any],
+    model: keras.Model,
+    /,
+    x: Any = None,
+    y: Any = None,
+    y_pred: Any = None,
+    sample_weight: Any = None,
+    **options: Any,
+) -> Any:
+    """It updates the metrics too: afterwards the weights have changed, or are out of reach."""
+    if (scoring := _current(model)) is None:
+        return proceed(model, x, y, y_pred, sample_weight, **options)
+    tail, scoring.tail, scoring.head = scoring.tail, None, None
+    labels, weights = (_only_tensor(part) for part in (y, sample_weight))
+    if labels is None:
+        raise ValueError("Under `chunk_loss`, a batch needs its targets. Received: y=None.")
+    try:
+        loss, metrics = scores_of(model, tail.outputs, labels)
+    except row_scores.NotRowByRowError as error:
+        undo = "Or undo it with `kerasmp.chunk_loss(model, None)`."
+        raise ValueError(f"`chunk_loss` cannot serve {model.name!r}: {error}. {undo}") from None
+    rows = record_of(model).chunk_rows
+    most = max(_FEWEST_ROWS, _LOGITS_IN_A_CHUNK // tail.head.result.shape[-1])
+    # On JAX, an output loses its mask on the way out of `jax.grad`, and so the metrics have none.
+    is_lost = trainer.is_stateless and options.get("training")
+    mask = None if is_lost else tail.mask
+    chunks = _Chunks(tail, labels, weights, mask, rows if isinstance(rows, int) else most)
+    means = [score for score, _ in metrics if isinstance(score, PerRow)]
+    sums = [score for score, _ in metrics if isinstance(score, Additive)]
+    (values,), (counts, *extras) = chunks.scores(
+        loss, means, sums, trains=bool(options.get("training"))
+    )
+
+    stand_in = ops.zeros((*chunks.leading, 1), "float32")
+    attach_mask(stand_in, mask)
+    found = iter(extras[: len(means)]), iter(extras[len(means) :])
+    for score, is_weighted in metrics:
+        if isinstance(score, PerRow):
+            score.update(next(found[0]), labels, stand_in, weights if is_weighted else None)
+        else:
+            score.update([next(found[1]) for _ in score.averages], math.prod(chunks.leading[1:]))
+    attach_mask(stand_in, tail.mask)
+    attach_mask(values, counts if loss.has_mask else None)
+    with intercepting(loss.owner, Stage.STAND_IN, own_thread=True, call=lambda *_: values):
+        y_pred = keras.tree.pack_sequence_as(tail.outputs, [stand_in])
+        return proceed(model, x, y, y_pred, sample_weight, **options)
+
+
+def scores_of(
+    model: keras.Model, outputs: Any, labels: Any
+) -> tuple[PerRow, list[tuple[Any, bool]]]:
+    """The loss, and each metric with whether it takes weights."""
+    loss, metrics = compiled_scores(model, keras.tree.pack_sequence_as(outputs, [labels]), outputs)
+    shape = tuple(keras.tree.flatten(outputs)[0].shape)
+    if loss is None or type(loss).__call__ is not keras.Loss.__call__:
+        raise row_scores.NotRowByRowError(
+            "its loss is missing, or has a `__call__` of its own. Compile it with a loss function, "
+            "or with a `keras.Loss` that defines `call`"
+        )
+    of_loss = row_scores.split(loss, shape, labels, weighted=False)
+    assert isinstance(of_loss, PerRow)
+    return of_loss, [(row_scores.split(m, shape, labels, weighted=w), w) for m, w in metrics]
+
+
+def _only_tensor(structure: Any) -> Tensor | None:
+    leaf = keras.tree.flatten(structure)[0]
+    return None if leaf is None else ops.convert_to_tensor(leaf)
+
+
+def compute_metrics(
+    proceed: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
+) -> Any:
+    return model.get_metrics_result() if _current(model) else proceed(model, *args, **kwargs)

@@ -1,0 +1,92 @@
+"""The end of a model, from its output layer on, as a function that takes any rows.
+
+While the model is called, that layer computes nothing and returns a `KerasTensor`. Whatever the
+model's code then does with it, such as a soft cap or a softmax, Keras only notes as nodes.
+"""
+
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._keras.calls import Surroundings, mask_of, take_nodes, with_descendants
+from kerasmp._keras.layers import own_weights
+from kerasmp._keras.records import record_of
+from kerasmp._keras.stock_layers import einsum_axes, is_reverse_call
+from kerasmp.backend import Tensor, inspector
+
+
+class HeadCall(NamedTuple):
+    """A call of the output layer that has not been computed. `args` are those after `hidden`."""
+
+    layer: keras.Layer
+    hidden: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: keras.KerasTensor
+
+
+def head_width(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """How many values this call gives for each row, or 0 if it is no product with one matrix."""
+    if isinstance(layer, keras.layers.Embedding):
+        return layer.input_dim if is_reverse_call(args[1:], kwargs) else 0
+    if isinstance(layer, keras.layers.Dense):
+        return layer.units
+    if not isinstance(layer, keras.layers.EinsumDense):
+        return 0
+    given, kernel, result = einsum_axes(layer.equation)
+    is_matrix = given[:-1] == result[:-1] and sorted(kernel) == sorted(given[-1] + result[-1])
+    return layer.partial_output_shape[-1] * (is_matrix and layer.bias_axes in (None, result[-1]))
+
+
+def hold_back(layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeadCall:
+    width, kwargs = head_width(layer, args, kwargs), dict(kwargs)
+    hidden = args[0] if args else kwargs.pop("inputs")
+    dtype = getattr(layer, "reverse_dtype", None) or layer.compute_dtype
+    dtype = "float32" if record_of(layer).widens_result else dtype
+    result = keras.KerasTensor((*tuple(hidden.shape)[:-1], width), dtype)
+    return HeadCall(layer, hidden, args[1:], kwargs, result)
+
+
+@final
+class Tail:
+    """It is made at the end of the model's `call`, from what that has returned.
+
+    Attributes:
+        head: The call that was held back.
+        outputs: The model's, with one `KerasTensor` in them.
+        output: That one.
+        mask: Its mask, or None.
+        tensors: Those that the nodes take besides, such as a temperature.
+        layers: All that it calls.
+        variables: All that it reads.
+    """
+
+    def __init__(self, head: HeadCall, outputs: Any) -> None:
+        self.head, self.outputs = head, outputs
+        (self.output,) = keras.tree.flatten(outputs)
+        self.mask = mask_of(self.output)
+        self._nodes = take_nodes(self.output)
+        self._surroundings = Surroundings(with_policy=False)  # Each layer sets its own.
+        given = keras.tree.flatten([(n.arguments.args, n.arguments.kwargs) for n in self._nodes])
+        self.tensors = list({id(t): t for t in given if inspector.is_dense(t)}.values())
+        self.layers = with_descendants([head.layer, *(node.operation for node in self._nodes)])
+        self.variables = [weight for layer in self.layers for weight in own_weights(layer)]
+        self.variables += [value for value in given if isinstance(value, keras.Variable)]
+
+    def __call__(self, rows: Tensor, tensors: list[Tensor]) -> Tensor:
+        """From hidden rows to the model's output for them, with leading axes of length 1."""
+        leading = (1,) * (len(self.output.shape) - 2)
+        rows = keras.ops.reshape(rows, (*leading, -1, rows.shape[-1]))
+        with self._surroundings.entered():
+            return self.after_head(
+                self.head.layer(rows, *self.head.args, **self.head.kwargs), tensors
+            )
+
+    def after_head(self, result: Tensor, tensors: list[Tensor]) -> Tensor:
+        values = dict(zip(map(id, self.tensors), tensors, strict=True))
+        values[id(self.head.result)] = result
+        for node in self._nodes:
+            args, kwargs = node.arguments.convert(lambda value: values.get(id(value), value))
+            results = keras.tree.flatten(node.operation(*args, **kwargs))
+            values.update(zip(map(id, node.outputs), results, strict=True))
+        return values[id(self.output)]

@@ -1,0 +1,218 @@
+"""A model's loss and metrics, split into the part that looks at each row and the rest.
+
+The first part runs on each chunk. The rest stays Keras's own code, which is handed the rows' values
+and applies the weights, the masks and the reduction. Whether a function can be split is found out
+by trying it on a few rows, together and apart.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, final
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasmp._internal import formats
+from kerasmp._keras.calls import RecordingScope, attach_mask, mask_of
+from kerasmp._keras.layers import attach_logits, logits_of
+from kerasmp._keras.records import attach, attached
+from kerasmp._keras.trainer import function_of, with_function
+from kerasmp._keras.variables import scope_with
+from kerasmp.backend import Tensor, trainer
+from kerasmp.backend.failures import catching
+
+_SAMPLE = 2, 3  # The samples and the positions of a trial.
+
+
+class Rows(NamedTuple):
+    """Some rows of a batch, with one leading axis. The last two may be None."""
+
+    labels: Tensor
+    predictions: Tensor
+    weights: Tensor | None
+    mask: Tensor | None
+
+    def shaped(self, leading: tuple[int, ...]) -> "Rows":
+        labels, predictions, weights, mask = (reshaped(part, leading, 1) for part in self)
+        if mask is not None:
+            attach_mask(predictions, mask)
+        return Rows(labels, predictions, weights, mask)
+
+
+@final
+class PerRow:
+    """A loss, or a metric that is the mean of a function.
+
+    Attributes:
+        has_mask: Whether its last call left out rows, as `ignore_class` does.
+    """
+
+    def __init__(self, owner: Any, rank: int) -> None:
+        self.owner, self.has_mask = owner, False
+        function, options = function_of(owner)
+        name = getattr(function, "__name__", "") if options.get("axis", -1) == -1 else ""
+        self.is_known = "categorical" in name and function.__module__.startswith("keras.")
+        # Any other may count on the rank. On PyTorch, an axis of length 1 makes a softmax slow.
+        self._leading = (-1,) if self.is_known else (-1, *(1,) * (rank - 1))
+
+    def __call__(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """A value for each row, and whether it counts."""
+        values = self.whole(rows._replace(mask=None).shaped(self._leading))
+        self.has_mask = mask_of(values) is not None
+        counts = mask_of(values) if self.has_mask else ops.ones_like(values, "bool")
+        return ops.reshape(values, (-1,)), ops.reshape(counts, (-1,))
+
+    def whole(self, rows: Rows) -> Tensor:
+        if isinstance(self.owner, keras.Loss):
+            both = (ops.convert_to_tensor(part, self.owner.dtype) for part in rows[:2])
+            return self.owner.call(*both)
+        function, options = function_of(self.owner)
+        return function(rows.labels, rows.predictions, **options)
+
+    def update(self, values: Tensor, labels: Any, stand_in: Tensor, weights: Any) -> None:
+        """Of a metric. `stand_in` carries the mask."""
+        with_function(self.owner, lambda *_, **__: values).update_state(labels, stand_in, weights)
+
+
+@final
+class Additive:
+    """A metric whose variables are sums over the rows.
+
+    Attributes:
+        averages: For each variable, whether it first takes the mean over each sample's positions.
+    """
+
+    def __init__(self, owner: keras.Metric, rank: int, *, weighted: bool) -> None:
+        self._weighted = weighted
+        self.owner, self._leading = owner, (-1, *(1,) * (rank - 1))
+        self.averages: list[bool] = []
+
+    def __call__(self, rows: Rows) -> list[Tensor]:
+        """What these rows add to each variable."""
+        return self.whole(rows.shaped(self._leading))
+
+    def whole(self, rows: Rows) -> list[Tensor]:
+        variables = self.owner.variables
+        with RecordingScope({id(v): ops.zeros(v.shape, v.dtype) for v in variables}) as scope:
+            self.owner.update_state(
+                rows.labels,
+                rows.predictions,
+                sample_weight=rows.weights if self._weighted else None,
+            )
+        return [scope.state_mapping[id(variable)] for variable in variables]
+
+    def update(self, sums: list[Tensor], positions: Any) -> None:
+        for variable, total, averages in zip(
+            self.owner.variables, sums, self.averages, strict=True
+        ):
+            variable.assign_add(total / ops.cast(positions, total.dtype) if averages else total)
+
+
+class NotRowByRowError(ValueError):
+    """A loss or a metric needs more than one row at a time."""
+
+
+@dataclasses.dataclass
+class _Trials:
+    """What trying a loss or a metric has shown: its `averages`, by the kind of rows."""
+
+    passed: dict[Any, list[bool]] = dataclasses.field(default_factory=dict)
+
+
+def split(owner: Any, shape: tuple[Any, ...], labels: Any, *, weighted: bool) -> PerRow | Additive:
+    """`shape` is that of the model's output. Of `labels`, only the shape and the dtype count."""
+    rank = len(shape) - 1
+    score = (
+        PerRow(owner, rank) if function_of(owner)[0] else Additive(owner, rank, weighted=weighted)
+    )
+    if isinstance(score, PerRow) and score.is_known:
+        return score
+    passed = (attached(owner, _Trials) or attach(owner, _Trials())).passed
+    if (key := (rank, len(labels.shape), weighted)) not in passed:
+        with trainer.outside_of_trace(), scope_with(None):
+            passed[key] = _try(score, shape, labels, weighted)
+    if isinstance(score, Additive):
+        score.averages = passed[key]
+    return score
+
+
+def reshaped(tensor: Tensor | None, leading: tuple[Any, ...], in_place_of: int) -> Any:
+    """With other axes in the place of its first ones, and the same for the logits that it has."""
+    if tensor is None:
+        return None
+    result = ops.reshape(tensor, (*leading, *tuple(tensor.shape)[in_place_of:]))
+    if (logits := logits_of(tensor)) is not None:
+        attach_logits(result, reshaped(logits, leading, in_place_of))
+    return result
+
+
+def widened(tensor: Tensor) -> Tensor:
+    result = formats.to_float32(tensor)
+    if result is not tensor and (logits := logits_of(tensor)) is not None:
+        attach_logits(result, formats.to_float32(logits))
+    return result
+
+
+def sample_shape(rank: int) -> tuple[int, ...]:
+    """The leading axes of a trial, which has six rows."""
+    return (math.prod(_SAMPLE),) if rank == 1 else (*_SAMPLE, *(1,) * (rank - 2))
+
+
+def in_parts(function: Callable[[slice], Any]) -> list[Any]:
+    """Its results for a trial's rows in parts of unequal length, which cut through a sample."""
+    return [function(part) for part in (slice(0, 4), slice(4, 6))]
+
+
+def agree(a: Any, b: Any, tolerance: float = 1e-4) -> bool:
+    a, b = (np.ravel(ops.convert_to_numpy(x)).astype("float64") for x in (a, b))
+    return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance * abs(b).max(initial=0))
+
+
+def _try(
+    score: PerRow | Additive, shape: tuple[Any, ...], labels: Any, weighted: bool
+) -> list[bool]:
+    leading, rows = sample_shape(len(shape) - 1), _sample(shape, labels, weighted)
+
+    def part(some: slice) -> Any:
+        return score(Rows(*(None if each is None else each[some] for each in rows)))
+
+    if isinstance(score, Additive) and not score.owner.variables:  # Its first call makes them.
+        score.owner.update_state(*rows.shaped(leading)[:2])
+        score.owner.reset_state()
+    whole = score.whole(rows.shaped(leading))
+    kind = "loss" if isinstance(score.owner, keras.Loss) else "metric"
+    error = NotRowByRowError(
+        f"its {kind} {score.owner.name!r} does not treat each row by itself. Write it as a "
+        "function that returns one value for each row, and leave the mean to Keras"
+    )
+    with catching() as outcome:
+        parts = in_parts(part)
+    if outcome.error:
+        raise error from outcome.error
+    if isinstance(score, PerRow):
+        if not agree(ops.concatenate([values for values, _ in parts]), whole):
+            raise error
+        return []
+    sums = [a + b for a, b in zip(*parts, strict=True)]
+    averages = [not agree(total, value) for total, value in zip(sums, whole, strict=True)]
+    for total, value, is_mean in zip(sums, whole, averages, strict=True):
+        if is_mean and not (len(leading) > 1 and agree(total / _SAMPLE[1], value)):
+            raise error
+    return averages
+
+
+def _sample(shape: tuple[Any, ...], labels: Any, weighted: bool) -> Rows:
+    """Probabilities, of which half are right. The first label is 0, which often means padding."""
+    draws, count, width = np.random.default_rng(0), math.prod(_SAMPLE), shape[-1]
+    classes, trailing = np.arange(count) % width, tuple(labels.shape)[len(shape) - 1 :]
+    hot = np.arange(width) == classes[:, None]
+    scores = np.exp(draws.normal(size=hot.shape) + 8 * hot * (np.arange(count) % 2)[:, None])
+    given = hot if trailing == (width,) else np.resize(classes, (*trailing[::-1], count)).T
+    return Rows(
+        ops.convert_to_tensor(given.astype(formats.dtype_name(labels.dtype))),
+        ops.convert_to_tensor((scores / scores.sum(1, keepdims=True)).astype("float32")),
+        ops.convert_to_tensor(draws.uniform(0.5, 2, count).astype("float32")) if weighted else None,
+        None,
+    )

@@ -1,0 +1,165 @@
+"""Calls layers so that they keep only their inputs, and run again in the backward pass.
+
+Both runs are one pure function of the inputs and the weights. It reads state such as seeds as that
+was before the first run. What it writes, and the losses that it adds, count once.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, final
+
+import keras
+
+from kerasmp._keras import running
+from kerasmp._keras.calls import (
+    RecordingScope,
+    Surroundings,
+    attach_mask,
+    mask_of,
+    with_descendants,
+)
+from kerasmp._keras.interception import has_own
+from kerasmp._keras.layers import attach_logits, logits_of, own_weights
+from kerasmp._keras.records import note, record_of
+from kerasmp._keras.variables import scope_mapping
+from kerasmp.backend import Tensor, backend, inspector, structures, trainer
+from kerasmp.backend.interfaces.training import Results, Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hole:
+    """In place of a tensor: where it is, then its mask and its logits. A place tells whether the
+    list is that of the floats, and the index there."""
+
+    places: tuple[tuple[bool, int] | None, ...]
+
+
+@final
+class Layout:
+    """How to put a structure together from its float tensors and its other ones, with the masks and
+    the logits that Keras has attached. It holds no tensor itself."""
+
+    def __init__(self, structure: Any, floats: Tensors, others: Tensors) -> None:
+        """It adds the structure's tensors to the two lists."""
+        places: dict[int, tuple[bool, int]] = {}
+
+        def place(tensor: Tensor) -> tuple[bool, int] | None:
+            if not inspector.is_dense(tensor):
+                return None
+            if id(tensor) not in places:
+                group = floats if (is_float := structures.is_float(tensor)) else others
+                places[id(tensor)] = is_float, len(group)
+                group.append(tensor)
+            return places[id(tensor)]
+
+        def hole(leaf: Any) -> Any:
+            if not inspector.is_dense(leaf):
+                return leaf
+            return _Hole((place(leaf), place(mask_of(leaf)), place(logits_of(leaf))))
+
+        self._skeleton = keras.tree.map_structure(hole, structure)
+
+    def assemble(self, floats: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
+        def filled(leaf: Any) -> Any:
+            if not isinstance(leaf, _Hole):
+                return leaf
+            tensor, mask, logits = (p and (floats if p[0] else others)[p[1]] for p in leaf.places)
+            if mask is not None:
+                attach_mask(tensor, mask)
+            if logits is not None:
+                attach_logits(tensor, logits)
+            return tensor
+
+        return keras.tree.map_structure(filled, self._skeleton)
+
+
+@final
+class Weights:
+    """Variables as arguments of a pure function: the trainable ones among its float tensors, and
+    the others among those that get no gradient."""
+
+    def __init__(
+        self, variables: Iterable[keras.Variable], floats: Tensors, others: Tensors
+    ) -> None:
+        """It adds their values to the two lists."""
+        self.outer = dict(scope_mapping() or {})
+        self._places: dict[int, tuple[bool, int]] = {}
+        for key, variable in {id(variable): variable for variable in variables}.items():
+            group = floats if variable.trainable else others
+            self._places[key] = variable.trainable, len(group)
+            group.append(backend.read_for_gradient(variable))
+
+    def scope(self, floats: Tensors, others: Tensors, before: dict[int, Tensor]) -> RecordingScope:
+        own = {key: (floats if trains else others)[n] for key, (trains, n) in self._places.items()}
+        return RecordingScope(self.outer | own | before)
+
+
+def is_wanted() -> bool:
+    return trainer.may_take_gradients() and not running.WATCHING_LAYERS.get()
+
+
+@trainer.as_written
+def call_layer(
+    proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not is_wanted():
+        return proceed(layer, *args, **kwargs)
+    return call(lambda given: proceed(layer, *given[0], **given[1]), (args, kwargs), [layer])
+
+
+def in_place_of_remat(
+    proceed: Callable[..., Any], layer: keras.Layer, own: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For `RematScope`, which would repeat the call outside the layer's policy and its scope."""
+    if proceed(layer, own, *args, **kwargs) is own:  # The scope's mode leaves this layer out.
+        return own
+    return functools.partial(call_layer, lambda _, /, *args, **kwargs: own(*args, **kwargs), layer)
+
+
+def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[Any]) -> Any:
+    """`function(arguments)`, which calls those layers or operations."""
+    layers = with_descendants(operations)
+    waiting = (x for x in layers if not (x.built or record_of(x).is_never_built))
+    unbuilt = [layer for layer in waiting if has_own(layer, "build")]
+    scoring = running.SCORING.get()
+    has_head = scoring and scoring.is_calling and any(record_of(x).is_chunked_head for x in layers)
+    if (
+        unbuilt
+        or has_head
+        or any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(arguments))
+    ):
+        result = function(arguments)
+        for layer in unbuilt:
+            note(layer, is_never_built=not layer.built)
+        return result
+
+    floats: Tensors = []
+    others: Tensors = []
+    given = Layout(arguments, floats, others)
+    weights = Weights((w for layer in layers for w in own_weights(layer)), floats, others)
+    surroundings = Surroundings()
+    before: dict[int, Tensor] = {}
+    latest: dict[str, Any] = {}
+
+    def pure(floats: Tensors, others: Tensors) -> Results:
+        with (
+            surroundings.entered() if latest else contextlib.nullcontext(),
+            weights.scope(floats, others, before) as scope,
+        ):
+            outputs = function(given.assemble(floats, others))
+        results: Tensors = []
+        extras = [scope.state_mapping[key] for key in scope.written]
+        layout = Layout((outputs, scope.losses), results, extras)
+        latest.update(layout=layout, owners=scope.take_losses(layers), written=scope.written)
+        return results, extras
+
+    results, extras = trainer.recomputed(pure, floats, others, layers)
+    outputs, losses = latest["layout"].assemble(results, extras)
+    for (key, variable), value in zip(latest["written"].items(), extras, strict=False):
+        before[key] = weights.outer[key] if key in weights.outer else backend.snapshot(variable)
+        variable.assign(value)
+    for owner, loss in zip(latest["owners"], losses, strict=True):
+        (owner or layers[0]).add_loss(loss)
+    return outputs

@@ -1,0 +1,197 @@
+"""Quantized layers and LoRA, against float32 layers that hold the same weights as plain numbers."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import kerasmp
+from tests.helpers import assert_close, assert_same, fit, gradients_of, numpy, tensor, values
+from tests.transforms.models import NEXT, TOKENS, VOCABULARY, assert_same_training, from_logits
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*quantize", "ignore:The use of `x.T`")
+WIDTH = 160  # More than one group of int4's.
+needs_tying = pytest.mark.skipif(not hasattr(layers, "ReversibleEmbedding"), reason="Keras 3.13")
+
+
+def table(**options):
+    return lambda: layers.ReversibleEmbedding(VOCABULARY, WIDTH, **options)
+
+
+KINDS = {
+    "dense": (lambda: layers.Dense(5, use_bias=False), (WIDTH,), {}),
+    "heads": (lambda: layers.EinsumDense("btd,ndh->btnh", (None, 2, 3)), (1, WIDTH), {}),
+    "from heads": (lambda: layers.EinsumDense("abcd,cde->abe", (None, 5)), (1, 2, WIDTH // 2), {}),
+    "tied head": (table(), (WIDTH,), {"reverse": True}),
+    "own head": (table(tie_weights=False), (WIDTH,), {"reverse": True}),
+}
+
+
+def as_keras_reads_it(layer, shape, options):
+    """The matrix of a quantized layer in float32: what Keras gives for each unit vector."""
+    return numpy(layer(np.eye(WIDTH, dtype="float32").reshape(WIDTH, *shape), **options)).reshape(
+        WIDTH, -1
+    )
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[needs_tying] * k.endswith(" head")) for k in KINDS]
+)
+def test_results_and_gradients_are_those_of_the_dequantized_weights(kind, mode, policy):
+    make, shape, options = KINDS[kind]
+    layer, draws = make(), np.random.default_rng(0)
+    layer.build((None, *shape))
+    layer.quantize(mode)
+    matrix = as_keras_reads_it(layer, shape, options)
+    inputs = keras.Input(shape)
+    model = keras.Model(inputs, layers.Identity()(layer(inputs, **options) + 0))
+    integers = [numpy(w) for w in layer.weights if w.dtype == "int8"]
+    kerasmp.convert(model, policy)
+    # Their int8 products would be far beyond float16.
+    x = keras.Variable(tensor(100 * draws.normal(size=(3, *shape))))
+    upstream = draws.normal(size=(3, matrix.shape[1])).astype("float32")
+    flat = lambda: ops.reshape(ops.cast(layer(x * 1, **options), "float32"), (3, -1))  # noqa: E731
+    (gradient,) = gradients_of(lambda: ops.sum(flat() * tensor(upstream)), [x])
+    expected = numpy(x).reshape(3, -1) @ matrix, upstream @ matrix.T
+    tolerance = {"float32": 1e-5, "mixed_float16": 2e-3, "mixed_bfloat16": 2e-2}[policy]
+    for found, wanted in zip((flat(), gradient), expected, strict=True):
+        assert np.linalg.norm(numpy(found).reshape(3, -1) - wanted) < tolerance * np.linalg.norm(
+            wanted
+        )
+    assert_same([w for w in layer.weights if w.dtype == "int8"], integers)
+
+
+def language_model(tied=True):
+    keras.utils.set_random_seed(0)
+    embedding = layers.ReversibleEmbedding(VOCABULARY, 16, tie_weights=tied, logit_soft_cap=5.0)
+    x = embedding(tokens := keras.Input((None,), dtype="int32"))
+    x = x + layers.Dense(16, "tanh", name="dense")(layers.LayerNormalization()(x))
+    heads = layers.EinsumDense("btd,ndh->btnh", (None, 2, 4), bias_axes="nh", name="heads")(x)
+    x = x + layers.EinsumDense("btnh,nhd->btd", (None, 16), name="joined")(heads)
+    return keras.Model(tokens, embedding(x, reverse=True))
+
+
+def with_lora(model):
+    for layer in model.layers:
+        if hasattr(layer, "enable_lora"):
+            layer.enable_lora(
+                2, lora_alpha=6, b_initializer=keras.initializers.RandomNormal(seed=1)
+            )
+    return model
+
+
+@needs_tying
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.slow_on("tensorflow")
+def test_lora_in_factors_trains_as_keras_s_own_does(tied):
+    def run(optimizer):
+        (model := with_lora(language_model(tied))).compile(optimizer, from_logits())
+        return [fit(model, TOKENS, NEXT)["loss"], *model.weights]
+
+    assert_close(run(kerasmp.wrap(keras.optimizers.SGD(0.1))), run(keras.optimizers.SGD(0.1)), 1e-5)
+
+
+def test_a_product_below_the_kernels_last_bit_is_not_rounded_away():
+    layer = layers.Dense(1, use_bias=False, dtype="mixed_bfloat16")
+    model = keras.Sequential([keras.Input((2,)), layer, layers.Identity()])
+    layer.set_weights([np.array([[1.0], [-1.0]])])
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    layer.enable_lora(1, a_initializer="ones", b_initializer=keras.initializers.Constant(2**-12))
+    assert fit(model, np.ones((1, 2)), np.zeros(1))["loss"] == [2.0**-22]
+    assert layer.compute_dtype == "bfloat16"
+
+
+@needs_tying
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_quantized_model_is_an_ordinary_one(mode, tmp_path):
+    def build(policy):
+        (model := language_model()).quantize(mode)
+        with_lora(model).compile(kerasmp.wrap(keras.optimizers.Adam(0.01)), from_logits())
+        kerasmp.convert(model, policy)
+        return model if policy == "float32" else kerasmp.chunk_loss(kerasmp.recompute(model), 16)
+
+    model = build("float16")
+    assert model.get_layer("dense").compute_dtype == "float16"
+    assert kerasmp.diagnose(model, TOKENS, NEXT).ok
+    assert kerasmp.summary(model, TOKENS, NEXT).training["lora"] == 0
+    expected = fit(build("float32"), TOKENS, NEXT, epochs=3)["loss"]
+    assert fit(model, TOKENS, NEXT, epochs=3)["loss"] == pytest.approx(expected, rel=2e-3)
+    model.save(tmp_path / "m.keras")
+    again = keras.saving.load_model(tmp_path / "m.keras")
+    assert fit(again, TOKENS, NEXT) == fit(model, TOKENS, NEXT)
+    assert_same(again.weights, model.weights)
+
+
+@needs_tying
+@pytest.mark.slow_on("tensorflow")
+def test_a_quantized_model_trains_as_well_recomputed_and_in_chunks():
+    def build():
+        (model := language_model()).quantize("int4")
+        for layer in model.layers:
+            layer.trainable = False
+        model.get_layer("dense").trainable = True
+        model.get_layer("dense").enable_lora(2, b_initializer="ones")
+        return model
+
+    assert_same_training(build, kerasmp.recompute, lambda model: kerasmp.chunk_loss(model, 16))
+
+
+def test_a_large_quantized_head_keeps_its_16_bit_product():
+    with kerasmp.Policy("mixed_bfloat16").scope():
+        model = keras.Sequential([keras.Input((1024,)), head := layers.Dense(1024)])
+    head.quantize("int8")
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    assert (head.compute_dtype, numpy(model(np.ones((1, 1024)))).dtype) == ("bfloat16", "float32")
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+def test_the_guard_cures_a_quantized_layer(capsys):
+    stack = [
+        layers.Dense(4, kernel_initializer=keras.initializers.Identity(1e3)),
+        layers.LayerNormalization(),
+    ]
+    model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1)])
+    stack[0].quantize("int8")
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    x = np.arange(32.0).reshape(8, 4) ** 2
+    assert np.isfinite(fit(kerasmp.convert(model, "mixed_float16"), x, np.ones(8))["loss"])
+    assert (stack[0].compute_dtype, stack[0].quantization_mode) == ("float32", "int8")
+    assert "overflowed float16" in capsys.readouterr().out
+
+
+@needs_tying
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+@pytest.mark.slow_on("tensorflow")
+def test_loading_layer_by_layer_gives_what_keras_s_quantize_gives(
+    mode, tied, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(kerasmp.plan.quantized_loading, "_ELEMENTS_AT_ONCE", 16 * 20)
+    (source := language_model(tied)).save_weights(path := tmp_path / "m.weights.h5")
+    own = keras.Layer.add_weight
+    with kerasmp.quantizing(mode), kerasmp.Policy("mixed_float16").scope():
+        model = language_model(tied)
+        head = layers.Dense(3)
+        head.build((None, 4))
+        model.load_weights(path)
+    source.quantize(mode)
+    assert_same(model.weights, values(source.weights))
+    assert model.get_layer("dense").compute_dtype == "float16"
+    assert_close([model(TOKENS)], [kerasmp.convert(source, "float32")(TOKENS)], 2e-3)
+    assert (head.quantization_mode, numpy(head.kernel).all()) == (None, True)
+    assert keras.Layer.add_weight is own
+
+
+def test_a_second_load_and_a_wrong_mode_are_refused():
+    with pytest.raises(ValueError, match="assigned again"), kerasmp.quantizing("int8"):
+        (layer := layers.Dense(1, use_bias=False)).build((None, 2))
+        for _ in range(2):
+            layer.kernel.assign(np.ones((2, 1)))
+    with (
+        pytest.raises(ValueError, match='`mode` must be "int8" or "int4"'),
+        kerasmp.quantizing("nf4"),
+    ):
+        pass
