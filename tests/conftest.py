@@ -107,6 +107,12 @@ def _fresh_keras():
     gc.freeze()  # To free an earlier test's graphs would take longer than to run it.
 
 
+@pytest.fixture(autouse=True)
+def _the_same_cpu_everywhere(monkeypatch):
+    """A test of what depends on it gives both answers itself."""
+    monkeypatch.setattr("kerasmp.backend.hardware.has_bfloat16", lambda: False)
+
+
 @pytest.fixture(autouse=BACKEND == "torch")
 def _no_compiled_updates(request, monkeypatch):
     """Each takes seconds to compile. They have tests of their own."""

@@ -38,6 +38,15 @@ class TrainingData:
         self.own_epoch: Callable[[], Iterator[Execution]] = iterator._enumerate_iterator
 
     @property
+    def size(self) -> list[int] | None:
+        """Its batches, and the rows of a short last one, if it can tell."""
+        count = self._adapter.num_batches
+        rows = (
+            self._adapter.partial_batch_size if isinstance(self._adapter, ArrayDataAdapter) else 0
+        )
+        return None if count is None else [int(count), rows or 0]
+
+    @property
     def spans_epochs(self) -> bool:
         """Whether an epoch goes on with the iterator of the one before."""
         return self.has_steps and self._iterator.steps_per_epoch != self._iterator._num_batches

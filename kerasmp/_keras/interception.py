@@ -53,6 +53,8 @@ class Stage(enum.IntEnum):
     PRODUCT = enum.auto()
     SUM_LOOKUP = enum.auto()
 
+    # On the methods that save and load.
+    MARK_LORA = enum.auto()
     FILES = enum.auto()
 
 

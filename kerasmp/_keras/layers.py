@@ -195,3 +195,8 @@ def drop_functions(layer: keras.Layer) -> None:
         layer.train_function = layer.test_function = layer.predict_function = None
     if hasattr(layer, "generate_function"):  # KerasHub's.
         layer.generate_function = None
+
+
+def set_trainable_alone(layer: keras.Layer, is_trainable: bool) -> None:
+    """The public setter would also set its weights and its children."""
+    vars(layer)["_trainable"] = is_trainable

@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -22,8 +22,9 @@ _PLAIN = {type(None), bool, int, float, str, bytes}
 _CLOSED = keras.optimizers.Optimizer, keras.callbacks.Callback, type
 
 
-def objects(*roots: Any) -> Iterator[Any]:
-    """Each object once, without numbers and text. Optimizers and callbacks are not opened."""
+def objects(*roots: Any, inside: Callable[[Any], Iterable[Any]] | None = None) -> Iterator[Any]:
+    """Each object once, without numbers and text. Optimizers and callbacks are not opened.
+    `inside` takes the place of `contents`."""
     seen: dict[int, Any] = {}  # The values keep their ids taken.
     pending: list[Any] = list(reversed(roots))
     while pending:
@@ -32,15 +33,15 @@ def objects(*roots: Any) -> Iterator[Any]:
             seen[id(value)] = value
             yield value
             if not isinstance(value, _CLOSED):
-                pending += _contents(value)
+                pending += (inside or contents)(value)
 
 
 def _is_users(value: Any) -> bool:
     """Whether it is a function from outside the frameworks and the standard library."""
-    return inspect.isfunction(value) and not _is_library(value)
+    return inspect.isfunction(value) and not is_library(value)
 
 
-def _contents(value: Any) -> Iterable[Any]:
+def contents(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, list | tuple | set):
@@ -53,7 +54,7 @@ def _contents(value: Any) -> Iterable[Any]:
         return [value.__wrapped__, *(_named_by(value) if _is_users(value) else ())]
     if inspect.isfunction(value):
         return _named_by(value) if _is_users(value) else []
-    own_classes = [cls for cls in type(value).__mro__ if not _is_library(cls)]
+    own_classes = [cls for cls in type(value).__mro__ if not is_library(cls)]
     if not (own_classes or isinstance(value, _OPEN)):
         return ()
     methods = filter(callable, (v for cls in own_classes for v in vars(cls).values()))
@@ -61,8 +62,12 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 def _named_by(function: Any) -> list[Any]:
-    names = _loaded_globals(function.__code__)
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    found = []
+    for is_import, first, *attributes in _loaded_names(function.__code__):
+        value = (sys.modules if is_import else function.__globals__).get(first)
+        for name in attributes:
+            value = vars(value).get(name) if inspect.ismodule(value) else value
+        found.append(value)
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             found.append(cell.cell_contents)
@@ -70,13 +75,23 @@ def _named_by(function: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _loaded_globals(code: types.CodeType) -> tuple[str, ...]:
-    """Also those of the functions and comprehensions inside it."""
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+def _loaded_names(code: types.CodeType) -> tuple[tuple[Any, ...], ...]:
+    """For each global or module that it loads: whether that is imported, its name, and the
+    attributes that are then taken. Also for the functions and comprehensions inside it."""
+    found: list[tuple[Any, ...]] = []
+    is_open = False
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_GLOBAL", "IMPORT_NAME"):
+            found.append((step.opname == "IMPORT_NAME", step.argval))
+            is_open = True
+        elif is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[-1] += (step.argval,)
+        elif step.opname != "EXTENDED_ARG":
+            is_open = False
     inner = (value for value in code.co_consts if isinstance(value, types.CodeType))
-    return tuple(dict.fromkeys([*own, *(name for each in inner for name in _loaded_globals(each))]))
+    return tuple(dict.fromkeys([*found, *(name for each in inner for name in _loaded_names(each))]))
 
 
-def _is_library(definition: Any) -> bool:
+def is_library(definition: Any) -> bool:
     package = (definition.__module__ or "builtins").partition(".")[0]
     return package in _LIBRARIES or package in sys.stdlib_module_names

@@ -15,8 +15,8 @@ class LayerRecord:
     Attributes:
         cuts: Of a graph that is recomputed in segments: the nodes at which those begin.
         is_never_built: Whether it was still not built when its parent had run, as unused ones are.
-        repeats: Whether two runs of it were alike, once that has been tried.
-        is_left_out: Whether the user has been told that it is not recomputed.
+        repeats: Whether a trial has shown that its runs are alike.
+        is_left_out: Whether it is not recomputed, since its first run could not be repeated.
         unsaved_policy: Its policy, if that must be left out of its config.
     """
 
@@ -32,7 +32,7 @@ class LayerRecord:
 
     cuts: tuple[int, ...] = ()
     is_never_built: bool = False
-    repeats: bool | None = None
+    repeats: bool = False
     is_left_out: bool = False
     unsaved_policy: keras.DTypePolicy | None = None
 

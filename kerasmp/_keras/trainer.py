@@ -51,8 +51,9 @@ def compiled_as(
     return patched(model, **attributes)
 
 
-def set_train_function(model: keras.Model, function: Any) -> None:
-    vars(model)["train_function"] = function
+def set_function(model: keras.Model, name: str, function: Any) -> None:
+    """`name` is "train_function" or "test_function"."""
+    vars(model)[name] = function
 
 
 def keeping_train_function(model: keras.Model) -> contextlib.AbstractContextManager[None]:

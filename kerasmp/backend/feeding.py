@@ -34,6 +34,11 @@ class Feed:
         Until that is called, the variables have their values."""
         return args[0][0], lambda: args
 
+    def glance(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        """Their first batch, and the same arguments. It serves a `test_function` too."""
+        batch, arguments = self.peek(args)
+        return batch, arguments()
+
     def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
         """A function that makes the same arguments. Until then the variables have their values."""
         return lambda: args
@@ -41,6 +46,13 @@ class Feed:
     def take(self, source: Iterator[Any]) -> list[Any]:
         """From the iterator of `fit`'s data: what one call would take."""
         return list(itertools.islice(source, self._model.steps_per_execution))
+
+    def count_in(self, taken: list[Any]) -> int:
+        return len(taken)
+
+    @property
+    def steps_per_execution(self) -> int:
+        return self._model.steps_per_execution
 
     def first_of(self, taken: list[Any]) -> Any:
         return taken[0]
@@ -71,6 +83,6 @@ class Feed:
     def release_state(self) -> None:
         """After a call: gives the variables their values, if `fit` holds those."""
 
-    def train_on(self, function: Callable[..., Any], batch: Any) -> None:
-        """Has a `train_function` take one step, between two calls by `fit`."""
-        function([batch])
+    def train_on(self, function: Callable[..., Any], batch: Any) -> Any:
+        """Has a `train_function` take one step, between two calls by `fit`. Returns its logs."""
+        return function([batch])

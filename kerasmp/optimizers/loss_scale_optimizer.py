@@ -94,6 +94,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         self._is_from_config = False
         with replicas.creating():
             serialization.name_for_checkpoints(self, self._scaler_variables)
+            self._add_window()
         if former_wrapper is not None and initial_scale is None:
             unwrapping.carry_scale(former_wrapper, scaler, self._scaler_variables)
         if inner.built:
@@ -406,6 +407,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         trainer.prepare(variables)
         jit_compile = self._replicas.can_compile and self._options.jit_compile
         with self._replicas.creating():
+            self._add_window()
             masters = master_weights.build(
                 inner, variables, self._replicas, wanted=self._options.master_weights
             )
@@ -425,6 +427,12 @@ class WrappedOptimizer(KerasCompatibleWrapper):
             serialization.restart_emptied_lora(variables)
         if self._computes_in_float16:
             hardware.warn_once_if_float16_is_emulated()
+
+    def _add_window(self) -> None:
+        state = self._scaler_variables
+        if self.inner_optimizer.gradient_accumulation_steps and not state.window:
+            state.add_window()
+            trainer.checkpoint_as(self, "window", state.window["weights"], unless_zero=True)
 
     def _built(self, caller: str) -> StepRunner:
         if self._runner is None:
@@ -470,6 +478,10 @@ def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
     """Whether it was made from a config, and has met no model since. This call counts as one."""
     is_new, optimizer._is_from_config = optimizer._is_from_config, False  # noqa: SLF001
     return is_new
+
+
+def pending_of(optimizer: WrappedOptimizer) -> PendingLoss:
+    return optimizer._pending  # noqa: SLF001
 
 
 def options_of(optimizer: WrappedOptimizer) -> dict[str, Any]:

@@ -42,9 +42,10 @@ class Saved:
     inner: Arrays = dataclasses.field(default_factory=dict)
     masters: Arrays = dataclasses.field(default_factory=dict)
     spikes: Arrays = dataclasses.field(default_factory=dict)
+    window: Arrays = dataclasses.field(default_factory=dict)
 
 
-_SECTIONS = ("scaler", "counters", "inner", "masters", "spikes")
+_SECTIONS = ("scaler", "counters", "inner", "masters", "spikes", "window")
 
 
 class StateSerializer:
@@ -62,7 +63,7 @@ class StateSerializer:
         variables = self._scaler
         saved = Saved(type(self._scaler.scaler).__name__, _family(type(self._inner)))
         saved.scaler, saved.counters = _values(variables.state), _values(variables.counters)
-        saved.spikes = _values(variables.spikes)
+        saved.spikes, saved.window = _values(variables.spikes), _values(variables.window)
         self._inner.save_own_variables(saved.inner)
         if self._waiting is not None:
             saved.inner, saved.masters = self._waiting.inner | saved.inner, self._waiting.masters
@@ -112,6 +113,8 @@ class StateSerializer:
             variables.counters[name].assign(value)
         for name, variable in variables.spikes.items():  # Without any, it warms up again.
             variable.assign(saved.spikes.get(name, 0.0))
+        for name, variable in variables.window.items():  # Without it, each sum has the weight 1.
+            variable.assign(saved.window.get(name, np.zeros(variable.shape, "float32")))
         if not saved.rule:
             return ""
         ours = type(scaler).__name__

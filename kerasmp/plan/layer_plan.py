@@ -18,6 +18,7 @@ import keras
 from kerasmp._internal import formats, validation
 from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import quantized
+from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
 from kerasmp._keras.layers import (
     drop_functions,
@@ -61,7 +62,7 @@ class LayerSetting(NamedTuple):
         is_factored: Whether kerasmp computes its product, since it has LoRA or is quantized.
         keeps_lora: Whether kerasmp sees to it that files keep its LoRA, or that of its children.
         serves_remat: Whether kerasmp's second run takes the place of `RematScope`'s.
-        cured_from: For a model that a cure has moved to another format: the policy that it had.
+        cured_from: For a cured model: the policy that it had before. A cure may change its format.
     """
 
     policy: keras.DTypePolicy
@@ -161,7 +162,7 @@ class LayerPlan:
             gains = is_quantized or (has_lora and layer.quantization_mode is None)
             return own._replace(
                 is_factored=gains and has_stock_product(layer),
-                keeps_lora=has_lora,
+                keeps_lora=has_lora or any(x.quantization_mode for x in with_descendants([layer])),
                 serves_remat=is_under_remat_scope(layer),
             )
 

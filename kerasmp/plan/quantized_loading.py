@@ -22,6 +22,7 @@ from kerasmp._keras.stock_layers import has_stock_product, is_keras_class
 from kerasmp.backend import backend
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import plan_of
+from kerasmp.transforms import lora_entry
 
 _NAMES = "kernel", "embeddings", "reverse_embeddings"
 _ELEMENTS_AT_ONCE = 2**22  # Of a table. Keras's quantizer makes several float32 copies of them.
@@ -61,6 +62,28 @@ def quantizing(mode: str) -> Iterator[None]:
     with loading.at_exit, intercepting(keras.Layer, Stage.STAND_IN, add_weight=add_weight):
         yield
     loading.finish()
+
+
+@keras.saving.register_keras_serializable(*lora_entry.MARK.split(">"))
+class _Mark:
+    """Stands for a dtype in the config of a model that Keras alone would load without its LoRA."""
+
+    def get_config(self) -> dict[str, Any]:
+        raise NotImplementedError("`lora_entry` writes its config.")
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> keras.DTypePolicy:
+        # No optimizer will come to meet this model. So its first entry does, this once.
+        intercept(keras.Model, "load_own_variables", Stage.MARK_LORA, _serve_and_load)
+        return keras.dtype_policies.get(config["dtype"])
+
+
+def _serve_and_load(proceed: Any, model: keras.Model, store: Any) -> None:
+    layers = layer_paths(model)
+    if any(layer.quantization_mode for layer in layers.values()):
+        intercept(keras.Model, "load_own_variables", Stage.MARK_LORA, None)
+        layer_plan.apply(layers, plan_of(layers).served(layers))
+    proceed(model, store)
 
 
 class _Waiting(NamedTuple):

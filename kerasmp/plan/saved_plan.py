@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import keras
+
 from kerasmp._internal import formats
 from kerasmp._keras import quantized
+from kerasmp._keras.layer_tree import ROOT
 from kerasmp._keras.layers import computing_in_float32
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
 
@@ -82,9 +85,23 @@ def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
             for old, new in zip(own.stored, theirs.stored, strict=True)
         )
         is_cure = has_16_bits and theirs.reason and not (saved.is_narrow(path) or narrows)
-        return theirs if is_cure else own
+        return theirs if is_cure else own._replace(cured_from=theirs.cured_from or own.cured_from)
 
     return plan.changing(change)
+
+
+def cured_from(record: Record) -> str:
+    """The policy that the model had before its cure, or "" if it has none."""
+    return record[ROOT].get("cured_from") or ""
+
+
+def without_bfloat16(record: Record) -> Record:
+    """With float32 in its place."""
+
+    def widened(value: Any) -> Any:
+        return "float32" if value in ("bfloat16", "mixed_bfloat16") else value
+
+    return keras.tree.map_structure(widened, record)
 
 
 def _setting(saved: dict[str, Any], own: LayerSetting) -> LayerSetting:

@@ -1,5 +1,6 @@
 """The one table by which a layer's chains follow from its part of the plan."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ _TABLE = (
             ("train_step", "test_step"): chunks.step,
             "compute_loss": chunks.compute_loss,
             "compute_metrics": chunks.compute_metrics,
+            "make_train_function": functools.partial(chunks.make_function, "train_function"),
+            "make_test_function": functools.partial(chunks.make_function, "test_function"),
         },
     ),
     _Row(lambda record: record.is_chunked_head, Stage.CHUNK_HEAD, {FORWARD: chunks.call_head}),
@@ -55,10 +58,9 @@ _TABLE = (
         Stage.FILES,
         {"save_own_variables": lora_entry.save, "load_own_variables": lora_entry.load},
     ),
+    _Row(lambda record: record.keeps_lora, Stage.MARK_LORA, {"get_config": lora_entry.get_config}),
     _Row(
-        lambda record: record.unsaved_policy,
-        Stage.FILES,
-        {"get_config": saved_config.get_config},
+        lambda record: record.unsaved_policy, Stage.FILES, {"get_config": saved_config.get_config}
     ),
 )
 
@@ -72,3 +74,6 @@ def follow_record(layer: keras.Layer) -> None:
     if (graph := graph_of(layer)) is not None:
         is_cut = record.recomputed == "segments"
         intercept(graph, RUN_GRAPH, Stage.RECOMPUTE, segments.run if is_cut else None)
+    if graph not in (None, layer):  # A Sequential's graph has taken the scope's mode as well.
+        once = second_run.without_remat if record.serves_remat else None
+        intercept(graph, "rematerialized_call", Stage.RECOMPUTE, once)

@@ -14,6 +14,7 @@ from kerasmp._keras.layers import is_under_remat_scope, own_weights
 from kerasmp._keras.variables import storage_of
 from kerasmp.backend import Tensor, inspector, trainer
 from kerasmp.backend.structures import floats_in, tensors_in
+from kerasmp.transforms import second_run
 
 Operations = Mapping[str, keras.Operation]
 # Given a layer's path, its `call` and the arguments, returns the outputs.
@@ -73,9 +74,6 @@ def hooked(
             on_loss(path, tensor)
         proceed(layer, loss)
 
-    def once(_proceed: Any, _operation: Any, call: Any, /, *_: Any, **__: Any) -> Any:
-        return call
-
     with contextlib.ExitStack() as stack:
         stack.enter_context(running.setting(running.WATCHING_LAYERS, len(operations) > 1))
         for path, operation in operations.items():
@@ -83,7 +81,7 @@ def hooked(
             methods: dict[str, Any] = {work: functools.partial(call, path)}
             if isinstance(operation, keras.Layer):
                 methods["add_loss"] = functools.partial(add_loss, path)
-            if is_under_remat_scope(operation) and len(operations) > 1:
-                methods["rematerialized_call"] = once
+            if is_under_remat_scope(operation):
+                methods["rematerialized_call"] = second_run.without_remat
             stack.enter_context(intercepting(operation, Stage.WATCH, **methods))
         yield

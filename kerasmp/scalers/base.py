@@ -149,10 +149,12 @@ class ScalerVariables:
 
     Attributes:
         is_dormant: Whether the scale is 1, and the rule at rest, until `scale_loss` is called.
+        window: Under accumulation, the unit and the excess of the open window, as one vector.
     """
 
     def __init__(self, scaler: LossScaler, replicas: Replicas, spikes: State) -> None:
         self.is_dormant = False
+        self.window: dict[str, keras.Variable] = {}
         with replicas.creating():
             self.spikes = _make(_typed(spikes))  # The statistics for `skip_spikes`, if it is set.
             self.state, self.counters = map(_make, scaler._first_values())  # noqa: SLF001
@@ -171,7 +173,11 @@ class ScalerVariables:
         return float(backend.to_numpy(self.state["scale"]))
 
     def all(self) -> list[keras.Variable]:
-        return [*self.state.values(), *self.counters.values(), *self.spikes.values()]
+        groups = self.state, self.counters, self.spikes, self.window
+        return [variable for group in groups for variable in group.values()]
+
+    def add_window(self) -> None:
+        self.window.update(_make({"weights": np.zeros(2, "float32")}))
 
     def advance(
         self, stats: Stats, *, bad_loss: Tensor, applied: Tensor, spike: Tensor | None

@@ -5,6 +5,10 @@ its schedule still counts micro-batches and a window saved by stock Keras carrie
 
 The sums are dense. Each micro-batch is unscaled before it is added, so the scale may change inside
 a window. Clipping and `grad_norm` see the window's average.
+
+Where a micro-batch's count is known, its weight is that count over the window's first, its *unit*.
+The window's *excess* is the sum of the weights less their number. With equal counts it is 0, and
+the sums are Keras's to the bit.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +19,7 @@ from keras.optimizers import Optimizer
 
 from kerasmp._internal import formats
 from kerasmp._keras.optimizers import accumulator_slots, micro_batches, without_accumulation
-from kerasmp.backend import Gate, Gradient, Tensor, backend
+from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.backend.replicas import Replicas, Shards
 from kerasmp.step import forms, gradients
 from kerasmp.step.gradient_checks import CheckedGradients
@@ -29,9 +33,15 @@ class GradientAccumulator:
     """Sums micro-batches until a window is full."""
 
     def __init__(
-        self, inner: Optimizer, replicas: Replicas, form: forms.Form, apply_sums: ApplySums
+        self,
+        inner: Optimizer,
+        window: dict[str, Variable],
+        replicas: Replicas,
+        form: forms.Form,
+        apply_sums: ApplySums,
     ) -> None:
         self._inner = inner
+        self._window = window
         self._replicas = replicas
         self._form = form
         self._apply_sums = apply_sums
@@ -55,9 +65,15 @@ class GradientAccumulator:
         """The micro-batches in the open window."""
         return backend.read(self._count) % self.size if self.size > 1 else 0.0
 
-    def add(self, grads: CheckedGradients, only_if: Gate) -> None:
+    def add(self, grads: CheckedGradients, count: Tensor, only_if: Gate) -> None:
+        """`count` is NaN if it is not known."""
         self._fed.update(grads.indices)
-        self._replicas.each(lambda shard: self._add(grads, shard, only_if), grads.shards)
+        unit, excess = ops.unstack(backend.snapshot(self._window["weights"]), 2)
+        is_known = ops.isfinite(count)
+        unit = backend.where(is_known & (unit == 0), count, unit)
+        weight = backend.where(is_known, ops.divide_no_nan(count, unit), 1.0)
+        forms.write(self._window["weights"], backend.vector([unit, excess + (weight - 1)]), only_if)
+        self._replicas.each(lambda shard: self._add(grads, shard, weight, only_if), grads.shards)
         forms.count(self._count, only_if)
 
     def close_if(
@@ -70,8 +86,10 @@ class GradientAccumulator:
         self._form.when(condition, self._clear)
         return applied
 
-    def _add(self, grads: CheckedGradients, shard: list[Gradient], only_if: Gate) -> None:
-        unscale = 1 / grads.divisor
+    def _add(
+        self, grads: CheckedGradients, shard: list[Gradient], weight: Tensor, only_if: Gate
+    ) -> None:
+        unscale = weight / grads.divisor
         for index, grad, ordinary in zip(grads.indices, shard, grads.ordinary, strict=True):
             total = self._sums[index]
             if ordinary:
@@ -84,11 +102,12 @@ class GradientAccumulator:
     def _close(self, indices: Sequence[int]) -> Tensor:
         size, last = self.size, backend.read(self._count) - 1
         sums = self._replicas.each(lambda: [backend.read(self._sums[i]) for i in indices])
+        total = ops.cast(last % size + 1, "float32") + backend.read(self._window["weights"])[1]
         # In Keras the schedule sees the last micro-batch's number, and the rule the update's.
         backend.write(self._count, last)
         with without_accumulation(self._inner):
             backend.write(self._count, last // size)
-            applied = self._apply_sums(indices, sums, ops.cast(last % size + 1, "float32"))
+            applied = self._apply_sums(indices, sums, backend.where(total == 0, 1.0, total))
         backend.write(self._count, backend.read(self._count) * size)
         return applied
 
@@ -98,3 +117,4 @@ class GradientAccumulator:
                 forms.write(total, ops.zeros(total.shape, total.dtype), only_if)
 
         self._replicas.each(clear)
+        forms.write(self._window["weights"], ops.zeros(2, "float32"), only_if)

@@ -50,7 +50,9 @@ class Step:
         self._form = form = forms.for_device_of(scaler.state["scale"])
         self.masters = masters
         self.average = MovingAverage(inner, masters, replicas, form, warmup=ema_warmup)
-        self._accumulator = GradientAccumulator(inner, replicas, form, self._apply_sums)
+        self._accumulator = GradientAccumulator(
+            inner, scaler.window, replicas, form, self._apply_sums
+        )
         self.updater = Updater(inner, masters, replicas, jit_compile)
         self._checker = GradientChecker(masters, replicas, form, on_nonfinite, jit_compile)
         self._spikes = SpikeFilter(skip_spikes, scaler.spikes) if skip_spikes else None
@@ -61,7 +63,8 @@ class Step:
         log.build([path_of(variable) for variable in masters.variables])
 
     def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
-        scaler, given = self._scaler.scaler, self._pending.take()
+        scaler = self._scaler.scaler
+        given = self._pending.take(with_count=self._accumulator.size > 1)
         number, scale, position = scaler.steps, scaler.scale, self._accumulator.filled()
         divisor = (
             backend.where(given.is_unscaled, 1.0, scale) if scaled else ops.ones((), "float32")
@@ -72,7 +75,8 @@ class Step:
             applied = self._apply_if_finite(checked := self._checker.repair(raw, scale))
         else:
             raw = self._checker.check(indices, grads, divisor, summed=False)
-            applied = self._accumulate_if_finite(checked := self._checker.repair(raw, scale))
+            checked = self._checker.repair(raw, scale)
+            applied = self._accumulate_if_finite(checked, given.count)
         spike = self._spikes and checked.finite & ~applied & self._spikes.last_was_spike()
 
         stats = Stats(raw.finite, lambda: self._checker.max_abs(raw))
@@ -113,9 +117,9 @@ class Step:
         self._form.when(is_due, apply)
         return is_due
 
-    def _accumulate_if_finite(self, grads: CheckedGradients) -> Tensor:
+    def _accumulate_if_finite(self, grads: CheckedGradients, count: Tensor) -> Tensor:
         """A bad micro-batch is dropped, and the window waits for one more."""
-        self._form.when(grads.finite, lambda only_if: self._accumulator.add(grads, only_if))
+        self._form.when(grads.finite, lambda only_if: self._accumulator.add(grads, count, only_if))
         is_full = grads.finite & (self._accumulator.filled() == 0)
 
         def constrain(only_if: Gate) -> None:

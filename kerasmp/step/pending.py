@@ -1,7 +1,7 @@
-"""What calls before `apply` leave for it: the loss, and whether the gradients are unscaled."""
+"""What calls before `apply` leave for it: the loss, its count, and whether it is unscaled."""
 
 import math
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import keras
 from keras import ops
@@ -16,6 +16,10 @@ class StepInput(NamedTuple):
     loss: Tensor  # NaN if none was given.
     bad_loss: Tensor
     is_unscaled: Tensor
+    count: Tensor  # Of the values that the loss is a mean of. NaN if that is not known.
+
+
+_SUMS = "loss", "losses", "unscalings", "rows", "count", "counts"
 
 
 @final
@@ -30,11 +34,20 @@ class PendingLoss:
         self._replicas = replicas
         self._held: Tensor | None = None
         with replicas.creating():
-            self._sums = keras.Variable("zeros", (3,), "float32", False, False, name="pending")
+            self._sums = keras.Variable(
+                "zeros", (len(_SUMS),), "float32", False, False, name="pending"
+            )
             replicas.unshare(self._sums)
 
     def add_loss(self, loss: Tensor) -> None:
-        self._add(backend.vector([ops.sum(ops.stop_gradient(loss)), 1.0, 0.0]))
+        self._add(loss=ops.sum(ops.stop_gradient(loss)), losses=1.0)
+
+    def add_rows(self, rows: Any) -> None:
+        """They stand in for a count, if none follows."""
+        self._add(rows=ops.cast(rows, "float32"))
+
+    def add_count(self, count: Any) -> None:
+        self._add(count=ops.stop_gradient(ops.cast(count, "float32")), counts=1.0)
 
     def mark_unscaled(self) -> None:
         if trainer.is_stateless:
@@ -42,24 +55,28 @@ class PendingLoss:
                 f"On {devices.name}, `get_unscaled_gradients` cannot tell a later call that the "
                 "gradients are unscaled. Use `unscale`, and pass `scaled=False` with the result."
             )
-        self._add(backend.vector([0.0, 0.0, 1.0]))
+        self._add(unscalings=1.0)
 
-    def take(self) -> StepInput:
+    def take(self, *, with_count: bool) -> StepInput:
         """Empties the sums, and returns what they say over all replicas."""
         sums = self._replicas.total(self._replicas.each(self._take))
-        loss, losses, unscalings = ops.unstack(self._replicas.mean_over_processes(sums), 3)
+        found = ops.unstack(self._replicas.mean_over_processes(sums), len(_SUMS))
+        loss, losses, unscalings, rows, count, counts = found
+        if with_count:
+            count = backend.where(counts > 0, count, backend.where(rows > 0, rows, math.nan))
         return StepInput(
-            backend.where(losses > 0, loss, math.nan), ~ops.isfinite(loss), unscalings > 0
+            backend.where(losses > 0, loss, math.nan), ~ops.isfinite(loss), unscalings > 0, count
         )
 
-    def _add(self, values: Tensor) -> None:
+    def _add(self, **given: Any) -> None:
+        values = backend.vector([given.get(name, 0.0) for name in _SUMS])
         if trainer.is_stateless:
             self._held = self._take() + values
         else:
             backend.add(self._sums, values)
 
     def _take(self) -> Tensor:
-        nothing = ops.zeros(3, "float32")
+        nothing = ops.zeros(len(_SUMS), "float32")
         if trainer.is_stateless:
             held, self._held = self._held, None
             return held if held is not None and trainer.is_usable(held) else nothing

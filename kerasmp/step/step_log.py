@@ -107,6 +107,10 @@ class StepLog:
     def outcomes_written(self) -> int:
         return int(backend.to_numpy(self._outcomes_written))
 
+    def has_bad_outcome(self) -> bool:
+        """Among those that it still holds. It waits for the device."""
+        return bool(backend.to_numpy(self._outcomes)[:, 2].any())
+
     def outcomes(self, start: int) -> tuple[list[tuple[int, bool, bool]], int]:
         """Those from `start` on, and where the next will be. It waits for the device."""
         places = np.arange(start, stop := self.outcomes_written())[-self.capacity :] % self.capacity

@@ -41,6 +41,7 @@ from kerasmp.policy import resolved
 from kerasmp.regularizer import in_float32
 from kerasmp.sandbox.batches import Batch, Batches
 from kerasmp.sandbox.sandbox import built_sandbox
+from kerasmp.training import row_counts
 from kerasmp.training.backup import callback as backup
 from kerasmp.training.guard.callback import NumericsGuard
 from kerasmp.training.guard.rollback import Rollback, rollback_of
@@ -116,6 +117,8 @@ def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
         optimizer.guard = guard
     if guard:  # Through the guard, the optimizer would keep the model alive.
         run.at_exit.callback(guard.set_model, None)
+    run.callbacks = given
+    row_counts.listen(model, run)
     backup.before_fit(model, run, given)
     return callbacks if is_list else given
 

@@ -6,7 +6,7 @@ all of them.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 import keras
@@ -18,7 +18,7 @@ from kerasmp._keras.records import attach, attached
 from kerasmp._keras.trainer import (
     EPOCH_LOGS_METHOD,
     keeping_train_function,
-    set_train_function,
+    set_function,
     with_train_step,
 )
 from kerasmp.backend import trainer
@@ -42,7 +42,7 @@ class Listener(NamedTuple):
         keeps_batches: Whether `Run.feed` is to hold on to them.
         before_first: Is shown the first batch, before its step.
         first_failed: Is shown it again if that step raised, and says whether to try once more.
-        at_epoch_end: Is called before the epoch's metrics are read.
+        at_epoch_end: Is called before the epoch's metrics are read. It may name those that are NaN.
         on_recompile: Is called if another callback has given the model new optimizers.
     """
 
@@ -51,7 +51,7 @@ class Listener(NamedTuple):
     keeps_batches: bool = False
     before_first: Callable[[Any], None] | None = None
     first_failed: Callable[[Any, Exception], bool] = lambda *_: False
-    at_epoch_end: Callable[[], None] = lambda: None
+    at_epoch_end: Callable[[], Iterable[str] | None] = lambda: None
     on_recompile: Callable[[], None] = lambda: None
 
 
@@ -94,6 +94,7 @@ class Run:
     Attributes:
         feed: Keeps the batches, if a listener wants that.
         at_exit: Is closed when the run has ended, in whatever way.
+        callbacks: Those of a `fit`.
         timer: Is shown each call's result last of all.
     """
 
@@ -101,6 +102,7 @@ class Run:
         self._model, self._record = model, model_record(model)
         self.feed, self.at_exit = self._record.feed, contextlib.ExitStack()
         self.timer: Callable[[Any], None] | None = None
+        self.callbacks: Sequence[Any] = ()
         self._has_own_draws = has_own_draws
         self._make = model.make_train_function
         self._plain: Any = None
@@ -131,6 +133,7 @@ class Run:
     def __call__(self, *args: Any) -> Any:
         if self._logs_without_step is not None:
             self._last_logs, self._logs_without_step = self._logs_without_step, None
+            self._own_logs, self._added = self._last_logs, {}
             return self.feed.without_a_step(args, self._last_logs)
         result = self._run_first(args) if self._is_first else self._run(*args)
         if self._adds_to_logs:
@@ -148,7 +151,7 @@ class Run:
     def retrace(self) -> None:
         """From the next step on, the model is called as it is now."""
         if self._plain is None:  # Keras has yet to make it.
-            return set_train_function(self._model, None)
+            return set_function(self._model, "train_function", None)
         with keeping_train_function(self._model):
             self._make(force=True)
             self._plain, self._function = self._model.train_function, None
@@ -163,8 +166,18 @@ class Run:
         return batches.as_batch(self.feed.whole(data))
 
     def train_on(self, batch: Any) -> None:
-        """One more step, of which `fit` and its callbacks are not told."""
-        self.feed.train_on(self._run, batch)
+        """One more step, of which `fit` and its callbacks are not told. They get its logs."""
+        self._own_logs = self.feed.train_on(self._run, batch)
+
+    def spoil_logs(self) -> list[str]:
+        """Makes the values of the last step NaN, and returns their keys."""
+        self._own_logs = _with_nan(self._own_logs or {}, keys := list(self._own_logs or ()))
+        return keys
+
+    @property
+    def plain_function(self) -> Any:
+        """It is another one whenever the step is traced anew."""
+        return self._plain
 
     def latest_logs(self) -> dict[str, float]:
         """The last call's, as far as they are single numbers. It waits for the device."""
@@ -182,7 +195,7 @@ class Run:
         if self._has_own_draws and self._plain is None and sandbox.seeds_of(self._model):
             self.at_exit.enter_context(self._own_draws())
         self._plain, self._function = self._model.train_function, None
-        set_train_function(self._model, self)
+        set_function(self._model, "train_function", self)
         if (optimizers := wrapped_optimizers(self._model)) != self._optimizers:
             self._optimizers, listeners, self._listeners = optimizers, self._listeners, {}
             self._keeps_batches = False
@@ -208,7 +221,7 @@ class Run:
     def _step_aside(self) -> None:
         self.feed.clear()
         if self._model.train_function is self:
-            set_train_function(self._model, self._plain)
+            set_function(self._model, "train_function", self._plain)
         self._listeners, self._keeps_batches, self._function = {}, False, None
 
     def _run(self, *args: Any) -> Any:
@@ -268,23 +281,32 @@ class Run:
         return [int(optimizer.scaler.steps) for optimizer in self._optimizers]
 
     def _extend(self, logs: Any) -> Any:
-        self._added = {}
+        self._own_logs, self._added = logs, {}
         for listener in self._listeners.values():
             if listener.after_call:
                 self._added.update(listener.after_call())
-        self._own_logs = logs
+        logs = self._own_logs
         self._last_logs = {**self._added, **(logs or {})} if self._added else logs
         return self._last_logs
 
     def _epoch_logs(self, proceed: Any, model: keras.Model, logs: Any) -> Any:
         """Keras takes any unknown key for the mark of a custom step, and then reports the last
         batch's logs in place of the metrics' own results, which differ under a strategy."""
-        if logs is self._last_logs:  # Not those of the validation.
-            for listener in self._listeners.values():
-                listener.at_epoch_end()
-        if logs is not self._last_logs or not self._added:
+        if logs is not self._last_logs:  # Those of the validation.
             return proceed(model, logs)
-        return {**self._added, **proceed(model, self._own_logs or {})}
+        empty = [key for each in self._listeners.values() for key in each.at_epoch_end() or ()]
+        if not (self._added or empty):
+            return proceed(model, self._own_logs)
+        return {**self._added, **_with_nan(proceed(model, self._own_logs or {}), empty)}
+
+
+def _with_nan(logs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    def nan_like(value: Any) -> Any:
+        return np.full(shape, np.nan) if (shape := tuple(getattr(value, "shape", ()))) else np.nan
+
+    return logs | {
+        key: keras.tree.map_structure(nan_like, logs[key]) for key in keys if key in logs
+    }
 
 
 def model_record(model: keras.Model) -> ModelRecord:

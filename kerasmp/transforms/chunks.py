@@ -5,22 +5,26 @@ the metrics on a chunk of rows at a time, and keeps one number of each row. The 
 the tail and the loss again, chunk by chunk, and sums the weights' gradients in float32.
 """
 
+import contextlib
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasmp._internal import formats
 from kerasmp._keras import running
 from kerasmp._keras.calls import attach_mask
 from kerasmp._keras.interception import Stage, intercepting
-from kerasmp._keras.records import record_of
+from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.running import Scoring
-from kerasmp._keras.trainer import compiled_scores
-from kerasmp.backend import Tensor, backend, trainer
+from kerasmp._keras.trainer import compiled_scores, set_function
+from kerasmp.backend import Tensor, backend, inspector, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 from kerasmp.transforms import output_tail, row_scores
 from kerasmp.transforms.output_tail import Tail
@@ -214,11 +218,10 @@ def compute_loss(
     labels, weights = (_only_tensor(part) for part in (y, sample_weight))
     if labels is None:
         raise ValueError("Under `chunk_loss`, a batch needs its targets. Received: y=None.")
-    try:
+    kinds = keras.KerasTensor(tuple(labels.shape), formats.dtype_name(labels.dtype))
+    _seen(model).kinds = tail.outputs, kinds
+    with _refusing(model):
         loss, metrics = scores_of(model, tail.outputs, labels)
-    except row_scores.NotRowByRowError as error:
-        undo = "Or undo it with `kerasmp.chunk_loss(model, None)`."
-        raise ValueError(f"`chunk_loss` cannot serve {model.name!r}: {error}. {undo}") from None
     rows = record_of(model).chunk_rows
     most = max(_FEWEST_ROWS, _LOGITS_IN_A_CHUNK // tail.head.result.shape[-1])
     # On JAX, an output loses its mask on the way out of `jax.grad`, and so the metrics have none.
@@ -251,15 +254,29 @@ def scores_of(
 ) -> tuple[PerRow, list[tuple[Any, bool]]]:
     """The loss, and each metric with whether it takes weights."""
     loss, metrics = compiled_scores(model, keras.tree.pack_sequence_as(outputs, [labels]), outputs)
-    shape = tuple(keras.tree.flatten(outputs)[0].shape)
+    output, real = keras.tree.flatten(outputs)[0], _seen(model).labels
+    if (
+        real is not None
+        and real.shape[len(output.shape) - 1 :] != tuple(labels.shape)[len(output.shape) - 1 :]
+    ):
+        real = None
     if loss is None or type(loss).__call__ is not keras.Loss.__call__:
         raise row_scores.NotRowByRowError(
             "its loss is missing, or has a `__call__` of its own. Compile it with a loss function, "
             "or with a `keras.Loss` that defines `call`"
         )
-    of_loss = row_scores.split(loss, shape, labels, weighted=False)
+    of_loss = row_scores.split(loss, output, labels, real, weighted=False)
     assert isinstance(of_loss, PerRow)
-    return of_loss, [(row_scores.split(m, shape, labels, weighted=w), w) for m, w in metrics]
+    return of_loss, [(row_scores.split(m, output, labels, real, weighted=w), w) for m, w in metrics]
+
+
+@contextlib.contextmanager
+def _refusing(model: keras.Model) -> Iterator[None]:
+    try:
+        yield
+    except row_scores.NotRowByRowError as error:
+        undo = "Or undo it with `kerasmp.chunk_loss(model, None)`."
+        raise ValueError(f"`chunk_loss` cannot serve {model.name!r}: {error}. {undo}") from None
 
 
 def _only_tensor(structure: Any) -> Tensor | None:
@@ -271,3 +288,46 @@ def compute_metrics(
     proceed: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
 ) -> Any:
     return model.get_metrics_result() if _current(model) else proceed(model, *args, **kwargs)
+
+
+@dataclasses.dataclass
+class _Seen:
+    """One batch's labels, and the last step's outputs and labels as `KerasTensor`s."""
+
+    labels: np.ndarray | None = None
+    kinds: tuple[Any, Any] | None = None
+
+
+def _seen(model: keras.Model) -> _Seen:
+    return attached(model, _Seen) or attach(model, _Seen())
+
+
+def make_function(
+    name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
+) -> None:
+    """For the train and the test function. A traced step cannot see its labels, so the function
+    itself looks at those of its calls number 1, 2, 4 and so on."""
+    before = getattr(model, name)
+    proceed(model, *args, **kwargs)
+    if (function := getattr(model, name)) is before:
+        return
+    feed, seen, calls = trainer.feed(model), _seen(model), itertools.count(1)
+    seen.kinds = None
+    is_due = True
+
+    def call(*args: Any) -> Any:
+        nonlocal is_due
+        if is_due and next(calls).bit_count() == 1:
+            batch, args = feed.glance(args)
+            labels = _only_tensor(keras.utils.unpack_x_y_sample_weight(feed.whole(batch))[1])
+            seen.labels = (
+                None if labels is None or 0 in tuple(labels.shape) else inspector.as_numpy(labels)
+            )
+            if seen.kinds:
+                with _refusing(model):
+                    loss, metrics = scores_of(model, *seen.kinds)
+                scores = loss, *(score for score, _ in metrics)
+                is_due = not all(isinstance(x, PerRow) and x.is_known for x in scores)
+        return function(*args)
+
+    set_function(model, name, call)

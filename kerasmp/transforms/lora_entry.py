@@ -2,6 +2,10 @@
 
 Keras saves one kernel with LoRA's product added, and loads zeros into both factors. That kernel
 stays in the file, for a reader without kerasmp or without LoRA.
+
+In int8 or int4, rounding takes most of the product out of that sum. So once such a layer has learnt
+something, its entry has the layer without LoRA and the factors, under keys that Keras does not
+know. The configs around it have a mark, which Keras alone cannot load, and which calls in kerasmp.
 """
 
 from collections.abc import Callable
@@ -10,12 +14,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasmp._keras.calls import with_descendants
+from kerasmp._keras.interception import variant
 from kerasmp._keras.layers import in_float32, own_weights, set_attribute
 from kerasmp._keras.records import attached
 from kerasmp._keras.saving import entry_beside
 from kerasmp.backend import backend
 
 _NAME = "_kerasmp_lora"
+_UNDER, _FACTORS, _ALPHA = "needs_kerasmp.", ("lora_a", "lora_b"), "lora_alpha"
+MARK = "kerasmp>LoraOnQuantizedWeights"
 
 
 class WholeModel:
@@ -25,6 +33,13 @@ class WholeModel:
 def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
     if not _has_lora(layer):
         return proceed(layer, store)
+    if _would_be_lost(layer):
+        proceed(variant(layer, lora_enabled=False), under := dict[str, Any]())
+        values = {_UNDER + key: value for key, value in under.items()}
+        values |= dict(zip(_FACTORS, map(backend.read, _factors(layer)), strict=True))
+        for key, value in (values | {_ALPHA: np.float64(layer.lora_alpha)}).items():
+            store[key] = value
+        return
     # Keras would round the sum to the layer's 16 bits, and lose most of the product.
     proceed(layer if layer.quantization_mode else in_float32(layer), store)
     # A part of the model, such as a KerasHub backbone, is saved alone to be shipped, not resumed.
@@ -37,6 +52,8 @@ def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
 
 
 def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
+    if _ALPHA in store.keys():  # noqa: SIM118
+        return _load_apart(proceed, layer, store)
     proceed(layer, store)
     if not _has_lora(layer) or (entry := entry_beside(store, _NAME)) is None:
         return
@@ -51,6 +68,64 @@ def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
             weight.assign(saved[key].astype(weight.dtype))
         if (value := float(np.asarray(alpha))) != layer.lora_alpha:
             set_attribute(layer, "lora_alpha", value)
+
+
+def compare_shapes(layer: keras.Layer, store: Any) -> None:
+    """Keras's own `load_own_variables`, for any entry, while variables only compare shapes."""
+    if _ALPHA in store.keys():  # noqa: SIM118
+        _require_same_rank(layer, store)
+        store = _under_lora(store)
+    type(layer).load_own_variables(layer, store)
+
+
+def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any]:
+    config = proceed(layer)
+    if "dtype" in config and any(map(_would_be_lost, with_descendants([layer]))):
+        own = {"dtype": config["dtype"]}
+        config["dtype"] = {
+            "module": "kerasmp",
+            "class_name": MARK.partition(">")[2],
+            "registered_name": MARK,
+            "config": own,
+        }
+    return config
+
+
+def _load_apart(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
+    rank, alpha = _require_same_rank(layer, store), float(np.asarray(store[_ALPHA]))
+    if not layer.lora_enabled:  # As in a KerasHub model that `load_model` has made.
+        layer.enable_lora(rank, a_initializer="zeros")
+    proceed(layer, _under_lora(store))
+    for key, factor in zip(_FACTORS, _factors(layer), strict=True):
+        factor.assign(np.asarray(store[key]).astype(factor.dtype))
+    if alpha != layer.lora_alpha:
+        set_attribute(layer, "lora_alpha", alpha)
+
+
+def _require_same_rank(layer: keras.Layer, store: Any) -> int:
+    rank = store[_FACTORS[1]].shape[0]
+    if not layer.quantization_mode or (layer.lora_enabled and layer.lora_rank != rank):
+        found = f"the rank {layer.lora_rank}" if layer.quantization_mode else "float weights"
+        raise ValueError(
+            f"The file has {layer.name} quantized, with LoRA of rank {rank}. Received a layer with "
+            f"{found}. Build the model as it was when it was saved."
+        )
+    return rank
+
+
+def _under_lora(store: Any) -> dict[str, Any]:
+    keys = [key for key in list(store.keys()) if key.startswith(_UNDER)]
+    return {key.removeprefix(_UNDER): store[key] for key in keys}
+
+
+def _factors(layer: keras.Layer) -> list[keras.Variable]:
+    return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
+
+
+def _would_be_lost(layer: keras.Layer) -> bool:
+    if not (layer.quantization_mode and _has_lora(layer)):
+        return False
+    return bool(backend.to_numpy(_factors(layer)[1]).any())
 
 
 def _has_lora(layer: keras.Layer) -> bool:

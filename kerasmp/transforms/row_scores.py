@@ -2,7 +2,7 @@
 
 The first part runs on each chunk. The rest stays Keras's own code, which is handed the rows' values
 and applies the weights, the masks and the reduction. Whether a function can be split is found out
-by trying it on a few rows, together and apart.
+by trying it on a few rows, together and apart, with the labels of real batches.
 """
 
 import dataclasses
@@ -121,8 +121,12 @@ class _Trials:
     passed: dict[Any, list[bool]] = dataclasses.field(default_factory=dict)
 
 
-def split(owner: Any, shape: tuple[Any, ...], labels: Any, *, weighted: bool) -> PerRow | Additive:
-    """`shape` is that of the model's output. Of `labels`, only the shape and the dtype count."""
+def split(
+    owner: Any, output: Any, labels: Any, real: np.ndarray | None, *, weighted: bool
+) -> PerRow | Additive:
+    """Of the model's `output` and of `labels`, only the shapes and the dtype count, and whether the
+    output has a mask. `real` are the labels of a batch, if one is known."""
+    shape = tuple(output.shape)
     rank = len(shape) - 1
     score = (
         PerRow(owner, rank) if function_of(owner)[0] else Additive(owner, rank, weighted=weighted)
@@ -130,9 +134,18 @@ def split(owner: Any, shape: tuple[Any, ...], labels: Any, *, weighted: bool) ->
     if isinstance(score, PerRow) and score.is_known:
         return score
     passed = (attached(owner, _Trials) or attach(owner, _Trials())).passed
-    if (key := (rank, len(labels.shape), weighted)) not in passed:
-        with trainer.outside_of_trace(), scope_with(None):
-            passed[key] = _try(score, shape, labels, weighted)
+    is_masked = isinstance(score, PerRow) and mask_of(output) is not None
+    for given in [None] if real is None else _telling_rows(real, rank):
+        key = (
+            rank,
+            len(labels.shape),
+            weighted,
+            is_masked,
+            None if given is None else given.tobytes(),
+        )
+        if key not in passed:
+            with trainer.outside_of_trace(), scope_with(None):
+                passed[key] = _try(score, shape, _sample(shape, labels, given, weighted, is_masked))
     if isinstance(score, Additive):
         score.averages = passed[key]
     return score
@@ -167,13 +180,25 @@ def in_parts(function: Callable[[slice], Any]) -> list[Any]:
 
 def agree(a: Any, b: Any, tolerance: float = 1e-4) -> bool:
     a, b = (np.ravel(ops.convert_to_numpy(x)).astype("float64") for x in (a, b))
-    return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance * abs(b).max(initial=0))
+    largest = abs(b[np.isfinite(b)]).max(initial=0)
+    return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance * largest, equal_nan=True)
 
 
-def _try(
-    score: PerRow | Additive, shape: tuple[Any, ...], labels: Any, weighted: bool
-) -> list[bool]:
-    leading, rows = sample_shape(len(shape) - 1), _sample(shape, labels, weighted)
+def _telling_rows(labels: np.ndarray, rank: int) -> list[np.ndarray]:
+    """The labels of two trials. Padding is frequent, or an extreme, or at one end of the samples.
+    Each such row stands between rare ones, so that no sample and no part is uniform."""
+    rows = labels.reshape(-1, *labels.shape[rank:])
+    flat = np.nan_to_num(rows.reshape(len(rows), -1))
+    kinds = flat.sum(1, "float64") * flat.shape[1] + flat.argmax(1)
+    _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
+    by_count = firsts[np.argsort(-counts, kind="stable")]
+    special = [by_count[0], firsts[0], firsts[-1], by_count[:2][-1], len(rows) - 1, 0]
+    rare = np.resize([row for row in by_count[::-1] if row not in special] or by_count[::-1], 6)
+    return np.split(rows[np.stack([special, rare], 1).ravel()], 2)
+
+
+def _try(score: PerRow | Additive, shape: tuple[Any, ...], rows: Rows) -> list[bool]:
+    leading = sample_shape(len(shape) - 1)
 
     def part(some: slice) -> Any:
         return score(Rows(*(None if each is None else each[some] for each in rows)))
@@ -203,16 +228,23 @@ def _try(
     return averages
 
 
-def _sample(shape: tuple[Any, ...], labels: Any, weighted: bool) -> Rows:
-    """Probabilities, of which half are right. The first label is 0, which often means padding."""
+def _sample(
+    shape: tuple[Any, ...], labels: Any, given: np.ndarray | None, weighted: bool, is_masked: bool
+) -> Rows:
+    """Probabilities, of which half are right. Unless labels are `given`, the first is 0, which
+    often means padding."""
     draws, count, width = np.random.default_rng(0), math.prod(_SAMPLE), shape[-1]
     classes, trailing = np.arange(count) % width, tuple(labels.shape)[len(shape) - 1 :]
+    if given is not None:
+        flat = np.nan_to_num(given.reshape(count, -1))
+        classes = flat.argmax(1) if trailing == (width,) else flat[:, 0].astype(int) % width
     hot = np.arange(width) == classes[:, None]
     scores = np.exp(draws.normal(size=hot.shape) + 8 * hot * (np.arange(count) % 2)[:, None])
-    given = hot if trailing == (width,) else np.resize(classes, (*trailing[::-1], count)).T
+    if given is None:
+        given = hot if trailing == (width,) else np.resize(classes, (*trailing[::-1], count)).T
     return Rows(
         ops.convert_to_tensor(given.astype(formats.dtype_name(labels.dtype))),
         ops.convert_to_tensor((scores / scores.sum(1, keepdims=True)).astype("float32")),
         ops.convert_to_tensor(draws.uniform(0.5, 2, count).astype("float32")) if weighted else None,
-        None,
+        ops.convert_to_tensor(np.arange(count) % 4 != 1) if is_masked else None,
     )

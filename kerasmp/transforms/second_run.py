@@ -2,16 +2,22 @@
 
 Both runs are one pure function of the inputs and the weights. It reads state such as seeds as that
 was before the first run. What it writes, and the losses that it adds, count once.
+In Python too, the second run finds attributes and random generators as the first did.
+
+Layers whose first run cannot be repeated exactly are run plainly, and keep their activations.
 """
 
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
 
 import keras
+import numpy as np
 
+from kerasmp._internal import tables
 from kerasmp._keras import running
 from kerasmp._keras.calls import (
     RecordingScope,
@@ -22,10 +28,16 @@ from kerasmp._keras.calls import (
 )
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layers import attach_logits, logits_of, own_weights
+from kerasmp._keras.python_state import PythonState
 from kerasmp._keras.records import note, record_of
+from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp._keras.variables import scope_mapping
 from kerasmp.backend import Tensor, backend, inspector, structures, trainer
+from kerasmp.backend.failures import catching
 from kerasmp.backend.interfaces.training import Results, Tensors
+
+_SMALL = 2**12  # Elements.
+_TRIALS, _ROUNDING = 4, 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +71,7 @@ class Layout:
                 return leaf
             return _Hole((place(leaf), place(mask_of(leaf)), place(logits_of(leaf))))
 
-        self._skeleton = keras.tree.map_structure(hole, structure)
+        self.skeleton = keras.tree.map_structure(hole, structure)
 
     def assemble(self, floats: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
         def filled(leaf: Any) -> Any:
@@ -72,7 +84,7 @@ class Layout:
                 attach_logits(tensor, logits)
             return tensor
 
-        return keras.tree.map_structure(filled, self._skeleton)
+        return keras.tree.map_structure(filled, self.skeleton)
 
 
 @final
@@ -81,15 +93,22 @@ class Weights:
     the others among those that get no gradient."""
 
     def __init__(
-        self, variables: Iterable[keras.Variable], floats: Tensors, others: Tensors
+        self,
+        variables: Iterable[keras.Variable],
+        floats: Tensors,
+        others: Tensors,
+        *,
+        copies: bool = False,
     ) -> None:
-        """It adds their values to the two lists."""
+        """It adds their values to the two lists. With `copies`, small ones are copied."""
         self.outer = dict(scope_mapping() or {})
         self._places: dict[int, tuple[bool, int]] = {}
         for key, variable in {id(variable): variable for variable in variables}.items():
             group = floats if variable.trainable else others
             self._places[key] = variable.trainable, len(group)
-            group.append(backend.read_for_gradient(variable))
+            value = backend.read_for_gradient(variable)
+            is_copied = copies and not variable.trainable and _is_small(variable)
+            group.append(keras.ops.copy(value) if is_copied and trainer.is_eager else value)
 
     def scope(self, floats: Tensors, others: Tensors, before: dict[int, Tensor]) -> RecordingScope:
         own = {key: (floats if trains else others)[n] for key, (trains, n) in self._places.items()}
@@ -118,6 +137,10 @@ def in_place_of_remat(
     return functools.partial(call_layer, lambda _, /, *args, **kwargs: own(*args, **kwargs), layer)
 
 
+def without_remat(_proceed: Any, _operation: Any, own: Any, /, *_: Any, **__: Any) -> Any:
+    return own
+
+
 def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[Any]) -> Any:
     """`function(arguments)`, which calls those layers or operations."""
     layers = with_descendants(operations)
@@ -128,6 +151,7 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     if (
         unbuilt
         or has_head
+        or record_of(operations[0]).is_left_out
         or any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(arguments))
     ):
         result = function(arguments)
@@ -138,7 +162,14 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     floats: Tensors = []
     others: Tensors = []
     given = Layout(arguments, floats, others)
-    weights = Weights((w for layer in layers for w in own_weights(layer)), floats, others)
+    python = PythonState(layers, given.skeleton)
+    outside = [
+        v
+        for v in python.found
+        if isinstance(v, keras.Variable) and not v.trainable and _is_small(v)
+    ]
+    variables = [*(w for layer in layers for w in own_weights(layer)), *outside]
+    weights = Weights(variables, floats, others, copies=not all(map(is_keras_class, layers)))
     surroundings = Surroundings()
     before: dict[int, Tensor] = {}
     latest: dict[str, Any] = {}
@@ -146,6 +177,7 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     def pure(floats: Tensors, others: Tensors) -> Results:
         with (
             surroundings.entered() if latest else contextlib.nullcontext(),
+            python.as_before() if latest else contextlib.nullcontext(),
             weights.scope(floats, others, before) as scope,
         ):
             outputs = function(given.assemble(floats, others))
@@ -155,7 +187,44 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
         latest.update(layout=layout, owners=scope.take_losses(layers), written=scope.written)
         return results, extras
 
-    results, extras = trainer.recomputed(pure, floats, others, layers)
+    def start_again() -> None:
+        python.put_back()
+        trainer.set_generator_states(draws)
+        latest.clear()
+
+    def outcome() -> list[Any]:
+        with inspector.keeping(native):
+            found = trainer.outcome_of(lambda: pure(floats, others))
+        python.take_changes()
+        start_again()
+        return found
+
+    draws, obstacle = trainer.generator_states(), ""
+    if python.has_foreign_code and not record_of(operations[0]).repeats:
+        native = [
+            v for x in python.found for v in backend.state_in(x) or [x] if backend.is_variable(v)
+        ]
+        native = [v for v in native if not isinstance(v, keras.Variable)]
+        with catching() as trial:  # In a forecast, tensors have no values.
+            obstacle = (
+                "" if _are_alike([outcome() for _ in range(_TRIALS)]) else "differs from run to run"
+            )
+            note(operations[0], repeats=not obstacle)
+        if trial.error:
+            python.take_changes()
+            start_again()
+    if not obstacle:
+        results, extras = trainer.recomputed(pure, floats, others, layers)
+        left = python.take_changes()
+        if any(variable.trainable for variable in latest["written"].values()):
+            obstacle = "assigns a trainable weight"
+        elif any(map(inspector.is_dense, left)) and not trainer.is_eager:  # Only there is it whole.
+            obstacle = "leaves a tensor in an attribute or an object"
+    if obstacle:
+        start_again()
+        note(operations[0], is_left_out=True)
+        _say_once(type(next(iter(layers), operations[0])).__name__, obstacle, len(operations) > 1)
+        return function(arguments)
     outputs, losses = latest["layout"].assemble(results, extras)
     for (key, variable), value in zip(latest["written"].items(), extras, strict=False):
         before[key] = weights.outer[key] if key in weights.outer else backend.snapshot(variable)
@@ -163,3 +232,25 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     for owner, loss in zip(latest["owners"], losses, strict=True):
         (owner or layers[0]).add_loss(loss)
     return outputs
+
+
+def _is_small(variable: keras.Variable) -> bool:
+    return math.prod(variable.shape) <= _SMALL
+
+
+def _are_alike(outcomes: list[list[Any]]) -> bool:
+    def is_alike(a: Any, b: Any) -> bool:
+        if not isinstance(a, np.ndarray):
+            return a == b
+        # An accelerator may sum in another order each time.
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, 0, _ROUNDING * scale, equal_nan=True)
+
+    first, *others = outcomes
+    return all(len(x) == len(first) and all(map(is_alike, x, first)) for x in others)
+
+
+@functools.cache
+def _say_once(kind: str, obstacle: str, is_segment: bool) -> None:
+    subject = f"the segment that begins with a {kind}" if is_segment else kind
+    print(tables.printable(f"`recompute` leaves out {subject}, since it {obstacle}."), flush=True)

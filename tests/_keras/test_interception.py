@@ -72,7 +72,7 @@ def test_a_watcher_sees_only_its_own_thread_and_a_steps_stage_sees_all():
 
 
 def with_large_head():
-    kerasmp.set_global_policy("mixed_bfloat16")
+    kerasmp.set_global_policy("mixed_float16")
     stack = [layers.Dense(256), layers.Dense(4096, "softmax", name="head")]
     model = keras.Sequential([keras.Input((8,)), *stack])
     model.compile(kerasmp.wrap("sgd"), "sparse_categorical_crossentropy")
@@ -133,7 +133,7 @@ print(seen == ["after", "before"] * 3, model.optimizer.guard is not None)
 @pytest.mark.parametrize("converts", [True, False])
 def test_any_order_of_the_calls_gives_the_same_chains_and_the_same_update(converts):
     calls = {
-        "convert": lambda model: converts and kerasmp.convert(model, "mixed_bfloat16"),
+        "convert": lambda model: converts and kerasmp.convert(model, "mixed_float16"),
         "recompute": functools.partial(kerasmp.recompute, layers=[layers.Dense]),
         "chunk_loss": functools.partial(kerasmp.chunk_loss, rows=4),
         "lora": lambda model: model.get_layer("hidden").enable_lora(2, a_initializer="ones"),
@@ -144,7 +144,7 @@ def test_any_order_of_the_calls_gives_the_same_chains_and_the_same_update(conver
 
     def after(order):
         keras.utils.set_random_seed(0)
-        kerasmp.set_global_policy("float32" if converts else "mixed_bfloat16")
+        kerasmp.set_global_policy("float32" if converts else "mixed_float16")
         stack = [layers.Dense(256, name="hidden"), layers.Dense(4096, "softmax", name="head")]
         model = keras.Sequential([keras.Input((8,)), *stack])
         parts = layer_paths(model)

@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from keras import ops
 import kerasmp
 from tests.helpers import (
     BACKEND,
+    MODES,
     assert_close,
     compiled,
     feed,
@@ -81,3 +84,77 @@ def test_a_window_set_after_building_is_refused():
     optimizer.gradient_accumulation_steps = 2
     with pytest.raises(ValueError, match="before the optimizer is built"):
         feed(optimizer, [ops.ones(1)], [weight])
+
+
+TOKENS = np.random.default_rng(0).integers(1, 12, size=(11, 6))
+PADDED = np.where(np.arange(6) < np.arange(11)[:, None] % 7, TOKENS, 0)  # Two rows are all padding.
+SPARSE = keras.losses.SparseCategoricalCrossentropy
+WEIGHTS = np.random.default_rng(1).uniform(0, 5, 11) ** 2
+COUNTS = {
+    "ignored labels": (TOKENS, PADDED, None, {"ignore_class": 0}),
+    "a mask": (PADDED, TOKENS, None, {}),
+    "weights": (TOKENS, TOKENS, WEIGHTS, {"reduction": "mean_with_sample_weight"}),
+    "all three": (
+        PADDED,
+        PADDED[::-1],
+        WEIGHTS[:, None] * np.ones(6),
+        {"reduction": "mean_with_sample_weight", "ignore_class": 0},
+    ),
+    "a short batch": (TOKENS, TOKENS, WEIGHTS, {}),
+}
+
+
+def tagger(optimizer, options, **compile_options):
+    keras.utils.set_random_seed(0)
+    stack = [keras.layers.Embedding(12, 4, mask_zero=True), keras.layers.Dense(12)]
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), *stack])
+    model.compile(optimizer, SPARSE(from_logits=True, **options), **compile_options)
+    return model
+
+
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("kind", COUNTS)
+def test_in_fit_a_window_is_the_larger_batch_whatever_its_parts_count(kind, mode, form):
+    x, y, weights, options = COUNTS[kind]
+    model = tagger(kerasmp.wrap(SGD(1.0, gradient_accumulation_steps=3)), options, **mode)
+    fit(model, x, y, batch_size=2, sample_weight=weights)
+    fit(whole := tagger(SGD(1.0), options), x, y, batch_size=6, sample_weight=weights)
+    assert_close(model.weights, whole.weights, 1e-5)
+
+
+def test_a_sum_and_single_steps_keep_keras_s_meaning():
+    def after(optimizer):
+        summed = tagger(optimizer(), {"reduction": "sum"})
+        fit(summed, PADDED[:6], TOKENS[:6], batch_size=2)
+        single = tagger(optimizer(), {})
+        for rows in np.split(np.arange(6), 3):
+            single.train_on_batch(PADDED[rows], TOKENS[rows])
+        return [*summed.weights, *single.weights]
+
+    stock = functools.partial(SGD, 0.1, gradient_accumulation_steps=3)
+    assert_close(after(lambda: kerasmp.wrap(stock())), after(stock), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "kind", ["m.keras", "m.weights.h5", *["checkpoint"] * (BACKEND == "tensorflow")]
+)
+def test_a_file_from_the_middle_of_a_weighted_window_resumes(kind, tmp_path):
+    def build():
+        return tagger(kerasmp.wrap(SGD(1.0, gradient_accumulation_steps=3)), {})
+
+    fit(model := build(), PADDED[:4], TOKENS[:4], batch_size=2)
+    path, again = str(tmp_path / kind), build()
+    if kind == "m.keras":
+        model.save(path)
+        again = keras.saving.load_model(path)
+    elif kind == "m.weights.h5":
+        model.save_weights(path)
+        again.load_weights(path)
+    else:
+        checkpoint = pytest.importorskip("tensorflow").train.Checkpoint
+        checkpoint(model=model, optimizer=model.optimizer).write(path)
+        again.optimizer.build(again.trainable_variables)
+        checkpoint(model=again, optimizer=again.optimizer).read(path).expect_partial()
+    fit(again, PADDED[4:6], TOKENS[4:6])
+    fit(whole := tagger(SGD(1.0), {}), PADDED[:6], TOKENS[:6])
+    assert_close(again.weights, whole.weights, 1e-5)

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import kerasmp
-from tests.helpers import BACKEND, gradients_of, numpy
+from tests.helpers import BACKEND, assert_close, gradients_of, numpy
 
 IDS = (np.random.default_rng(0).random(4096) < 0.1).astype("int32")
 LOOKUPS = {
@@ -34,3 +34,20 @@ def test_repeated_ids_are_summed_in_float32(dtype, lookup):
         optimizer.apply(gradients_of(loss, layer.weights), layer.weights)
         moved = before - numpy(layer.embeddings).astype("float32")
         np.testing.assert_allclose(moved[:, 0], np.bincount(IDS), rtol=0.02)
+
+
+def test_a_subclass_of_embedding_keeps_the_gradients_of_its_other_weights():
+    class WithPositions(keras.layers.Embedding):
+        def build(self, shape):
+            super().build(shape)
+            self.positions = self.add_weight((4, self.output_dim), "zeros")
+
+        def call(self, ids):
+            return super().call(ids) + self.positions
+
+    layer = WithPositions(3, 1, embeddings_initializer="zeros", dtype="bfloat16")
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), layer])
+    model.compile(kerasmp.wrap(keras.optimizers.SGD(1.0)), "mse")
+    model.fit(np.zeros((1, 4), "int32"), np.ones((1, 4, 1)), verbose=0)
+    found = [keras.ops.cast(weight, "float32") for weight in (layer.positions, layer.embeddings)]
+    assert_close(found, [np.full((4, 1), 0.5), [[2], [0], [0]]])

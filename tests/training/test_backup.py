@@ -403,3 +403,77 @@ def test_a_released_backup_resumes_in_mid_epoch_with_its_cure_and_its_waiting_ba
     found = make_fixtures.fit_in_mid_epoch(tmp_path, watch := Disconnect())
     assert (watch.places[0], found["incidents"]) == ((1, 4), expected["incidents"])
     assert_close([found["loss"], found["steps"]], [expected["loss"], expected["steps"]], 5e-3)
+
+
+@pytest.mark.backends("tensorflow", "torch")  # On JAX, Keras cannot freeze a layer during `fit`.
+@pytest.mark.parametrize("retraces", [False, True])
+@pytest.mark.parametrize("once", [False, True])
+def test_a_run_in_which_a_callback_froze_a_layer_ends_with_the_same_bits(once, retraces, tmp_path):
+    class Freeze(callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1 or (epoch > 1 and not once):
+                self.model.layers[1].trainable = False
+                self.model.make_train_function(force=retraces)
+
+    def script(watch):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Dense(4), layers.BatchNormalization(), layers.Dense(1)]
+        model = keras.Sequential([keras.Input(X.shape[1:]), *stack])
+        model.compile(kerasmp.wrap("adam"), "mse")
+        fit(model, X[:40], Y[:40], Freeze(), kerasmp.BackupAndRestore(tmp_path), watch, epochs=3)
+        return model.get_weights()
+
+    assert_same(cut_off(script, 12), script(Disconnect()))
+
+
+class Draws(keras.utils.PyDataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, _):
+        return X[rows := np.random.randint(44, size=8)], Y[rows]
+
+
+@pytest.mark.parametrize("save_freq", [3, "epoch"])
+@pytest.mark.parametrize("every", [1, 2])
+# TensorFlow reads a generator ahead in a thread, so that no two runs are alike even without a cut.
+@pytest.mark.parametrize("kind", ["PyDataset", *["generator"] * (BACKEND != "tensorflow")])
+def test_training_and_validation_data_may_share_numpys_generator(kind, every, save_freq, tmp_path):
+    def script(watch):
+        model, backup = small(), kerasmp.BackupAndRestore(tmp_path, save_freq)
+        data = [
+            Draws() if kind == "PyDataset" else map(Draws().__getitem__, range(999)) for _ in "ab"
+        ]
+        data = data if kind == "PyDataset" else [(batch for batch in each) for each in data]
+        options = {"steps_per_epoch": 4, "validation_steps": 3} if kind == "generator" else {}
+        options |= {"validation_data": data[1], "validation_freq": every, "batch_size": None}
+        logs = fit(model, data[0], None, backup, watch, epochs=6, **options)
+        return [logs["val_loss"][-1], *state_of(model)]
+
+    assert_same(cut_off(script, 11), script(Disconnect()))
+
+
+@pytest.mark.parametrize("rows", [32, 42])
+@pytest.mark.parametrize("kind", ["arrays", *["hidden"] * (BACKEND == "tensorflow")])
+def test_data_of_another_size_is_pointed_out(kind, rows, tmp_path):
+    def script(rows, *watch):
+        data = {"x": X[:rows], "y": Y[:rows]}
+        if kind == "hidden":
+            each = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(
+                (*data.values(),)
+            )
+            data = {"x": each.filter(lambda *_: True).batch(8), "y": None, "batch_size": None}
+        fit(
+            small(),
+            data.pop("x"),
+            data.pop("y"),
+            kerasmp.BackupAndRestore(tmp_path),
+            *watch,
+            epochs=2,
+            **data,
+        )
+
+    with pytest.raises(ConnectionError):
+        script(40, Disconnect(8))
+    with pytest.warns(UserWarning, match="another size"):
+        script(rows)

@@ -38,14 +38,6 @@ def test_a_bad_first_batch_leaves_an_unbuilt_models_statistics_as_new(run_eagerl
     assert_same(model.non_trainable_weights, [[0], [1]])
 
 
-def test_the_batch_logs_stay_finite_so_terminate_on_nan_lets_the_run_go_on():
-    x, y = regression()
-    x[20, 0] = np.nan
-    model = mlp(kerasmp.wrap("sgd"))
-    fit(model, x, y, keras.callbacks.TerminateOnNaN(), kerasmp.NumericsGuard())
-    assert int(model.optimizer.scaler.steps) == 8
-
-
 @pytest.mark.slow_on("tensorflow", "jax", "torch")
 def test_the_digits_are_learnt_through_an_inf_in_one_batch_of_20():
     (x, y), test = digits()

@@ -9,6 +9,7 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
+from kerasmp.backend import hardware
 from tests.analysis.faulty import dense
 from tests.helpers import KERAS, ROOT, assert_close, assert_same, fit, numpy, regression, values
 from tests.programs import make_fixtures
@@ -148,7 +149,14 @@ def test_sharded_weights_have_the_same_entries(tmp_path):
     assert fit(again, X, Y) == fit(model, X, Y)
 
 
-def test_a_cure_finds_its_layers_although_keras_has_numbered_their_names_anew(tmp_path):
+@pytest.mark.parametrize(
+    ("saved_on", "loaded_on"), [(False, False), (True, True), (True, False), (False, True)]
+)
+def test_a_cure_finds_its_layers_although_keras_has_numbered_their_names_anew(
+    saved_on, loaded_on, tmp_path, monkeypatch
+):
+    """The two flags say whether that hardware has bfloat16."""
+
     def build():
         stack = [dense(1e3, None), layers.LayerNormalization(), layers.Dense(1)]
         model = keras.Sequential([keras.Input((4,)), *stack])
@@ -156,11 +164,13 @@ def test_a_cure_finds_its_layers_although_keras_has_numbered_their_names_anew(tm
         return model
 
     kerasmp.set_global_policy("mixed_float16")
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: saved_on)
     fit(model := build(), X * 100, Y)
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: loaded_on)
     again = reopened(model, "m.weights.h5", tmp_path, build)
     assert again.layers[0].name != model.layers[0].name
-    assert again.layers[0].compute_dtype == "float32"
-    assert_same([again(X * 100)], [model(X * 100)])
+    assert again.layers[0].compute_dtype == ("bfloat16" if saved_on and loaded_on else "float32")
+    assert_close([again(X * 100)], [model(X * 100)], 0.05 * (saved_on and not loaded_on))
 
 
 def test_a_file_that_fits_only_some_layers_changes_nothing_unless_that_is_asked_for(tmp_path):

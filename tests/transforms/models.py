@@ -21,7 +21,7 @@ class Block(keras.Layer):
 
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.supports_masking, self.calls = True, 0
+        self.supports_masking = True
         self.dense = layers.Dense(WIDTH, "tanh", activity_regularizer=keras.regularizers.L2(0.01))
         self.norm = layers.BatchNormalization()
         self.dropouts = [layers.Dropout(0.3), layers.Dropout(0.2, seed=1)]
@@ -31,7 +31,6 @@ class Block(keras.Layer):
         self.norm.build(shape)
 
     def call(self, x, shift=None, mask=None):
-        self.calls += 1
         h = self.norm(self.dense(x if shift is None else x + shift))
         h = self.dropouts[1](self.dropouts[0](h))
         self.add_loss(ops.mean(ops.square(ops.cast(h, "float32"))) * 0.1)

@@ -209,3 +209,33 @@ def test_a_loss_that_comes_later_and_cannot_be_split_stops_the_first_step():
 def test_bad_rows_are_refused(rows):
     with pytest.raises(ValueError, match="`rows` must be"):
         kerasmp.chunk_loss(plain(), rows)
+
+
+def over_real_tokens(padding):
+    def loss(labels, logits):
+        real = ops.cast(labels != padding, "float32")
+        each = ops.sparse_categorical_crossentropy(labels * real, logits, from_logits=True)
+        return each * real / ops.maximum(ops.mean(real, -1, keepdims=True), 1e-6)
+
+    return loss
+
+
+@pytest.mark.parametrize("padding", [-100, VOCABULARY - 1])
+@pytest.mark.parametrize("method", ["fit", "evaluate", "train_on_batch"])
+@pytest.mark.parametrize("optimizer", [lambda: "sgd", lambda: kerasmp.wrap("sgd")])
+def test_a_loss_that_only_the_real_labels_show_to_mix_rows_is_refused(optimizer, method, padding):
+    model, labels = ending_in(layers.Dense(VOCABULARY), masks=False), NEXT.copy()
+    labels[:, -2:] = padding
+    model.compile(optimizer(), over_real_tokens(padding))
+    before, options = in_chunks(model).get_weights(), {"verbose": 0} if "_" not in method else {}
+    with pytest.raises(ValueError, match="does not treat each row by itself"):
+        getattr(model, method)(TOKENS, labels, **options)
+    assert_same(model.weights, before)
+
+
+def test_padding_that_only_a_later_batch_has_is_found_too():
+    model, labels = ending_in(layers.Dense(VOCABULARY), masks=False), NEXT.copy()
+    labels[1, -2:] = -100
+    model.compile("sgd", over_real_tokens(-100))
+    with pytest.raises(ValueError, match="does not treat each row by itself"):
+        in_chunks(model).evaluate(TOKENS, labels, batch_size=1, verbose=0)

@@ -1,12 +1,24 @@
 """Quantized layers and LoRA, against float32 layers that hold the same weights as plain numbers."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
 import kerasmp
-from tests.helpers import assert_close, assert_same, fit, gradients_of, numpy, tensor, values
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    fit,
+    gradients_of,
+    numpy,
+    python,
+    tensor,
+    values,
+)
 from tests.transforms.models import NEXT, TOKENS, VOCABULARY, assert_same_training, from_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantize", "ignore:The use of `x.T`")
@@ -195,3 +207,86 @@ def test_a_second_load_and_a_wrong_mode_are_refused():
         kerasmp.quantizing("nf4"),
     ):
         pass
+
+
+@keras.saving.register_keras_serializable("tests")
+class Rebuilt(keras.Model):
+    """As in KerasHub, its config says nothing of LoRA."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = layers.Dense(16, use_bias=False)
+        self.dense.build((None, WIDTH))
+        self.dense.quantize("int8")
+
+    def call(self, x):
+        return self.dense(x)
+
+
+def lightly_tuned(kind):
+    draws = np.random.default_rng(0)
+    x = draws.normal(size=(32, WIDTH)).astype("float32")
+    if kind == "rebuilt":
+        model = Rebuilt()
+    else:
+        with kerasmp.quantizing(kind):
+            model = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(16, use_bias=False)])
+            model.set_weights([draws.normal(size=(WIDTH, 16)) / 8])
+    before = model.predict(x, verbose=0)
+    model.layers[0].enable_lora(2, lora_alpha=4)
+    model.compile(kerasmp.wrap(keras.optimizers.Adam(1e-3)), "mse")
+    fit(model, x, before + 0.1 * x[:, :1])
+    return model, x
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "rebuilt"])
+def test_a_light_run_on_quantized_weights_comes_back_without_its_optimizer(kind, tmp_path):
+    model, x = lightly_tuned(kind)
+    loaded = model
+    for _ in range(2):  # What was loaded can be saved again.
+        loaded.save(tmp_path / "m.keras")
+        loaded = keras.saving.load_model(tmp_path / "m.keras", compile=False)
+    assert_close([loaded.predict(x, verbose=0)], [model.predict(x, verbose=0)], 1e-6)
+    assert "load_own_variables" not in vars(keras.Model)
+
+
+def test_a_quantized_run_of_another_rank_is_refused_and_nothing_changes(tmp_path):
+    lightly_tuned("int8")[0].save_weights(tmp_path / "m.weights.h5")
+    model = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(16, use_bias=False)])
+    model.quantize("int8")
+    model.layers[0].enable_lora(3)
+    model.compile(kerasmp.wrap("adam"), "mse")
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="LoRA of rank 2"):
+        model.load_weights(tmp_path / "m.weights.h5")
+    assert_same(model.weights, before)
+
+
+@pytest.mark.process
+def test_without_kerasmp_such_a_run_fails_to_load_rather_than_come_back_untrained(tmp_path):
+    model, _ = lightly_tuned("int8")
+    model.save(tmp_path / "m.keras")
+    model.save_weights(tmp_path / "m.weights.h5")
+    program = f"""
+import sys
+sys.modules["kerasmp"] = None
+import keras
+model = keras.Sequential([keras.Input(({WIDTH},)), keras.layers.Dense(16, use_bias=False)])
+model.quantize("int8")
+whole = lambda: keras.saving.load_model("m.keras", compile=False)
+for load in whole, lambda: model.load_weights("m.weights.h5"):
+    try:
+        load()
+    except (TypeError, ValueError) as error:
+        print("kerasmp" in str(error))
+"""
+    assert python("-c", program, cwd=tmp_path).stdout == "True\nTrue\n"
+
+
+def test_a_trained_quantized_model_is_freed():
+    model, _ = lightly_tuned("int4")
+    gone = [weakref.ref(model), weakref.ref(model.layers[0])]
+    del model
+    keras.backend.clear_session()
+    gc.collect()
+    assert [each() for each in gone] == [None, None]

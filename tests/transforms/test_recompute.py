@@ -1,5 +1,7 @@
 """A model trains to the same weights with and without `recompute`."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -38,9 +40,9 @@ def test_a_block_runs_twice_in_training_once_in_inference_and_once_after_the_und
 
     def calls(run):
         run()
-        before = model.blocks[0].calls
-        run()
-        return model.blocks[0].calls - before
+        with mock.patch.object(ops, "square", wraps=ops.square) as once_in_each_block:
+            run()
+        return once_in_each_block.call_count / 3
 
     assert calls(lambda: model.train_on_batch(TOKENS, NEXT)) == 2
     assert calls(lambda: model.predict_on_batch(TOKENS)) == 1

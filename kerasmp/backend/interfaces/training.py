@@ -56,8 +56,13 @@ class Training(abc.ABC):
     def prepare(self, variables: Sequence[Variable]) -> None:  # noqa: B027
         """Makes sure that these can be trained and have values, before slots are made for them."""
 
-    def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:  # noqa: B027
-        """Names a variable in the framework's own checkpoints of `owner`. None frees the name."""
+    def checkpoint_as(  # noqa: B027
+        self, owner: Any, name: str, variable: Variable | None, *, unless_zero: bool = False
+    ) -> None:
+        """Names a variable in the framework's own checkpoints of `owner`. None frees the name.
+
+        With `unless_zero`, zeros are left out, and a checkpoint without it counts as whole.
+        """
 
     def as_written(self, function: F) -> F:
         """Keeps the framework's source compiler, if it has one, out of a function."""
@@ -117,6 +122,10 @@ class Training(abc.ABC):
     ) -> Results:
         """The gradients of `tensors`, from those of the function's first list; one may be None.
         And its second list."""
+
+    def outcome_of(self, function: Callable[[], Results]) -> list[Any]:
+        """Arrays and text that are the same each time if `recomputed` can repeat the function."""
+        return []
 
     def scan(self, body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
         """Calls `body(carry, number)` for one number after the other. It returns the next carry and

@@ -28,12 +28,19 @@ class JaxFeed(Feed):
         again = lambda: (private.take_state(self._model), itertools.chain([item], args[1]))  # noqa: E731
         return self._batches_in(item)[0](), again
 
+    def glance(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        item = next(args[1])
+        return self._batches_in(item)[0](), (args[0], itertools.chain([item], args[1]))
+
     def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
         private.give_state_back(self._model, args[0])
         return lambda: (private.take_state(self._model), args[1])
 
     def take(self, source: Iterator[Any]) -> list[Any]:
         return list(itertools.islice(source, 1)) if self._is_stacked() else super().take(source)
+
+    def count_in(self, taken: list[Any]) -> int:
+        return sum(len(self._batches_in(item)) for item in taken)
 
     def first_of(self, taken: list[Any]) -> Any:
         return self._batches_in(taken[0])[0]()
@@ -56,13 +63,14 @@ class JaxFeed(Feed):
     def release_state(self) -> None:
         self._model.jax_state_sync()
 
-    def train_on(self, function: Callable[..., Any], batch: Any) -> None:
+    def train_on(self, function: Callable[..., Any], batch: Any) -> Any:
         item = private.UNSTACKED([batch]) if self._is_stacked() else batch
         state = private.take_state(self._model)
         try:
-            _, state = function(state, iter([item]))
+            logs, state = function(state, iter([item]))
         finally:
             private.give_state_back(self._model, state)
+        return logs
 
     def _is_stacked(self) -> bool:
         return self._model.steps_per_execution > 1 and private.UNSTACKED is not None

@@ -137,6 +137,7 @@ class _WatchingTrace(core.EvalTrace):
                 result = pxla.batched_device_put(
                     computed[0], self._sharding, [computed[1]], devices, False
                 )
+                result = [result] if primitive.multiple_results else result
             else:
                 result = primitive.bind(*args, **params)
             outputs = result if primitive.multiple_results else [result]

@@ -94,11 +94,13 @@ def _random_bits(primitive: Any, key: Any, params: Any) -> tuple[Any, np.ndarray
     """Each shape would take a second to compile, but has the first bits of any longer vector."""
     if key.shape or str(key.dtype) != "key<fry>" or not jax.config.jax_threefry_partitionable:
         return None
+    if params.get("num_streams", 1) != 1 or params.get("order") is not None:
+        return None
     size = math.prod(params["shape"])
     longer = primitive.bind(
         key, **params | {"shape": (max(_MOST_ELEMENTS, 2 ** size.bit_length()),)}
     )
-    bits = np.asarray(longer)[:size].reshape(params["shape"])
+    bits = np.ravel(longer)[:size].reshape(params["shape"])
     return jax.typeof(bits), bits
 
 

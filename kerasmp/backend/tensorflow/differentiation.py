@@ -69,6 +69,17 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
     ), extras
 
 
+def outcome_of(function: Callable[[], Results]) -> list[Any]:
+    """In a graph, its ops and their constants."""
+    with private.unrecorded():
+        if tf.executing_eagerly():
+            return [tf.cast(result, tf.float32).numpy() for result in function()[0]]
+        graph = tf.function(function, autograph=False).get_concrete_function().graph
+    return [
+        (op.type, op.node_def.attr["value"].SerializeToString()) for op in graph.get_operations()
+    ]
+
+
 def with_backward(
     forward: Pure,
     backward: Backward,

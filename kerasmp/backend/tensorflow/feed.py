@@ -85,8 +85,8 @@ class TensorFlowFeed(Feed):
         strategy = self._model.distribute_strategy
         return tf.nest.map_structure(join, *strategy.experimental_local_results(batch))
 
-    def train_on(self, function: Callable[..., Any], batch: Any) -> None:
-        function(iter([batch]))
+    def train_on(self, function: Callable[..., Any], batch: Any) -> Any:
+        return function(iter([batch]))
 
     def _keep(self, batch: Any) -> None:
         if tf.executing_eagerly():

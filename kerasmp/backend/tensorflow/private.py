@@ -22,6 +22,7 @@ from tensorflow.python.ops import (
     gen_stateless_random_ops_v2,
     nn_ops,
 )
+from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.types import core
 
 from kerasmp._internal import formats
@@ -68,7 +69,21 @@ def successor(variable: tf.Variable, value: tf.Tensor) -> tf.Variable:
     return new
 
 
-def checkpoint_as(owner: Any, name: str, variable: keras.Variable | None) -> None:
+class UnlessZero(Trackable):
+    """Holds a variable that a checkpoint has only while it is not all zeros."""
+
+    def __init__(self, variable: keras.Variable) -> None:
+        self._variable = storage_of(variable)
+
+    def _trackable_children(self, *_: Any, **__: Any) -> dict[str, Any]:
+        is_zero = tf.executing_eagerly() and not self._variable.numpy().any()
+        return {} if is_zero else {"value": self._variable}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return self._variable if name == "value" else None
+
+
+def checkpoint_as(owner: Any, name: str, variable: Any) -> None:
     if variable is None:
         owner._delete_tracking(name)
     else:

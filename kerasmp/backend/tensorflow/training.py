@@ -21,6 +21,7 @@ from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 class TensorFlowTraining(Training):
     recomputed = staticmethod(differentiation.recomputed)
     with_backward = staticmethod(differentiation.with_backward)
+    outcome_of = staticmethod(differentiation.outcome_of)
     vjp = staticmethod(differentiation.vjp)
 
     def may_take_gradients(self) -> bool:
@@ -39,8 +40,12 @@ class TensorFlowTraining(Training):
     def prepare(self, variables: Sequence[Variable]) -> None:
         private.initialize_traced(variables)
 
-    def checkpoint_as(self, owner: Any, name: str, variable: Variable | None) -> None:
-        private.checkpoint_as(owner, name, variable)
+    def checkpoint_as(
+        self, owner: Any, name: str, variable: Variable | None, *, unless_zero: bool = False
+    ) -> None:
+        private.checkpoint_as(
+            owner, name, private.UnlessZero(variable) if unless_zero else variable
+        )
 
     def as_written(self, function: F) -> F:
         # AutoGraph would rewrite this package's source inside a `tf.function`, slowly and in vain.

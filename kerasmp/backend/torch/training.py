@@ -11,7 +11,7 @@ from kerasmp._internal import formats, validation
 from kerasmp._keras.interception import Transform
 from kerasmp._keras.variables import scoped_values
 from kerasmp.backend.interfaces.ops import Tensor, Variable
-from kerasmp.backend.interfaces.training import F, RunStep, StepWrapper, Training
+from kerasmp.backend.interfaces.training import F, Results, RunStep, StepWrapper, Training
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.torch import differentiation, generators, lookups, private
 
@@ -50,6 +50,10 @@ class TorchTraining(Training):
 
     def may_take_gradients(self) -> bool:
         return torch.is_grad_enabled()
+
+    def outcome_of(self, function: Callable[[], Results]) -> list[Any]:
+        with torch.no_grad():
+            return [result.float().cpu().numpy() for result in function()[0]]
 
     def outside_of_trace(self) -> Any:
         return private.without_modes()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
@@ -16,11 +16,20 @@ from kerasmp.backend import trainer
 from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.sandbox import sandbox
 from kerasmp.step.step_log import log_of
-from kerasmp.training.backup import backup_file, callback_state
+from kerasmp.training.backup import backup_file, callback_state, frozen
 from kerasmp.training.backup.data_position import DataPosition
 from kerasmp.training.backup.folder import Folder
 from kerasmp.training.backup.model_state import MisfitError, ModelState
 from kerasmp.training.run import Listener, Run
+
+_CHANGES = {
+    "order": "The order of the data cannot be repeated: the run goes on from the same step, but "
+    "with other batches than it would have had. To repeat it, start the script with "
+    "`keras.utils.set_random_seed`, and make the data anew.",
+    "size": "The data has another size than when the backup was written: the run goes on from the "
+    "same step, but with other batches than it would have had. To start afresh, choose another "
+    "`backup_dir`.",
+}
 
 
 @final
@@ -51,7 +60,10 @@ class BackedUpFit:
         self._position: DataPosition
         self._unsaved = 0
         self._is_cut_short = False
+        # A graph goes on training what was trainable when it was made: that function, those flags.
+        self._traced: tuple[Any, frozen.Trainable | None] = None, None
         run.at_exit.enter_context(around_first_read(model, self._following))
+        run.at_exit.enter_context(intercepting(model, Stage.BACKUP, evaluate=self._evaluate))
         self._listen()
 
     def begin(self, params: dict[str, Any]) -> None:
@@ -69,6 +81,11 @@ class BackedUpFit:
                 "is the model. Build the model as before, or choose another `backup_dir`."
             ) from None
         callback_state.restore(self._callbacks, state["callbacks"], self._model)
+        if state.get("traced") and not (
+            trainer.is_eager or trainer.is_stateless or self._model.run_eagerly
+        ):
+            self._traced = self._run.plain_function, frozen.Trainable(*state["traced"])
+            self._run.listen(frozen, Listener(step=(Stage.BACKUP, self._as_traced)))
         in_epoch, logs, draws = state["in_epoch"], state["logs"], state["layer_generators"]
         self._unsaved, epoch = state["unsaved"], state["epoch"] + (not in_epoch)
         if not in_epoch and callback_state.has_stopped_early(self._callbacks):
@@ -79,19 +96,14 @@ class BackedUpFit:
             message = f"Resuming from {backup.path}, {place} epoch {state['epoch'] + 1}."
             print(tables.printable(message), flush=True)
 
-        def on_arrival(is_same_order: bool) -> None:
+        def on_arrival(change: str) -> None:
             if in_epoch:
                 self._state.resume_epoch()
                 self._run.skip_next_call(logs)
             if self._is_chief:  # Another process has its own data and its own draws.
                 trainer.set_generator_states(draws)
-            if self._is_chief and not is_same_order:
-                warnings.warn(
-                    "The order of the data cannot be repeated: the run goes on from the same step, "
-                    "but with other batches than it would have had. To repeat it, start the script "
-                    "with `keras.utils.set_random_seed`, and make the data anew.",
-                    stacklevel=2,
-                )
+            if self._is_chief and change:
+                warnings.warn(_CHANGES[change], stacklevel=2)
 
         if epoch < params["epochs"]:
             self._position.resume(in_epoch=in_epoch, on_arrival=on_arrival)
@@ -104,6 +116,7 @@ class BackedUpFit:
             self._save(in_epoch=True)
 
     def after_epoch(self) -> None:
+        self._position.after_validation_was_made(is_made=False)
         is_due = self._every is None or self._model.stop_training
         if is_due and not self._is_cut_short:
             with self._trained_weights_in_model():
@@ -138,13 +151,29 @@ class BackedUpFit:
 
     def _count(self) -> dict[str, Any]:
         self._unsaved += self._model.steps_per_execution
+        if self._traced[0] is not self._run.plain_function:
+            self._traced = self._run.plain_function, frozen.flags_of(self._model)
         return {}
+
+    def _as_traced(self, run: Callable[[], Any], _data: Any) -> Any:
+        """A `StepWrapper`, so that the resumed run's graph is the one that the run had."""
+        function, flags = self._traced
+        if flags is None or function is not self._run.plain_function:
+            return run()
+        with frozen.with_flags(self._model, flags):
+            return run()
+
+    def _evaluate(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "_use_cached_eval_dataset" in kwargs:  # Only `fit` itself passes that.
+            self._position.after_validation_was_made(is_made=True)
+        return proceed(*args, **kwargs)
 
     def _before_validation(self) -> None:
         """A callback that stops the run in an epoch, as at a time limit, has not finished that."""
         self._is_cut_short = self._model.stop_training and self._position.is_cut_short()
         if self._is_cut_short:
             self._save(in_epoch=True)
+        self._position.before_validation_is_made()
 
     def _save(self, *, in_epoch: bool) -> None:
         if not self._is_chief:
@@ -159,6 +188,7 @@ class BackedUpFit:
             "logs": self._run.latest_logs(),
             "layer_generators": trainer.generator_states() if sandbox.seeds_of(self._model) else {},
             "model": model,
+            "traced": self._traced[1] and list(self._traced[1]),
             "data": self._position.state(),
             "callbacks": callback_state.collect(self._callbacks, changed),
         }

@@ -70,14 +70,36 @@ class DataPosition:
         # By the epoch, what the data was asked and how often in that epoch: where it drew from.
         self._draws: dict[tuple[int, str, int], States] = dict(self._saved.get("draws", {}))
         self._asked: collections.Counter[tuple[int, str]] = collections.Counter()
-        self._is_asking = self._is_inside = False
-        self._to_resume: tuple[Epoch, Callable[[bool], None]] | None = None
+        self._is_asking = self._is_inside = self._has_other_end = False
+        self._to_resume: tuple[Epoch, Callable[[str], None]] | None = None
+        # Keras reads some batches of the validation data when it first needs that, and keeps them.
+        self._for_validation: States | None = self._saved.get("for_validation")
+        self._before_validation: States | None = None
+        self._has_validated = False
         self._seed = feed.make_repeatable(data, self._saved.get("seed"))
         data.surround_calls(self._asking)
 
     def follow_epochs(self) -> None:
         """Once the model has been built on the data."""
         self._data.replace_epochs(self._epoch)
+
+    def before_validation_is_made(self) -> None:
+        """After an epoch's steps. In a resumed run, those first batches draw as they did."""
+        if not self._has_validated:
+            self._before_validation = self._generators.states()
+            self._generators.set(self._for_validation or {})
+
+    def after_validation_was_made(self, *, is_made: bool) -> None:
+        before, self._before_validation = self._before_validation, None
+        self._has_validated |= is_made
+        if before is not None and self._for_validation is not None:
+            self._generators.set(
+                {name: before[name] for name in self._for_validation.keys() & before.keys()}
+            )
+        elif before is not None and is_made:
+            self._for_validation = {
+                name: before[name] for name in self._generators.moved_since(before)
+            }
 
     def is_cut_short(self) -> bool:
         return bool(self._epochs) and not (self._epochs[-1].is_finished or self._epochs[-1].ran_out)
@@ -93,12 +115,14 @@ class DataPosition:
             "generators": self._saved.get("generators", {})
             | self._generators.moved_since(self._at_start),
             "seed": self._seed,
+            "size": self._data.size,
+            "for_validation": self._for_validation,
             "shapes": self.shapes,
         }
 
-    def resume(self, *, in_epoch: bool, on_arrival: Callable[[bool], None]) -> None:
+    def resume(self, *, in_epoch: bool, on_arrival: Callable[[str], None]) -> None:
         """Goes to the saved position. The way within an epoch waits until `fit` has begun that.
-        `on_arrival` is told whether the order is the same."""
+        `on_arrival` is told what has changed: "size", "order" or ""."""
         *past, last = (Epoch(**epoch) for epoch in self._saved["epochs"])
         deadline = time.monotonic() + SECONDS_OF_READING
         for epoch in past:
@@ -110,7 +134,12 @@ class DataPosition:
         for _ in self._repeat(last, lambda: time.monotonic() < deadline, looks=True):
             pass
         self._generators.set(self._saved["generators"])
-        on_arrival(self._epochs[-1].checksum == last.checksum)
+        on_arrival(self._change_since(last))
+
+    def _change_since(self, saved: Epoch) -> str:
+        if self._has_other_end or self._saved.get("size", self._data.size) != self._data.size:
+            return "size"
+        return "" if self._epochs[-1].checksum == saved.checksum else "order"
 
     def _epoch(self) -> Iterator[Execution]:
         if self._to_resume is None:
@@ -125,7 +154,7 @@ class DataPosition:
             self._generators.set(
                 {k: v for k, v in self._saved["generators"].items() if k not in moved}
             )
-            on_arrival(self._epochs[-1].checksum == saved.checksum)
+            on_arrival(self._change_since(saved))
             with self.around_empty_call():
                 yield *self._latest, itertools.repeat(None)
         for execution in executions:
@@ -142,9 +171,15 @@ class DataPosition:
     def _skip(
         self, executions: Iterator[Execution], saved: Epoch, reads: Callable[[], bool]
     ) -> None:
+        is_read = True
         for number, (_, _, source) in enumerate(itertools.islice(executions, saved.executions), 1):
-            if self._data.spans_epochs or reads():
-                self._feed.take(source)
+            if is_read := is_read and (self._data.spans_epochs or reads()):
+                count = self._feed.count_in(self._feed.take(source))
+                # Data that cannot tell its size shows it by where it ends.
+                is_short = count < self._feed.steps_per_execution
+                is_early = not count or (is_short and number < saved.executions - 1)
+                has_moved = not is_short if number in saved.ran_out else is_early
+                self._has_other_end |= has_moved and self._data.size is None
             if number in saved.ran_out:
                 self._data.run_out()
 

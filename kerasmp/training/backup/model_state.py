@@ -17,7 +17,7 @@ import numpy as np
 from kerasmp._internal import formats, validation
 from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.layers import own_weights
+from kerasmp._keras.layers import own_parameters, own_weights, set_trainable_alone
 from kerasmp._keras.optimizers import variable_key
 from kerasmp._keras.trainer import build_metrics
 from kerasmp._keras.variables import global_seed_state
@@ -32,7 +32,7 @@ from kerasmp.sandbox.inventory import Inventory
 from kerasmp.scalers.base import is_dormant, variables_of
 from kerasmp.step import master_weights
 from kerasmp.step.step_log import log_of
-from kerasmp.training.backup import backup_file
+from kerasmp.training.backup import backup_file, frozen
 from kerasmp.training.backup.backup_file import Backup
 from kerasmp.training.run import give_plan
 
@@ -89,6 +89,7 @@ class ModelState:
             "policies": [self._policy, layer_plan.policy_of(self._model)],
             "plan": saved_plan.to_json(plan_of(layer_paths(self._model))),
             "weights": self._outline(),
+            "trainable": list(frozen.flags_of(self._model)),
             "checksums": {key: list(found) for key, found in self._at_start.items()},
             "optimizers": {
                 name: [
@@ -123,12 +124,14 @@ class ModelState:
         self._at_start = {key: Checksum(*found) for key, found in state["checksums"].items()}
         self._require_same_model(state, backup)
         self._policy, layers = state["policies"][0], layer_paths(model)
-        before = plan_of(layers)
+        before, flags = plan_of(layers), frozen.flags_of(model)
         self._give(saved_plan.precision(before, state["plan"]))
+        self._freeze_as(state)
         try:
             self._build_optimizers(state["optimizers"], backup)
         except MisfitError:
             self._give(before)
+            frozen.set_flags(model, flags)
             raise
         metrics = {
             k: shape for k, (_, shape) in backup.variables.items() if k.startswith("metric.")
@@ -166,8 +169,10 @@ class ModelState:
         if len(ours) != len(theirs):
             raise MisfitError(f"it has {len(theirs)} weights, and this model {len(ours)}")
         own = self._of_model()
-        for variable, our, their in zip(own.values(), ours, theirs, strict=False):
-            if our != their:
+        for (key, variable), our, their in zip(own.items(), ours, theirs, strict=False):
+            # A callback may have changed that since the start, where frozen ones got checksums.
+            kind = "a frozen" if key in self._at_start else "a trainable"
+            if our not in (their, re.sub(r"^a \w+", kind, their)):
                 raise MisfitError(f"{_name(variable)} is {our} here, and {their} there")
         if self._policy not in state["policies"]:
             raise MisfitError(f"its policy is {state['policies'][0]}, and not {self._policy}")
@@ -178,6 +183,24 @@ class ModelState:
             if not self._is_as_at_start(key, variable)
         ]:
             raise MisfitError(f"the frozen weights {validation.listed(others)} have other values")
+
+    def _freeze_as(self, state: dict[str, Any]) -> None:
+        flags = frozen.Trainable(*state.get("trainable", ([], [])))
+        if list(map(len, flags)) == list(map(len, frozen.flags_of(self._model))):
+            return frozen.set_flags(self._model, flags)
+        # Without flags, the weights tell: a layer whose weights have all changed has changed too.
+        changed = {
+            id(weight): their.startswith("a trainable")
+            for (_, weight), our, their in zip(
+                self._weights(), self._outline(), state["weights"], strict=True
+            )
+            if our != their
+        }
+        for layer in layer_paths(self._model).values():
+            if (own := own_parameters(layer)) and all(id(weight) in changed for weight in own):
+                set_trainable_alone(layer, changed[id(own[0])])
+            for weight in own:
+                weight.trainable = changed.get(id(weight), weight.trainable)
 
     def _build_optimizers(self, saved: dict[str, Any], backup: Backup) -> None:
         optimizers, own = self._optimizers(), self._of_model()
@@ -195,7 +218,8 @@ class ModelState:
                 optimizers[name].build([own[key] for key in keys])
             shapes = _shapes(_state_of(name, optimizers[name], name in self._static))
             found = {k: s for k, (_, s) in backup.variables.items() if k.startswith(f"{name}.")}
-            if not found.items() <= shapes.items() or (keys and found != shapes):
+            needed = {key for key in shapes if ".window." not in key}
+            if not found.items() <= shapes.items() or (keys and not needed <= found.keys()):
                 raise MisfitError("its optimizer has other options, and with them another state")
 
     def _give(self, plan: LayerPlan) -> None:
@@ -256,13 +280,15 @@ class ModelState:
 def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool) -> Variables:
     scaler: list[Variable] = []
     log: list[Variable] = []
+    window: list[Variable] = []
     if isinstance(optimizer, WrappedOptimizer) and (found := variables_of(optimizer.scaler)):
         scaler, log = found.all(), log_of(optimizer.scaler).variables
+        window = list(found.window.values())
     apart = set(map(id, scaler + log))
     rest = [variable for variable in optimizer.variables if id(variable) not in apart]
     if as_static and found:
         scaler = [found.state["scale"], *scaler[len(found.state) :]]
-    parts = {"scaler": scaler, "inner": rest}
+    parts = {"scaler": scaler[: len(scaler) - len(window)], "window": window, "inner": rest}
     return {f"{name}.{part}.{n}": v for part in parts for n, v in enumerate(parts[part])}
 
 

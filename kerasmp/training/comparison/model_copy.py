@@ -9,7 +9,7 @@ from keras.optimizers import Optimizer
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import scratch_attributes
 from kerasmp._keras.optimizers import unbuilt_like
-from kerasmp._keras.trainer import replace_optimizer, set_train_function
+from kerasmp._keras.trainer import replace_optimizer, set_function
 from kerasmp._keras.variables import storage_of
 from kerasmp.analysis import footprint
 from kerasmp.backend import trainer
@@ -37,7 +37,7 @@ def on_copies(model: keras.Model) -> Iterator[None]:
         new = {id(old): _new_like(old) for old in model_optimizers.optimizers_of(model)}
         for holder, name, old in list(model_optimizers.places(model)):
             replace_optimizer(holder, name, new[id(old)])
-        set_train_function(model, None)
+        set_function(model, "train_function", None)
         yield
 
 

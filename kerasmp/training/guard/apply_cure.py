@@ -6,8 +6,9 @@ from typing import final
 import keras
 
 from kerasmp._internal import formats, validation
-from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layer_tree import ROOT, layer_paths
 from kerasmp._keras.layers import is_graph
+from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis.recommendation import Cure
 from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import hardware
@@ -64,7 +65,13 @@ class CureAttempt:
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         plan = planner.for_cure(Sandbox(self._model), cure.policy, cure.keep_float32, batch)
         if is_changed := bool(self._differences(plan_of(self._layers), plan)):
-            give_plan(self._layers, plan)
+            former = record_of(self._model).cured_from or layer_plan.policy_of(self._model)
+            give_plan(
+                self._layers,
+                plan.changing(
+                    lambda path, own: own._replace(cured_from=former) if path == ROOT else own
+                ),
+            )
             self.keep_float32 = cure.keep_float32
         return is_changed
 

@@ -86,6 +86,9 @@ class GuardedFit:
         self._until_look = self._until_check = self._batch_bytes = 0
         self._headroom = math.nan
         self._has_tried_cure = self._is_resumed = False
+        # That callback must see a lost batch before the next is taken.
+        self._shows_nan = any(isinstance(c, keras.callbacks.TerminateOnNaN) for c in run.callbacks)
+        self._shown: list[str] = []  # The keys of the logs in which it has seen one this epoch.
         self._listener = Listener(
             self._after_execution,
             (Stage.UNDO, self._rollback),
@@ -101,6 +104,8 @@ class GuardedFit:
 
     def require_an_update(self) -> None:
         """At the end: a run that is shorter than `patience` can be stuck too."""
+        if self._model.stop_training:  # A callback has ended the run, for a reason of its own.
+            return
         for scaler, (steps, skipped) in zip(self._scalers, self._at_start, strict=True):
             steps, skipped = int(scaler.steps) - steps, int(scaler.skipped_steps) - skipped
             if not 1 < steps == skipped <= int(scaler.consecutive_skips):
@@ -177,19 +182,25 @@ class GuardedFit:
             is_check_due = self._until_check <= 0
         else:
             is_check_due = self._settings.cures and self._schedule.steps_left <= 0
-        if self._until_look <= 0 or is_check_due:
+        if self._until_look <= 0 or is_check_due or self._shows_nan:
             self._look(checks=is_check_due)
         return {"headroom": self._headroom} if self._settings.check_every else {}
 
-    def _at_epoch_end(self) -> None:
+    def _at_epoch_end(self) -> list[str]:
         self._look(checks=False)
         for name in self._rollback.restored_metrics():
             if self._log.is_news("metric", name):
                 warnings.warn(
                     f"The metric {name!r} gave Inf or NaN on a healthy batch, as 0 / 0 does. It "
-                    "leaves such batches out, and reads 0 if all are. Training is not affected.",
+                    "leaves such batches out, and is NaN if all are. Training is not affected.",
                     stacklevel=2,
                 )
+        shown, self._shown = self._shown, []
+        # Its good batches say nothing of the weights that the epoch ends with.
+        if shown or self._handler.has_diverged():
+            return shown or self._run.spoil_logs()
+        self._run.feed.release_state()
+        return self._rollback.empty_results()
 
     def _look(self, *, checks: bool) -> None:
         feed, settings = self._run.feed, self._settings
@@ -198,12 +209,13 @@ class GuardedFit:
         back = 0 if settings.check_every else self._schedule.examinations % self._per_call
         current = feed.get(max(count - 1 - back, 0)) if count else None
         self._batch_bytes = self._batch_bytes or batches.bytes_in(feed.whole(current))
-        self._handler.catch_up()
+        if self._handler.catch_up() and self._shows_nan:
+            self._shown = self._run.spoil_logs()
         scaler, skips = self._worst()
         if skips >= settings.patience:
             self._handler.on_lasting_overflow()
             scaler, skips = self._worst()  # A cure ends the run of skips.
-        if skips >= settings.patience:
+        if skips >= settings.patience and not (self._shown or self._model.stop_training):
             raise self._error(scaler)
         if checks:
             self._check(current)

@@ -13,8 +13,8 @@ from kerasmp.backend.failures import catching
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory
-from kerasmp.scalers.base import LossScaler, variables_of
-from kerasmp.scalers.rules import DEFAULT_SCALE, DynamicScaler
+from kerasmp.scalers.base import LossScaler, is_dormant, variables_of
+from kerasmp.scalers.rules import DEFAULT_SCALE, DynamicScaler, StaticScaler
 from kerasmp.step.step_log import log_of
 from kerasmp.training.guard import explanations, periodic_check
 from kerasmp.training.guard.examiner import Examiner
@@ -24,6 +24,7 @@ from kerasmp.training.run import Run
 
 _FUTILE_EXAMINATIONS = 3  # Since the last cure.
 _CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
+_MOST_BACKOFFS = 24  # For one batch, whose gradients are finite at a scale of 1.
 _MOST_LOST = 32  # The batches of a run of overflows that are kept, to train on after a cure.
 # Version 1 of a backup has these of a failed step, in this order.
 _SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
@@ -59,6 +60,10 @@ class IncidentHandler:
         self._overflowed: list[Failed] = []  # In the present run: skipped, with a finite loss.
         self._waiting: list[Failed | None] = []  # Taken from the device, and not yet dealt with.
         self._futile = 0
+        self._good: Any = None  # A batch that has gone well.
+        self._last_lost: Incident | None = (
+            None  # That of the last step, if its loss was not finite.
+        )
         run.feed.clear()
 
     def state(self) -> dict[str, Any]:
@@ -91,20 +96,37 @@ class IncidentHandler:
         self._verdicts.update(state["verdicts"])
         self._futile = state["futile"]
 
-    def catch_up(self) -> None:
-        """Deals with the steps since the last call. It waits for the device."""
-        is_cured = False
+    def catch_up(self) -> bool:
+        """Deals with the steps since the last call, and says whether a batch was lost to Inf or
+        NaN that is not the scale's. It waits for the device."""
+        is_cured = is_lost = False
         for step in self._take():
+            self._last_lost = None
             if step is None:
                 self._log.beginning, self._overflowed = None, []
-            elif not step.is_bad:
-                self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
-            elif not (is_cured and self._is_clean(step) and self._train_again(step)):
-                is_cured |= self._on_bad_batch(step)
+            elif is_cured and self._is_clean(step) and self._train_again(step):
+                continue
+            elif step.is_bad or not self._is_the_scales_fault(step):
+                incident, is_made_up_for = self._on_bad_batch(step)
+                is_cured |= is_made_up_for
+                is_lost |= not is_made_up_for
+                self._last_lost = incident if step.is_bad and not is_made_up_for else None
         # A scaler finds a scale of 1 in a few steps. Below that, a layer may be at fault.
         is_lasting = len(self._overflowed) >= 8 and min(float(s.scale) for s in self._scalers) < 1
         if is_lasting and self._examiner.can_cure:
             self.on_lasting_overflow()
+        return is_lost
+
+    def has_diverged(self) -> bool:
+        """Whether the last step failed on clean data, and a batch that went well would now too."""
+        if self._last_lost is None or self._last_lost.kind == "data":
+            return False
+        if self._good is not None and self._examiner.is_able:
+            with self._examiner.trying():
+                return not periodic_check.has_finite_loss(
+                    self._model, self._run.as_batch(self._good)
+                )
+        return True
 
     def forgive(self) -> None:
         """Lets the next incidents be examined again, after ones that had no cure."""
@@ -115,7 +137,7 @@ class IncidentHandler:
         if self._log.beginning or not self._overflowed:
             return
         first, *rest = self._overflowed
-        if self._on_bad_batch(first):
+        if self._on_bad_batch(first)[1]:
             for step in rest:
                 self._train_again(step)
             self._overflowed = []
@@ -162,13 +184,42 @@ class IncidentHandler:
             Failed(*outcome, get(index), False) if any(outcome[1:]) else None
             for index, outcome in enumerate(outcomes)
         ]
+        good = [index for index, outcome in enumerate(outcomes) if not any(outcome[1:])]
+        if good and (self._good is None or len(good) < len(outcomes)):
+            self._good = get(good[-1])
         feed.clear()
-        last_writer = max((i for i, s in enumerate(steps) if not (s and s.is_bad)), default=-1)
+        last_writer = max((i for i, step in enumerate(steps) if step is None), default=-1)
         return [step and step._replace(sets_state=i > last_writer) for i, step in enumerate(steps)]
 
-    def _on_bad_batch(self, step: Failed) -> bool:
-        """True if it has cured the model."""
-        incident, is_cured = Incident(step.number), False
+    def _is_the_scales_fault(self, step: Failed) -> bool:
+        """For gradients that overflowed behind a finite loss. If a lower scale helps, it trains on
+        the batch again. One that cannot be examined waits among the `_overflowed`."""
+        if (
+            self._examiner.can_cure
+            and step.batch is not None
+            and self._futile < _FUTILE_EXAMINATIONS
+        ):
+            if not self._is_clean(step):
+                return False
+            stepping = [scaler for scaler in self._scalers if int(scaler.steps)]
+            # Of several optimizers, some have made their update.
+            can_repeat = len(stepping) == 1 and _adapts(stepping[0])
+            if can_repeat and self._train_again(step, backoffs=0):
+                self._log.beginning, self._overflowed = None, []
+                return True
+            with self._examiner.trying():
+                if periodic_check.overflows_unscaled(self._model, self._run.as_batch(step.batch)):
+                    return False
+            if can_repeat and self._train_again(step, backoffs=_MOST_BACKOFFS):
+                self._log.beginning, self._overflowed = None, []
+                return True
+            self._futile += 1
+        self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
+        return True
+
+    def _on_bad_batch(self, step: Failed) -> tuple[Incident, bool]:
+        """Its incident, and whether the batch was trained on after all."""
+        incident, is_trained = Incident(step.number), False
         if step.batch is not None:
             batch = self._run.as_batch(step.batch)
             incident.batch = batches.as_numpy(batch)
@@ -177,41 +228,60 @@ class IncidentHandler:
                 rows = validation.listed(map(str, bad.rows))
                 self._log.say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
             elif self._examiner.can_cure and self._futile < _FUTILE_EXAMINATIONS:
-                is_cured = self._cure(incident, batch, step)
+                is_cured, is_trained = self._cure(incident, batch, step)
                 self._futile = 0 if is_cured else self._futile + 1
         self._log.note(incident)
-        self._log.beginning = None if is_cured else self._log.beginning or incident
-        return is_cured
+        self._log.beginning = None if is_trained else self._log.beginning or incident
+        return incident, is_trained
 
-    def _cure(self, incident: Incident, batch: Batch, step: Failed) -> bool:
+    def _cure(self, incident: Incident, batch: Batch, step: Failed) -> tuple[bool, bool]:
+        """Whether it has cured the model, and whether it has trained on the batch."""
+
+        def works() -> bool:
+            if not step.is_bad:
+                self._raise_scale(incident)
+            return self._train_again(step)
+
         with self._examiner.trying():
-            if self._examiner.cure(incident, batch, lambda: self._train_again(step)):
-                self._raise_scale(None if step.is_bad else incident)
-                return True
+            if self._examiner.cure(incident, batch, works):
+                return True, True
             if incident.report and incident.report.ok and self._train_again(step):
                 incident.action = "It did not fail again, and was trained on."
-        return False
+                return False, True
+        return False, False
 
-    def _raise_scale(self, incident: Incident | None) -> None:
+    def _raise_scale(self, incident: Incident) -> None:
         """It has fallen for a layer's fault, and would take thousands of steps to come back."""
-        scale = incident.report.loss_scale if incident and incident.report else None
+        scale = (incident.report and incident.report.loss_scale) or DEFAULT_SCALE
         for scaler in self._scalers:
-            if scale and isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
-                variables.state["scale"].assign(min(scale, scaler.max_scale, DEFAULT_SCALE))
+            if isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
+                self._run.feed.release_state()
+                # No higher than it has been at a finite step, if there was one.
+                known = float(backend.to_numpy(variables.state["target"])) or DEFAULT_SCALE
+                variables.state["scale"].assign(min(scale, known, scaler.max_scale))
 
     def _is_clean(self, step: Failed) -> bool:
         return step.batch is not None and not self.bad_input(self._run.as_batch(step.batch))
 
-    def _train_again(self, step: Failed) -> bool:
-        """Whether the batch now goes better. One whose update was made is not repeated."""
+    def _train_again(self, step: Failed, backoffs: int = 4) -> bool:
+        """Whether the batch now goes better. One whose update was made is not repeated. If only its
+        gradients overflow, the scaler gets so many further tries."""
         if not step.is_skipped or step.batch is None:
             return True
         self._run.feed.release_state()
         # State such as a stateful RNN's belongs to the latest batch, not to one that comes late.
         state = [] if step.sets_state else Inventory(self._model).forward_state()
         latest = list(map(backend.snapshot, state))
-        self._run.train_on(step.batch)
+        adapts = len(self._scalers) == 1 and _adapts(self._scalers[0])
+        for _ in range(1 + backoffs if adapts else 1):
+            self._run.train_on(step.batch)
+            again = [failed for failed in self._take() if failed]
+            if not again or again[0].is_bad:
+                break
         for variable, value in zip(state, latest, strict=True):
             backend.write(variable, value)
-        again = [failed for failed in self._take() if failed]
         return not any(failed.is_bad or not step.is_bad for failed in again)
+
+
+def _adapts(scaler: LossScaler) -> bool:
+    return not (isinstance(scaler, StaticScaler) or is_dormant(scaler))

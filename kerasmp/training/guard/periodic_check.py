@@ -84,12 +84,26 @@ def screen(
             run and reference.finite and not _is_close(runner, case, run, reference)
         ):
             return Screening(True, found)
-    if whole_step and needs_copies and scale is None:  # The model as it is, with its own weights.
-        layers = layer_paths(model)
-        runner = Runner(runner.sandbox, layers, plan_of(layers), runner.format)
+    if whole_step and needs_copies and scale is None:
+        runner = _plain_runner(model, batch)
         with catching(even_memory=True):  # Then the real step raises too, and can be cured.
             found = _fitting_scale(runner, case, has_narrow)[0]
     return Screening(False, found)
+
+
+def overflows_unscaled(model: keras.Model, batch: Batch) -> bool:
+    """Whether the model as it is has a gradient that is not finite at a loss scale of 1."""
+    runner = _plain_runner(model, batch)
+    steps = (_training_case(runner, piece) for piece in _pieces(model, batch))
+    return any(
+        runner.run(case, runner.own, unit_scale, "unwatched").first_bad_gradient for case in steps
+    )
+
+
+def has_finite_loss(model: keras.Model, batch: Batch) -> bool:
+    runner = _plain_runner(model, batch)
+    case = _training_case(runner, _pieces(model, batch)[0])
+    return all(map(math.isfinite, runner.run(case, runner.own, None, "unwatched").losses.values()))
 
 
 def check(model: keras.Model, batch: Batch) -> CheckResult:
@@ -187,6 +201,13 @@ def _runner(
         np.errstate(all="ignore"),
     ):
         yield Runner(sandbox, layers, own, format)
+
+
+def _plain_runner(model: keras.Model, batch: Batch) -> Runner:
+    """For the model as it is, with its own weights."""
+    sandbox, layers = _sandbox(model, batch), layer_paths(model)
+    sandbox.needs_outputs = False
+    return Runner(sandbox, layers, plan_of(layers), formats.of_policy(layer_plan.policy_of(model)))
 
 
 def _sandbox(model: keras.Model, batch: Batch) -> Sandbox:

@@ -13,6 +13,7 @@ import keras
 from keras import ops
 
 from kerasmp._internal import formats
+from kerasmp._keras.interception import has_own
 from kerasmp._keras.records import attach, attached
 from kerasmp._keras.trainer import single_metrics
 from kerasmp.backend import Tensor, Variable, backend, trainer
@@ -26,10 +27,11 @@ from kerasmp.training.run import model_record
 
 @final
 class Rollback:
-    """A `StepWrapper`. A batch is bad if its loss is not finite, or if it spoils a layer's state.
+    """A `StepWrapper` that undoes a step which made no update, or whose batch is bad: one whose
+    loss is not finite, or that spoils a layer's state.
 
     A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
-    gets each step's outcome. With `restores_logs`, a bad batch's logs are those from before it.
+    gets each step's outcome. With `restores_logs`, an undone step's logs are those from before it.
     """
 
     def __init__(
@@ -49,15 +51,24 @@ class Rollback:
         if self._state is None:
             self._state = Inventory(self.model).forward_state()
         before = {id(v): backend.snapshot(v) for v in (*self._state, *self.model.metrics_variables)}
-        number = functools.reduce(ops.maximum, [scaler.steps for scaler in self.scalers])
+        counts = [(scaler.steps, scaler.skipped_steps) for scaler in self.scalers]
+        number = functools.reduce(ops.maximum, [steps for steps, _ in counts])
         logs = run()
 
         metrics = single_metrics(self.model)
         groups = [self._state, *(metric.variables for metric in metrics)]
-        is_skipped = sum(scaler.consecutive_skips for scaler in self.scalers) > 0
-        if self._looks_first and self._is_all_finite(groups):
-            self.logs[0].write_outcome(number, 0.0, is_skipped)
+        pairs = list(zip(self.scalers, counts, strict=True))
+        skips = [scaler.skipped_steps - before for scaler, (_, before) in pairs]
+        if self._looks_first and not any(skips) and self._is_all_finite(groups):
+            self.logs[0].write_outcome(number, 0.0, 0.0)
             return logs
+        made_none = (sum(skips) > 0) & (
+            sum(skips) == sum(s.steps - steps for s, (steps, _) in pairs)
+        )
+        # A spike is skipped too, and does not count in `consecutive_skips`.
+        overflowed = (
+            sum(n * s.consecutive_skips for n, s in zip(skips, self.scalers, strict=True)) > 0
+        )
         # In an eager first step, a metric has only just got its variables.
         olds = [
             [before[id(v)] if id(v) in before else ops.zeros_like(v) for v in g] for g in groups
@@ -66,12 +77,34 @@ class Rollback:
         for log in self.logs:
             spoiled[0] = spoiled[0] | log.last_loss_was_bad()
         votes = self.logs[0].replicas.on_any(backend.vector(spoiled))
-        undone = ops.unstack(votes | votes[0], len(groups))
+        undone = ops.unstack(votes | votes[0] | made_none, len(groups))
         for group, old, is_undone in zip(groups, olds, undone, strict=True):
             forms.take_back(group, old, ~is_undone)
-        self.logs[0].write_outcome(number, votes[0], is_skipped)
+        self.logs[0].write_outcome(number, votes[0], overflowed)
         self._flag(votes[1:] & ~votes[0], len(metrics))
-        return _with_current_results(logs, metrics, undone[1:]) if self._restores_logs else logs
+        if not (self._restores_logs and isinstance(logs, dict)):
+            return logs
+        for metric, old, is_undone in zip(metrics, olds[1:], undone[1:], strict=True):
+            logs = _as_before(logs, metric, old, is_undone, votes[0])
+        return logs
+
+    def empty_results(self) -> list[str]:
+        """The keys of the metrics that have counted no batch, since all were undone."""
+        flagged, metrics = self.restored_metrics(), single_metrics(self.model)
+        if not (
+            flagged
+            or any(int(s.skipped_steps) for s in self.scalers)
+            or self.logs[0].has_bad_outcome()
+        ):
+            return []
+        empty = [
+            m for m in metrics if m.variables and _is_empty(list(map(backend.read, m.variables)))
+        ]
+        # The first is the loss's. A model's own step may not use it.
+        judges = metrics if has_own(self.model, "train_step") else metrics[:1]
+        if all(metric in empty or not metric.variables for metric in judges):
+            return [key for metric in metrics for key in _results(metric)]
+        return [key for metric in empty if metric.name in flagged for key in _results(metric)]
 
     def restored_metrics(self) -> list[str]:
         """The names of the flagged metrics. It waits for the device."""
@@ -117,17 +150,34 @@ def _is_spoiled(variables: Sequence[Variable], before: Sequence[Tensor]) -> Tens
     return ops.any(ops.isfinite(old) & ~ops.isfinite(new))
 
 
-def _with_current_results(
-    logs: Any, metrics: Sequence[keras.Metric], undone: Sequence[Tensor]
-) -> Any:
-    if not isinstance(logs, dict):
-        return logs
-    logs = dict(logs)
-    for metric, is_undone in zip(metrics, undone, strict=True):
-        result = metric.result() if metric.variables else {}
-        for key, value in (result if isinstance(result, dict) else {metric.name: result}).items():
-            old = logs.get(key)
-            if ops.is_tensor(old) or isinstance(old, float):  # An eager step may have read it.
-                dtype = formats.dtype_name(old.dtype) if ops.is_tensor(old) else "float32"
-                logs[key] = backend.where(is_undone, ops.cast(value, dtype), old)
+def _is_empty(values: Sequence[Tensor]) -> Tensor:
+    """Whether a metric with these values has counted nothing."""
+    vector = backend.vector([*values, 0.0])
+    return ops.all((vector == 0) | ~ops.isfinite(vector))
+
+
+def _results(metric: keras.Metric) -> dict[str, Any]:
+    result = metric.result() if metric.variables else {}
+    return result if isinstance(result, dict) else {metric.name: result}
+
+
+def _as_before(
+    logs: dict[str, Any],
+    metric: keras.Metric,
+    old: Sequence[Tensor],
+    is_undone: Tensor,
+    is_bad: Tensor,
+) -> dict[str, Any]:
+    """With no batch before it, a bad batch's result is NaN, and any other's is its own."""
+    logs, is_empty = dict(logs), _is_empty(old)
+    for key, value in _results(metric).items():
+        own: Any = logs.get(key)
+        if ops.is_tensor(own) or isinstance(own, float):  # An eager step may have read it.
+            dtype = formats.dtype_name(own.dtype) if ops.is_tensor(own) else "float32"
+            own = (
+                backend.where(is_bad, math.nan, ops.cast(own, dtype))
+                if formats.is_float(dtype)
+                else own
+            )
+            logs[key] = backend.where(is_undone & ~is_empty, ops.cast(value, dtype), own)
     return logs

@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasmp._internal import formats
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.records import attach
 from kerasmp._keras.saving import entry_beside
-from kerasmp.backend import trainer
+from kerasmp.backend import hardware, trainer
 from kerasmp.plan import layer_plan, saved_plan
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.sandbox import sandbox
@@ -47,7 +48,7 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
     """After the model's own `load_own_variables`. Returns whether the model's plan has changed.
 
     A model that `is_rebuilt` from this file gets the whole plan. One that the user has built keeps
-    its policy, and gets only the float32 layers that the file has for the same 16-bit format.
+    its policy, and gets only the cure that the file has for the same 16-bit format.
     """
     if (entry := entry_beside(store, _NAME)) is None or "format_version" not in entry:
         return False
@@ -61,10 +62,18 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
     plan = before = plan_of(layers)
     if is_rebuilt:
         plan = saved_plan.whole(before, theirs["layers"])
-    elif theirs["policy"].removeprefix("mixed_") == layer_plan.policy_of(model).removeprefix(
-        "mixed_"
+    elif (ours := formats.mixed_policy(layer_plan.policy_of(model))) == formats.mixed_policy(
+        theirs["policy"]
     ):
         plan = saved_plan.with_cure(before, theirs["layers"])
+    elif (
+        ours
+        == formats.mixed_policy(saved_plan.cured_from(record := theirs["layers"]) or "float32")
+        != "float32"
+    ):
+        plan = saved_plan.precision(
+            before, record if hardware.has_bfloat16() else saved_plan.without_bfloat16(record)
+        )
     if is_changed := saved_plan.to_json(plan) != saved_plan.to_json(before):
         give_plan(layers, plan)
     _load_seeds(model, saved)

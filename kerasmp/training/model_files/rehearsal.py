@@ -15,6 +15,7 @@ from kerasmp._keras import reachable
 from kerasmp._keras.interception import Stage, instead, intercepting
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp.plan import model_optimizers
+from kerasmp.transforms import lora_entry
 
 
 @contextlib.contextmanager
@@ -23,7 +24,7 @@ def rehearsing(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real load will give them.
         for layer in layer_paths(model).values():  # Without kerasmp's own entries.
-            own = instead(functools.partial(type(layer).load_own_variables, layer))
+            own = instead(functools.partial(lora_entry.compare_shapes, layer))
             stack.enter_context(intercepting(layer, Stage.STAND_IN, load_own_variables=own))
         for optimizer in model_optimizers.all_optimizers(model).values():
             stack.enter_context(

@@ -1,0 +1,212 @@
+"""What a call of layers may read or change in Python: attributes, containers and generators."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import random
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, final
+
+import keras
+import numpy as np
+
+from kerasmp._keras import reachable
+from kerasmp._keras.stock_layers import is_keras_class
+
+_MOST_ITEMS = 4096  # A longer container is data, which no call rewrites.
+_BOOKS = "_kerasmp", "_self_", "_torch_", "_build", "_called", "_parent_path", "_path", "_keras_"
+_NOT_IN_A_CALL = "__init__", "build", "get_config", "from_config"
+_GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator
+_PURE = "builtins", "math", "keras", "kerasmp", "jax", "tensorflow", "torch", "functools", "typing"
+_GONE = object()
+
+Values = list[Any]  # One for each holder.
+
+
+@final
+class PythonState:
+    """It is made before the call.
+
+    Attributes:
+        found: All that the call can reach.
+        has_foreign_code: Whether that includes a library that may have a state of its own.
+    """
+
+    def __init__(self, layers: Sequence[keras.Layer], arguments: Any) -> None:
+        own = set(map(id, layers))
+
+        def inside(value: Any) -> Iterable[Any]:
+            # Another layer, such as the parent, counts with its attributes but not its children.
+            is_outside = isinstance(value, keras.Layer) and id(value) not in own
+            parts = _inside(value)
+            return (x for x in parts if not isinstance(x, keras.Layer)) if is_outside else parts
+
+        self.found = list(reachable.objects(*layers, arguments, inside=inside))
+        self.has_foreign_code = any(map(_is_foreign_code, self.found))
+        self._holders = list(filter(_holds_state, self.found))
+        self._before = self._read()
+        self._moved: set[int] = set()
+
+    def take_changes(self) -> list[Any]:
+        """After the call: all that it has left behind in attributes and containers."""
+        left = []
+        for holder, old, new in zip(self._holders, self._before, self._read(), strict=True):
+            if _is_same(old, new):
+                continue
+            self._moved.add(id(holder))
+            if not isinstance(holder, _GENERATORS):
+                known = set(map(id, _items(old)))
+                left += [value for value in _items(new) if id(value) not in known]
+        return list(reachable.objects(*left, inside=_inside))
+
+    def put_back(self) -> None:
+        """As it was before the call. A generator that the call has not used is left alone, since
+        another thread may draw from it."""
+        self._write(self._before)
+
+    @contextlib.contextmanager
+    def as_before(self) -> Iterator[None]:
+        now = self._read()
+        self.put_back()
+        try:
+            yield
+        finally:
+            self._write(now)
+
+    def _read(self) -> Values:
+        return list(map(_value_of, self._holders))
+
+    def _write(self, values: Values) -> None:
+        for holder, value in zip(self._holders, values, strict=True):
+            is_ours = id(holder) in self._moved or not isinstance(holder, _GENERATORS)
+            if is_ours and not _is_same(now := _value_of(holder), value):
+                _set(holder, now, value)
+
+
+def _inside(value: Any) -> Iterable[Any]:
+    if isinstance(value, keras.Layer) and is_keras_class(value):
+        return [
+            x for x in vars(value).values() if isinstance(x, types.FunctionType | functools.partial)
+        ]
+    if isinstance(value, list | tuple | set | dict):
+        return reachable.contents(value) if len(value) <= _MOST_ITEMS else ()
+    if isinstance(value, np.random.Generator):
+        return [value.bit_generator]
+    if value is random or value is np.random:
+        return [value.random]
+    if isinstance(owner := getattr(value, "__self__", None), (*_GENERATORS, np.random.Generator)):
+        return [owner]
+    if inspect.isfunction(value):
+        return (
+            []
+            if reachable.is_library(value)
+            else [*reachable.contents(value), *(value.__closure__ or ())]
+        )
+    if not _is_users_object(value):
+        return (
+            ()
+            if isinstance(value, keras.Metric | keras.random.SeedGenerator)
+            else reachable.contents(value)
+        )
+    classes = [cls for cls in type(value).__mro__ if not reachable.is_library(cls)]
+    members = [x for cls in classes for name, x in vars(cls).items() if name not in _NOT_IN_A_CALL]
+    code = [getattr(x, "fget", None) or getattr(x, "__func__", x) for x in members]
+    return [*_attributes(value).values(), *code]
+
+
+def _is_users_object(value: Any) -> bool:
+    if isinstance(value, type | types.ModuleType | keras.Metric) or not hasattr(value, "__dict__"):
+        return False
+    return isinstance(value, types.SimpleNamespace) or not reachable.is_library(type(value))
+
+
+def _holds_state(value: Any) -> bool:
+    if isinstance(value, list | set | dict):
+        return len(value) <= _MOST_ITEMS
+    has_state = isinstance(value, (*_GENERATORS, types.CellType))
+    return (has_state and not isinstance(value, random.SystemRandom)) or _is_users_object(value)
+
+
+def _is_foreign_code(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0] not in _PURE
+    if not (inspect.isroutine(value) or isinstance(value, type)):
+        return False
+    package = (getattr(value, "__module__", None) or "builtins").partition(".")[0]
+    is_read = inspect.isfunction(value) and not reachable.is_library(value)
+    return not (
+        is_read or package in _PURE or (isinstance(value, type) and issubclass(value, keras.Layer))
+    )
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if not isinstance(value, keras.Layer):
+        return dict(vars(value))
+    own, books = vars(value), _keras_attributes(isinstance(value, keras.Model))
+    return {k: own[k] for k in own.keys() - books if not k.startswith(_BOOKS)}
+
+
+@functools.cache
+def _keras_attributes(of_model: bool) -> frozenset[str]:
+    blank = keras.Model(name="blank") if of_model else keras.Layer(name="blank")
+    return frozenset(vars(blank)) | {"call", "quantized_call", "add_loss", "rematerialized_call"}
+
+
+def _value_of(holder: Any) -> Any:
+    if isinstance(holder, random.Random):
+        return holder.getstate()
+    if isinstance(holder, np.random.RandomState):
+        return (holder.get_state(legacy=False),)
+    if isinstance(holder, np.random.BitGenerator):
+        return (holder.state,)
+    if isinstance(holder, types.CellType):
+        with contextlib.suppress(ValueError):
+            return [holder.cell_contents]
+        return [_GONE]
+    if isinstance(holder, list | set):
+        return list(holder)
+    return dict(holder) if isinstance(holder, dict) else _attributes(holder)
+
+
+def _set(holder: Any, now: Any, value: Any) -> None:
+    if isinstance(holder, random.Random):
+        holder.setstate(value)
+    elif isinstance(holder, np.random.RandomState):
+        holder.set_state(copy.deepcopy(value[0]))
+    elif isinstance(holder, np.random.BitGenerator):
+        holder.state = copy.deepcopy(value[0])
+    elif isinstance(holder, types.CellType):
+        holder.cell_contents = value[0]
+    elif isinstance(holder, list):
+        list.__setitem__(holder, slice(None), value)
+    elif isinstance(holder, set):
+        set.clear(holder)
+        set.update(holder, value)
+    else:
+        table = holder if isinstance(holder, dict) else vars(holder)
+        for key in now.keys() - value.keys():
+            del table[key]
+        table.update(value)
+
+
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple):  # A generator's state.
+        return (
+            all(map(np.array_equal, *(keras.tree.flatten(x) for x in (a, b))))
+            if len(a) == 1
+            else a == b
+        )
+    if len(a) != len(b):
+        return False
+    pairs = (
+        ((x, b.get(key, _GONE)) for key, x in a.items())
+        if isinstance(a, dict)
+        else zip(a, b, strict=True)
+    )
+    return all(x is y for x, y in pairs)

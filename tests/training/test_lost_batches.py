@@ -1,0 +1,157 @@
+"""What callbacks see of batches that were undone, and how batches that overflowed are made up."""
+
+import keras
+import numpy as np
+import pytest
+from keras import callbacks, layers, ops
+
+import kerasmp
+from kerasmp.training.guard import periodic_check
+from tests.helpers import MODES, assert_close, assert_same, fit, mlp, regression
+
+SGD = keras.optimizers.SGD
+X, Y = regression()
+
+
+class Batches(callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.losses.append(float(logs["loss"]))
+
+
+def test_a_mean_over_no_batch_is_nan_in_the_loss_and_in_every_metric(form):
+    metrics = ["mae", keras.metrics.RootMeanSquaredError(name="root"), keras.metrics.R2Score()]
+    model, seen = mlp(kerasmp.wrap("sgd"), metrics=metrics), Batches()
+    batches = [(X[:8], Y[:8] * factor) for factor in (np.nan, 1, np.nan, np.nan)]
+    logs = fit(model, iter(batches * 2), None, seen, batch_size=None, steps_per_epoch=2, epochs=2)
+    assert {key: np.isnan(column).tolist() for key, column in logs.items()} == dict.fromkeys(
+        ["loss", "mae", "root", "r2_score"],
+        [False, True],
+    )
+    assert np.isnan(seen.losses).tolist() == [True, False, True, True]
+
+
+def test_a_metric_that_no_batch_has_a_value_for_is_nan():
+    def never(y, _):
+        return ops.sum(y * 0) / ops.sum(y * 0)
+
+    with pytest.warns(UserWarning, match="'never'"):
+        logs = fit(mlp(kerasmp.wrap("sgd"), metrics=[never, "mae"]), X, Y)
+    assert [np.isnan(logs[key][0]) for key in ("loss", "never", "mae")] == [False, True, False]
+
+
+@pytest.mark.parametrize("rate", [30.0, 1e30])  # It diverges in some steps, or in the first.
+def test_a_diverged_epoch_never_replaces_the_best_weights(rate, tmp_path):
+    model, path = mlp(kerasmp.wrap(SGD())), tmp_path / "best.weights.h5"
+    watchers = [
+        callbacks.LearningRateScheduler(lambda epoch, _: 0.05 if epoch < 2 else rate),
+        callbacks.ModelCheckpoint(path, "loss", save_best_only=True, save_weights_only=True),
+        callbacks.EarlyStopping("loss", patience=3, restore_best_weights=True),
+    ]
+    logs = fit(model, X, Y, *watchers, epochs=9)
+    fit(good := mlp(SGD(0.05)), X, Y, epochs=2)
+    assert (len(logs["loss"]), np.isnan(logs["loss"][-1])) == (5, True)
+    assert_close(model.weights, good.weights, 1e-5)
+    model.load_weights(path)
+    assert_close(model.weights, good.weights, 1e-5)
+
+
+def test_an_epoch_that_merely_ends_on_a_batch_without_a_value_keeps_its_loss():
+    y = np.abs(Y)
+    y[-1] = -1
+    model = mlp()
+    model.compile(kerasmp.wrap("sgd"), lambda y, p: ops.square(ops.sqrt(y) - p))
+    assert np.isfinite(fit(model, X, y)["loss"][0])
+
+
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("spoiled", ["x", "y"])
+def test_terminate_on_nan_stops_where_it_does_in_stock_keras(spoiled, mode, capsys):
+    data = {"x": X.copy(), "y": Y.copy()}
+    data[spoiled][20] = np.nan
+    found = []
+    for optimizer in ("sgd", kerasmp.wrap("sgd")):
+        model = mlp(optimizer, metrics=["mae"], **mode)
+        logs = fit(model, *data.values(), callbacks.TerminateOnNaN(), epochs=3)
+        found.append((str(logs), capsys.readouterr().out.splitlines()[-1]))
+    assert found[0] == found[1]
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.skipif(not hasattr(callbacks.TerminateOnNaN(), "raise_error"), reason="Keras 3.13")
+def test_terminate_on_nan_raises_its_own_error_if_asked():
+    with pytest.raises(RuntimeError, match="at batch 0"):
+        fit(mlp(kerasmp.wrap("sgd")), X, Y * np.inf, callbacks.TerminateOnNaN(raise_error=True))
+
+
+def hiding_nan(policy, loss_scale=None, **options):
+    """Its ReLU turns NaN into 0, as oneDNN's does on some CPUs."""
+    keras.utils.set_random_seed(0)
+    with kerasmp.Policy(policy).scope():
+        relu = layers.Lambda(lambda t: ops.where(t > 0, t, 0))
+        stack = [layers.Dense(8), layers.LayerNormalization(), relu, layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,)), *stack])
+        model.compile(kerasmp.wrap(SGD(1e-3), loss_scale=loss_scale), "mse", **options)
+    return model
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+@pytest.mark.parametrize("loss_scale", [None, 8])
+def test_an_overflow_that_only_the_gradient_shows_is_cured_and_no_batch_is_lost(
+    loss_scale, terminates
+):
+    x = np.abs(X)
+    x[20:60] *= 1e6
+    model, twin = hiding_nan("mixed_float16", loss_scale), hiding_nan("float32")
+    logs = fit(model, x, Y, *[callbacks.TerminateOnNaN()] * terminates)
+    (incident,) = model.optimizer.guard.incidents
+    assert (incident.step, incident.kind, int(model.optimizer.iterations)) == (2, "precision", 8)
+    assert float(model.optimizer.scaler.scale) >= 8
+    assert_close([logs["loss"], *model.weights], [fit(twin, x, Y)["loss"], *twin.weights], 5e-3)
+
+
+@pytest.mark.parametrize("mode", [MODES[0], MODES[-1]], ids=str)
+def test_batches_that_a_high_scale_has_cost_are_trained_on_and_counted_once(mode, capsys):
+    kerasmp.set_global_policy("mixed_float16")
+    scaler = kerasmp.DynamicScaler(2.0**24)
+    model = mlp(kerasmp.wrap(SGD(1e-3), loss_scale=scaler), norm=True, **mode)
+    logs = fit(model, X[:32], Y[:32], callbacks.TerminateOnNaN())
+    kerasmp.set_global_policy("float32")
+    expected = fit(twin := mlp(SGD(1e-3), norm=True), X[:32], Y[:32])
+    assert (int(model.optimizer.iterations), int(scaler.skipped_steps) > 4) == (4, True)
+    assert_close([logs["loss"], *model.weights], [expected["loss"], *twin.weights], 5e-3)
+    assert (model.optimizer.guard.incidents, capsys.readouterr().out) == ([], "")
+
+
+def test_a_step_that_is_skipped_for_its_scale_leaves_state_and_metrics_alone():
+    kerasmp.set_global_policy("mixed_float16")
+    model, seen = mlp(kerasmp.wrap("sgd", loss_scale=2.0**30), norm=True), Batches()
+    before = model.get_weights()
+    assert np.isnan(fit(model, X[:8], Y[:8], seen)["loss"][0])
+    assert np.isfinite(seen.losses).all()  # No cause for `TerminateOnNaN`.
+    assert_same(model.weights, before)
+
+
+def test_running_out_of_memory_is_no_fault_of_precision(monkeypatch, capsys):
+    class Hungry(layers.Dense):
+        failures = 1
+
+        def call(self, x):
+            is_examined = np.geterr()["over"] == "ignore"
+            if is_examined and self.compute_dtype == "float16" and Hungry.failures:
+                Hungry.failures -= 1
+                raise MemoryError
+            return super().call(x)
+
+    kerasmp.set_global_policy("mixed_float16")
+    model = keras.Sequential([keras.Input((4,)), Hungry(4), layers.Dense(1)])
+    Hungry.failures = 0
+    model.compile(kerasmp.wrap("sgd", loss_scale=8), "mse")
+    Hungry.failures = 1
+    monkeypatch.setattr(periodic_check, "examine", lambda *_, **__: pytest.fail("It was examined."))
+    fit(model, X, Y)
+    assert (int(model.optimizer.iterations), model.layers[0].compute_dtype) == (8, "float16")
+    assert "MemoryError" in capsys.readouterr().out
