@@ -110,7 +110,10 @@ def _fresh_keras():
 @pytest.fixture(autouse=True)
 def _the_same_cpu_everywhere(monkeypatch):
     """A test of what depends on it gives both answers itself."""
-    monkeypatch.setattr("kerasmp.backend.hardware.has_bfloat16", lambda: False)
+    from kerasmp._internal import cpu
+
+    without_bfloat16 = (cpu.flags() or set()) - {"amx_bf16", "avx512_bf16"}
+    monkeypatch.setattr(cpu, "flags", lambda: without_bfloat16 or None)
 
 
 @pytest.fixture(autouse=BACKEND == "torch")

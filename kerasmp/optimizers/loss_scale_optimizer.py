@@ -118,10 +118,17 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The scaler's, the inner optimizer's and the masters; on JAX, then the logger's."""
+        """The scaler's, the inner optimizer's, the masters, a window's; on JAX, the logger's."""
         masters = self._runner.step.masters.own.values() if self._runner else ()
         log = self._log.variables if trainer.is_stateless else ()
-        return [*self._scaler_variables.all(), *self.inner_optimizer.variables, *masters, *log]
+        state = self._scaler_variables
+        return [
+            *state.all(),
+            *self.inner_optimizer.variables,
+            *masters,
+            *state.window.values(),
+            *log,
+        ]
 
     @trainer.as_written
     def build(self, var_list: Sequence[Any]) -> None:
@@ -432,7 +439,8 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         state = self._scaler_variables
         if self.inner_optimizer.gradient_accumulation_steps and not state.window:
             state.add_window()
-            trainer.checkpoint_as(self, "window", state.window["weights"], unless_zero=True)
+            for name, variable in state.window.items():
+                trainer.checkpoint_as(self, f"window_{name}", variable, unless_zero=True)
 
     def _built(self, caller: str) -> StepRunner:
         if self._runner is None:

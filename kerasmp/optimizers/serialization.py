@@ -114,7 +114,7 @@ class StateSerializer:
         for name, variable in variables.spikes.items():  # Without any, it warms up again.
             variable.assign(saved.spikes.get(name, 0.0))
         for name, variable in variables.window.items():  # Without it, each sum has the weight 1.
-            variable.assign(saved.window.get(name, np.zeros(variable.shape, "float32")))
+            variable.assign(saved.window.get(name, 0.0))
         if not saved.rule:
             return ""
         ours = type(scaler).__name__
@@ -133,7 +133,7 @@ class StateSerializer:
         early = {str(i): v for i, v in enumerate(self._inner.variables[:2])}
         trouble = self._other_family(saved) or _misfit(early, saved.inner)
         if not trouble:
-            loaded = [*early.values(), *self._scaler.all()]
+            loaded = [*early.values(), *self._scaler.all(), *self._scaler.window.values()]
             self._replaced = self._replaced or [(v, np.array(v.numpy())) for v in loaded]
             self._waiting = saved
             for key, variable in early.items():

@@ -149,7 +149,7 @@ class ScalerVariables:
 
     Attributes:
         is_dormant: Whether the scale is 1, and the rule at rest, until `scale_loss` is called.
-        window: Under accumulation, the unit and the excess of the open window, as one vector.
+        window: Under accumulation, the unit and the excess of the open window.
     """
 
     def __init__(self, scaler: LossScaler, replicas: Replicas, spikes: State) -> None:
@@ -173,11 +173,11 @@ class ScalerVariables:
         return float(backend.to_numpy(self.state["scale"]))
 
     def all(self) -> list[keras.Variable]:
-        groups = self.state, self.counters, self.spikes, self.window
-        return [variable for group in groups for variable in group.values()]
+        """But for the `window`."""
+        return [*self.state.values(), *self.counters.values(), *self.spikes.values()]
 
     def add_window(self) -> None:
-        self.window.update(_make({"weights": np.zeros(2, "float32")}))
+        self.window.update(_make(_typed({"unit": 0.0, "excess": 0.0})))
 
     def advance(
         self, stats: Stats, *, bad_loss: Tensor, applied: Tensor, spike: Tensor | None

@@ -68,11 +68,11 @@ class GradientAccumulator:
     def add(self, grads: CheckedGradients, count: Tensor, only_if: Gate) -> None:
         """`count` is NaN if it is not known."""
         self._fed.update(grads.indices)
-        unit, excess = ops.unstack(backend.snapshot(self._window["weights"]), 2)
-        is_known = ops.isfinite(count)
+        unit, is_known = backend.snapshot(self._window["unit"]), ops.isfinite(count)
         unit = backend.where(is_known & (unit == 0), count, unit)
         weight = backend.where(is_known, ops.divide_no_nan(count, unit), 1.0)
-        forms.write(self._window["weights"], backend.vector([unit, excess + (weight - 1)]), only_if)
+        forms.write(self._window["unit"], unit, only_if)
+        forms.add(self._window["excess"], weight - 1, only_if)
         self._replicas.each(lambda shard: self._add(grads, shard, weight, only_if), grads.shards)
         forms.count(self._count, only_if)
 
@@ -102,7 +102,7 @@ class GradientAccumulator:
     def _close(self, indices: Sequence[int]) -> Tensor:
         size, last = self.size, backend.read(self._count) - 1
         sums = self._replicas.each(lambda: [backend.read(self._sums[i]) for i in indices])
-        total = ops.cast(last % size + 1, "float32") + backend.read(self._window["weights"])[1]
+        total = ops.cast(last % size + 1, "float32") + backend.read(self._window["excess"])
         # In Keras the schedule sees the last micro-batch's number, and the rule the update's.
         backend.write(self._count, last)
         with without_accumulation(self._inner):
@@ -117,4 +117,5 @@ class GradientAccumulator:
                 forms.write(total, ops.zeros(total.shape, total.dtype), only_if)
 
         self._replicas.each(clear)
-        forms.write(self._window["weights"], ops.zeros(2, "float32"), only_if)
+        for variable in self._window.values():
+            forms.write(variable, ops.zeros((), "float32"), only_if)

@@ -178,9 +178,7 @@ def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: 
     if name == "train_on_batch" and _wants_guard(model):
         with Run(model).installed() as run:
             # Its caller still gets to see that the loss was not finite.
-            run.listen(
-                Rollback, Listener(step=(Stage.UNDO, rollback_of(model, restores_logs=False)))
-            )
+            run.listen(Rollback, Listener(step=(Stage.UNDO, rollback_of(model, in_fit=False))))
             return proceed(model, *args, **kwargs)
     callbacks = given.get("callbacks")
     with _swapping_16_bit_weights(

@@ -122,7 +122,7 @@ def test_every_private_attribute_that_the_code_touches_is_in_the_contract():
         if ast.unparse(node.value) != "self"
     }
     assert len(used) > 50
-    assert used - declared == set()
+    assert used - declared == {"_replace"}  # That of a named tuple.
 
 
 def test_patching_a_name_that_does_not_exist_names_the_versions_and_changes_nothing():

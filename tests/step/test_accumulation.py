@@ -89,7 +89,7 @@ def test_a_window_set_after_building_is_refused():
 TOKENS = np.random.default_rng(0).integers(1, 12, size=(11, 6))
 PADDED = np.where(np.arange(6) < np.arange(11)[:, None] % 7, TOKENS, 0)  # Two rows are all padding.
 SPARSE = keras.losses.SparseCategoricalCrossentropy
-WEIGHTS = np.random.default_rng(1).uniform(0, 5, 11) ** 2
+WEIGHTS = np.random.default_rng(1).uniform(0, 5, (11, 6)) ** 2
 COUNTS = {
     "ignored labels": (TOKENS, PADDED, None, {"ignore_class": 0}),
     "a mask": (PADDED, TOKENS, None, {}),
@@ -97,7 +97,7 @@ COUNTS = {
     "all three": (
         PADDED,
         PADDED[::-1],
-        WEIGHTS[:, None] * np.ones(6),
+        WEIGHTS,
         {"reduction": "mean_with_sample_weight", "ignore_class": 0},
     ),
     "a short batch": (TOKENS, TOKENS, WEIGHTS, {}),

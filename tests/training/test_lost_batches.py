@@ -26,11 +26,17 @@ def test_a_mean_over_no_batch_is_nan_in_the_loss_and_in_every_metric(form):
     metrics = ["mae", keras.metrics.RootMeanSquaredError(name="root"), keras.metrics.R2Score()]
     model, seen = mlp(kerasmp.wrap("sgd"), metrics=metrics), Batches()
     batches = [(X[:8], Y[:8] * factor) for factor in (np.nan, 1, np.nan, np.nan)]
-    logs = fit(model, iter(batches * 2), None, seen, batch_size=None, steps_per_epoch=2, epochs=2)
-    assert {key: np.isnan(column).tolist() for key, column in logs.items()} == dict.fromkeys(
-        ["loss", "mae", "root", "r2_score"],
-        [False, True],
+    logs = fit(
+        model,
+        (batch for batch in batches * 2),
+        None,
+        seen,
+        batch_size=None,
+        steps_per_epoch=2,
+        epochs=2,
     )
+    assert sorted(logs) == ["loss", "mae", "r2_score", "root"]
+    assert np.isnan(list(logs.values())).tolist() == [[False, True]] * 4
     assert np.isnan(seen.losses).tolist() == [True, False, True, True]
 
 
@@ -113,15 +119,15 @@ def test_an_overflow_that_only_the_gradient_shows_is_cured_and_no_batch_is_lost(
     assert_close([logs["loss"], *model.weights], [fit(twin, x, Y)["loss"], *twin.weights], 5e-3)
 
 
-@pytest.mark.parametrize("mode", [MODES[0], MODES[-1]], ids=str)
-def test_batches_that_a_high_scale_has_cost_are_trained_on_and_counted_once(mode, capsys):
+def test_a_scale_that_is_too_high_is_left_to_the_scaler(monkeypatch, capsys):
+    monkeypatch.setattr(periodic_check, "examine", lambda *_, **__: pytest.fail("It was examined."))
     kerasmp.set_global_policy("mixed_float16")
-    scaler = kerasmp.DynamicScaler(2.0**24)
-    model = mlp(kerasmp.wrap(SGD(1e-3), loss_scale=scaler), norm=True, **mode)
-    logs = fit(model, X[:32], Y[:32], callbacks.TerminateOnNaN())
+    model = mlp(kerasmp.wrap(SGD(1e-3), loss_scale=kerasmp.DynamicScaler(2.0**20)), norm=True)
+    logs = fit(model, X, Y, callbacks.TerminateOnNaN(), logger := kerasmp.LossScaleLogger())
+    kept = np.repeat(~logger.history["skipped"], 8)
+    assert (len(kept), 0 < kept.sum() < 56) == (64, True)
     kerasmp.set_global_policy("float32")
-    expected = fit(twin := mlp(SGD(1e-3), norm=True), X[:32], Y[:32])
-    assert (int(model.optimizer.iterations), int(scaler.skipped_steps) > 4) == (4, True)
+    expected = fit(twin := mlp(SGD(1e-3), norm=True), X[kept], Y[kept])
     assert_close([logs["loss"], *model.weights], [expected["loss"], *twin.weights], 5e-3)
     assert (model.optimizer.guard.incidents, capsys.readouterr().out) == ([], "")
 

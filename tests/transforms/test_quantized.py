@@ -278,9 +278,9 @@ for load in whole, lambda: model.load_weights("m.weights.h5"):
     try:
         load()
     except (TypeError, ValueError) as error:
-        print("kerasmp" in str(error))
+        print(type(error).__name__)
 """
-    assert python("-c", program, cwd=tmp_path).stdout == "True\nTrue\n"
+    assert python("-c", program, cwd=tmp_path).stdout.endswith("TypeError\nValueError\n")
 
 
 def test_a_trained_quantized_model_is_freed():

@@ -66,7 +66,7 @@ class Normalized(Block):
         self.norm.build(shape)
 
     def gain(self, x, _):
-        return self.norm(x)
+        return self.norm(x, training=True)
 
 
 class Scheduled(Block):

@@ -284,11 +284,11 @@ def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool)
     if isinstance(optimizer, WrappedOptimizer) and (found := variables_of(optimizer.scaler)):
         scaler, log = found.all(), log_of(optimizer.scaler).variables
         window = list(found.window.values())
-    apart = set(map(id, scaler + log))
+    apart = set(map(id, scaler + log + window))
     rest = [variable for variable in optimizer.variables if id(variable) not in apart]
     if as_static and found:
         scaler = [found.state["scale"], *scaler[len(found.state) :]]
-    parts = {"scaler": scaler[: len(scaler) - len(window)], "window": window, "inner": rest}
+    parts = {"scaler": scaler, "window": window, "inner": rest}
     return {f"{name}.{part}.{n}": v for part in parts for n, v in enumerate(parts[part])}
 
 

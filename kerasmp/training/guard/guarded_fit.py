@@ -72,7 +72,7 @@ class GuardedFit:
         on_recompile: Callable[[], None],
     ) -> None:
         self._model, self._run, self._settings = model, run, settings
-        self._rollback = rollback_of(model, restores_logs=True)
+        self._rollback = rollback_of(model, in_fit=True)
         self._rollback.begin_fit()
         run.make_room(self._rollback.logs[0])
         self._scalers = scalers = self._rollback.scalers

@@ -24,7 +24,8 @@ from kerasmp.training.run import Run
 
 _FUTILE_EXAMINATIONS = 3  # Since the last cure.
 _CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
-_MOST_BACKOFFS = 24  # For one batch, whose gradients are finite at a scale of 1.
+_FALSE_ALARMS = 8  # Between two periodic checks: overflows that are examined, and are the scale's.
+_BACKOFFS = 4  # For a cured batch whose gradients overflow.
 _MOST_LOST = 32  # The batches of a run of overflows that are kept, to train on after a cure.
 # Version 1 of a backup has these of a failed step, in this order.
 _SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
@@ -59,7 +60,7 @@ class IncidentHandler:
         self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
         self._overflowed: list[Failed] = []  # In the present run: skipped, with a finite loss.
         self._waiting: list[Failed | None] = []  # Taken from the device, and not yet dealt with.
-        self._futile = 0
+        self._futile = self._false_alarms = 0
         self._good: Any = None  # A batch that has gone well.
         self._last_lost: Incident | None = (
             None  # That of the last step, if its loss was not finite.
@@ -80,6 +81,7 @@ class IncidentHandler:
             "overflowed": list(map(on_host, self._overflowed)),
             "verdicts": dict(self._verdicts),
             "futile": self._futile,
+            "false_alarms": self._false_alarms,
         }
 
     def resume(self, state: dict[str, Any]) -> None:
@@ -94,7 +96,7 @@ class IncidentHandler:
         self._waiting = [saved and on_device(saved) for saved in state["waiting"]]
         self._overflowed = list(map(on_device, state["overflowed"]))
         self._verdicts.update(state["verdicts"])
-        self._futile = state["futile"]
+        self._futile, self._false_alarms = state["futile"], state.get("false_alarms", 0)
 
     def catch_up(self) -> bool:
         """Deals with the steps since the last call, and says whether a batch was lost to Inf or
@@ -130,7 +132,7 @@ class IncidentHandler:
 
     def forgive(self) -> None:
         """Lets the next incidents be examined again, after ones that had no cure."""
-        self._futile = 0
+        self._futile = self._false_alarms = 0
 
     def on_lasting_overflow(self) -> None:
         """Gradients that overflow at any scale are an incident, once in a run of failed steps."""
@@ -192,28 +194,15 @@ class IncidentHandler:
         return [step and step._replace(sets_state=i > last_writer) for i, step in enumerate(steps)]
 
     def _is_the_scales_fault(self, step: Failed) -> bool:
-        """For gradients that overflowed behind a finite loss. If a lower scale helps, it trains on
-        the batch again. One that cannot be examined waits among the `_overflowed`."""
-        if (
-            self._examiner.can_cure
-            and step.batch is not None
-            and self._futile < _FUTILE_EXAMINATIONS
-        ):
-            if not self._is_clean(step):
-                return False
-            stepping = [scaler for scaler in self._scalers if int(scaler.steps)]
-            # Of several optimizers, some have made their update.
-            can_repeat = len(stepping) == 1 and _adapts(stepping[0])
-            if can_repeat and self._train_again(step, backoffs=0):
-                self._log.beginning, self._overflowed = None, []
-                return True
+        """For gradients that overflowed behind a finite loss. Of a run of such steps, the first is
+        tried at a tiny scale. They wait among the `_overflowed`, in case the run lasts."""
+        is_due = self._futile < _FUTILE_EXAMINATIONS and self._false_alarms < _FALSE_ALARMS
+        if is_due and self._examiner.can_cure and step.batch is not None and not self._overflowed:
             with self._examiner.trying():
-                if periodic_check.overflows_unscaled(self._model, self._run.as_batch(step.batch)):
+                batch = self._run.as_batch(step.batch)
+                if periodic_check.overflows_at_any_scale(self._model, batch):
                     return False
-            if can_repeat and self._train_again(step, backoffs=_MOST_BACKOFFS):
-                self._log.beginning, self._overflowed = None, []
-                return True
-            self._futile += 1
+            self._false_alarms += 1
         self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
         return True
 
@@ -263,9 +252,9 @@ class IncidentHandler:
     def _is_clean(self, step: Failed) -> bool:
         return step.batch is not None and not self.bad_input(self._run.as_batch(step.batch))
 
-    def _train_again(self, step: Failed, backoffs: int = 4) -> bool:
+    def _train_again(self, step: Failed) -> bool:
         """Whether the batch now goes better. One whose update was made is not repeated. If only its
-        gradients overflow, the scaler gets so many further tries."""
+        gradients overflow, the scaler gets a few further tries."""
         if not step.is_skipped or step.batch is None:
             return True
         self._run.feed.release_state()
@@ -273,7 +262,7 @@ class IncidentHandler:
         state = [] if step.sets_state else Inventory(self._model).forward_state()
         latest = list(map(backend.snapshot, state))
         adapts = len(self._scalers) == 1 and _adapts(self._scalers[0])
-        for _ in range(1 + backoffs if adapts else 1):
+        for _ in range(1 + _BACKOFFS if adapts else 1):
             self._run.train_on(step.batch)
             again = [failed for failed in self._take() if failed]
             if not again or again[0].is_bad:

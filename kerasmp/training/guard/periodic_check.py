@@ -34,6 +34,7 @@ from kerasmp.scalers.rules import DEFAULT_SCALE, MAX_SCALE, MIN_SCALE
 
 _SMALL = 2**20  # In weights, and in bytes of a batch. Below it, memory is no concern.
 _PIECES = 4
+_TINY = 2.0**-120
 _HEADROOM = 4  # For the first scale, since the next batches have other gradients.
 
 
@@ -91,12 +92,13 @@ def screen(
     return Screening(False, found)
 
 
-def overflows_unscaled(model: keras.Model, batch: Batch) -> bool:
-    """Whether the model as it is has a gradient that is not finite at a loss scale of 1."""
+def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
+    """Whether the model as it is has a gradient that is not finite even at a tiny loss scale."""
     runner = _plain_runner(model, batch)
     steps = (_training_case(runner, piece) for piece in _pieces(model, batch))
     return any(
-        runner.run(case, runner.own, unit_scale, "unwatched").first_bad_gradient for case in steps
+        runner.run(case, runner.own, lambda _: _TINY, "unwatched").first_bad_gradient
+        for case in steps
     )
 
 

@@ -27,18 +27,17 @@ from kerasmp.training.run import model_record
 
 @final
 class Rollback:
-    """A `StepWrapper` that undoes a step which made no update, or whose batch is bad: one whose
-    loss is not finite, or that spoils a layer's state.
+    """A `StepWrapper` that undoes a bad batch: one whose loss is not finite, or that spoils a
+    layer's state.
 
     A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
-    gets each step's outcome. With `restores_logs`, an undone step's logs are those from before it.
+    gets each step's outcome. `in_fit`, it undoes any step that made no update, and an undone step's
+    logs are those from before it.
     """
 
-    def __init__(
-        self, model: keras.Model, scalers: Sequence[LossScaler], *, restores_logs: bool
-    ) -> None:
+    def __init__(self, model: keras.Model, scalers: Sequence[LossScaler], *, in_fit: bool) -> None:
         self.model = model
-        self._restores_logs = restores_logs
+        self._in_fit = in_fit
         self.scalers = scalers
         self.logs = list(map(log_of, scalers))
         self._state: list[Variable] | None = None
@@ -77,12 +76,14 @@ class Rollback:
         for log in self.logs:
             spoiled[0] = spoiled[0] | log.last_loss_was_bad()
         votes = self.logs[0].replicas.on_any(backend.vector(spoiled))
-        undone = ops.unstack(votes | votes[0] | made_none, len(groups))
+        undone = ops.unstack(
+            votes | (votes[0] | made_none if self._in_fit else votes[0]), len(groups)
+        )
         for group, old, is_undone in zip(groups, olds, undone, strict=True):
             forms.take_back(group, old, ~is_undone)
         self.logs[0].write_outcome(number, votes[0], overflowed)
         self._flag(votes[1:] & ~votes[0], len(metrics))
-        if not (self._restores_logs and isinstance(logs, dict)):
+        if not (self._in_fit and isinstance(logs, dict)):
             return logs
         for metric, old, is_undone in zip(metrics, olds[1:], undone[1:], strict=True):
             logs = _as_before(logs, metric, old, is_undone, votes[0])
@@ -127,17 +128,17 @@ class Rollback:
 
 
 class _Rollbacks(dict[bool, Rollback]):
-    """A compiled model's, by `restores_logs`."""
+    """A compiled model's, by `in_fit`."""
 
 
-def rollback_of(model: keras.Model, *, restores_logs: bool) -> Rollback:
+def rollback_of(model: keras.Model, *, in_fit: bool) -> Rollback:
     """The same one while the model has the same optimizers, so that its step is traced once."""
     compilation = model_record(model).compilation
     kept = attached(compilation, _Rollbacks) or attach(compilation, _Rollbacks())
     scalers = [optimizer.scaler for optimizer in wrapped_optimizers(model)]
-    if restores_logs not in kept or kept[restores_logs].scalers != scalers:
-        kept[restores_logs] = Rollback(model, scalers, restores_logs=restores_logs)
-    return kept[restores_logs]
+    if in_fit not in kept or kept[in_fit].scalers != scalers:
+        kept[in_fit] = Rollback(model, scalers, in_fit=in_fit)
+    return kept[in_fit]
 
 
 def _is_spoiled(variables: Sequence[Variable], before: Sequence[Tensor]) -> Tensor:
