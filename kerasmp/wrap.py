@@ -7,6 +7,7 @@ import keras
 from kerasmp._internal import validation
 from kerasmp._keras import layer_tree
 from kerasmp._keras.trainer import finish_compile_again
+from kerasmp.plan import planner
 from kerasmp.plan.planner import give_policy
 from kerasmp.policy import Policy, resolved
 from kerasmp.sandbox.batches import Batches
@@ -36,7 +37,9 @@ def wrap(
     Args:
         optimizer: A Keras optimizer or its name. Set clipping, weight decay, accumulation and EMA
             on it, as usual. A stock `LossScaleOptimizer` is unwrapped and its scale carried over.
-        policy: The policy that supplies the scaler. The global one by default.
+        policy: The policy that supplies the scaler; the global one by default. If you give a
+            16-bit one, a model without any 16-bit layer is converted as by `convert`: at
+            `compile`, or at its first batch if that takes data.
         loss_scale: Overrides the policy's: "auto", "dynamic", "logmax", a number or a `LossScaler`.
         on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
         ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
@@ -145,6 +148,7 @@ def convert(
         cast_frozen=cast_frozen,
         lasting=True,
     )
+    planner.say_if_nothing_is_narrow(model, policy.name)
     hooks.install(LossScaleOptimizer)  # A later `compile` must wrap its optimizer.
     finish_compile_again(model)
     return model

@@ -5,6 +5,7 @@ A name that a release of Keras lacks stops the feature that needs it, and no oth
 
 import functools
 import importlib
+import inspect
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ CLAUSES = (
            "_inbound_nodes _layers _non_trainable_variables _outbound_nodes _remat_mode "
            "_trainable _trainable_variables",
            "call quantized_call rematerialized_call", "Watchers, and the plan's stages"),
-    Clause("Layer", "", "get_config save_own_variables load_own_variables", "Files"),
+    Clause("Layer", "", "get_config save_own_variables load_own_variables load_assets?", "Files"),
     Clause("Model", "", "load_own_variables", "On the class, until a quantized LoRA run is loaded"),
     Clause("Layer", "", "add_loss _losses _loss_ids _losses_override", "The sandbox"),
     Clause("Layer", "", "add_weight", "On the class, inside `quantizing`"),
@@ -128,6 +129,9 @@ CLAUSES = (
     Clause("Context", "", "_internal_operation_seed", "The sandbox", "tensorflow"),
     Clause("StrategyExtended", "", "_use_merge_call", "The gradients are summed already",
            "tensorflow"),
+    Clause("Function", "", "__call__", "Op by op", "tensorflow"),
+    Clause("eager_function_run", "", "functions_run_eagerly", "Op by op", "tensorflow"),
+    Clause("eval_frame", "", "_callback_from_stance", "Op by op", "torch"),
     Clause("torch.optim.Optimizer", "", "step", "The sandbox", "torch"),
 )
 # fmt: on
@@ -180,6 +184,8 @@ def names_of(owner: str) -> list[str]:
 
 
 def require_patchable(target: Any, names: Iterable[str]) -> None:
+    if inspect.ismodule(target) and target.__name__ in ("random", "numpy.random"):
+        return
     for name in names:
         if not (name in _MADE_LATE or name in vars(target) or hasattr(target, name)):
             raise broken(target, name)

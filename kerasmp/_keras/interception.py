@@ -120,6 +120,18 @@ def intercepting(
             _change(target, method, lambda links: [x for x in links if x.block is not block])
 
 
+def for_this_thread(
+    target: Any, **functions: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, this thread finds these functions in a module or an object. The others do not."""
+    return intercepting(
+        target,
+        Stage.STAND_IN,
+        own_thread=True,
+        **{name: instead(f) for name, f in functions.items()},
+    )
+
+
 def instead(function: Callable[..., Any]) -> Transform:
     """A transform that calls `function` with the arguments, and leaves the method out."""
     return lambda _proceed, _target, /, *args, **kwargs: function(*args, **kwargs)

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 
 from kerasmp._keras import reachable
+from kerasmp._keras.interception import for_this_thread
 from kerasmp._keras.stock_layers import is_keras_class
 
-_MOST_ITEMS = 4096  # A longer container is data, which no call rewrites.
 _BOOKS = "_kerasmp", "_self_", "_torch_", "_build", "_called", "_parent_path", "_path", "_keras_"
 _NOT_IN_A_CALL = "__init__", "build", "get_config", "from_config"
 _GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator
@@ -27,17 +27,29 @@ Values = list[Any]  # One for each holder.
 
 @final
 class PythonState:
-    """It is made before the call.
+    """It is made before the call. A `shallow` one has only the given objects' own attributes, with
+    the containers and generators in those: other threads may be writing to what lies beyond.
 
     Attributes:
         found: All that the call can reach.
         has_foreign_code: Whether that includes a library that may have a state of its own.
     """
 
-    def __init__(self, layers: Sequence[keras.Layer], arguments: Any) -> None:
+    def __init__(
+        self, layers: Sequence[Any], arguments: Any = None, *, shallow: bool = False
+    ) -> None:
         own = set(map(id, layers))
 
         def inside(value: Any) -> Iterable[Any]:
+            if shallow and id(value) in own:
+                values = _attributes(value).values()
+                return [
+                    x
+                    for x in values
+                    if isinstance(x, (list, dict, set, np.random.Generator, *_GENERATORS))
+                ]
+            if shallow:
+                return _inside(value) if isinstance(value, np.random.Generator) else ()
             # Another layer, such as the parent, counts with its attributes but not its children.
             is_outside = isinstance(value, keras.Layer) and id(value) not in own
             parts = _inside(value)
@@ -85,13 +97,25 @@ class PythonState:
                 _set(holder, now, value)
 
 
+@contextlib.contextmanager
+def own_generators(seed: int) -> Iterator[None]:
+    """Inside, this thread's `random` and `np.random` start from that seed. The others' go on."""
+    with contextlib.ExitStack() as stack:
+        for module, own in (random, random.Random(seed)), (np.random, np.random.RandomState(seed)):
+            names = [name for name in dir(own) if name in module.__all__]
+            stack.enter_context(
+                for_this_thread(module, **{name: getattr(own, name) for name in names})
+            )
+        yield
+
+
 def _inside(value: Any) -> Iterable[Any]:
     if isinstance(value, keras.Layer) and is_keras_class(value):
         return [
             x for x in vars(value).values() if isinstance(x, types.FunctionType | functools.partial)
         ]
     if isinstance(value, list | tuple | set | dict):
-        return reachable.contents(value) if len(value) <= _MOST_ITEMS else ()
+        return reachable.contents(value)
     if isinstance(value, np.random.Generator):
         return [value.bit_generator]
     if value is random or value is np.random:
@@ -124,7 +148,7 @@ def _is_users_object(value: Any) -> bool:
 
 def _holds_state(value: Any) -> bool:
     if isinstance(value, list | set | dict):
-        return len(value) <= _MOST_ITEMS
+        return len(value) <= reachable.MOST_ITEMS
     has_state = isinstance(value, (*_GENERATORS, types.CellType))
     return (has_state and not isinstance(value, random.SystemRandom)) or _is_users_object(value)
 

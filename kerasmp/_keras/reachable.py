@@ -18,6 +18,7 @@ import keras
 
 _LIBRARIES = {"jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorflow", "torch"}
 _OPEN = keras.Layer, keras.Loss, keras.Metric, keras.random.SeedGenerator, types.SimpleNamespace
+MOST_ITEMS = 4096  # A longer container is data, such as a replay buffer.
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _CLOSED = keras.optimizers.Optimizer, keras.callbacks.Callback, type
 
@@ -42,6 +43,8 @@ def _is_users(value: Any) -> bool:
 
 
 def contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict | list | tuple | set) and len(value) > MOST_ITEMS:
+        return ()
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, list | tuple | set):

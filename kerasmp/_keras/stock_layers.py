@@ -8,7 +8,11 @@ from keras.layers import Dense, EinsumDense, Embedding
 
 
 def has_stock_call(layer: keras.Layer) -> bool:
-    return type(layer).call.__module__.startswith(("keras.", "keras_hub."))
+    return has_stock_method(layer, "call")
+
+
+def has_stock_method(layer: keras.Layer, name: str) -> bool:
+    return getattr(type(layer), name).__module__.startswith(("keras.", "keras_hub."))
 
 
 def has_stock_product(layer: keras.Layer) -> bool:

@@ -89,6 +89,11 @@ def global_seed_state(*, create: bool) -> keras.Variable | None:
     return _global_generator().state if known or create else None
 
 
+def global_seed() -> int | None:
+    """That of the last `keras.utils.set_random_seed`."""
+    return _get_global("global_random_seed")
+
+
 def path_of(variable: Any) -> str:
     return getattr(variable, "path", variable.name)
 

@@ -17,7 +17,7 @@ from kerasmp.backend import backend, hardware, trainer
 from kerasmp.optimizers import serialization, unwrapping
 from kerasmp.optimizers.keras_compat import KerasCompatibleWrapper
 from kerasmp.policy import Policy, adopt, as_policy, global_policy
-from kerasmp.scalers.base import LossScaler, ScalerVariables, require_usable
+from kerasmp.scalers.base import LossScaler, ScalerVariables, is_dormant, require_usable
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
 from kerasmp.step import ema, gradients, master_weights, spikes, step_log
 from kerasmp.step.algorithm import Options, Step
@@ -64,7 +64,10 @@ class WrappedOptimizer(KerasCompatibleWrapper):
                 expected = "None when `initial_scale` or `dynamic_growth_steps` is given"
                 raise validation.invalid("loss_scale", loss_scale, expected)
             loss_scale = unwrapping.like_stock(initial_scale, dynamic_growth_steps)
-        policy = global_policy() if policy is None else as_policy(policy)
+        is_given, policy = (
+            policy is not None,
+            global_policy() if policy is None else as_policy(policy),
+        )
         inner, former_wrapper = unwrapping.unwrap(inner_optimizer, with_masters=master_weights)
         scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
         require_usable(scaler)
@@ -90,6 +93,11 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         )
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
+        self._has_scaled = self._is_in_fit = False
+        self._has_default_scaler = loss_scale is None
+        self._awaited_policy = (
+            policy.name if is_given and formats.is_16_bit(policy.compute_dtype) else None
+        )
         self._guard: Any = None
         self._is_from_config = False
         with replicas.creating():
@@ -157,7 +165,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         """
         loss = loss if ops.is_tensor(loss) else ops.convert_to_tensor(loss)
         dtype = "float64" if formats.dtype_name(loss.dtype) == "float64" else "float32"
-        self._scaler_variables.is_dormant = False
+        self._scaler_variables.is_dormant, self._has_scaled = False, True
         loss, scale = ops.cast(loss, dtype), self._current_scale()
         if self._runner is None or self._runner.step.masters.narrow:
             trainer.sum_lookups_in_float32(loss)
@@ -457,6 +465,10 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
     def _require_scaled_loss(self, caller: str) -> None:
         state = self._scaler_variables
+        if self._is_in_fit and not (
+            state.scale_was_read or self._has_scaled or is_unscaled(self.scaler)
+        ):
+            state.is_dormant = True  # A step that was written for float32.
         if self._scales and not (
             state.scale_was_read or state.is_dormant or is_unscaled(self.scaler)
         ):
@@ -486,6 +498,30 @@ def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
     """Whether it was made from a config, and has met no model since. This call counts as one."""
     is_new, optimizer._is_from_config = optimizer._is_from_config, False  # noqa: SLF001
     return is_new
+
+
+def awaited_policy(optimizer: WrappedOptimizer, *, forget: bool = False) -> str | None:
+    """The 16-bit policy that it was given by name, until a model has been converted to that."""
+    policy = optimizer._awaited_policy  # noqa: SLF001
+    optimizer._awaited_policy = None if forget else policy  # noqa: SLF001
+    return policy
+
+
+@contextlib.contextmanager
+def allowing_unscaled_steps(optimizer: WrappedOptimizer) -> Iterator[None]:
+    """Inside, a step that neither scales its loss nor reads the scale gets a scale of 1."""
+    optimizer._is_in_fit = True  # noqa: SLF001
+    if not optimizer._has_scaled:  # noqa: SLF001
+        optimizer._scaler_variables.note_read(False)  # noqa: SLF001
+    try:
+        yield
+    finally:
+        optimizer._is_in_fit = False  # noqa: SLF001
+
+
+def does_without_scaling(optimizer: WrappedOptimizer) -> bool:
+    """Whether a step that never scales its loss trains as it should."""
+    return optimizer._is_in_fit or optimizer._has_default_scaler or is_dormant(optimizer.scaler)  # noqa: SLF001
 
 
 def pending_of(optimizer: WrappedOptimizer) -> PendingLoss:

@@ -1,17 +1,21 @@
 """Gives a converted model's optimizers the loss scale that its policy and its step call for."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras.optimizers import Optimizer
 
+from kerasmp._internal import formats
 from kerasmp._keras import layer_tree, reachable
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.optimizers import micro_batches
+from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.trainer import replace_optimizer
 from kerasmp.backend import backend, trainer
+from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.policy import Policy
@@ -46,8 +50,33 @@ def optimizers_of(model: keras.Layer) -> list[Optimizer]:
     return list({id(optimizer): optimizer for _, _, optimizer in places(model)}.values())
 
 
-def wrapped_optimizers(model: keras.Layer) -> list[WrappedOptimizer]:
-    return [each for each in all_optimizers(model).values() if isinstance(each, WrappedOptimizer)]
+def wrapped_optimizers(model: keras.Layer, *, walks: bool = True) -> list[WrappedOptimizer]:
+    found = all_optimizers(model, walks=walks).values()
+    return [each for each in found if isinstance(each, WrappedOptimizer)]
+
+
+def awaited_policy(model: keras.Layer) -> str | None:
+    """The 16-bit policy that `wrap` was given, if the model is still to be converted to it."""
+    asked = map(loss_scale_optimizer.awaited_policy, wrapped_optimizers(model, walks=False))
+    policy = next(filter(None, asked), None)
+    is_left = (
+        policy is None
+        or record_of(model).cured_from
+        or any(formats.is_16_bit(layer.compute_dtype) for layer in layer_paths(model).values())
+    )
+    return None if is_left else policy
+
+
+def end_waiting(model: keras.Layer) -> None:
+    for optimizer in wrapped_optimizers(model):
+        loss_scale_optimizer.awaited_policy(optimizer, forget=True)
+
+
+@dataclasses.dataclass
+class _Walked:
+    """The optimizers that the last walk through a model's objects has found."""
+
+    optimizers: list[Optimizer]
 
 
 def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
@@ -59,13 +88,18 @@ def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
     return [optimizer for optimizer in found if has_stepped(optimizer)] or found
 
 
-def all_optimizers(model: keras.Layer) -> dict[str, Optimizer]:
-    """Each once, by the attribute that holds it or else by its name; `optimizer` first."""
+def all_optimizers(model: keras.Layer, *, walks: bool = True) -> dict[str, Optimizer]:
+    """Each once, by the attribute that holds it or else by its name; `optimizer` first. Unless it
+    `walks`, those that the model holds indirectly are the ones of the last walk."""
     named = {name: value for name, value in vars(model).items() if isinstance(value, Optimizer)}
     if not has_own(model, "train_step"):
         return {name: value for name, value in named.items() if name == "optimizer"}
     found: dict[str, Optimizer] = {}
-    others = ((o.name, o) for o in reachable.objects(model) if isinstance(o, Optimizer))
+    if walks or (walked := attached(model, _Walked)) is None:
+        walked = attach(
+            model, _Walked([o for o in reachable.objects(model) if isinstance(o, Optimizer)])
+        )
+    others = ((each.name, each) for each in walked.optimizers)
     for name, optimizer in [*sorted(named.items(), key=lambda n: n[0] != "optimizer"), *others]:
         if not any(optimizer is known or optimizer is inner_of(known) for known in found.values()):
             found[layer_tree.unique(name, found)] = optimizer

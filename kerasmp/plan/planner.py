@@ -1,15 +1,17 @@
 """Makes the `LayerPlan` for a policy. It runs the model to do so, and leaves it as it was."""
 
+import collections
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 
-from kerasmp._internal import formats
+from kerasmp._internal import formats, tables, validation
 from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import layer_tree
 from kerasmp._keras.layer_tree import Layers, layer_paths
+from kerasmp._keras.layers import own_weights
 from kerasmp.plan import (
     dtype_mismatches,
     float32_rules,
@@ -18,7 +20,7 @@ from kerasmp.plan import (
     narrowing,
     weight_storage,
 )
-from kerasmp.plan.layer_plan import LayerPlan
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.policy import Policy
 from kerasmp.sandbox import probes
 from kerasmp.sandbox.batches import Batch
@@ -129,3 +131,17 @@ def give_policy(
         if survey:
             weight_storage.give_masters(model)
             model_optimizers.wrap_optimizers(model, wrapper, policy, survey.step)
+        model_optimizers.end_waiting(model)
+
+
+def say_if_nothing_is_narrow(model: keras.Layer, policy: str) -> None:
+    layers = layer_paths(model)
+    plan, weighted = plan_of(layers), [path for path, layer in layers.items() if own_weights(layer)]
+    if policy == "float32" or any(map(plan.is_narrow, weighted)) or len(weighted) < 3:
+        return
+    by_reason = collections.defaultdict(list)
+    for path in weighted:
+        by_reason[plan.reasons.get(path, "its own dtype")].append(path)
+    reasons = "; ".join(f"{validation.listed(paths)} ({why})" for why, paths in by_reason.items())
+    what = f"No layer of {model.name} that has weights computes in {policy}."
+    print(tables.printable(f"{what} These stay float32: {reasons}."), flush=True)

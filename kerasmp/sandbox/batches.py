@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasmp._internal import validation
+from kerasmp._internal import formats, validation
 from kerasmp._keras.data import array_batches, is_sparse, weights_by_class
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layers import symbolic_inputs
@@ -110,6 +110,22 @@ class Batches:
             return batch
         x = _fitted(self._model, batch.x)
         return Batch(keras.utils.pack_x_y_sample_weight(x, batch.y, batch.sample_weight))
+
+
+def without_reading(model: keras.Layer, x: Any, *parts: Any, batch_size: int) -> Batch | None:
+    """The first batch of arrays. Any other data may be a stream, or draw as it is read: that gives
+    zeros if it tells its shapes, and else None."""
+    if not _is_batched(x):
+        return Batches(model, x, *parts, batch_size=batch_size, most=1).first
+    if (specs := getattr(x, "element_spec", None)) is None:
+        return None
+
+    def zeros(spec: Any) -> np.ndarray:
+        return np.zeros([size or 2 for size in spec.shape], formats.dtype_name(spec.dtype))
+
+    return Batches(
+        model, iter([keras.tree.map_structure(zeros, specs)]), batch_size=batch_size
+    ).first
 
 
 def as_batch(data: Any) -> Batch:

@@ -19,6 +19,7 @@ class Inventory:
 
     Attributes:
         optimizers: Keras's, and the framework's own.
+        users_own: The layers and losses of classes other than Keras's.
         seeds: The states of the seed generators.
         variables: All of them, whether or not Keras lists them; but not those inside optimizers.
     """
@@ -26,6 +27,9 @@ class Inventory:
     def __init__(self, model: keras.Layer, *further: Any) -> None:
         found = list(reachable.objects(model, *further))
         self.layers = [value for value in found if isinstance(value, keras.Layer)]
+        self.users_own = [
+            x for x in found if isinstance(x, keras.Layer | keras.Loss) and not is_keras_class(x)
+        ]
         self.metrics = [value for value in found if isinstance(value, keras.Metric)]
         self.optimizers = [
             value

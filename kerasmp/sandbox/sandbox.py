@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from kerasmp._internal import formats
 from kerasmp._keras import running
 from kerasmp._keras.interception import Stage, has_own, instead, intercepting
 from kerasmp._keras.layers import keeping_losses
+from kerasmp._keras.python_state import PythonState, own_generators
 from kerasmp._keras.trainer import (
     build_metrics,
     call_model,
@@ -48,11 +48,15 @@ class Sandbox:
     Attributes:
         needs_outputs: Whether a model under `chunk_loss` is to compute its outputs whole. If not,
             the inputs of its output layer stand in for them.
+        is_exact: Whether a float32 reference turns TF32 off, which may count for all threads.
+        programs: For a runner's compiled runs.
     """
 
     def __init__(self, model: keras.Layer, loss: Any = None) -> None:
         self.model = model
         self.needs_outputs = True
+        self.is_exact = True
+        self.programs: dict[Any, Any] = {}
         self.has_own_step = has_own(model, "train_step")
         self.has_loss = loss is not None or getattr(model, "loss", None) is not None
         self.variables: list[Variable] = []
@@ -141,6 +145,7 @@ class Sandbox:
         """With new metrics and idle optimizers. Afterwards `kept` and the losses are as before."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._take_in_what_was_built)
+            stack.enter_context(self._keeping_attributes())
             stack.enter_context(compiled_as(self.model, self._compiled))
             if self._takes_default_step:
                 step = instead(functools.partial(keras.Model.train_step, self.model))
@@ -161,17 +166,25 @@ class Sandbox:
 
     @contextlib.contextmanager
     def _drawing(self, seed: int, of_framework: Callable[[int], Any]) -> Iterator[None]:
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed(seed)
         for state in self._inventory.seeds if seed else ():
             state.assign(state.value + seed * _SEED_STRIDE)
+        with own_generators(seed), global_seeds(self._global_seeds), of_framework(seed):
+            yield
+
+    @contextlib.contextmanager
+    def _keeping_attributes(self) -> Iterator[None]:
+        """Those of the user's layers and losses. What a first call has built stays."""
+        state, unbuilt = PythonState(self._inventory.users_own, shallow=True), self._unbuilt_layers
         try:
-            with global_seeds(self._global_seeds), of_framework(seed):
-                yield
+            yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            made = [
+                x
+                for x in state.take_changes()
+                if isinstance(x, keras.Layer) or backend.is_variable(x)
+            ]
+            if not (made or any(layer.built for layer in unbuilt)):
+                state.put_back()
 
     def _take_in_what_was_built(self) -> None:
         """A first call makes variables, which the next must put back too."""

@@ -165,8 +165,8 @@ class ScalerVariables:
     def scale_was_read(self) -> bool:
         return self.scaler._scale_was_read  # noqa: SLF001
 
-    def note_read(self) -> None:
-        self.scaler._scale_was_read = True  # noqa: SLF001
+    def note_read(self, was_read: bool = True) -> None:
+        self.scaler._scale_was_read = was_read  # noqa: SLF001
 
     def current_scale(self) -> float:
         """For kerasmp's own use, which is no sign that a loop multiplies by it."""

@@ -15,39 +15,41 @@ from typing import Any
 
 import keras
 
-from kerasmp._internal import formats, tables
-from kerasmp._keras import contract, layer_tree, running
+from kerasmp._internal import formats
+from kerasmp._keras import contract, running
 from kerasmp._keras.callbacks import swapping_with
 from kerasmp._keras.interception import Stage, Transform, has_own, intercept
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.layers import replace_penalties
 from kerasmp._keras.records import attach, attached, record_of
+from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import call_after_compile, own_fit
-from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend import failures
 from kerasmp.backend.failures import catching
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
 from kerasmp.plan import (
-    float32_outputs,
     layer_plan,
     lint,
     model_optimizers,
     weight_storage,
 )
-from kerasmp.plan.layer_plan import plan_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.policy import resolved
-from kerasmp.regularizer import in_float32
-from kerasmp.sandbox.batches import Batch, Batches
-from kerasmp.sandbox.sandbox import built_sandbox
-from kerasmp.training import row_counts
+from kerasmp.training import preparation, row_counts
 from kerasmp.training.backup import callback as backup
 from kerasmp.training.guard.callback import NumericsGuard
 from kerasmp.training.guard.rollback import Rollback, rollback_of
 from kerasmp.training.model_files import model_entry, rehearsal
-from kerasmp.training.run import Compilation, Listener, Run, current_run, give_plan, model_record
+from kerasmp.training.run import (
+    Compilation,
+    Listener,
+    ModelRecord,
+    Run,
+    current_run,
+    model_record,
+)
 
+_FIT_PARAMETERS = list(inspect.signature(own_fit()).parameters)[1:]
 _OUT_OF_MEMORY = (
     "\n\n`print(kerasmp.summary(model, x, y, batch_size=...))` gives the memory that a step needs, "
     "the calls that would make it fit, and the largest batch."
@@ -67,9 +69,16 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
     _wrap_if_converted(model, wrapper)
     if not wrapped_optimizers(model):
         return proceed(model, *args, **kwargs)
+    if formats.is_16_bit(policy := model_optimizers.awaited_policy(model) or ""):
+        # Its weights will be 16-bit, and no optimizer can be replaced once the run has begun.
+        model_optimizers.wrap_optimizers(model, wrapper, resolved(policy), None)
     contract.require("Model", model, "`fit` with a wrapped optimizer")
-    place = list(inspect.signature(own_fit()).parameters).index("callbacks") - 1
-    with Run(model, has_own_draws=True).installed() as run, running.setting(running.FITTING, model):
+    place, given = (
+        _FIT_PARAMETERS.index("callbacks"),
+        dict(zip(_FIT_PARAMETERS, args, strict=False)) | kwargs,
+    )
+    with Run(model).installed() as run, running.setting(running.FITTING, model):
+        run.is_verbose = bool(given.get("verbose", "auto"))
         if len(args) > place:
             args = (*args[:place], _before_fit(model, run, args[place]), *args[place + 1 :])
         else:
@@ -81,29 +90,38 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
 def _after_compile(wrapper: type, model: keras.Model) -> None:
     _wrap_if_converted(model, wrapper)
     if not isinstance(model.optimizer, WrappedOptimizer):
+        if (record := attached(model, ModelRecord)) and has_own(model, "train_step"):
+            record.compilation = Compilation()
         if not has_own(model, "train_step"):  # That may hold further optimizers.
             intercept(model, tuple(_ENTRIES), Stage.ENTRY, None)
         return
     is_loading = loss_scale_optimizer.is_being_loaded(model.optimizer)
-    if not is_loading and (message := lint.policy_set_too_late(model)):
+    model_optimizers.all_optimizers(model)  # For the calls that do not walk its objects again.
+    awaits = model_optimizers.awaited_policy(model)
+    if not (is_loading or awaits) and (message := lint.policy_set_too_late(model)):
         warnings.warn(message, stacklevel=2)
     _serve(model)
     model_record(model).compilation = Compilation(is_loading)
     # A model with its own step may compute with its parts' results, which only a batch shows.
     if model.built and not has_own(model, "train_step"):
         with catching():  # The first batch gets another try.
-            _prepare(model, None)
+            preparation.prepare(model, None)
 
 
 def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
     """Returns the callbacks, with the guard among them."""
     is_list = isinstance(callbacks, keras.callbacks.CallbackList)
     given = callbacks.callbacks if is_list else keras.tree.flatten(callbacks) if callbacks else []
-    optimizers = wrapped_optimizers(model)
+    optimizers = wrapped_optimizers(model, walks=False)
     compilation = model_record(model).compilation
     _serve(model)
     if not compilation.is_prepared:
-        run.listen(_prepare, Listener(before_first=functools.partial(_prepare_in_fit, model, run)))
+        run.listen(
+            preparation, Listener(before_first=functools.partial(preparation.in_fit, model, run))
+        )
+    if has_own(model, "train_step"):
+        # As late as can be, since a callback that reads the scale says nothing of the step.
+        run.listen(_fit, Listener(before_first=lambda _: _allow_unscaled_steps(model, run)))
     run.at_exit.enter_context(_swapping_16_bit_weights(model, given))
 
     guard = next((callback for callback in given if isinstance(callback, NumericsGuard)), None)
@@ -123,12 +141,15 @@ def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
     return callbacks if is_list else given
 
 
+def _allow_unscaled_steps(model: keras.Model, run: Run) -> None:
+    for optimizer in wrapped_optimizers(model, walks=False):
+        run.at_exit.enter_context(loss_scale_optimizer.allowing_unscaled_steps(optimizer))
+
+
 def _serve(model: keras.Model) -> None:
-    """LoRA may be turned on, or a layer quantized, after `compile` too."""
     for name, transform in _ENTRIES.items():
         intercept(model, name, Stage.ENTRY, transform)
-    layers = layer_paths(model)
-    give_plan(layers, plan_of(layers).served(layers))
+    preparation.serve_layers(model)
 
 
 def _save(proceed: Any, model: keras.Model, store: Any) -> None:
@@ -144,47 +165,40 @@ def _load(proceed: Any, model: keras.Model, store: Any) -> None:
     is_rebuilt, compilation.is_loading = compilation.is_loading, False
     if wrapped_optimizers(model):
         if model_entry.load(model, store, is_rebuilt=is_rebuilt):
-            _widen_penalties(layer_paths(model))
+            preparation.widen_penalties(layer_paths(model))
         _serve(model)
 
 
 def _load_weights(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    if wrapped_optimizers(model):
+    if wrapped_optimizers(model) and has_stock_method(model, "load_weights"):
         with rehearsal.rehearsing(model):
             type(model).load_weights(model, *args, **kwargs)
     return proceed(model, *args, **kwargs)
 
 
 def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    if current_run(model) or not wrapped_optimizers(model):
+    if current_run(model) or not wrapped_optimizers(model, walks=False):
         return proceed(model, *args, **kwargs)
-    given = (
-        dict(
-            zip(
-                inspect.signature(getattr(type(model), name)).parameters,
-                (model, *args),
-                strict=False,
-            )
-        )
-        | kwargs
-    )
-    # To look at a generator's first batch would take it away.
-    if not (model_record(model).compilation.is_prepared or isinstance(given.get("x"), Iterator)):
-        with catching():  # If the data is at fault, Keras will say so.
-            data = map(given.get, ("x", "y", "sample_weight"))
-            _prepare(
-                model, Batches(model, *data, batch_size=given.get("batch_size") or 32, most=1).first
-            )
-    if name == "train_on_batch" and _wants_guard(model):
+    given = dict(zip(_parameters(getattr(type(model), name)), args, strict=False)) | kwargs
+    if not model_record(model).compilation.is_prepared:
+        preparation.outside_fit(model, given)
+    if name == "train_on_batch":
         with Run(model).installed() as run:
-            # Its caller still gets to see that the loss was not finite.
-            run.listen(Rollback, Listener(step=(Stage.UNDO, rollback_of(model, in_fit=False))))
+            _allow_unscaled_steps(model, run)
+            if _wants_guard(model):  # Its caller still gets to see that the loss was not finite.
+                run.listen(Rollback, Listener(step=(Stage.UNDO, rollback_of(model, in_fit=False))))
             return proceed(model, *args, **kwargs)
-    callbacks = given.get("callbacks")
+    if not (callbacks := given.get("callbacks")):
+        return proceed(model, *args, **kwargs)
     with _swapping_16_bit_weights(
         model, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
     ):
         return proceed(model, *args, **kwargs)
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 _ENTRIES: dict[str, Transform] = {
@@ -199,35 +213,9 @@ _ENTRIES: dict[str, Transform] = {
 
 
 def _wants_guard(model: keras.Model) -> bool:
-    return all(options_of(optimizer)["guard"] for optimizer in wrapped_optimizers(model))
-
-
-def _prepare(model: keras.Model, batch: Batch | None) -> None:
-    """Has the model compute its penalties and its outputs in float32."""
-    if layer_plan.policy_of(model) != "float32":
-        sandbox = built_sandbox(model, batch)
-        _serve(model)
-        _widen_penalties(layers := layer_paths(model))
-        if any(record_of(layer).reason is None for layer in layers.values()):
-            give_plan(layers, float32_outputs.plan_for(sandbox, batch))
-    model_record(model).compilation.is_prepared = True
-
-
-def _prepare_in_fit(model: keras.Model, run: Run, data: Any) -> None:
-    with catching(even_memory=True) as outcome:  # The step may still work.
-        _prepare(model, run.as_batch(data))
-    if outcome.error:
-        model_record(model).compilation.is_prepared = True
-        cause = findings.raises(outcome.error)
-        message = f"The outputs of {model.name} keep their dtypes: called alone, {cause}"
-        print(tables.printable(message), flush=True)
-
-
-def _widen_penalties(layers: layer_tree.Layers) -> None:
-    for layer in layers.values():
-        replace_penalties(
-            layer, lambda own, dtype: in_float32(own) if formats.is_16_bit(dtype) else own
-        )
+    return all(
+        options_of(optimizer)["guard"] for optimizer in wrapped_optimizers(model, walks=False)
+    )
 
 
 def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:

@@ -23,7 +23,9 @@ from kerasmp.training.run import Listener, Run
 
 def listen(model: keras.Model, run: Run) -> None:
     accumulating = (
-        o for o in wrapped_optimizers(model) if o.inner_optimizer.gradient_accumulation_steps
+        o
+        for o in wrapped_optimizers(model, walks=False)
+        if o.inner_optimizer.gradient_accumulation_steps
     )
     counter = _Counter(model, tuple(map(pending_of, accumulating)))
     step = (Stage.COUNT, counter) if counter.pending else None

@@ -21,6 +21,7 @@ from kerasmp._keras.trainer import (
     set_function,
     with_train_step,
 )
+from kerasmp._keras.variables import global_seed
 from kerasmp.backend import trainer
 from kerasmp.backend.failures import catching
 from kerasmp.backend.interfaces.training import StepWrapper
@@ -28,7 +29,7 @@ from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
-from kerasmp.sandbox import batches, sandbox
+from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.step.step_log import StepLog
 
@@ -75,14 +76,16 @@ class ModelRecord:
 
     Attributes:
         run: The present one.
-        generator_states: Where the last `fit` has left the framework's random generators.
+        loaded_draws: From a file, for the next `fit`: the states of the framework's generators.
+        loaded_seed: The global seed of the script that wrote that file.
         functions: Twins of the plain train function whose steps have further stages, by those.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self.feed = trainer.feed(model)
         self.run: Run | None = None
-        self.generator_states: dict[str, np.ndarray] = {}
+        self.loaded_draws: dict[str, np.ndarray] = {}
+        self.loaded_seed: int | None = None
         self.compilation = Compilation()
         self.functions: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -95,20 +98,21 @@ class Run:
         feed: Keeps the batches, if a listener wants that.
         at_exit: Is closed when the run has ended, in whatever way.
         callbacks: Those of a `fit`.
+        is_verbose: Whether that shows its progress.
         timer: Is shown each call's result last of all.
     """
 
-    def __init__(self, model: keras.Model, *, has_own_draws: bool = False) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model, self._record = model, model_record(model)
         self.feed, self.at_exit = self._record.feed, contextlib.ExitStack()
         self.timer: Callable[[Any], None] | None = None
         self.callbacks: Sequence[Any] = ()
-        self._has_own_draws = has_own_draws
+        self.is_verbose = False
         self._make = model.make_train_function
         self._plain: Any = None
         self._function: Callable[..., Any] | None = None
         self._listeners: dict[Any, Listener] = {}
-        self._optimizers = wrapped_optimizers(model)
+        self._optimizers = wrapped_optimizers(model, walks=False)
         self._is_first, self._keeps_batches, self._adds_to_logs = True, False, False
         self._last_logs: Any = None
         self._own_logs: Any = None
@@ -192,31 +196,18 @@ class Run:
         proceed(*args, **kwargs)
         if self._model.train_function is self:
             return
-        if self._has_own_draws and self._plain is None and sandbox.seeds_of(self._model):
-            self.at_exit.enter_context(self._own_draws())
+        if self._plain is None and (draws := self._record.loaded_draws):
+            # Only now, since Keras draws while it builds the model.
+            if global_seed() in (None, self._record.loaded_seed):
+                trainer.set_generator_states(draws)
+            self._record.loaded_draws = {}
         self._plain, self._function = self._model.train_function, None
         set_function(self._model, "train_function", self)
-        if (optimizers := wrapped_optimizers(self._model)) != self._optimizers:
+        if (optimizers := wrapped_optimizers(self._model, walks=False)) != self._optimizers:
             self._optimizers, listeners, self._listeners = optimizers, self._listeners, {}
             self._keeps_batches = False
             for listener in listeners.values() if optimizers else ():
                 listener.on_recompile()
-
-    @contextlib.contextmanager
-    def _own_draws(self) -> Iterator[None]:
-        """Random layers go on where they were, as they do with seeds of their own. It begins after
-        Keras has built the model, which draws too."""
-        outer, own = trainer.generator_states(), self._record.generator_states
-        is_apart = any(
-            not np.array_equal(outer[kind], own[kind]) for kind in outer.keys() & own.keys()
-        )
-        trainer.set_generator_states(own)
-        try:
-            yield
-        finally:
-            self._record.generator_states = trainer.generator_states()
-            if is_apart:  # What has drawn since the last `fit` must not draw the same again.
-                trainer.set_generator_states(outer)
 
     def _step_aside(self) -> None:
         self.feed.clear()

@@ -79,6 +79,11 @@ SAMPLES = {
     "tf.random": lambda: module("tensorflow").random,
     "Context": lambda: module("tensorflow.python.eager.context").context(),
     "StrategyExtended": lambda: mlp().distribute_strategy.extended,
+    "Function": lambda: module("tensorflow").function(print),
+    "eager_function_run": lambda: module(
+        "tensorflow.python.eager.polymorphic_function.eager_function_run"
+    ),
+    "eval_frame": lambda: module("torch._dynamo.eval_frame"),
     "torch.optim.Optimizer": lambda: module("torch").optim.Optimizer,
     **{
         name: lambda name=name: module(f"tensorflow.python.ops.{name}")

@@ -29,7 +29,7 @@ def screened(monkeypatch):
 
     def screen(_, batch, turn=0, **of_first_step):
         seen.extend([] if of_first_step else [float(batch.x[0, 0])])
-        return periodic_check.Screening(False, None)
+        return periodic_check.Screening(0, None)
 
     monkeypatch.setattr(periodic_check, "screen", screen)
     return seen

@@ -12,10 +12,9 @@ from kerasmp.analysis.diagnosis.float32_search import Float32Search
 from kerasmp.analysis.diagnosis.loss_scales import LossScales
 from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun, first_nonfinite
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, does_without_scaling
 from kerasmp.plan import model_optimizers
 from kerasmp.sandbox.probes import Survey
-from kerasmp.scalers.base import is_dormant
 
 
 class PolicyRuns:
@@ -124,7 +123,8 @@ class PolicyRuns:
         for optimizer in self._runner.sandbox.optimizers:
             if id(optimizer) in unaware:
                 is_harmful = model_optimizers.fixed_scale(optimizer) != 1
-                is_harmful &= not is_dormant(getattr(optimizer, "scaler", None))
+                if isinstance(optimizer, WrappedOptimizer) and does_without_scaling(optimizer):
+                    is_harmful = False
                 if is_harmful or self._runner.format is formats.FLOAT16:
                     finding = findings.loss_not_scaled(blocking=is_harmful)
                     self._found.add(finding, curable=not isinstance(optimizer, WrappedOptimizer))

@@ -35,7 +35,8 @@ class Fault:
 class PairedRun:
     """Compares the runs of one case with its `reference`: the same case in float32.
 
-    `rerun(case, nudge)` makes another such run, with its input off by so much.
+    `rerun(case, nudge)` makes another such run, with its input off by so much. Below 0, the weights
+    are shaken too.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class PairedRun:
 
         def run(case: Case, nudge: float, tally: Any = None) -> Run:
             limit = runner.format.largest
-            return runner.run(case, runner.float32, scale_of, Watched(limit, tally, nudge))
+            return runner.run(
+                case, runner.float32, scale_of, Watched(limit, tally, nudge), shakes=nudge < 0
+            )
 
         return cls(case, run(case, 0.0, tally), runner.format, functools.cache(run))
 

@@ -5,9 +5,8 @@ Every backend runs the model op by op, as plain Python, and names the ops as Ten
 
 import abc
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -25,6 +24,8 @@ class Inspector(abc.ABC):
 
     # Whether a compiled program draws the same random numbers as the same ops one by one.
     compiles_same_draws = False
+    # Whether to compile a whole run takes less time than to compile its ops one by one.
+    compiles_each_op = False
 
     # Tensors
 
@@ -45,6 +46,13 @@ class Inspector(abc.ABC):
         """A tensor's values, without a copy where that is possible. It runs no watched op."""
 
     @abc.abstractmethod
+    def is_on_cpu(self, tensor: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def reduced(self, tensor: Any, function: Callable[[Any], Any]) -> np.ndarray:
+        """`function(tensor)`, computed where that lies. Nothing watches or records its ops."""
+
+    @abc.abstractmethod
     def tensor_id(self, tensor: Any) -> int:
         """An identity that no later tensor takes over, unlike `id`."""
 
@@ -63,7 +71,7 @@ class Inspector(abc.ABC):
         """Calls `watch` after each op, without the outputs that are only a kernel's workspace."""
 
     def op_by_op(self) -> Context:
-        """Inside, functions that the user has compiled run as plain Python."""
+        """Inside, this thread runs the functions that the user has compiled as plain Python."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
@@ -72,8 +80,8 @@ class Inspector(abc.ABC):
 
     @abc.abstractmethod
     def drawing(self, seed: int) -> Context:
-        """Inside, the framework's own generator starts from `seed`, and 16-bit random numbers are
-        float32 ones, rounded. Afterwards the generator is as it was."""
+        """Inside, this thread draws from a generator of its own, which starts from `seed`. Its
+        16-bit random numbers are float32 ones, rounded."""
 
     def seeded(self, seed: int) -> Context:
         """As much of `drawing` as does not slow a step down."""
@@ -81,17 +89,18 @@ class Inspector(abc.ABC):
 
     @abc.abstractmethod
     def exact_float32(self) -> Context:
-        """Turns off TF32, which has no more digits than float16."""
+        """Turns off TF32, which has no more digits than float16. That may count for all threads."""
 
     @abc.abstractmethod
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         """Calls a function on a structure of `KerasTensor`s, computing as little as it can."""
 
     @abc.abstractmethod
-    def run_compiled(
-        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
-    ) -> Any:
-        """`function(data)`, compiled as `fit` would compile it. It may write the variables."""
+    def compiled(
+        self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
+    ) -> Callable[[Any], Any]:
+        """A function of data, compiled as `fit` would compile it. It may write the variables. One
+        that `is_brief` runs too seldom to be worth optimizing."""
 
     @abc.abstractmethod
     def peak_bytes(
@@ -118,23 +127,18 @@ def zeros(inputs: Any) -> Any:
     )
 
 
-def float32_samplers(module: Any, names: Iterable[str]) -> dict[str, Callable[..., Any]]:
-    """Twins of a module's samplers, which round float32 draws for a 16-bit `dtype`."""
+def in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A transform of a module's sampler, which rounds float32 draws for a 16-bit `dtype`."""
+    signature = inspect.signature(original)
 
-    def sampler(original: Callable[..., Any]) -> Callable[..., Any]:
-        signature = inspect.signature(original)
+    def sample(proceed: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        dtype = keras.backend.standardize_dtype(given.get("dtype") or "float32")
+        if not formats.is_16_bit(dtype):
+            return proceed(module, *args, **kwargs)
+        return keras.ops.cast(proceed(module, **given | {"dtype": "float32"}), dtype)
 
-        @functools.wraps(original)
-        def sample(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs).arguments
-            dtype = keras.backend.standardize_dtype(given.get("dtype") or "float32")
-            if not formats.is_16_bit(dtype):
-                return original(*args, **kwargs)
-            return keras.ops.cast(original(**given | {"dtype": "float32"}), dtype)
-
-        return sample
-
-    return {name: sampler(getattr(module, name)) for name in names}
+    return sample
 
 
 def op_name(name: str, known: dict[str, str]) -> str:

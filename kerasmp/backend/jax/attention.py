@@ -16,13 +16,13 @@ from kerasmp.backend.jax import private
 
 
 def narrow_probabilities() -> contextlib.AbstractContextManager[None]:
-    own = jax.nn.dot_product_attention
-
-    def attention(query: Any, key: Any, *args: Any, **options: Any) -> Any:
+    def attention(
+        proceed: Any, module: Any, /, query: Any, key: Any, *args: Any, **options: Any
+    ) -> Any:
         if not formats.is_16_bit(key.dtype):
-            return own(query, key, *args, **options)
+            return proceed(module, query, key, *args, **options)
         with private.attention_softmax(lambda scores, axis: _softmax(scores, axis, key.dtype)):
-            return own(query, key, *args, **options)
+            return proceed(module, query, key, *args, **options)
 
     return private.with_attention(attention)
 

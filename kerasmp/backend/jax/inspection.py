@@ -37,6 +37,11 @@ _NAMES = inspection.by_own_name(
         "SelectV2": "select_n",
     }
 )
+_UNOPTIMIZED = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_gpu_autotune_level": 0,
+}
 _POWERS = {2: "Square", -1: "Reciprocal"}
 
 
@@ -50,7 +55,7 @@ def _holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
 
 @final
 class JaxInspector(inspection.Inspector):
-    compiles_same_draws = True
+    compiles_same_draws = compiles_each_op = True
 
     def __init__(self) -> None:
         self._ids: dict[int, tuple[int, weakref.ref[Any]]] = {}
@@ -68,6 +73,13 @@ class JaxInspector(inspection.Inspector):
 
     def as_numpy(self, tensor: Any) -> np.ndarray:
         return arrays.on_host(_primal(tensor))
+
+    def is_on_cpu(self, tensor: Any) -> bool:
+        return devices.current_device().platform == "cpu"
+
+    def reduced(self, tensor: Any, function: Callable[[Any], Any]) -> np.ndarray:
+        with private.evaluating():
+            return arrays.on_host(function(_primal(tensor)))
 
     def tensor_id(self, tensor: Any) -> int:
         tensor = _primal(tensor)
@@ -112,17 +124,22 @@ class JaxInspector(inspection.Inspector):
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         jax.eval_shape(lambda: function(inspection.zeros(inputs)))
 
-    def run_compiled(
-        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
-    ) -> Any:
+    def compiled(
+        self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
+    ) -> Callable[[Any], Any]:
         def pure(values: list[Any], data: Any) -> Any:
             with _holding(variables, values):
                 return function(data)
 
-        # As None, this setting means the same. By its name, it keeps this run's traces of the
-        # user's own `jax.jit` functions apart from later ones.
-        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "default"):
-            return jax.jit(pure)(list(map(storage_of, variables)), data)
+        program = jax.jit(pure, compiler_options=_UNOPTIMIZED if is_brief else None)
+
+        def run(data: Any) -> Any:
+            # As None, this setting means the same. By its name, it keeps this run's traces of the
+            # user's own `jax.jit` functions apart from later ones.
+            with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "default"):
+                return program(list(map(storage_of, variables)), data)
+
+        return run
 
     def peak_bytes(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
@@ -135,7 +152,8 @@ class JaxInspector(inspection.Inspector):
             return [jnp.abs(tensor.astype("float32") - total).max() for tensor in together], results
 
         shapes = jax.tree.map(
-            lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype), ([*variables], data)
+            lambda t: jax.ShapeDtypeStruct(t.shape, jax.dtypes.canonicalize_dtype(t.dtype)),
+            ([*variables], data),
         )
         traced = jax.jit(pure).trace(*shapes)
         planned = traced.lower().compile().memory_analysis().temp_size_in_bytes

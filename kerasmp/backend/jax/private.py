@@ -10,7 +10,7 @@ from jax._src.interpreters import pxla
 from jax._src.nn import functions
 
 from kerasmp._keras import contract
-from kerasmp._keras.interception import patched
+from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercepting
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.jax import small_ops
 
@@ -33,16 +33,17 @@ inner_programs = core.subjaxprs
 
 def float32_draws() -> Any:
     names = "uniform", "normal", "truncated_normal"
-    return patched(jax.random, **inspection.float32_samplers(jax.random, names))
+    samplers = {name: inspection.in_float32(getattr(jax.random, name)) for name in names}
+    return intercepting(jax.random, Stage.WATCH, **samplers)
 
 
-def with_attention(function: Callable[..., Any]) -> Any:
-    return patched(jax.nn, dot_product_attention=function)
+def with_attention(transform: Transform) -> Any:
+    return intercepting(jax.nn, Stage.RECOMPUTE, own_thread=True, dot_product_attention=transform)
 
 
 def attention_softmax(function: Callable[..., Any]) -> Any:
     """A context manager inside which `jax.nn.dot_product_attention` takes that for its softmax."""
-    return patched(functions, softmax=function)
+    return for_this_thread(functions, softmax=function)
 
 
 def current_trace() -> Any:

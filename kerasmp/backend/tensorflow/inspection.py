@@ -36,6 +36,13 @@ class TensorFlowInspector(inspection.Inspector):
         # A bfloat16 scalar cannot be read without `numpy`.
         return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 
+    def is_on_cpu(self, tensor: Any) -> bool:
+        return tf.DeviceSpec.from_string(tensor.device).device_type == "CPU"
+
+    def reduced(self, tensor: Any, function: Callable[[Any], Any]) -> np.ndarray:
+        with private.unwatched():
+            return self.as_numpy(function(tensor))
+
     def tensor_id(self, tensor: Any) -> int:
         return private.tensor_id(tensor)
 
@@ -52,15 +59,8 @@ class TensorFlowInspector(inspection.Inspector):
 
         return private.watching_ops(on_op)
 
-    @contextlib.contextmanager
-    def op_by_op(self) -> Iterator[None]:
-        # TensorFlow has only this one switch, for the whole process.
-        was_eager = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
-        try:
-            yield
-        finally:
-            tf.config.run_functions_eagerly(was_eager)
+    def op_by_op(self) -> Context:
+        return private.functions_as_python()
 
     @contextlib.contextmanager
     def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
@@ -101,13 +101,16 @@ class TensorFlowInspector(inspection.Inspector):
             )
         return liveness.peak_bytes(traced.graph)
 
-    def run_compiled(
-        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
-    ) -> Any:
-        with self.op_by_op():  # A `tf.function` of the user's would keep this run's trace.
-            compiled = tf.function(lambda data: function(data), jit_compile=True)
-            program = compiled.get_concrete_function(data)
-        return program(data)
+    def compiled(
+        self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
+    ) -> Callable[[Any], Any]:
+        def run(data: Any) -> Any:
+            with self.op_by_op():  # A `tf.function` of the user's would keep this run's trace.
+                compiled = tf.function(lambda data: function(data), jit_compile=True)
+                program = compiled.get_concrete_function(data)
+            return program(data)
+
+        return run
 
 
 def _spec(tensor: keras.KerasTensor) -> tf.TypeSpec:

@@ -14,7 +14,7 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.distribute import values as distributed
 from tensorflow.python.eager import context, lift_to_graph, record, tape
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function import eager_function_run, polymorphic_function
 from tensorflow.python.framework import config, function_def_to_graph, op_callbacks
 from tensorflow.python.ops import (
     control_flow_util,
@@ -26,7 +26,7 @@ from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.types import core
 
 from kerasmp._internal import formats
-from kerasmp._keras.interception import Stage, intercepting, patched
+from kerasmp._keras.interception import Stage, for_this_thread, intercepting
 from kerasmp._keras.variables import storage_of
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import OpWatcher
@@ -157,6 +157,20 @@ def keep_whole(cond: tf.Operation) -> None:
     cond._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
+@contextlib.contextmanager
+def functions_as_python() -> Iterator[None]:
+    """`tf.config.run_functions_eagerly`, for this thread alone."""
+
+    def call(_proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function.python_function(*args, **kwargs)
+
+    with (
+        intercepting(polymorphic_function.Function, Stage.WATCH, __call__=call),
+        for_this_thread(eager_function_run, functions_run_eagerly=lambda: True),
+    ):
+        yield
+
+
 def determinism_enabled() -> bool:
     return config.is_op_determinism_enabled()
 
@@ -284,11 +298,22 @@ def watching_ops(watch: OpWatcher) -> Iterator[None]:
         op_callbacks.remove_op_callback(callback)
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    own = context.context()
+    before, own.invoking_op_callbacks = own.invoking_op_callbacks, True
+    try:
+        with record.stop_recording():
+            yield
+    finally:
+        own.invoking_op_callbacks = before
+
+
 # Random numbers
 
 
 def shuffling_by(shuffle: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    return patched(tf.random, shuffle=shuffle)
+    return for_this_thread(tf.random, shuffle=shuffle)
 
 
 @contextlib.contextmanager
@@ -309,7 +334,7 @@ def stateless_draws(seed: int) -> Iterator[None]:
     def shuffle(value: Any, **_: Any) -> Any:
         return random.experimental.stateless_shuffle(value, next(seeds))
 
-    samplers = {
+    samplers: dict[str, Any] = {
         "random_uniform": floats(random.stateless_uniform),
         "random_standard_normal": floats(random.stateless_normal),
         "truncated_normal": floats(random.stateless_truncated_normal),
@@ -318,30 +343,39 @@ def stateless_draws(seed: int) -> Iterator[None]:
     }
     # Each sampler would also take a seed from the context, which moves that on.
     with (
-        patched(gen_random_ops, **samplers),
-        intercepting(context.context(), Stage.STAND_IN, _internal_operation_seed=lambda *_: 0),
+        for_this_thread(gen_random_ops, **samplers),
+        for_this_thread(context.context(), _internal_operation_seed=lambda: 0),
     ):
         yield
 
 
 @contextlib.contextmanager
 def float32_draws() -> Iterator[None]:
-    def dropout(x: Any, rate: Any, noise_shape: Any, uniform_sampler: Any, **kwargs: Any) -> Any:
+    def dropout(
+        proceed: Any,
+        module: Any,
+        /,
+        x: Any,
+        rate: Any,
+        noise_shape: Any,
+        uniform_sampler: Any,
+        **kwargs: Any,
+    ) -> Any:
         # A rounded draw would fall on the other side of the rate now and then.
         def sampler(shape: Any, dtype: Any) -> Any:
             is_kept = uniform_sampler(shape=shape, dtype=tf.float32) >= tf.cast(rate, tf.float32)
             return tf.cast(is_kept, dtype)
 
         is_narrow = formats.is_16_bit(getattr(x, "dtype", None))
-        return original(x, rate, noise_shape, sampler if is_narrow else uniform_sampler, **kwargs)
+        return proceed(
+            module, x, rate, noise_shape, sampler if is_narrow else uniform_sampler, **kwargs
+        )
 
-    original = nn_ops._dropout
     names = [f"stateless_{n}_v2" for n in ("random_uniform", "random_normal", "truncated_normal")]
+    module = gen_stateless_random_ops_v2
+    samplers = {name: inspection.in_float32(getattr(module, name)) for name in names}
     with (
-        patched(
-            gen_stateless_random_ops_v2,
-            **inspection.float32_samplers(gen_stateless_random_ops_v2, names),
-        ),
-        patched(nn_ops, _dropout=dropout),
+        intercepting(module, Stage.WATCH, **samplers),
+        intercepting(nn_ops, Stage.WATCH, _dropout=dropout),
     ):
         yield

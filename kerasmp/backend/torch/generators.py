@@ -3,22 +3,36 @@
 A dropout without a seed of its own draws from the device's, and shuffling from the CPU's.
 """
 
-from typing import final
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, final
 
 import numpy as np
 import torch
 
+from kerasmp._keras import running
 from kerasmp.backend.torch import private
+
+_OWN = contextvars.ContextVar[dict[str, torch.Generator] | None]("generators", default=None)
+_with_generator = functools.cache(private.with_generator)
 
 
 @final
 class GlobalGenerators:
-    """The CPU's and the current device's. `fork_rng` would cover CUDA's only, and all of them."""
+    """The CPU's and the current device's. `fork_rng` would cover CUDA's only, and all of them.
+
+    Inside `own_draws`, this thread's own take their place.
+    """
 
     def __init__(self) -> None:
         self._device = private.current_device()
+        self._own = _OWN.get()
 
     def get(self) -> dict[str, torch.Tensor]:
+        if self._own is not None:
+            return {kind: generator.get_state() for kind, generator in self._own.items()}
         found = {"cpu": torch.get_rng_state()}
         if (kind := self._device.type) not in ("cpu", "meta"):
             found[kind] = torch.get_device_module(kind).get_rng_state(self._device)
@@ -26,7 +40,9 @@ class GlobalGenerators:
 
     def set(self, states: dict[str, torch.Tensor]) -> None:
         for kind, state in states.items():
-            if kind == "cpu":
+            if self._own is not None:
+                self._own[kind].set_state(state)
+            elif kind == "cpu":
                 torch.set_rng_state(state)
             elif kind == self._device.type:
                 torch.get_device_module(kind).set_rng_state(state, self._device)
@@ -35,6 +51,34 @@ class GlobalGenerators:
         torch.default_generator.manual_seed(seed)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).manual_seed(seed)
+
+
+@contextlib.contextmanager
+def own_draws(seed: int) -> Iterator[Callable[..., Any]]:
+    """Yields a function that runs a random op as `draw(op, args, kwargs)`, on new generators."""
+    device, shared = private.current_device(), GlobalGenerators()
+    devices = {"cpu": torch.device("cpu")} | (
+        {} if device.type == "meta" else {device.type: device}
+    )
+    own = {kind: torch.Generator(each).manual_seed(seed) for kind, each in devices.items()}
+
+    def draw(op: Any, args: Any, kwargs: Any) -> Any:
+        place = kwargs.get("device") or getattr(args[0], "device", None) or "cpu"
+        kind = torch.device(place).type
+        if kwargs.get("generator") is not None or kind not in own:
+            return op(*args, **kwargs)
+        if overload := _with_generator(op):
+            return overload(*args, **kwargs | {"generator": own[kind]})
+        before = {kind: shared.get()[kind]}  # A fused kernel knows only the device's generator.
+        shared.set({kind: own[kind].get_state()})
+        try:
+            return op(*args, **kwargs)
+        finally:
+            own[kind].set_state(shared.get()[kind])
+            shared.set(before)
+
+    with running.setting(_OWN, own):
+        yield draw
 
 
 def states() -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ from kerasmp._keras.variables import storage_of
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher
 from kerasmp.backend.torch import liveness, private
-from kerasmp.backend.torch.generators import GlobalGenerators
+from kerasmp.backend.torch.generators import GlobalGenerators, own_draws
 
 _NAMES = inspection.by_own_name(
     {
@@ -75,6 +75,13 @@ class TorchInspector(inspection.Inspector):
                 return tensor.view(torch.int16).numpy().view("bfloat16")
             return tensor.numpy()
 
+    def is_on_cpu(self, tensor: Any) -> bool:
+        return tensor.is_cpu
+
+    def reduced(self, tensor: Any, function: Callable[[Any], Any]) -> np.ndarray:
+        with private.unwatched():
+            return self.as_numpy(function(tensor.detach()))
+
     def tensor_id(self, tensor: Any) -> int:
         if (number := self._ids.get(tensor)) is None:
             number = self._ids[tensor] = next(self._numbers)
@@ -102,7 +109,7 @@ class TorchInspector(inspection.Inspector):
         return private.Dispatching(run)
 
     def op_by_op(self) -> Context:
-        return torch.compiler.set_stance("force_eager")
+        return private.without_compiling()
 
     @contextlib.contextmanager
     def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
@@ -132,7 +139,10 @@ class TorchInspector(inspection.Inspector):
 
     @contextlib.contextmanager
     def drawing(self, seed: int) -> Iterator[None]:
-        with self.seeded(seed), private.Dispatching(_draw_in_float32):
+        with (
+            own_draws(seed) as draw,
+            private.Dispatching(functools.partial(_draw_in_float32, draw)),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -156,13 +166,16 @@ class TorchInspector(inspection.Inspector):
         with self.op_by_op():
             return liveness.peak_bytes(function, data, variables)
 
-    def run_compiled(
-        self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
-    ) -> Any:
-        for variable in variables:  # No write will be seen, so this has `keeping` make its copies.
-            storage_of(variable).data.copy_(storage_of(variable).data)
-        with private.without_modes():  # Under one, nothing would be compiled.
-            return torch.compile(function)(data)
+    def compiled(
+        self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
+    ) -> Callable[[Any], Any]:
+        def run(data: Any) -> Any:
+            for variable in variables:  # No write will be seen, so `keeping` must make its copies.
+                storage_of(variable).data.copy_(storage_of(variable).data)
+            with private.without_modes():  # Under one, nothing would be compiled.
+                return torch.compile(function)(data)
+
+        return run
 
     def train_step(self, model: keras.Model, data: Any) -> Any:
         with private.without_ddp(model), torch.enable_grad():
@@ -193,15 +206,20 @@ def _describe(op: Any) -> tuple[str, int | None]:
     return inspection.op_name(name, _NAMES), 0 if "empty" in name else 1 if is_fused else None
 
 
-def _draw_in_float32(op: Any, args: Any, kwargs: Any) -> Any:
-    if _own_name(op) not in (*_SAMPLERS, "native_dropout"):
+@functools.cache
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _draw_in_float32(draw: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+    if not _is_random(op):
         return op(*args, **kwargs)
     first = args[0] if isinstance(args[0], torch.Tensor) else None
     dtype = kwargs.get("dtype") or getattr(first, "dtype", None)
-    if not formats.is_16_bit(dtype):
-        return op(*args, **kwargs)
+    if not (formats.is_16_bit(dtype) and _own_name(op) in (*_SAMPLERS, "native_dropout")):
+        return draw(op, args, kwargs)
     wide = [formats.to_float32(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    drawn = op(*wide, **kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {}))
+    drawn = draw(op, wide, kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {}))
     if isinstance(drawn, tuple):
         return drawn[0].to(dtype), *drawn[1:]
     return args[0].copy_(drawn) if op.overloadpacket.__name__.endswith("_") else drawn.to(dtype)

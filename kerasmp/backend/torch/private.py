@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 import torch
-from torch._dynamo import exc
+from torch._dynamo import eval_frame, exc
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
 
 from kerasmp._keras import contract
-from kerasmp._keras.interception import patched
+from kerasmp._keras.interception import for_this_thread, patched
 
 foreach_norm = torch._foreach_norm
 foreach_mul = torch._foreach_mul
@@ -45,6 +45,11 @@ def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     return patched(model, ddp_model=None) if contract.has("ddp_model") else contextlib.nullcontext()
 
 
+def without_compiling() -> contextlib.AbstractContextManager[None]:
+    """The stance "force_eager", for this thread alone."""
+    return for_this_thread(eval_frame, _callback_from_stance=lambda _: None)
+
+
 def looked_up_ids(node: Any) -> Any:
     """The ids that a lookup's node in the backward graph has kept."""
     return node._saved_indices
@@ -62,6 +67,16 @@ def faking() -> Any:
 
 def reads_a_number(op: Any) -> bool:
     return op is torch.ops.aten._local_scalar_dense.default
+
+
+def with_generator(op: Any) -> Any:
+    """The overload of a random op that takes a generator beside the same arguments, or None."""
+
+    def names(overload: Any) -> set[str]:
+        return {argument.name for argument in overload._schema.arguments}
+
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((x for x in (op, *overloads) if names(x) == names(op) | {"generator"}), None)
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:

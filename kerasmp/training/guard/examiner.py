@@ -5,12 +5,14 @@ steps that did fail, and asks here for their cure.
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
 
+from kerasmp._internal.progress import after_a_while
 from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend.failures import catching
@@ -24,6 +26,7 @@ from kerasmp.training.guard import explanations, periodic_check
 from kerasmp.training.guard.apply_cure import CureAttempt
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
+from kerasmp.training.guard.periodic_check import Screening
 from kerasmp.training.run import Run
 
 LOW_HEADROOM = 2.0
@@ -70,7 +73,8 @@ class Examiner:
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
         """An examination that raises must not end a `fit` that would work without it."""
-        with catching(even_memory=True) as outcome:
+        job = "kerasmp is comparing a batch with float32" if self._run.is_verbose else None
+        with catching(even_memory=True) as outcome, after_a_while(job):
             self._run.feed.release_state()
             yield
         if isinstance(outcome.error, Warning):  # The user's filter has made it an error.
@@ -84,18 +88,15 @@ class Examiner:
 
     def before_first_step(self, data: Any, *, is_new: bool) -> None:
         """If the model `is_new` to its optimizers, screens the whole step and sets the scale."""
+        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
         if not (self.can_cure and self._is_mixed):
             return
         with self.trying():
             batch = self._run.as_batch(data)
-            if not is_new:
-                if periodic_check.screen(self._model, batch).is_off:
-                    self._cure_unasked(batch, self._log.steps())
-                return
-            is_off, scale = self._screen_step(batch)
-            if is_off and self._cure_unasked(batch, self._log.steps()):
-                scale = self._screen_step(batch)[1]
-            if scale is None:
+            screen = functools.partial(self._screen_step if is_new else self._screen, batch)
+            if (
+                scale := self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
+            ) is None:
                 return
             for each in self._unset_scales():
                 low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
@@ -118,16 +119,20 @@ class Examiner:
         step = self._log.steps() - 1
         with self.trying():
             batch = self._run.as_batch(data)
-            if not (
-                with_headroom or periodic_check.screen(self._model, batch, self._checks).is_off
-            ):
+            screen = functools.partial(self._screen, batch, self._checks)
+            before = None if with_headroom else screen()
+            if before and not before.is_off:
                 return None
             fault, headroom = periodic_check.check(self._model, batch)
             low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
             if fault and fault.layer not in self._incurable:
-                if not (
-                    self._cure_unasked(batch, step) if self._cures else self._warn(batch, step)
-                ):
+                if not self._cures:
+                    is_cured = self._warn(batch, step)
+                elif before:
+                    is_cured = self._cure_if_it_helps(batch, step, screen, before) is not before
+                else:
+                    is_cured = self._cure_unasked(batch, step)
+                if not is_cured:
                     self._incurable.add(fault.layer)
             elif low and with_headroom and not fault:
                 self._on_low_headroom(batch, step, low, headroom[low[0]])
@@ -137,7 +142,13 @@ class Examiner:
         return None
 
     def cure(
-        self, incident: Incident, batch: Batch, works: Callable[[], bool], *, compiles: bool = False
+        self,
+        incident: Incident,
+        batch: Batch,
+        works: Callable[[], bool],
+        *,
+        compiles: bool = False,
+        is_asked: bool = True,
     ) -> bool:
         """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
         attempt, has_failed = CureAttempt(self._model), False
@@ -156,7 +167,7 @@ class Examiner:
             attempt.undo()
             raise
         attempt.undo()
-        if has_failed:
+        if has_failed and is_asked:
             incident.action = "The cure failed, and the model is as it was: the batch failed again."
             self._log.say(incident, "", once="failed")
         elif incident.kind == "model" and incident.layer:
@@ -165,7 +176,23 @@ class Examiner:
             )
         return False
 
-    def _screen_step(self, batch: Batch) -> tuple[bool, float | None]:
+    def _cure_if_it_helps(
+        self, batch: Batch, step: int, screen: Callable[[], Screening], before: Screening
+    ) -> Screening:
+        """Returns the screening of the model as it then is."""
+        latest = before
+
+        def helps() -> bool:
+            nonlocal latest
+            latest = screen()
+            return not latest.is_off or latest.distance < before.distance / 2
+
+        return latest if before.is_off and self._cure_unasked(batch, step, helps) else before
+
+    def _screen(self, batch: Batch, turn: int = 0) -> Screening:
+        return periodic_check.screen(self._model, batch, turn)
+
+    def _screen_step(self, batch: Batch) -> Screening:
         scales = [found.current_scale() for found in map(variables_of, self._scalers) if found]
         scale = None if self._unset_scales() else max(scales)
         return periodic_check.screen(self._model, batch, whole_step=True, scale=scale)
@@ -180,10 +207,17 @@ class Examiner:
             if has_default_scale(v.scaler) and v.current_scale() == DEFAULT_SCALE
         ]
 
-    def _cure_unasked(self, batch: Batch, step: int, *, compiles: bool = False) -> bool:
+    def _cure_unasked(
+        self,
+        batch: Batch,
+        step: int,
+        helps: Callable[[], bool] = lambda: True,
+        *,
+        compiles: bool = False,
+    ) -> bool:
         """For a batch that no step has failed on. It is an incident only if there was a cure."""
         incident = Incident(step, batch=batches.as_numpy(batch))
-        if is_cured := self.cure(incident, batch, lambda: True, compiles=compiles):
+        if is_cured := self.cure(incident, batch, helps, compiles=compiles, is_asked=False):
             self._log.note(incident)
         return is_cured
 

@@ -29,6 +29,7 @@ _MOST_HELD_STEPS = {False: 1024, True: 16}  # By whether it cures.
 # The steps between two examinations. They are primes, so as not to keep meeting the same batch of
 # an epoch; the last three take turns for good.
 _INTERVALS = 61, 89, 127, 181, 257, 367, 521, 743, 1009, 1013, 1019
+_LONG_FIT = 32  # Steps, for each doubling of the number of fits.
 # Version 1 of a backup has the first by these keys, and the second in this order. Neither changes.
 _SAVED_SCHEDULE = "is_new", "examinations", "steps_left"
 _SAVED_COUNTS = "until_look", "until_check", "batch_bytes", "headroom"
@@ -49,6 +50,8 @@ class _Schedule:
     is_new: bool = True
     examinations: int = 0
     steps_left: int = _INTERVALS[0]
+    fits: int = 0
+    last_start: int = 0  # The step of the last `fit` whose first batch was screened.
 
     def advance(self) -> None:
         self.examinations += 1
@@ -150,6 +153,15 @@ class GuardedFit:
     def _before_first(self, data: Any) -> None:
         if self._is_resumed:  # The run that was cut off would not have examined this batch.
             return
+        # A loop of short fits would spend its time here. The periodic checks go on through those.
+        schedule, steps = self._schedule, self._log.steps()
+        schedule.fits += 1
+        if (
+            schedule.fits.bit_count() > 1
+            and steps - schedule.last_start < _LONG_FIT * schedule.fits.bit_length()
+        ):
+            return
+        schedule.last_start = steps
         self._examiner.before_first_step(data, is_new=self._schedule.is_new)
         self._schedule.is_new &= not self._settings.cures
 

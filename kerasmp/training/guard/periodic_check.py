@@ -1,15 +1,18 @@
 """Looks at a model in the middle of its training, within the memory that its step takes anyway.
 
-A screening is two plain runs, in float32 and as the model is. Only if they differ are the ops
-watched, and only a fault is then diagnosed. For a large model, 16-bit weights are widened one layer
-at a time, and whatever takes gradients gets a quarter of the rows.
+A screening is two plain runs, in float32 and as the model is. If they differ, a third shows how far
+mere rounding of the weights moves float32. Only a difference beyond that has the ops watched, and
+only a fault is then diagnosed. For a large model, 16-bit weights are widened one layer at a time,
+and whatever takes gradients gets a quarter of the rows.
 """
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -17,12 +20,14 @@ import numpy as np
 from kerasmp._internal import formats
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_graph, symbolic_inputs
+from kerasmp._keras.records import attach, attached
+from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import bad_data, cases, stages, tolerances
 from kerasmp.analysis.diagnosis.findings import Finding
-from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, unit_scale
+from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.analysis.diagnosis.stages import Diagnosis
-from kerasmp.backend import trainer
+from kerasmp.backend import inspector, trainer
 from kerasmp.backend.failures import catching
 from kerasmp.plan import layer_plan, weight_storage
 from kerasmp.plan.layer_plan import plan_of
@@ -31,18 +36,32 @@ from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
 from kerasmp.scalers.rules import DEFAULT_SCALE, MAX_SCALE, MIN_SCALE
+from kerasmp.training.run import model_record
 
 _SMALL = 2**20  # In weights, and in bytes of a batch. Below it, memory is no concern.
 _PIECES = 4
+_MOVEMENTS_ALLOWED = 3
 _TINY = 2.0**-120
 _HEADROOM = 4  # For the first scale, since the next batches have other gradients.
 
 
 class Screening(NamedTuple):
-    """Whether the model differs from float32's, and a loss scale if it has found one."""
+    """How far the model is from float32's, in tolerances, and a loss scale if it has found one."""
 
-    is_off: bool
+    distance: float
     scale: float | None
+
+    @property
+    def is_off(self) -> bool:
+        return self.distance > 1
+
+
+@dataclasses.dataclass
+class _Kept:
+    """A compiled model's sandbox, with its programs. It holds while the model stays as it is."""
+
+    sandbox: Sandbox
+    key: Any
 
 
 class CheckResult(NamedTuple):
@@ -67,29 +86,33 @@ def screen(
     # float32's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))
     needs_copies = (has_narrow or _is_quantized(model)) and not _is_small(model, batch)
-    gradients = whole_step and not needs_copies
+    how = _way_to_run(model)
+    # The first step's programs serve the later screenings too.
+    gradients = (whole_step or how == "kept program") and not needs_copies
     with _runner(model, batch, gradients=gradients, screens=True) as runner:
         case, run = _training_case(runner, batch), None
-        reference = runner.run(case, runner.float32, unit_scale if gradients else None, "unwatched")
-        if whole_step and not reference.finite:
-            return Screening(not bad_data.suspects(batch), None)
+        exact = functools.partial(
+            runner.run, case, runner.float32, unit_scale if gradients else None, how
+        )
+        if not (reference := exact()).finite:
+            return Screening(math.inf if whole_step and not bad_data.suspects(batch) else 0, None)
         with catching() as outcome:
-            if gradients and scale is None:
-                found, run = _fitting_scale(runner, case, has_narrow)
+            if whole_step and gradients and scale is None:
+                found, run = _fitting_scale(runner, case, has_narrow, how)
             else:
                 run = runner.run(
-                    case, runner.own, (lambda _: scale or 1.0) if gradients else None, "unwatched"
+                    case, runner.own, (lambda _: scale or 1.0) if gradients else None, how
                 )
         # What runs in float32 and raises as the model is, is the policy's fault.
-        if outcome.error or (
-            run and reference.finite and not _is_close(runner, case, run, reference)
-        ):
-            return Screening(True, found)
-    if whole_step and needs_copies and scale is None:
-        runner = _plain_runner(model, batch)
+        distance = math.inf
+        if run and not outcome.error:
+            distance = _distance(
+                runner, case, run, reference, lambda: exact(shakes=True), whole_step
+            )
+    if whole_step and needs_copies and scale is None and distance <= 1:
         with catching(even_memory=True):  # Then the real step raises too, and can be cured.
-            found = _fitting_scale(runner, case, has_narrow)[0]
-    return Screening(False, found)
+            found = _fitting_scale(_plain_runner(model, batch), case, has_narrow, how)[0]
+    return Screening(distance, found)
 
 
 def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
@@ -97,7 +120,7 @@ def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
     runner = _plain_runner(model, batch)
     steps = (_training_case(runner, piece) for piece in _pieces(model, batch))
     return any(
-        runner.run(case, runner.own, lambda _: _TINY, "unwatched").first_bad_gradient
+        runner.run(case, runner.own, lambda _: _TINY, _way_to_run(model)).first_bad_gradient
         for case in steps
     )
 
@@ -164,12 +187,14 @@ def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
         )
 
 
-def _fitting_scale(runner: Runner, case: Case, has_narrow: bool) -> tuple[float | None, Run | None]:
+def _fitting_scale(
+    runner: Runner, case: Case, has_narrow: bool, how: How
+) -> tuple[float | None, Run | None]:
     """The default scale, unless the gradients overflow near it or are far too small for it. If the
     model `has_narrow` weights, their gradients must fit even where the run had float32 copies."""
     trial = DEFAULT_SCALE * _HEADROOM
     while trial >= MIN_SCALE:
-        run = runner.run(case, runner.own, lambda _: trial, "unwatched")  # noqa: B023
+        run = runner.run(case, runner.own, lambda _: trial, how)  # noqa: B023
         if not (run.finite and run.stand_ins and run.stand_ins.scaling):
             return None, run
         peak = max((gradient.peak for gradient in run.gradients), default=0.0)
@@ -182,19 +207,46 @@ def _fitting_scale(runner: Runner, case: Case, has_narrow: bool) -> tuple[float 
     return None, run
 
 
-def _is_close(runner: Runner, case: Case, run: Run, reference: Run) -> bool:
-    gaps = tolerances.of_forward_pass(run, reference, runner.format)
-    if run.gradients and not run.first_bad_gradient:  # An overflow is the scaler's to deal with.
-        gaps |= tolerances.of_rest_of_step(run, reference, runner.format, case.batch.size)
-    return run.finite and all(gap.ratio <= 1 for gap in gaps.values())
+def _distance(
+    runner: Runner,
+    case: Case,
+    run: Run,
+    reference: Run,
+    shaken: Callable[[], Run],
+    whole_step: bool,
+) -> float:
+    def gaps(run: Run) -> tolerances.Gaps:
+        found = tolerances.of_forward_pass(run, reference, runner.format)
+        # An overflow of the gradients is the scaler's to deal with.
+        if whole_step and run.gradients and not run.first_bad_gradient:
+            found |= tolerances.of_rest_of_step(run, reference, runner.format, case.batch.size)
+        return found
+
+    found = gaps(run)
+    distance = max(gap.ratio for gap in found.values()) if run.finite else math.inf
+    if not 1 < distance < math.inf:
+        return distance
+    # An untrained network with BatchNormalization amplifies any rounding, and trains all the same.
+    # One number, such as the loss, may by chance have moved little: each kind moves as its worst.
+    moved: dict[str, float] = collections.defaultdict(float)
+    for (kind, _), gap in gaps(shaken()).items():
+        moved[kind] = max(moved[kind], gap.ratio if gap.ratio < math.inf else 0)
+    for kind in "loss", "metric":
+        moved[kind] = max(moved[kind], moved["outputs"])
+    return max(
+        gap.ratio / (1 + _MOVEMENTS_ALLOWED * moved[kind]) for (kind, _), gap in found.items()
+    )
+
+
+def _way_to_run(model: keras.Model) -> How:
+    return "kept program" if inspector.compiles_each_op and would_compile(model) else "unwatched"
 
 
 @contextlib.contextmanager
 def _runner(
     model: keras.Model, batch: Batch, *, gradients: bool, screens: bool = False
 ) -> Iterator[Runner]:
-    sandbox, layers = _sandbox(model, batch), layer_paths(model)
-    sandbox.needs_outputs = not screens
+    sandbox, layers = _sandbox(model, batch, screens=screens), layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
     copied = gradients or sandbox.has_own_step
     layer_plan.require_convertible(layers)
@@ -207,13 +259,21 @@ def _runner(
 
 def _plain_runner(model: keras.Model, batch: Batch) -> Runner:
     """For the model as it is, with its own weights."""
-    sandbox, layers = _sandbox(model, batch), layer_paths(model)
-    sandbox.needs_outputs = False
+    sandbox, layers = _sandbox(model, batch, screens=True), layer_paths(model)
     return Runner(sandbox, layers, plan_of(layers), formats.of_policy(layer_plan.policy_of(model)))
 
 
-def _sandbox(model: keras.Model, batch: Batch) -> Sandbox:
-    sandbox = built_sandbox(model, batch)
+def _sandbox(model: keras.Model, batch: Batch, *, screens: bool = False) -> Sandbox:
+    compilation, layers = model_record(model).compilation, layer_paths(model)
+    trains = [layer.trainable for layer in layers.values()], list(map(id, model.trainable_weights))
+    kept, key = attached(compilation, _Kept), (plan_of(layers), trains)
+    if screens and kept and kept.key == key:
+        sandbox = kept.sandbox
+    else:
+        sandbox = built_sandbox(model, batch)
+        sandbox.is_exact, sandbox.needs_outputs = False, not screens
+        if screens:
+            attach(compilation, _Kept(sandbox, key))
     if not sandbox.has_own_step:  # Its own step may add to them.
         trainer.release_gradients(model)
     return sandbox

@@ -135,7 +135,7 @@ def rollback_of(model: keras.Model, *, in_fit: bool) -> Rollback:
     """The same one while the model has the same optimizers, so that its step is traced once."""
     compilation = model_record(model).compilation
     kept = attached(compilation, _Rollbacks) or attach(compilation, _Rollbacks())
-    scalers = [optimizer.scaler for optimizer in wrapped_optimizers(model)]
+    scalers = [optimizer.scaler for optimizer in wrapped_optimizers(model, walks=False)]
     if in_fit not in kept or kept[in_fit].scalers != scalers:
         kept[in_fit] = Rollback(model, scalers, in_fit=in_fit)
     return kept[in_fit]

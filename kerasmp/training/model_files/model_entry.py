@@ -14,8 +14,9 @@ from kerasmp._internal import formats
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.records import attach
 from kerasmp._keras.saving import entry_beside
+from kerasmp._keras.variables import global_seed
 from kerasmp.backend import hardware, trainer
-from kerasmp.plan import layer_plan, saved_plan
+from kerasmp.plan import layer_plan, model_optimizers, saved_plan
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.sandbox import sandbox
 from kerasmp.training.run import current_run, give_plan, model_record
@@ -39,8 +40,8 @@ def save(model: keras.Model, store: Any) -> None:
     entry["plan"] = np.frombuffer(json.dumps(plan).encode(), np.uint8)
     if seeds := sandbox.seeds_of(model):
         entry["seeds"] = np.stack([seed.numpy() for seed in seeds]).astype("uint32")
-        stream = model_record(model).generator_states
-        for name, state in (trainer.generator_states() if current_run(model) else stream).items():
+        entry["global_seed"] = np.frombuffer(json.dumps(global_seed()).encode(), np.uint8)
+        for name, state in (model_record(model).loaded_draws or trainer.generator_states()).items():
             entry[f"generator.{name}"] = state
 
 
@@ -60,11 +61,14 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
         )
     layers, theirs = layer_paths(model), json.loads(saved["plan"].tobytes())
     plan = before = plan_of(layers)
+    # A model that waits for its first batch to be converted counts as converted.
+    awaited = model_optimizers.awaited_policy(model)
+    ours = formats.mixed_policy(awaited or layer_plan.policy_of(model))
     if is_rebuilt:
         plan = saved_plan.whole(before, theirs["layers"])
-    elif (ours := formats.mixed_policy(layer_plan.policy_of(model))) == formats.mixed_policy(
-        theirs["policy"]
-    ):
+    elif awaited and ours == formats.mixed_policy(theirs["policy"]):
+        plan = saved_plan.precision(before, theirs["layers"])
+    elif ours == formats.mixed_policy(theirs["policy"]):
         plan = saved_plan.with_cure(before, theirs["layers"])
     elif (
         ours
@@ -83,6 +87,9 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
 def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
     if len(seeds := sandbox.seeds_of(model)) != len(saved.get("seeds", ())):
         return  # The same weights, in a model with other random layers.
+    theirs = json.loads(saved["global_seed"].tobytes()) if "global_seed" in saved else global_seed()
+    if global_seed() not in (None, theirs):
+        return  # This script asks for other draws than those of the run that goes on from here.
     for seed, value in zip(seeds, saved.get("seeds", ()), strict=True):
         seed.assign(value.astype(seed.dtype))
     states = {
@@ -90,6 +97,8 @@ def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
         for key, state in saved.items()
         if key.startswith("generator.")
     }
-    model_record(model).generator_states = states
     if current_run(model):
         trainer.set_generator_states(states)
+    else:
+        record = model_record(model)
+        record.loaded_draws, record.loaded_seed = states, theirs

@@ -13,27 +13,36 @@ import keras
 
 from kerasmp._keras import reachable
 from kerasmp._keras.interception import Stage, instead, intercepting
-from kerasmp._keras.layer_tree import layer_paths
-from kerasmp.plan import model_optimizers
+from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp.transforms import lora_entry
 
 
 @contextlib.contextmanager
 def rehearsing(model: keras.Model) -> Iterator[None]:
-    """Inside, loading only compares shapes, for which it need not read the values."""
+    """Inside, loading only compares shapes, for which it need not read the values. The user's own
+    code for loading is left out, since it must run once."""
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real load will give them.
-        for layer in layer_paths(model).values():  # Without kerasmp's own entries.
-            own = instead(functools.partial(lora_entry.compare_shapes, layer))
-            stack.enter_context(intercepting(layer, Stage.STAND_IN, load_own_variables=own))
-        for optimizer in model_optimizers.all_optimizers(model).values():
-            stack.enter_context(
-                intercepting(optimizer, Stage.STAND_IN, load_own_variables=lambda *_: None)
-            )
         for value in reachable.objects(model):
+            methods: dict[str, Any] = {}
             if isinstance(value, keras.Variable):
-                stack.enter_context(intercepting(value, Stage.STAND_IN, assign=_compare))
+                methods["assign"] = _compare
+            elif isinstance(value, keras.Layer | keras.Metric | keras.optimizers.Optimizer):
+                methods = {
+                    name: _idle
+                    for name in ("load_own_variables", "load_assets")
+                    if hasattr(value, name)
+                }
+            if isinstance(value, keras.Layer) and has_stock_method(value, "load_own_variables"):
+                methods["load_own_variables"] = instead(
+                    functools.partial(lora_entry.compare_shapes, value)
+                )
+            stack.enter_context(intercepting(value, Stage.STAND_IN, **methods))
         yield
+
+
+def _idle(*_: Any) -> None:
+    pass
 
 
 def _compare(_proceed: Any, variable: keras.Variable, value: Any) -> None:

@@ -200,7 +200,7 @@ class RangeWatcher(calls.Watcher):
             if not self._within(size):
                 events = inherited or (self._blame(path, op, read, output),)
             if is_masked := is_masked and not size < _MASK / 2:
-                size = float(inspector.as_numpy(output).astype(np.float32).max())
+                size = statistics.highest(output)
         size = size if is_float and source in ("activation", "input") else 0.0
         return _Mark(
             source,
@@ -304,7 +304,7 @@ def _events(marks: Iterable[_Mark]) -> list[Event]:
 
 def _is_mask(tensor: Tensor, limit: float) -> bool:
     """Whether it is out of range on the negative side only, as an attention mask's -1e9 is."""
-    return bool(inspector.as_numpy(tensor).astype(np.float32).max() <= limit)
+    return statistics.highest(tensor) <= limit
 
 
 def _largest(tensor: Tensor) -> float:

@@ -18,7 +18,7 @@ from kerasmp.analysis.diagnosis.recording import statistics
 from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event, RangeWatcher
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.analysis.diagnosis.recording.taps import LayerGradient, LayerTaps
-from kerasmp.backend import Gradient, Tensor, Variable, backend, inspector, structures
+from kerasmp.backend import Gradient, Tensor, Variable, backend, inspector, structures, trainer
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox import calls, probes
@@ -54,8 +54,9 @@ class Watched(NamedTuple):
     nudge: float = 0.0
 
 
-# Or op by op with only the results kept, in a fraction of the time; or as one program.
-How = Watched | Literal["unwatched", "compiled"]
+# Or with only the results kept: op by op, or as the program that `fit` would compile, or as one
+# that is quickly compiled and kept in the sandbox.
+How = Watched | Literal["unwatched", "compiled", "kept program"]
 WATCHED = Watched()
 
 
@@ -152,16 +153,22 @@ class Runner:
         self._written: dict[int, Variable] = {}
 
     def run(
-        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None = None, how: How = WATCHED
+        self,
+        case: Case,
+        plan: LayerPlan,
+        scale_of: ScaleOf | None = None,
+        how: How = WATCHED,
+        *,
+        shakes: bool = False,
     ) -> Run:
         """The training step, if the case has one and there is a `scale_of`; else the forward pass.
 
         Only a watched run under `float32`, which must come first, is searched for all the variables
-        that it writes.
+        that it writes. One that `shakes` has its trainable weights off as if by rounding.
         """
         layer_plan.apply(self.layers, plan)
-        if how == "compiled":
-            return self._compiled(case, scale_of)
+        if how in ("compiled", "kept program"):
+            return self._compiled(case, plan, scale_of, is_kept=how != "compiled", shakes=shakes)
         is_reference, watcher = plan is self.float32, None
         gradients, scales, outputs = list[WeightGradient](), list[float](), list[np.ndarray]()
 
@@ -184,14 +191,17 @@ class Runner:
             )
             state = self.sandbox.state if is_reference else list(self._written.values())
         else:
-            state = [v for x in self.layers.values() for v in layer_tree.statistics_of(x)]
-            state = [variable for variable in state if formats.is_float(variable.dtype)]
+            state = self._statistics()
         self._note_values(state)
         with (
             self.sandbox.entered(case.seed, stand_ins),
             inspector.op_by_op(),
-            inspector.exact_float32() if is_reference else contextlib.nullcontext(),
+            inspector.exact_float32()
+            if is_reference and self.sandbox.is_exact
+            else contextlib.nullcontext(),
         ):
+            if shakes:
+                self._shake()
             if isinstance(how, Watched):
                 watcher = RangeWatcher(self.operations, how.limit, case.batch.size, taps)
                 watcher.mark_inputs(case.batch.data)
@@ -235,12 +245,39 @@ class Runner:
         layer_plan.apply(self.layers, self.float32)
         self.probe(case, unit_scale)(contextlib.nullcontext)
 
-    def _compiled(self, case: Case, scale_of: ScaleOf | None) -> Run:
-        state, places = list(self._written.values()), list[tuple[str, int]]()
+    def _compiled(
+        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, *, is_kept: bool, shakes: bool
+    ) -> Run:
+        programs, steps = self.sandbox.programs if is_kept else {}, _steps(case, scale_of)
+        state = self._statistics() if is_kept else list(self._written.values())
+        self._note_values(state)
+        if (key := (plan is self.float32, steps, case.training)) not in programs:
+            programs[key] = self._program(case, steps, state, is_kept)
+        program, traced = programs[key]
+        scales = [np.float32((scale_of or unit_scale)(each)) for each in self.sandbox.optimizers]
+        with self.sandbox.entered(case.seed):
+            if shakes:
+                self._shake()
+            outputs, losses, logs, grads, values = program((case.batch.data, scales))
+            pairs = zip(traced["places"], grads, strict=True)
+            gradients = [_weight_gradient(path, update, grad) for (path, update), grad in pairs]
+            changes = self._changes(state, values)
+            return Run(
+                _samples(outputs, case),
+                *_numbers(losses, logs),
+                changes,
+                gradients,
+                traced["stand_ins"],
+            )
+
+    def _program(self, case: Case, steps: bool, state: list[Variable], is_kept: bool) -> Any:
+        """A function of a batch and the optimizers' scales, and what its trace will have shown."""
+        traced: dict[str, Any] = {}
+        case = case._replace(batch=Batch(None))
 
         def program(data: Any) -> Any:
-            grads = list[Tensor]()
-            places.clear()
+            scales = dict(zip(map(id, self.sandbox.optimizers), data[1], strict=True))
+            grads, places, seen = list[Tensor](), list[tuple[str, int]](), list[Tensor]()
 
             def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
                 update = len(places)
@@ -248,24 +285,43 @@ class Runner:
                     places.append((path, update))
                     grads.append(grad)
 
-            stand_ins = StandIns(scale_of or unit_scale, on_gradients)
-            with stand_ins.replacing(self.sandbox.optimizers):
-                steps = _steps(case, scale_of)
-                given = case._replace(batch=Batch(data))
-                outputs, losses, logs = self._execute(given, stand_ins if steps else None)
-            # What `scale_loss` was given may belong to an inner trace. The logs have the loss too.
-            return outputs, [] if steps else losses, logs, grads, [backend.read(v) for v in state]
+            def on_call(_path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+                seen.extend(
+                    map(
+                        keras.ops.stop_gradient,
+                        structures.floats_in(result := call(*args, **kwargs)),
+                    )
+                )
+                return result
 
-        with self.sandbox.entered(case.seed):
-            variables = self.sandbox.variables
-            results = inspector.run_compiled(program, case.batch.data, variables)
-            outputs, losses, logs, grads, values = results
-            return Run(
-                _samples(outputs, case),
-                *_numbers(losses, logs),
-                self._changes(state, values),
-                [_weight_gradient(*place, grad) for place, grad in zip(places, grads, strict=True)],
-            )
+            stand_ins = StandIns(lambda optimizer: scales[id(optimizer)], on_gradients)
+            root = {layer_tree.ROOT: self.sandbox.model} if is_kept and steps else {}
+            with (
+                stand_ins.replacing(self.sandbox.optimizers),
+                calls.hooked(root, on_call, lambda *_: None),
+            ):
+                given = case._replace(batch=Batch(data[0]))
+                outputs, losses, logs = self._execute(given, stand_ins if steps else None)
+            outputs = list(filter(trainer.is_usable, seen)) if steps else outputs
+            # What `scale_loss` was given may belong to an inner trace. The logs have the loss too.
+            losses = [] if steps else losses
+            shown = StandIns()
+            shown.scaling, shown.unaware = stand_ins.scaling, stand_ins.unaware
+            traced.update(places=places, stand_ins=shown if steps else None)
+            return outputs, losses, logs, grads, [backend.read(v) for v in state]
+
+        return inspector.compiled(program, self.sandbox.variables, is_brief=is_kept), traced
+
+    def _statistics(self) -> list[Variable]:
+        state = (v for layer in self.layers.values() for v in layer_tree.statistics_of(layer))
+        return [variable for variable in state if formats.is_float(variable.dtype)]
+
+    def _shake(self) -> None:
+        errors = np.random.default_rng(0).uniform(-0.6, 0.6, 4093) * self.format.epsilon
+        factors = (1 + errors).astype("float32")
+        for weight in self.sandbox.model.trainable_weights:
+            if is_autocast(weight) and formats.dtype_name(storage_of(weight).dtype) == "float32":
+                weight.assign(backend.to_numpy(weight) * np.resize(factors, weight.shape))
 
     def _note_values(self, state: list[Variable]) -> None:
         for variable in state:

@@ -1,4 +1,7 @@
-"""What is kept of a tensor: its peak, a sample or a sketch, and a histogram of its exponents."""
+"""What is kept of a tensor: its peak, a sample or a sketch, and a histogram of its exponents.
+
+A large tensor on an accelerator is reduced there. Any other is read with NumPy, which is quicker.
+"""
 
 import dataclasses
 import functools
@@ -7,14 +10,32 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from kerasmp._internal.formats import Format
-from kerasmp.backend import Tensor, inspector
+from kerasmp.backend import Tensor, backend, inspector
+from kerasmp.backend.slicing import as_on_a_cpu
 
 _SKETCH = 4093  # A prime, so that no layer's width lines up with it.
+_FEW, _PIECE = 2**14, 2**23  # Elements. float32 can count those of a piece.
 _ROW_SAMPLES = 2**16
 _KINDS: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
 NOT_FINITE = frozenset(_KINDS)
+
+
+def _is_far(tensor: Tensor) -> bool:
+    return math.prod(tensor.shape) > _FEW and not as_on_a_cpu(inspector.is_on_cpu(tensor))
+
+
+def _highest(values: Tensor) -> Tensor:
+    """Whether a framework's maximum keeps a NaN depends on the device."""
+    return ops.where(ops.any(ops.isnan(values)), math.nan, ops.cast(ops.max(values), "float32"))
+
+
+def highest(tensor: Tensor) -> float:
+    if _is_far(tensor):
+        return float(inspector.reduced(tensor, _highest))
+    return float(inspector.as_numpy(tensor).astype(np.float32).max())
 
 
 def peak(tensor: Tensor) -> float:
@@ -22,6 +43,8 @@ def peak(tensor: Tensor) -> float:
 
     Floats without their sign are ordered as their bits are, and NumPy is slow on 16-bit floats.
     """
+    if _is_far(tensor):
+        return float(inspector.reduced(tensor, lambda x: _highest(ops.abs(x))))
     values = inspector.as_numpy(tensor)
     if not values.size:
         return 0.0
@@ -51,12 +74,17 @@ def without(values: np.ndarray, kinds: frozenset[str]) -> tuple[np.ndarray, froz
 
 def sample(tensor: Tensor, most: int) -> np.ndarray:
     """Values from the same places of any tensor of this size."""
+    if _is_far(tensor):
+        return _columns(tensor, 1, most)[0]
     flat = inspector.as_numpy(tensor).reshape(-1)
     return (flat if flat.size <= most else flat[_places(flat.size, most)]).astype(np.float64)
 
 
 def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
     """A matrix with a sample of each of the batch's rows, or with one row if it has none."""
+    if _is_far(tensor) and peak(tensor) < math.inf:
+        rows = rows if tensor.shape[0] == rows else 1
+        return _columns(tensor, rows, max(_ROW_SAMPLES // rows, 1))
     values = inspector.as_numpy(tensor)
     values = values.reshape(rows if values.shape[:1] == (rows,) else 1, -1)
     most, size = max(_ROW_SAMPLES // len(values), 1), values.shape[1]
@@ -64,6 +92,13 @@ def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
     if not peak(tensor) < math.inf:  # The sample must not miss that.
         found[:, 0] = np.where((values < math.inf).all(1), found[:, 0], math.nan)
     return found
+
+
+def _columns(tensor: Tensor, rows: int, most: int) -> np.ndarray:
+    size = math.prod(tensor.shape) // rows
+    places = np.arange(size) if size <= most else _places(size, most)
+    found = inspector.reduced(tensor, lambda x: ops.take(ops.reshape(x, (rows, size)), places, 1))
+    return found.astype(np.float64)
 
 
 def rows_beyond(values: np.ndarray, limit: float, rows: int) -> tuple[int, ...]:
@@ -79,12 +114,21 @@ def sketch(tensor: Tensor) -> np.ndarray:
 
     The distance between two sketches is that between their tensors, within a few percent.
     """
-    flat = inspector.as_numpy(tensor).reshape(-1).astype(np.float32, copy=False)
-    if not (rows := flat.size // _SKETCH):
-        return flat.astype(np.float64)
+    rows, rest = divmod(math.prod(tensor.shape), _SKETCH)
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rows)
+
+    def fold(x: Tensor) -> Tensor:
+        table = ops.reshape(ops.pad(ops.ravel(x), [[0, _SKETCH - rest]]), (-1, _SKETCH))
+        factors = ops.convert_to_tensor(np.append(signs, 1)[:, None], "float32")
+        return ops.sum(ops.cast(table, "float32") * factors, 0)
+
+    if _is_far(tensor):
+        return inspector.reduced(tensor, fold).astype(np.float64)
+    flat = inspector.as_numpy(tensor).reshape(-1).astype(np.float32, copy=False)
+    if not rows:
+        return flat.astype(np.float64)
     folded = (signs @ flat[: rows * _SKETCH].reshape(rows, _SKETCH)).astype(np.float64)
-    folded[: flat.size % _SKETCH] += flat[rows * _SKETCH :]
+    folded[:rest] += flat[rows * _SKETCH :]
     return folded
 
 
@@ -141,6 +185,10 @@ class Distribution:
         return max(self.max, -self.min, 0.0)
 
     def add(self, tensor: Tensor, format: Format) -> None:
+        if _is_far(tensor):
+            for start in range(0, math.prod(tensor.shape), _PIECE):
+                self._add_far(tensor, slice(start, start + _PIECE), format)
+            return
         flat = inspector.as_numpy(tensor).reshape(-1)
         # In pieces, so that the temporary arrays stay small beside the tensor.
         for start in range(0, flat.size, 2**18):
@@ -154,6 +202,30 @@ class Distribution:
             self.max = max(self.max, float(finite.max(initial=-np.inf)))
             counts = np.bincount(sizes.view(np.int32) >> 23)
             self.histogram.update({int(e) - 127: int(counts[e]) for e in np.flatnonzero(counts)})
+
+    def _add_far(self, tensor: Tensor, part: slice, format: Format) -> None:
+        def measure(x: Tensor) -> Tensor:
+            x = ops.cast(ops.ravel(x)[part], "float32")
+            is_finite, sizes = ops.isfinite(x), ops.abs(x)
+            exponents = ops.where(
+                is_finite & (x != 0), backend.bitcast(sizes, "int32") // 2**23, 255
+            )
+            flags = ~(sizes <= format.largest), (x != 0) & (sizes <= format.smallest / 2)
+            ends = (
+                ops.min(ops.where(is_finite, x, math.inf)),
+                ops.max(ops.where(is_finite, x, -math.inf)),
+            )
+            counts = (ops.sum(ops.cast(flag, "int32")) for flag in flags)
+            return backend.vector([*ends, *counts, ops.bincount(exponents, minlength=256)])
+
+        low, high, too_large, too_small, *counts = inspector.reduced(tensor, measure).tolist()
+        self.min, self.max = min(self.min, low), max(self.max, high)
+        self.count += int(sum(counts))
+        self.too_large, self.too_small = (
+            self.too_large + int(too_large),
+            self.too_small + int(too_small),
+        )
+        self.histogram.update({e - 127: int(n) for e, n in enumerate(counts[:255]) if n})
 
     def to_dict(self) -> dict[str, Any]:
         has_range = self.min <= self.max
