@@ -112,8 +112,9 @@ def _the_same_cpu_everywhere(monkeypatch):
     """A test of what depends on it gives both answers itself."""
     from kerasmp._internal import cpu
 
-    without_bfloat16 = (cpu.flags() or set()) - {"amx_bf16", "avx512_bf16"}
-    monkeypatch.setattr(cpu, "flags", lambda: without_bfloat16 or None)
+    own, real = cpu.flags, cpu.flags()
+    without_bfloat16 = real and real - {"amx_bf16", "avx512_bf16"}
+    monkeypatch.setattr(cpu, "flags", lambda: without_bfloat16 if own() == real else own())
 
 
 @pytest.fixture(autouse=BACKEND == "torch")

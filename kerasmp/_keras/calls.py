@@ -18,7 +18,6 @@ RUN_GRAPH = "_run_through_graph"  # The method with which a graph runs its nodes
 
 Node = Any  # One call of an operation on `KerasTensor`s, with `arguments` and `outputs`.
 
-_CHANGED_BY_CALLS = "current_call_ctx", "name_scope_stack"
 _SETTINGS = "autocast_scope", "distribution", "dtype_policy", "flash_attention", "torch_device"
 
 
@@ -26,17 +25,23 @@ _SETTINGS = "autocast_scope", "distribution", "dtype_policy", "flash_attention",
 class Surroundings:
     """Those of the running call: its policy, its `training` flag and its device.
 
-    A backward pass runs outside of them, and on a GPU under PyTorch in another thread.
+    A backward pass runs outside of them, and on a GPU under PyTorch in another thread. It holds
+    none of the layers around the call: JAX's caches keep it for as long as the model lives.
     """
 
     def __init__(self, *, with_policy: bool = True) -> None:
         self._thread = vars(_STATE.GLOBAL_STATE_TRACKER)
         self._saved = {name: self._thread.get(name) for name in _SETTINGS}
-        self._saved |= {name: copy.copy(self._thread.get(name)) for name in _CHANGED_BY_CALLS}
+        self._context = copy.copy(self._thread.get("current_call_ctx"))
+        if self._context is not None:
+            self._context.entry_layer = None
         self._saved |= {} if with_policy else {"autocast_scope": None}
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
-        own = self._saved | {name: copy.copy(self._saved[name]) for name in _CHANGED_BY_CALLS}
+        own: dict[str, Any] = self._saved | {
+            "current_call_ctx": copy.copy(self._context),
+            "name_scope_stack": [],
+        }
         own["global_seed_generator"] = self._thread.get("global_seed_generator")
         return patched(_STATE.GLOBAL_STATE_TRACKER, **own)
 

@@ -39,6 +39,9 @@ class Feed:
         batch, arguments = self.peek(args)
         return batch, arguments()
 
+    def give_back(self, args: tuple[Any, ...]) -> None:
+        """After a call of either function that was refused: gives the variables their values."""
+
     def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
         """A function that makes the same arguments. Until then the variables have their values."""
         return lambda: args

@@ -270,13 +270,17 @@ def scores_of(
     return of_loss, [(row_scores.split(m, output, labels, real, weighted=w), w) for m, w in metrics]
 
 
+class _RefusedError(ValueError):
+    """It comes before the step has changed anything."""
+
+
 @contextlib.contextmanager
 def _refusing(model: keras.Model) -> Iterator[None]:
     try:
         yield
     except row_scores.NotRowByRowError as error:
         undo = "Or undo it with `kerasmp.chunk_loss(model, None)`."
-        raise ValueError(f"`chunk_loss` cannot serve {model.name!r}: {error}. {undo}") from None
+        raise _RefusedError(f"`chunk_loss` cannot serve {model.name!r}: {error}. {undo}") from None
 
 
 def _only_tensor(structure: Any) -> Tensor | None:
@@ -316,6 +320,13 @@ def make_function(
     is_due = True
 
     def call(*args: Any) -> Any:
+        try:
+            return look_and_call(args)
+        except _RefusedError:
+            feed.give_back(args)
+            raise
+
+    def look_and_call(args: tuple[Any, ...]) -> Any:
         nonlocal is_due
         if is_due and next(calls).bit_count() == 1:
             batch, args = feed.glance(args)

@@ -103,7 +103,19 @@ def test_a_diagnosed_model_is_freed():
 
 
 class RefusedByXla(keras.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
     def call(self, x):
+        if BACKEND == "jax" and x.dtype == "float16":
+            import jax
+
+            if not jax.config.jax_disable_jit:  # No such kernel is registered.
+                return x + 0 * jax.ffi.ffi_call("absent", jax.ShapeDtypeStruct(x.shape, x.dtype))(
+                    jax.lax.stop_gradient(x)
+                )
+        if BACKEND == "jax":
+            return x
         import tensorflow as tf
 
         if x.dtype == tf.float16:  # XLA has no strings.
@@ -114,10 +126,7 @@ class RefusedByXla(keras.Layer):
 def refused_by_the_compiler():
     inputs = keras.Input((2, 4))
     hidden = layers.Dense(4, name="first")(inputs)
-    if BACKEND == "jax":  # On a CPU, it has no compiled float16 attention.
-        hidden = layers.MultiHeadAttention(1, 4, name="culprit")(hidden, hidden)
-    else:
-        hidden = RefusedByXla(name="culprit")(hidden)
+    hidden = RefusedByXla(name="culprit")(hidden)
     model = keras.Model(inputs, layers.Dense(1)(hidden))
     model.compile("sgd", "mse", jit_compile=True)
     return model, X.reshape(8, 2, 4), X.reshape(8, 2, 4)[..., :1]

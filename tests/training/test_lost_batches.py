@@ -6,6 +6,7 @@ import pytest
 from keras import callbacks, layers, ops
 
 import kerasmp
+from kerasmp.analysis.diagnosis.recording.runs import Runner
 from kerasmp.training.guard import periodic_check
 from tests.helpers import MODES, assert_close, assert_same, fit, mlp, regression
 
@@ -142,21 +143,16 @@ def test_a_step_that_is_skipped_for_its_scale_leaves_state_and_metrics_alone():
 
 
 def test_running_out_of_memory_is_no_fault_of_precision(monkeypatch, capsys):
-    class Hungry(layers.Dense):
-        failures = 1
+    own = Runner.run
 
-        def call(self, x):
-            is_examined = np.geterr()["over"] == "ignore"
-            if is_examined and self.compute_dtype == "float16" and Hungry.failures:
-                Hungry.failures -= 1
-                raise MemoryError
-            return super().call(x)
+    def run(runner, case, plan, *args, **kwargs):
+        if plan is runner.own:
+            raise MemoryError
+        return own(runner, case, plan, *args, **kwargs)
 
     kerasmp.set_global_policy("mixed_float16")
-    model = keras.Sequential([keras.Input((4,)), Hungry(4), layers.Dense(1)])
-    Hungry.failures = 0
-    model.compile(kerasmp.wrap("sgd", loss_scale=8), "mse")
-    Hungry.failures = 1
+    model = mlp(kerasmp.wrap("sgd", loss_scale=8))
+    monkeypatch.setattr(Runner, "run", run)
     monkeypatch.setattr(periodic_check, "examine", lambda *_, **__: pytest.fail("It was examined."))
     fit(model, X, Y)
     assert (int(model.optimizer.iterations), model.layers[0].compute_dtype) == (8, "float16")

@@ -32,6 +32,14 @@ class JaxFeed(Feed):
         item = next(args[1])
         return self._batches_in(item)[0](), (args[0], itertools.chain([item], args[1]))
 
+    def give_back(self, args: tuple[Any, ...]) -> None:
+        *weights, optimizers, metrics = private.state_variables(self._model)
+        groups = [*weights, *([optimizers] if len(args[0]) == 4 else []), metrics]
+        for variable, value in zip(
+            itertools.chain(*groups), itertools.chain(*args[0]), strict=True
+        ):
+            variable.assign(value)
+
     def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
         private.give_state_back(self._model, args[0])
         return lambda: (private.take_state(self._model), args[1])

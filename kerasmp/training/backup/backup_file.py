@@ -17,7 +17,7 @@ import keras
 import numpy as np
 
 from kerasmp._internal import formats
-from kerasmp.backend import Variable
+from kerasmp.backend import Variable, backend
 
 FORMAT_VERSION = 1
 _SLICE = 2**19  # Elements.
@@ -33,14 +33,13 @@ class DamagedError(ValueError):
 
 def slices(variable: Variable, dtype: str) -> Iterator[np.ndarray]:
     """A variable's elements on the host, in order, as flat arrays."""
-    value, shape = keras.ops.convert_to_tensor(variable), tuple(variable.shape)
+    value, shape = backend.read(variable), tuple(variable.shape)
     rows = max(_SLICE // max(math.prod(shape[1:]), 1), 1)
     is_whole = math.prod(shape) <= _SLICE
     for start in [0] if is_whole else range(0, shape[0], rows):
         part = value if is_whole else value[start : start + rows]
-        yield np.ravel(keras.ops.convert_to_numpy(keras.ops.cast(part, dtype))).astype(
-            dtype, copy=False
-        )
+        part = keras.ops.cast(part, dtype) if formats.is_float(dtype) else part
+        yield np.ravel(keras.ops.convert_to_numpy(part)).astype(dtype, copy=False)
 
 
 def is_finite(array: np.ndarray) -> bool:

@@ -93,7 +93,8 @@ class Examiner:
             return
         with self.trying():
             batch = self._run.as_batch(data)
-            screen = functools.partial(self._screen_step if is_new else self._screen, batch)
+            is_whole = is_new and not periodic_check.may_wait(self._model, batch)
+            screen = functools.partial(self._screen_step if is_whole else self._screen, batch)
             if (
                 scale := self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
             ) is None:
@@ -111,7 +112,7 @@ class Examiner:
                 )
         return False
 
-    def check(self, data: Any, *, with_headroom: bool) -> float | None:
+    def check(self, data: Any, *, with_headroom: bool, is_first: bool) -> float | None:
         """Examines the latest batch. Returns the least headroom, if it was wanted and is known."""
         self._checks += 1
         if not (self.is_able and self._is_mixed):
@@ -119,6 +120,9 @@ class Examiner:
         step = self._log.steps() - 1
         with self.trying():
             batch = self._run.as_batch(data)
+            if is_first and self._cures and periodic_check.may_wait(self._model, batch):
+                screen = functools.partial(self._screen_step, batch)
+                self._cure_if_it_helps(batch, step, screen, screen())
             screen = functools.partial(self._screen, batch, self._checks)
             before = None if with_headroom else screen()
             if before and not before.is_off:

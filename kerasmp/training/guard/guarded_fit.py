@@ -239,7 +239,11 @@ class GuardedFit:
         self._schedule.advance()
         self._handler.forgive()
         if data is not None:
-            headroom = self._examiner.check(data, with_headroom=bool(self._until_check))
+            headroom = self._examiner.check(
+                data,
+                with_headroom=bool(self._until_check),
+                is_first=self._schedule.examinations == 1,
+            )
             self._headroom = self._headroom if headroom is None else headroom
 
     def _worst(self) -> tuple[LossScaler, int]:

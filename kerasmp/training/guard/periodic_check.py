@@ -29,7 +29,7 @@ from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import inspector, trainer
 from kerasmp.backend.failures import catching
-from kerasmp.plan import layer_plan, weight_storage
+from kerasmp.plan import layer_plan, lint, weight_storage
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
@@ -82,13 +82,24 @@ def screen(
     """Screens the forward pass, on the rows that `turn` chooses. Or a `whole_step`, at that loss
     scale, or for None at one that it looks for."""
     pieces = _pieces(model, batch)
-    batch, found = pieces[turn % len(pieces)], None
+    piece, how = pieces[turn % len(pieces)], _way_to_run(model)
+    if how == "kept program":
+        with catching():  # What only the compiler refuses, the real step will show.
+            return _screen(model, piece, how, whole_step, scale)
+    return _screen(model, piece, "unwatched", whole_step, scale)
+
+
+def _screen(
+    model: keras.Model, batch: Batch, how: How, whole_step: bool, scale: float | None
+) -> Screening:
+    found = None
     # float32's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))
     needs_copies = (has_narrow or _is_quantized(model)) and not _is_small(model, batch)
-    how = _way_to_run(model)
     # The first step's programs serve the later screenings too.
-    gradients = (whole_step or how == "kept program") and not needs_copies
+    gradients = (
+        whole_step or (how == "kept program" and not may_wait(model, batch))
+    ) and not needs_copies
     with _runner(model, batch, gradients=gradients, screens=True) as runner:
         case, run = _training_case(runner, batch), None
         exact = functools.partial(
@@ -103,6 +114,8 @@ def screen(
                 run = runner.run(
                     case, runner.own, (lambda _: scale or 1.0) if gradients else None, how
                 )
+        if outcome.error and how == "kept program":
+            raise outcome.error
         # What runs in float32 and raises as the model is, is the policy's fault.
         distance = math.inf
         if run and not outcome.error:
@@ -113,6 +126,12 @@ def screen(
         with catching(even_memory=True):  # Then the real step raises too, and can be cured.
             found = _fitting_scale(_plain_runner(model, batch), case, has_narrow, how)[0]
     return Screening(distance, found)
+
+
+def may_wait(model: keras.Model, batch: Batch) -> bool:
+    """Whether its gradients are first screened at a periodic check. In bfloat16 they have float32's
+    range and need no scale, and a large model's would take longer than all else at the start."""
+    return not (_is_small(model, batch) or lint.computes_in(model, "float16"))
 
 
 def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
