@@ -23,6 +23,7 @@ from kerasmp.backend import devices
 from kerasmp.cli.bench import (
     activations,
     backup,
+    fits,
     guard,
     logger,
     lora,
@@ -44,6 +45,8 @@ _SUITES = {
     "guard": guard.steps,
     "demo": guard.demo,
     "start": guard.starts,
+    "fits": fits.whole,
+    "calls": fits.short_calls,
     "backup": backup.backups,
     "train": training.whole_steps,
     "distilbert": training.distilbert,

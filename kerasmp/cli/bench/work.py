@@ -75,6 +75,8 @@ class Framework(abc.ABC):
     always_compiles = False
     has_sparse_gradients = False
     has_checkpoint = False
+    has_autocast = False
+    emulated_policy = "mixed_bfloat16"  # The faster one on a CPU that has neither format.
 
     @abc.abstractmethod
     def optimizer_step(
@@ -93,6 +95,10 @@ class Framework(abc.ABC):
 
     def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
         """Has the framework's own function recompute them, if it `has_checkpoint`."""
+        raise NotImplementedError
+
+    def autocast_step(self, model: keras.Model, x: Any, y: Any, dtype: str) -> Callable[[], Any]:
+        """A step of AdamW on a float32 classifier in the framework's own mixed precision."""
         raise NotImplementedError
 
     def streams(self, size: int) -> list[Contender]:

@@ -22,6 +22,7 @@ from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 class TensorFlow(Framework):
     peer = "PyTorch"
     small_tensors = 600
+    emulated_policy = "mixed_float16"
     targets: ClassVar = {
         "step": {"stock": 0.40, "bare Adam": 0.50, "stock, XLA": 0.60, "PyTorch": 0.90},
         "many": {"stock": 0.60, "PyTorch": 1.0, "first step": 0.50},

@@ -1,7 +1,7 @@
 """The benchmark on PyTorch, with its own `GradScaler` as the peer."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, final
 
 import keras
@@ -20,7 +20,7 @@ from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 class PyTorch(Framework):
     peer = "GradScaler"
     small_tensors = 600
-    has_checkpoint = True
+    has_checkpoint = has_autocast = True
     steps_per_execution = 1  # Keras refuses more before 3.16, and gains nothing by them.
     targets: ClassVar = {
         "step": {"stock": 0.10, "GradScaler": 0.70},
@@ -45,6 +45,22 @@ class PyTorch(Framework):
     def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
         for block in blocks:
             intercept(block, "call", Stage.RECOMPUTE, _checkpointed)
+
+    def autocast_step(self, model: keras.Model, x: Any, y: Any, dtype: str) -> Callable[[], Any]:
+        x, y = map(keras.ops.convert_to_tensor, (x, y))
+        optimizer = torch.optim.AdamW([w.value for w in model.trainable_weights], 1e-4, fused=True)
+        scaler = torch.amp.GradScaler(x.device.type, enabled=dtype == "float16")
+
+        def step() -> float:
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, getattr(torch, dtype)):
+                loss = torch.nn.functional.nll_loss(model(x, training=True).float().log(), y.long())
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return loss.item()
+
+        return step
 
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender:
         peer = pure_torch.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)

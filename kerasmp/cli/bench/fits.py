@@ -1,0 +1,119 @@
+"""Whole programs from `compile` on, beside stock Keras: what a user with a stopwatch would find.
+
+As a program, it prints the times of one such `fit`.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from kerasmp.backend import hardware
+from kerasmp.cli.bench import peers
+from kerasmp.cli.bench.memory import in_fresh_process
+from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
+from kerasmp.cli.bench.work import Framework
+from kerasmp.wrap import wrap
+
+_STEPS, _BATCH, _LOSS = 7, 16, "sparse_categorical_crossentropy"
+
+
+def _transformer(shrink: int) -> tuple[keras.Model, np.ndarray]:
+    width, length = 512 // shrink, 128 // shrink
+    x = layers.Embedding(1000, width)(tokens := keras.Input((length,), dtype="int32"))
+    for _ in range(4 if shrink == 1 else 1):
+        h = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(8, width // 8, dropout=0.1)(h, h)
+        h = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+        x = x + layers.Dropout(0.1)(layers.Dense(width)(h))
+    model = keras.Model(tokens, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
+    return model, np.random.default_rng(0).integers(1000, size=(_BATCH, length), dtype="int32")
+
+
+def _application(name: str) -> Callable[[int], tuple[keras.Model, np.ndarray]]:
+    def build(_shrink: int) -> tuple[keras.Model, np.ndarray]:
+        model = getattr(keras.applications, name)(weights=None, input_shape=(64, 64, 3), classes=10)
+        return model, np.random.default_rng(0).random((_BATCH, 64, 64, 3), "float32")
+
+    return build
+
+
+_MODELS = {
+    "a transformer": _transformer,
+    **{name: _application(name) for name in ("ResNet50", "MobileNetV2")},
+}
+
+
+def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
+    """Each has a process of its own, in the policy that the hardware has or emulates best."""
+    native = hardware.fastest_policy()[0]
+    policy = framework.emulated_policy if native == "float32" else native
+    ways = ["kerasmp", "stock", "float32", *["autocast"] * framework.has_autocast]
+    results = []
+    for name in list(_MODELS)[: None if shrink == 1 else 1]:
+        timings = {}
+        for way in ways if shrink == 1 else ways[:2]:
+            first, *later = in_fresh_process(__name__, name, policy, way, shrink)["seconds"]
+            low, median, high = np.percentile(later, [25, 50, 75]).tolist()
+            timings[way] = Timing(median, high - low, first)
+        results.append(result := Result(f"A whole fit of {name}, in {policy}", timings))
+        allowed = 1.5 * timings["stock"].first + 2
+        what = "to the first step: kerasmp / (1.5 x stock + 2 s)"
+        result.ratios.append(Ratio(what, timings["kerasmp"].first / allowed, 1.0))
+        for peer in ways[1:]:
+            result.compare("kerasmp", peer, 0.95 if peer == "stock" else None)
+    return results
+
+
+def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result]:
+    x, y = np.ones((32, 8), "float32"), np.ones((32, 1), "float32")
+
+    def contender(optimizer: Any, call: Callable[[keras.Model], Any]) -> Contender:
+        stack = [layers.Dense(8, "relu", dtype="mixed_float16"), layers.Dense(1)]
+        model = keras.Sequential([keras.Input((8,)), *stack])
+        model.compile(optimizer, "mse")
+        return Contender(lambda: call(model))
+
+    calls: dict[str, Callable[[keras.Model], Any]] = {
+        "fit": lambda model: model.fit(x, y, batch_size=8, verbose=0),
+        "train_on_batch": lambda model: model.train_on_batch(x, y),
+    }
+    results = []
+    for name, call in calls.items():
+        stock = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(1e-6))
+        optimizers = {"kerasmp": wrap(keras.optimizers.Adam(1e-6)), "stock": stock}
+        contenders = {way: contender(optimizer, call) for way, optimizer in optimizers.items()}
+        results.append(result := race(f"A tiny model's repeated {name}", contenders, rounds))
+        result.compare("kerasmp", "stock", 1.3)
+    return results
+
+
+def _measure(name: str, policy: str, way: str, shrink: str) -> list[float]:
+    """The seconds from `compile` to the end of the first step, and those of each later step."""
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy(policy if way in ("kerasmp", "stock") else "float32")
+    (model, x), y = _MODELS[name](int(shrink)), np.arange(_BATCH) % 10
+    ends = [time.perf_counter()]
+    if way == "autocast":
+        step = peers.load().autocast_step(model, x, y, policy.removeprefix("mixed_"))
+        for _ in range(_STEPS):
+            step()
+            ends.append(time.perf_counter())
+    else:
+        optimizer = keras.optimizers.AdamW(1e-4)
+        model.compile(wrap(optimizer) if way == "kerasmp" else optimizer, _LOSS)
+        # The logs of an epoch are on the host, so its step has ended.
+        clock = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: ends.append(time.perf_counter())
+        )
+        model.fit(x, y, _BATCH, _STEPS, verbose=0, shuffle=False, callbacks=[clock])
+    return np.diff(ends).tolist()
+
+
+if __name__ == "__main__":
+    print(json.dumps({"seconds": _measure(*sys.argv[1:])}))
