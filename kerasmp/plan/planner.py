@@ -10,6 +10,7 @@ import keras
 from kerasmp._internal import formats, tables, validation
 from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import layer_tree
+from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import own_weights
 from kerasmp.plan import (
@@ -144,4 +145,9 @@ def say_if_nothing_is_narrow(model: keras.Layer, policy: str) -> None:
         by_reason[plan.reasons.get(path, "its own dtype")].append(path)
     reasons = "; ".join(f"{validation.listed(paths)} ({why})" for why, paths in by_reason.items())
     what = f"No layer of {model.name} that has weights computes in {policy}."
-    print(tables.printable(f"{what} These stay float32: {reasons}."), flush=True)
+    advice = (
+        " `convert` runs its own step only if it is given `x`."
+        if has_own(model, "train_step")
+        else ""
+    )
+    print(tables.printable(f"{what} These stay float32: {reasons}.{advice}"), flush=True)

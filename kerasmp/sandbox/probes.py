@@ -28,6 +28,9 @@ class Survey(NamedTuple):
     probes: list[Probe]
     flow: Flow
     step: StandIns | None  # If the model's own `train_step` was among them.
+    has_loose_layers: bool = (
+        False  # Plain ones that were called alone, so each counts as an output.
+    )
 
 
 def survey(
@@ -59,19 +62,23 @@ def survey(
         return False
 
     is_reached = reaches(model, _blank_inputs(model) if batch is None else [batch.x])
-    step = None
+    step, has_loose_layers = None, False
     if sandbox.has_own_step:
-        children = layer_tree.children(model)
-        parts = [c for c in children if isinstance(c, keras.Model) or not is_reached]
-        missed = [part for part in parts if not reaches(part, _blank_inputs(part))]
-        is_reached |= bool(probes) and not any(map(_has_weights_or_may_get_some, missed))
         if batch is not None:
             sandbox.prepare_step(batch)
             stand_ins = StandIns()
             if works(in_sandbox(sandbox, lambda: sandbox.train(batch), stand_ins)):
                 is_reached, step = True, stand_ins
+        of_step = [probes.pop()] if step else []
+        parts = [
+            c for c in layer_tree.children(model) if isinstance(c, keras.Model) or not is_reached
+        ]
+        missed = [part for part in parts if not reaches(part, _blank_inputs(part))]
+        has_loose_layers = any(part.weights and not isinstance(part, keras.Model) for part in parts)
+        is_reached |= bool(probes) and not any(map(_has_weights_or_may_get_some, missed))
+        probes += of_step
     if is_reached:
-        return Survey(probes, flow, step)
+        return Survey(probes, flow, step, has_loose_layers)
     if batch is not None:
         raise errors[-1]
     reason = "it cannot be called on zeros" if errors else "it does not know its input's shape"
@@ -83,10 +90,10 @@ def survey_as_without_x(
     sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch
 ) -> tuple[Survey, bool]:
     """The survey that a plain `convert` makes, and whether that needs the batch after all."""
-    try:
-        return survey(sandbox, layers), False
-    except NeedsBatchError:
-        return survey(sandbox, layers, batch), True
+    with contextlib.suppress(NeedsBatchError):
+        if not (found := survey(sandbox, layers)).has_loose_layers:
+            return found, False
+    return survey(sandbox, layers, batch), True
 
 
 def in_sandbox(

@@ -21,7 +21,6 @@ from kerasmp._keras.trainer import (
     set_function,
     with_train_step,
 )
-from kerasmp._keras.variables import global_seed
 from kerasmp.backend import trainer
 from kerasmp.backend.failures import catching
 from kerasmp.backend.interfaces.training import StepWrapper
@@ -32,6 +31,7 @@ from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.step.step_log import StepLog
+from kerasmp.training import draws
 
 
 class Listener(NamedTuple):
@@ -76,16 +76,12 @@ class ModelRecord:
 
     Attributes:
         run: The present one.
-        loaded_draws: From a file, for the next `fit`: the states of the framework's generators.
-        loaded_seed: The global seed of the script that wrote that file.
         functions: Twins of the plain train function whose steps have further stages, by those.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self.feed = trainer.feed(model)
         self.run: Run | None = None
-        self.loaded_draws: dict[str, np.ndarray] = {}
-        self.loaded_seed: int | None = None
         self.compilation = Compilation()
         self.functions: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -196,11 +192,8 @@ class Run:
         proceed(*args, **kwargs)
         if self._model.train_function is self:
             return
-        if self._plain is None and (draws := self._record.loaded_draws):
-            # Only now, since Keras draws while it builds the model.
-            if global_seed() in (None, self._record.loaded_seed):
-                trainer.set_generator_states(draws)
-            self._record.loaded_draws = {}
+        if self._plain is None and trainer.is_eager:
+            self.at_exit.enter_context(draws.going_on(self._model))
         self._plain, self._function = self._model.train_function, None
         set_function(self._model, "train_function", self)
         if (optimizers := wrapped_optimizers(self._model, walks=False)) != self._optimizers:

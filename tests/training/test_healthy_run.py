@@ -211,7 +211,7 @@ def test_an_accelerator_reduces_a_tensor_itself_to_what_the_host_would_find(odd,
             statistics.sample(x, 512),
             statistics.sketch(x),
         ]
-        return [*found, *[statistics.sample_of_rows(x, 4)] * (odd == 1)], counts
+        return [*found, statistics.sample_of_rows(x, 4) if odd == 1 else 0], counts
 
     on_host, counts = measured()
     monkeypatch.setenv("KERASMP_ACCELERATOR_FORM", "1")

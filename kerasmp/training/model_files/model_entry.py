@@ -19,7 +19,8 @@ from kerasmp.backend import hardware, trainer
 from kerasmp.plan import layer_plan, model_optimizers, saved_plan
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.sandbox import sandbox
-from kerasmp.training.run import current_run, give_plan, model_record
+from kerasmp.training import draws
+from kerasmp.training.run import current_run, give_plan
 from kerasmp.transforms import lora_entry
 
 FORMAT_VERSION = 1
@@ -41,7 +42,7 @@ def save(model: keras.Model, store: Any) -> None:
     if seeds := sandbox.seeds_of(model):
         entry["seeds"] = np.stack([seed.numpy() for seed in seeds]).astype("uint32")
         entry["global_seed"] = np.frombuffer(json.dumps(global_seed()).encode(), np.uint8)
-        for name, state in (model_record(model).loaded_draws or trainer.generator_states()).items():
+        for name, state in draws.to_save(model).items():
             entry[f"generator.{name}"] = state
 
 
@@ -100,5 +101,4 @@ def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
     if current_run(model):
         trainer.set_generator_states(states)
     else:
-        record = model_record(model)
-        record.loaded_draws, record.loaded_seed = states, theirs
+        draws.note_loaded(model, states, theirs)
