@@ -91,9 +91,10 @@ def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
 def all_optimizers(model: keras.Layer, *, walks: bool = True) -> dict[str, Optimizer]:
     """Each once, by the attribute that holds it or else by its name; `optimizer` first. Unless it
     `walks`, those that the model holds indirectly are the ones of the last walk."""
-    named = {name: value for name, value in vars(model).items() if isinstance(value, Optimizer)}
     if not has_own(model, "train_step"):
-        return {name: value for name, value in named.items() if name == "optimizer"}
+        own = getattr(model, "optimizer", None)
+        return {"optimizer": own} if isinstance(own, Optimizer) else {}
+    named = {name: value for name, value in vars(model).items() if isinstance(value, Optimizer)}
     found: dict[str, Optimizer] = {}
     if walks or (walked := attached(model, _Walked)) is None:
         walked = attach(

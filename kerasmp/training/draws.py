@@ -28,6 +28,12 @@ class _Draws:
     seed: int | None = None
 
 
+def are_waiting(model: keras.Model) -> bool:
+    """Whether a file has given it states that no run has taken yet."""
+    own = attached(model, _Draws)
+    return own is not None and own.is_loaded
+
+
 def to_save(model: keras.Model) -> States:
     own = attached(model, _Draws)
     return own.states if own and own.is_loaded else trainer.generator_states()

@@ -184,7 +184,8 @@ def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: 
         preparation.outside_fit(model, given)
     if name == "train_on_batch":
         with Run(model).installed() as run:
-            _allow_unscaled_steps(model, run)
+            if has_own(model, "train_step"):
+                _allow_unscaled_steps(model, run)
             if _wants_guard(model):  # Its caller still gets to see that the loss was not finite.
                 run.listen(Rollback, Listener(step=(Stage.UNDO, rollback_of(model, in_fit=False))))
             return proceed(model, *args, **kwargs)

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 
 from kerasmp._internal import formats, tables
+from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import Layers, layer_paths
-from kerasmp._keras.layers import replace_penalties
+from kerasmp._keras.layers import is_under_remat_scope, replace_penalties
 from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend.failures import catching
@@ -70,8 +71,16 @@ def outside_fit(model: keras.Model, given: dict[str, Any]) -> None:
 
 def serve_layers(model: keras.Model) -> None:
     """LoRA may be turned on, or a layer quantized, after `compile` too."""
-    layers = layer_paths(model)
-    give_plan(layers, plan_of(layers).served(layers))
+    parts = with_descendants([model])
+    if any(
+        x.quantization_mode
+        or getattr(x, "lora_enabled", False)
+        or is_under_remat_scope(x)
+        or record_of(x).keeps_lora
+        for x in parts
+    ):
+        layers = layer_paths(model)
+        give_plan(layers, plan_of(layers).served(layers))
 
 
 def widen_penalties(layers: Layers) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from kerasmp._keras.interception import Stage, intercepting
 from kerasmp._keras.layer_tree import ROOT, Layers
 from kerasmp._keras.records import attach, attached
+from kerasmp._keras.running import FITTING
 from kerasmp._keras.trainer import (
     EPOCH_LOGS_METHOD,
     keeping_train_function,
@@ -192,7 +193,7 @@ class Run:
         proceed(*args, **kwargs)
         if self._model.train_function is self:
             return
-        if self._plain is None and trainer.is_eager:
+        if self._plain is None and (FITTING.get() is self._model or draws.are_waiting(self._model)):
             self.at_exit.enter_context(draws.going_on(self._model))
         self._plain, self._function = self._model.train_function, None
         set_function(self._model, "train_function", self)

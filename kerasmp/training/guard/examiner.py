@@ -55,7 +55,6 @@ class Examiner:
         self.is_able = log_of(scalers[0]).replicas.is_one_process
         self._model, self._run, self._scalers, self._log = model, run, scalers, log
         self._cures = cures
-        self._is_mixed = layer_plan.policy_of(model) != "float32"
         self._checks = 0
         self._incurable: set[str | None] = set()
 
@@ -63,12 +62,15 @@ class Examiner:
     def can_cure(self) -> bool:
         return self._cures and self.is_able
 
+    @property
+    def _is_mixed(self) -> bool:
+        return layer_plan.policy_of(self._model) != "float32"
+
     def state(self) -> tuple[int, list[str | None]]:
         return self._checks, list(self._incurable)
 
     def resume(self, state: tuple[int, list[str | None]]) -> None:
         self._checks, self._incurable = state[0], set(state[1])
-        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
@@ -88,7 +90,6 @@ class Examiner:
 
     def before_first_step(self, data: Any, *, is_new: bool) -> None:
         """If the model `is_new` to its optimizers, screens the whole step and sets the scale."""
-        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
         if not (self.can_cure and self._is_mixed):
             return
         with self.trying():
@@ -251,6 +252,5 @@ class Examiner:
 
     def _conclude(self, incident: Incident, attempt: CureAttempt, cause: str) -> None:
         incident.action = attempt.in_words(incident.layer)
-        self._is_mixed = layer_plan.policy_of(self._model) != "float32"
         self._log.note_cure(incident, attempt.keep_float32)
         self._log.say(incident, cause)

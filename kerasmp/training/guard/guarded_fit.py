@@ -96,7 +96,7 @@ class GuardedFit:
             self._after_execution,
             (Stage.UNDO, self._rollback),
             keeps_batches=True,
-            before_first=self._before_first,
+            before_first=self._before_first if self._screens_first_batch() else None,
             first_failed=self._first_failed,
             at_epoch_end=self._at_epoch_end,
             on_recompile=on_recompile,
@@ -150,18 +150,18 @@ class GuardedFit:
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in self._scalers]
         self._is_resumed = True
 
+    def _screens_first_batch(self) -> bool:
+        """A loop of short fits would spend its time there. The periodic checks go on in them."""
+        schedule, steps = self._schedule, max(steps for steps, _ in self._at_start)
+        schedule.fits += 1
+        is_long_ago = steps - schedule.last_start >= _LONG_FIT * schedule.fits.bit_length()
+        if is_due := schedule.is_new or is_long_ago or schedule.fits.bit_count() == 1:
+            schedule.last_start = steps
+        return is_due
+
     def _before_first(self, data: Any) -> None:
         if self._is_resumed:  # The run that was cut off would not have examined this batch.
             return
-        # A loop of short fits would spend its time here. The periodic checks go on through those.
-        schedule, steps = self._schedule, self._log.steps()
-        schedule.fits += 1
-        if (
-            schedule.fits.bit_count() > 1
-            and steps - schedule.last_start < _LONG_FIT * schedule.fits.bit_length()
-        ):
-            return
-        schedule.last_start = steps
         self._examiner.before_first_step(data, is_new=self._schedule.is_new)
         self._schedule.is_new &= not self._settings.cures
 
