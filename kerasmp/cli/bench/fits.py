@@ -58,7 +58,9 @@ def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     for name in list(_MODELS)[: None if shrink == 1 else 1]:
         timings = {}
         for way in ways if shrink == 1 else ways[:2]:
-            first, *later = in_fresh_process(__name__, name, policy, way, shrink)["seconds"]
+            first, *later = in_fresh_process(__name__, name, policy, way, shrink, for_peak=False)[
+                "seconds"
+            ]
             low, median, high = np.percentile(later, [25, 50, 75]).tolist()
             timings[way] = Timing(median, high - low, first)
         results.append(result := Result(f"A whole fit of {name}, in {policy}", timings))

@@ -75,12 +75,17 @@ def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     return [result]
 
 
-def in_fresh_process(module: str | Path, *arguments: object) -> dict[str, Any]:
-    """Runs one of the benchmark's programs, and returns the JSON that it prints."""
+def in_fresh_process(
+    module: str | Path, *arguments: object, for_peak: bool = True
+) -> dict[str, Any]:
+    """Runs one of the benchmark's programs, and returns the JSON that it prints. The settings that
+    show a true peak make it slower."""
     program = ["-m", module] if isinstance(module, str) else [str(module)]
     command = [sys.executable, *program, *map(str, arguments)]
     print(f"  running {' '.join(command[2:])}", file=sys.stderr, flush=True)
-    environment = os.environ | _ENVIRONMENT | {"KERAS_BACKEND": keras.backend.backend()}
+    environment = (
+        os.environ | (_ENVIRONMENT if for_peak else {}) | {"KERAS_BACKEND": keras.backend.backend()}
+    )
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         raise OSError(f"{arguments} ended with status {done.returncode}: {done.stderr[-2000:]}")
