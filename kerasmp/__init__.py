@@ -22,6 +22,7 @@ from kerasmp.training.guard.callback import NumericsGuard
 from kerasmp.training.guard.incidents import Incident
 from kerasmp.training.guard.nonfinite_error import NonFiniteError
 from kerasmp.training.logger.callback import LossScaleLogger
+from kerasmp.training.merging import merge
 from kerasmp.training.optimizer import LossScaleOptimizer
 from kerasmp.wrap import convert, wrap
 
@@ -52,6 +53,7 @@ __all__ = [
     "diagnose",
     "get_optimizer",
     "global_policy",
+    "merge",
     "quantizing",
     "recompute",
     "set_global_policy",

@@ -48,7 +48,7 @@ class Clause(NamedTuple):
 
 # fmt: off
 CLAUSES = (
-    Clause("Model", "_compile_config? _compile_loss _compile_metrics _compute_loss "
+    Clause("Model", "_compile_config? _compile_loss? _compile_metrics? _compute_loss "
            "_resolve_auto_jit_compile _symbolic_build",
            "fit _compile_config?", "On the class: to learn an optimizer's model"),
     Clause("Model", "", "evaluate predict train_on_batch test_on_batch predict_on_batch "
@@ -66,7 +66,7 @@ CLAUSES = (
     Clause("Model", "_get_jax_state _jax_state? _jax_state_synced", only="jax"),
     Clause("Layer", "_build_shapes_dict _call_has_training_arg _convert_input_args _flatten_layers "
            "_inbound_nodes _layers _non_trainable_variables _outbound_nodes _remat_mode "
-           "_trainable _trainable_variables",
+           "_tracker _trainable _trainable_variables _is_quantized?",
            "call quantized_call rematerialized_call", "Watchers, and the plan's stages"),
     Clause("Layer", "", "get_config save_own_variables load_own_variables load_assets?", "Files"),
     Clause("Model", "", "load_own_variables", "On the class, until a quantized LoRA run is loaded"),
@@ -184,7 +184,7 @@ def names_of(owner: str) -> list[str]:
 
 
 def require_patchable(target: Any, names: Iterable[str]) -> None:
-    if inspect.ismodule(target) and target.__name__ in ("random", "numpy.random"):
+    if inspect.ismodule(target) and target.__name__ in ("gc", "random", "numpy.random"):
         return
     for name in names:
         if not (name in _MADE_LATE or name in vars(target) or hasattr(target, name)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +10,7 @@ from keras import ops
 
 from kerasmp._internal import formats
 from kerasmp._keras import contract
-from kerasmp._keras.interception import Stage, intercept, patched, variant
+from kerasmp._keras.interception import Stage, for_this_thread, intercept, patched, variant
 from kerasmp._keras.variables import READ
 
 MODES = "int8", "int4"
@@ -25,15 +26,19 @@ def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:
         "float32" if (old.quantization_mode, plain.compute_dtype) == ("int8", "float16") else name
     )
     new = copy.copy(old)
-    new._name, new._source_name = old.name.removesuffix(old._source_name) + source, source
+    # Its own name is None once a map of policies that holds it has given its config.
+    groups = f"/{old.block_size}" if hasattr(old, "block_size") else ""
+    new._name, new._source_name = f"{old.quantization_mode}{groups}_from_{source}", source
     new._compute_dtype, new._variable_dtype = plain.compute_dtype, plain.variable_dtype
     return new
 
 
 def plain_name(policy: keras.DTypePolicy) -> str:
     """The name for `policy_like` that gives this policy again."""
-    if policy.quantization_mode is None:
-        return getattr(policy, "default_policy", policy).name
+    if policy.quantization_mode is None and (
+        name := getattr(policy, "default_policy", policy).name
+    ):
+        return name
     is_mixed = formats.is_16_bit(policy.compute_dtype) and policy.variable_dtype == "float32"
     return f"mixed_{policy.compute_dtype}" if is_mixed else policy.variable_dtype
 
@@ -123,3 +128,38 @@ def read_as(variable: keras.Variable, shape: tuple[int, ...] | None) -> None:
 def with_one_token(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Inside, an embedding makes its variables for a table of one row."""
     return patched(layer, input_dim=1)
+
+
+def without_collecting() -> contextlib.AbstractContextManager[None]:
+    """Keras collects all garbage for each weight that a layer deletes, which is slow."""
+    return for_this_thread(gc, collect=lambda *_: 0)
+
+
+def drop_lora(layer: keras.Layer) -> None:
+    with without_collecting():
+        for name, value in list(vars(layer).items()):
+            if name.startswith("lora_") and isinstance(value, keras.Variable):
+                delattr(layer, name)
+    vars(layer).update(lora_enabled=False, lora_rank=None, lora_alpha=None)
+
+
+def rebuild_as_float(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    """A quantized layer gets the weights of a float one, in their order. Kernels are zeros."""
+    drop_lora(layer)
+    with without_collecting():
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, keras.Variable):
+                delattr(layer, name)
+    own, initializer = (
+        vars(layer),
+        "embeddings_initializer"
+        if isinstance(layer, keras.layers.Embedding)
+        else "kernel_initializer",
+    )
+    own.update(_dtype_policy=policy, _is_quantized=False, built=False, quantization_config=None)
+    before, own[initializer] = own[initializer], keras.initializers.Zeros()
+    layer._tracker.unlock()
+    try:
+        layer.build(*(layer._build_shapes_dict or {}).values())
+    finally:
+        own[initializer] = before

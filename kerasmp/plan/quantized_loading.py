@@ -137,7 +137,8 @@ class _Loading:
             given = [(w.variable, self._values.pop(id(w.variable))) for w in waiting]
             self.is_quantizing = True
             try:
-                _quantize(layer, self._mode, given)
+                with quantized.without_collecting():
+                    _quantize(layer, self._mode, given)
             finally:
                 self.is_quantizing = False
             for each in (w for w in own_weights(layer) if w.name in _NAMES):

@@ -290,3 +290,49 @@ def test_a_trained_quantized_model_is_freed():
     keras.backend.clear_session()
     gc.collect()
     assert [each() for each in gone] == [None, None]
+
+
+@pytest.mark.parametrize("policy", ["float32", "float16"])
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("mode", ["int8", "int4", None])
+@needs_tying
+def test_a_merged_model_is_a_plain_one_that_computes_the_same(mode, tied, policy, tmp_path):
+    model, plain = language_model(tied), language_model(tied)
+    if mode:
+        model.quantize(mode)
+    for layer in model._flatten_layers():
+        if isinstance(layer, layers.Dense | layers.EinsumDense | layers.Embedding):
+            layer.enable_lora(2, 3, b_initializer="random_normal")
+    model.compile(kerasmp.wrap("adam"), from_logits())
+    fit(model, TOKENS, NEXT)
+    right = numpy(model(TOKENS))
+    kerasmp.merge(model, policy).save(tmp_path / "m.keras")
+    plain.set_weights(model.get_weights())
+    again = keras.saving.load_model(tmp_path / "m.keras")
+    assert_close(
+        [each(TOKENS) for each in (model, plain, again)],
+        [right] * 3,
+        1e-5 if policy == "float32" else 1e-2,
+    )
+    assert (model.get_layer("dense").kernel.dtype, len(model.trainable_weights)) == (
+        policy,
+        len(plain.weights),
+    )
+    assert np.isfinite(fit(model, TOKENS, NEXT)["loss"][0])
+
+
+def test_a_quantized_model_can_be_converted_after_its_policies_have_lost_their_names():
+    model, x = lightly_tuned("int4")
+    right, policies = numpy(model(x)), keras.dtype_policies.DTypePolicyMap()
+    policies["dense"] = model.layers[0].dtype_policy
+    policies.get_config()  # As KerasHub's `get_config` does.
+    assert kerasmp.diagnose(model, x, right).ok
+    assert_close([kerasmp.convert(model, "mixed_bfloat16")(x)], [right], 0.05)
+
+
+def test_loading_collects_no_garbage(monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda *_: pytest.fail("That takes most of the time."))
+    with kerasmp.quantizing("int8"):
+        (layer := layers.Dense(1, use_bias=False)).build((None, 2))
+        layer.kernel.assign(np.ones((2, 1)))
+    assert layer.quantization_mode == "int8"

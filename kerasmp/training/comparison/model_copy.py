@@ -34,11 +34,16 @@ def on_copies(model: keras.Model) -> Iterator[None]:
         for layer in layers.values():
             stack.enter_context(scratch_attributes(layer))
         stack.enter_context(sandbox.on_copies())
-        new = {id(old): _new_like(old) for old in model_optimizers.optimizers_of(model)}
-        for holder, name, old in list(model_optimizers.places(model)):
-            replace_optimizer(holder, name, new[id(old)])
+        renew_optimizers(model)
         set_function(model, "train_function", None)
         yield
+
+
+def renew_optimizers(model: keras.Layer) -> None:
+    """Replaces each by a new one with the same settings."""
+    new = {id(old): _new_like(old) for old in model_optimizers.optimizers_of(model)}
+    for holder, name, old in list(model_optimizers.places(model)):
+        replace_optimizer(holder, name, new[id(old)])
 
 
 def idle_bytes(model: keras.Model) -> int:

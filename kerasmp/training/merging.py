@@ -1,0 +1,111 @@
+"""`merge`: makes plain layers of those with LoRA or quantized weights."""
+
+from typing import Any, TypeVar
+
+import keras
+from keras import ops
+
+from kerasmp._internal import validation
+from kerasmp._internal.interrupts import uninterrupted
+from kerasmp._keras import layer_tree, quantized
+from kerasmp._keras.calls import Surroundings
+from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras.layers import own_weights
+from kerasmp._keras.stock_layers import has_stock_method
+from kerasmp._keras.trainer import finish_compile_again
+from kerasmp.backend import backend
+from kerasmp.plan import layer_plan, planner
+from kerasmp.plan.layer_plan import plan_of
+from kerasmp.policy import Policy, resolved
+from kerasmp.training.comparison.model_copy import renew_optimizers
+from kerasmp.training.optimizer import LossScaleOptimizer
+
+M = TypeVar("M", bound=keras.Layer)
+_ELEMENTS_AT_ONCE = 2**24  # Of a vocabulary's table.
+
+
+def merge(model: M, policy: Policy | str = "float32") -> M:
+    """Turns each layer with LoRA or quantized weights into a plain one that computes the same.
+
+    The model is converted as by `convert`, and its layers are merged one at a time. Then it can be
+    saved, exported or made a preset without kerasmp. Its optimizers start afresh, since the weights
+    that they trained are gone.
+
+    Args:
+        model: Any Keras model. It is changed in place.
+        policy: That of the result. Under a pure 16-bit one, the merged weights are rounded to it.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: As `convert` does, or if a quantized layer has a `build` of its own. The model
+            is then as it was.
+
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    >>> model.set_weights([ops.ones((2, 1))])
+    >>> model.layers[0].enable_lora(1, a_initializer="ones", b_initializer="ones")
+    >>> [weight.tolist() for weight in merge(model).get_weights()]
+    [[[2.0], [2.0]]]
+    """
+    policy, layers = resolved(policy), layer_paths(layer_tree.require_model(model))
+    parts = {
+        path: layer
+        for path, layer in layers.items()
+        if own_weights(layer) and (layer.quantization_mode or getattr(layer, "lora_enabled", False))
+    }
+    if own := [
+        p for p, x in parts.items() if x.quantization_mode and not has_stock_method(x, "build")
+    ]:
+        expected = "one whose quantized layers are Keras's own; merge the others yourself"
+        raise validation.invalid("model", validation.listed(own), expected)
+    planner.give_policy(
+        model, policy, (), None, wrapper=LossScaleOptimizer, cast_frozen=False, lasting=True
+    )
+    with uninterrupted(), Surroundings(with_policy=False).entered():
+        for layer in parts.values():
+            is_narrow = layer.compute_dtype == policy.compute_dtype
+            _merge(layer, keras.DTypePolicy(policy.name if is_narrow else "float32"))
+        if parts:
+            renew_optimizers(model)
+        layer_plan.apply(layers, plan_of(layers).served(layers), lasting=True)
+    finish_compile_again(model)
+    return model
+
+
+def _merge(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    is_table = isinstance(layer, keras.layers.Embedding)
+    others: dict[str, Any] = {}
+    if not layer.quantization_mode:
+        kernel = _wide(quantized.kernel_under_lora(layer))
+    elif is_table:
+        kernel = _table(layer, reverse=False)
+        if not getattr(layer, "tie_weights", True):
+            others["reverse_embeddings"] = ops.transpose(_table(layer, reverse=True))
+    else:
+        kernel = quantized.float32_kernel(layer)
+        others = {} if layer.bias is None else {"bias": _wide(layer.bias)}
+    if layer.lora_enabled:
+        a, b = (_wide(weight) for weight in own_weights(layer) if weight.name.startswith("lora_"))
+        kernel = kernel + layer.lora_alpha / layer.lora_rank * ops.matmul(a, b)
+    if layer.quantization_mode:
+        quantized.rebuild_as_float(layer, policy)
+    else:
+        quantized.drop_lora(layer)
+    pairs = [(getattr(layer, name), value) for name, value in others.items()]
+    for weight, value in [(quantized.kernel_under_lora(layer), kernel), *pairs]:
+        weight.assign(ops.cast(value, weight.dtype))
+        weight.trainable = layer.trainable
+
+
+def _wide(weight: keras.Variable) -> Any:
+    return ops.cast(backend.snapshot(weight), "float32")
+
+
+def _table(layer: keras.Layer, *, reverse: bool) -> Any:
+    table, count = (
+        quantized.table_of(layer, reverse=reverse),
+        max(_ELEMENTS_AT_ONCE // layer.output_dim, 1),
+    )
+    parts = (slice(start, start + count) for start in range(0, layer.input_dim, count))
+    return ops.concatenate([quantized.float32_rows(layer, table, part) for part in parts])
