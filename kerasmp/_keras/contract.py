@@ -171,9 +171,9 @@ def once_made(owner: Any, name: str) -> Any:
 
 
 def require(owner: str, instance: Any, feature: str = "this feature") -> None:
-    """Checks the clauses of that class on one of its objects, before a feature relies on them."""
+    """Checks on an object of that class the names that kerasmp reads. A patch checks its own."""
     for name in () if instance is None else names_of(owner):
-        if not hasattr(instance, name):
+        if not (name in _PATCHED or hasattr(instance, name)):
             raise broken(owner, name, feature)
 
 

@@ -221,3 +221,13 @@ def test_an_accelerator_reduces_a_tensor_itself_to_what_the_host_would_find(odd,
     for a, b in zip(on_device, on_host, strict=True):
         np.testing.assert_allclose(a, b, 1e-4, 1e-4)
     assert (far_counts, max(sizes, default=0) <= 2**16) == (counts, True)
+
+
+def test_a_large_model_is_never_examined_on_a_single_row(monkeypatch, capsys):
+    """PyTorch's CPU has no gradient for such a convolution of one image."""
+    monkeypatch.setattr(periodic_check, "_SMALL", 1)
+    kerasmp.set_global_policy("mixed_float16")
+    model = keras.Sequential([keras.Input((4, 4, 3)), layers.Conv2D(64, 1), layers.Conv2D(1, 3)])
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    fit(model, np.ones((3, 4, 4, 3)), np.ones((3, 2, 2, 1)))
+    assert capsys.readouterr().out == ""

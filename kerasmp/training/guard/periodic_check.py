@@ -182,7 +182,8 @@ def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diag
             return found
     found = stages.examine(sandbox, policy, pieces[0], pieces, compiles=compiles)
     for number, finding in enumerate(found.report.findings):  # As rows of the whole batch.
-        rows = tuple(row + (finding.batch or 0) * pieces[0].size for row in finding.rows)
+        start = sum(piece.size for piece in pieces[: finding.batch or 0])
+        rows = tuple(start + row for row in finding.rows)
         found.report.findings[number] = dataclasses.replace(
             finding, rows=rows, batch=finding.batch and 0
         )
@@ -327,5 +328,6 @@ def _pieces(model: keras.Model, batch: Batch) -> list[Batch]:
     is_fixed = any(tensor is not None and tensor.shape[0] for tensor in inputs)
     if _is_small(model, batch) or is_fixed or not batch.has_rows:
         return [batch]
-    rows, size = np.arange(batch.size), math.ceil(batch.size / _PIECES)
-    return [batch.rows(rows[start : start + size]) for start in range(0, batch.size, size)]
+    # A single row has no statistics, and some kernels fail on it where the real step does not.
+    count = max(min(_PIECES, batch.size // 2), 1)
+    return list(map(batch.rows, np.array_split(np.arange(batch.size), count)))
