@@ -50,9 +50,14 @@ def test_a_metric_that_no_batch_has_a_value_for_is_nan():
     assert [np.isnan(logs[key][0]) for key in ("loss", "never", "mae")] == [False, True, False]
 
 
-@pytest.mark.parametrize("rate", [30.0, 1e30])  # It diverges in some steps, or in the first.
-def test_a_diverged_epoch_never_replaces_the_best_weights(rate, tmp_path):
-    model, path = mlp(kerasmp.wrap(SGD())), tmp_path / "best.weights.h5"
+@pytest.mark.parametrize(
+    ("policy", "rate"),
+    # In some steps; in the first; and in the first, to a finite loss whose gradients overflow.
+    [("float32", 30.0), ("float32", 1e30), ("mixed_float16", 3e3)],
+)
+def test_a_diverged_epoch_never_replaces_the_best_weights(policy, rate, tmp_path):
+    with kerasmp.Policy(policy).scope():
+        model, path = mlp(kerasmp.wrap(SGD())), tmp_path / "best.weights.h5"
     watchers = [
         callbacks.LearningRateScheduler(lambda epoch, _: 0.05 if epoch < 2 else rate),
         callbacks.ModelCheckpoint(path, "loss", save_best_only=True, save_weights_only=True),
@@ -60,10 +65,11 @@ def test_a_diverged_epoch_never_replaces_the_best_weights(rate, tmp_path):
     ]
     logs = fit(model, X, Y, *watchers, epochs=9)
     fit(good := mlp(SGD(0.05)), X, Y, epochs=2)
-    assert (len(logs["loss"]), np.isnan(logs["loss"][-1])) == (5, True)
-    assert_close(model.weights, good.weights, 1e-5)
+    assert len(logs["loss"]) == 5
+    assert not any(loss < 100 for loss in logs["loss"][2:])
+    assert_close(model.weights, good.weights, 2e-3)
     model.load_weights(path)
-    assert_close(model.weights, good.weights, 1e-5)
+    assert_close(model.weights, good.weights, 2e-3)
 
 
 def test_an_epoch_that_merely_ends_on_a_batch_without_a_value_keeps_its_loss():

@@ -1,10 +1,12 @@
 """What the guard does about the steps that failed: it notes them, gets a cure, and repeats."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, final
 
 import keras
+import numpy as np
 
 from kerasmp._internal import validation
 from kerasmp.analysis.diagnosis import bad_data, findings
@@ -26,6 +28,7 @@ _FUTILE_EXAMINATIONS = 3  # Since the last cure.
 _CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
 _FALSE_ALARMS = 8  # Between two periodic checks: overflows that are examined, and are the scale's.
 _BACKOFFS = 4  # For a cured batch whose gradients overflow.
+_DIVERGED, _USUAL_STEPS = 10, 4  # A loss so many times the largest of so many steps.
 _MOST_LOST = 32  # The batches of a run of overflows that are kept, to train on after a cure.
 # Version 1 of a backup has these of a failed step, in this order.
 _SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
@@ -120,15 +123,21 @@ class IncidentHandler:
         return is_lost
 
     def has_diverged(self) -> bool:
-        """Whether the last step failed on clean data, and a batch that went well would now too."""
-        if self._last_lost is None or self._last_lost.kind == "data":
+        """Whether the last step failed, and a batch that went well would now fail too, or have a
+        loss far above those of the last updates."""
+        if self._last_lost is None and not int(self._scalers[0].skipped_steps):
             return False
+        written = self._outcomes.written()
+        rows = self._outcomes.fetch(max(written - self._outcomes.capacity, 0), written)[0]
+        if not (self._last_lost or rows.skipped[-1:].any()):
+            return False
+        usual = np.abs(rows.loss[rows.skipped == 0][-_USUAL_STEPS:])
+        limit = _DIVERGED * max(usual.max(), 0.1) if usual.size else math.inf
         if self._good is not None and self._examiner.is_able:
             with self._examiner.trying():
-                return not periodic_check.has_finite_loss(
-                    self._model, self._run.as_batch(self._good)
-                )
-        return True
+                loss = periodic_check.loss_of(self._model, self._run.as_batch(self._good))
+                return not math.isfinite(loss) or loss > limit
+        return self._last_lost is not None and self._last_lost.kind != "data"
 
     def forgive(self) -> None:
         """Lets the next incidents be examined again, after ones that had no cure."""

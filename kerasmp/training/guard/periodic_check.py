@@ -144,10 +144,12 @@ def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
     )
 
 
-def has_finite_loss(model: keras.Model, batch: Batch) -> bool:
+def loss_of(model: keras.Model, batch: Batch) -> float:
+    """The first that its step computes, in training mode; NaN if any is not finite."""
     runner = _plain_runner(model, batch)
     case = _training_case(runner, _pieces(model, batch)[0])
-    return all(map(math.isfinite, runner.run(case, runner.own, None, "unwatched").losses.values()))
+    losses = list(runner.run(case, runner.own, None, "unwatched").losses.values())
+    return next(iter(losses), 0.0) if all(map(math.isfinite, losses)) else math.nan
 
 
 def check(model: keras.Model, batch: Batch) -> CheckResult:
