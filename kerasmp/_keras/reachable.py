@@ -34,7 +34,7 @@ def objects(*roots: Any, inside: Callable[[Any], Iterable[Any]] | None = None) -
             seen[id(value)] = value
             yield value
             if not isinstance(value, _CLOSED):
-                pending += (inside or contents)(value)
+                pending.extend((inside or contents)(value))  # `+=` would ask a proxy.
 
 
 def _is_users(value: Any) -> bool:

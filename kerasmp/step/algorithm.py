@@ -63,8 +63,7 @@ class Step:
         log.build([path_of(variable) for variable in masters.variables])
 
     def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
-        scaler = self._scaler.scaler
-        given = self._pending.take(with_count=self._accumulator.size > 1)
+        scaler, given = self._scaler.scaler, self._pending.take()
         number, scale, position = scaler.steps, scaler.scale, self._accumulator.filled()
         divisor = (
             backend.where(given.is_unscaled, 1.0, scale) if scaled else ops.ones((), "float32")
@@ -76,7 +75,7 @@ class Step:
         else:
             raw = self._checker.check(indices, grads, divisor, summed=False)
             checked = self._checker.repair(raw, scale)
-            applied = self._accumulate_if_finite(checked, given.count)
+            applied = self._accumulate_if_finite(checked, self._pending.take_count())
         spike = self._spikes and checked.finite & ~applied & self._spikes.last_was_spike()
 
         stats = Stats(raw.finite, lambda: self._checker.max_abs(raw))

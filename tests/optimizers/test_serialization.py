@@ -262,7 +262,8 @@ def test_a_checkpoint_has_the_keys_of_its_released_format(name, tmp_path):
     ours, released = ({k for k, _ in tf.train.list_variables(p) if "optimizer" in k} for p in paths)
     # Keras's own part differs between its versions.
     own = lambda keys: {key for key in keys if not re.search(r"/_?(inner|variables|train)", key)}  # noqa: E731
-    assert own(ours) == own(released)
+    # That format has no weights for an open window, and reads as one of equal weights.
+    assert {key for key in own(ours) if "/window_" not in key} == own(released)
     assert len(own(ours)) > 6
 
 
