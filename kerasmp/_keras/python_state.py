@@ -1,18 +1,22 @@
 """What a call of layers may read or change in Python: attributes, containers and generators."""
 
 import contextlib
+import contextvars
 import copy
+import dataclasses
+import dis
 import functools
 import inspect
 import random
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, final
 
 import keras
 import numpy as np
 
-from kerasmp._keras import reachable
+from kerasmp._keras import reachable, running
 from kerasmp._keras.interception import for_this_thread
 from kerasmp._keras.stock_layers import is_keras_class
 
@@ -20,9 +24,19 @@ _BOOKS = "_kerasmp", "_self_", "_torch_", "_build", "_called", "_parent_path", "
 _NOT_IN_A_CALL = "__init__", "build", "get_config", "from_config"
 _GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator
 _PURE = "builtins", "math", "keras", "kerasmp", "jax", "tensorflow", "torch", "functools", "typing"
+_SEQUENCES = list | set | deque
 _GONE = object()
 
 Values = list[Any]  # One for each holder.
+_OWN_GENERATORS = contextvars.ContextVar[tuple[Any, ...]]("own generators", default=())
+
+
+@dataclasses.dataclass(eq=False)
+class _Globals:
+    """Those that a function assigns."""
+
+    table: dict[str, Any]
+    names: tuple[str, ...]
 
 
 @final
@@ -101,7 +115,9 @@ class PythonState:
 def own_generators(seed: int) -> Iterator[None]:
     """Inside, this thread's `random` and `np.random` start from that seed. The others' go on."""
     with contextlib.ExitStack() as stack:
-        for module, own in (random, random.Random(seed)), (np.random, np.random.RandomState(seed)):
+        generators = random.Random(seed), np.random.RandomState(seed)
+        stack.enter_context(running.setting(_OWN_GENERATORS, generators))
+        for module, own in zip((random, np.random), generators, strict=True):
             names = [name for name in dir(own) if name in module.__all__]
             stack.enter_context(
                 for_this_thread(module, **{name: getattr(own, name) for name in names})
@@ -114,30 +130,44 @@ def _inside(value: Any) -> Iterable[Any]:
         return [
             x for x in vars(value).values() if isinstance(x, types.FunctionType | functools.partial)
         ]
-    if isinstance(value, list | tuple | set | dict):
-        return reachable.contents(value)
+    if isinstance(value, dict | _SEQUENCES | tuple):
+        return (
+            list(value)
+            if isinstance(value, deque) and _holds_state(value)
+            else reachable.contents(value)
+        )
     if isinstance(value, np.random.Generator):
         return [value.bit_generator]
     if value is random or value is np.random:
         return [value.random]
-    if isinstance(owner := getattr(value, "__self__", None), (*_GENERATORS, np.random.Generator)):
-        return [owner]
+    method = inspect.unwrap(value) if inspect.isfunction(value) else value
+    if isinstance(owner := getattr(method, "__self__", None), (*_GENERATORS, np.random.Generator)):
+        own = (
+            x for x in _OWN_GENERATORS.get() if method is not value and isinstance(owner, type(x))
+        )
+        return [next(own, owner)]
     if inspect.isfunction(value):
-        return (
-            []
-            if reachable.is_library(value)
-            else [*reachable.contents(value), *(value.__closure__ or ())]
-        )
+        return () if reachable.is_library(value) else _inside_function(value)
+    if isinstance(value, type):
+        return () if reachable.is_library(value) else _attributes(value).values()
     if not _is_users_object(value):
-        return (
-            ()
-            if isinstance(value, keras.Metric | keras.random.SeedGenerator)
-            else reachable.contents(value)
-        )
+        is_closed = isinstance(value, keras.Metric | keras.random.SeedGenerator)
+        return () if is_closed else reachable.contents(value)
     classes = [cls for cls in type(value).__mro__ if not reachable.is_library(cls)]
     members = [x for cls in classes for name, x in vars(cls).items() if name not in _NOT_IN_A_CALL]
     code = [getattr(x, "fget", None) or getattr(x, "__func__", x) for x in members]
-    return [*_attributes(value).values(), *code]
+    return [*_attributes(value).values(), *classes, *code]
+
+
+def _inside_function(function: Any) -> list[Any]:
+    names = _assigned_globals(function.__code__)
+    assigned = [_Globals(function.__globals__, names)] if names else []
+    return [*reachable.contents(function), *(function.__closure__ or ()), *assigned]
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned_globals(code: types.CodeType) -> tuple[str, ...]:
+    return tuple(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_GLOBAL")
 
 
 def _is_users_object(value: Any) -> bool:
@@ -147,9 +177,11 @@ def _is_users_object(value: Any) -> bool:
 
 
 def _holds_state(value: Any) -> bool:
-    if isinstance(value, list | set | dict):
+    if isinstance(value, dict | _SEQUENCES):
         return len(value) <= reachable.MOST_ITEMS
-    has_state = isinstance(value, (*_GENERATORS, types.CellType))
+    if isinstance(value, type):
+        return not reachable.is_library(value)
+    has_state = isinstance(value, (*_GENERATORS, types.CellType, _Globals))
     return (has_state and not isinstance(value, random.SystemRandom)) or _is_users_object(value)
 
 
@@ -159,13 +191,19 @@ def _is_foreign_code(value: Any) -> bool:
     if not (inspect.isroutine(value) or isinstance(value, type)):
         return False
     package = (getattr(value, "__module__", None) or "builtins").partition(".")[0]
-    is_read = inspect.isfunction(value) and not reachable.is_library(value)
-    return not (
-        is_read or package in _PURE or (isinstance(value, type) and issubclass(value, keras.Layer))
-    )
+    is_read = isinstance(value, types.FunctionType | type) and not reachable.is_library(value)
+    return not (is_read or package in _PURE)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, _Globals):
+        return {name: value.table[name] for name in value.names if name in value.table}
+    if isinstance(value, type):
+        return {
+            name: x
+            for name, x in vars(value).items()
+            if not (name.startswith("__") or hasattr(x, "__get__"))
+        }
     if not isinstance(value, keras.Layer):
         return dict(vars(value))
     own, books = vars(value), _keras_attributes(isinstance(value, keras.Model))
@@ -189,7 +227,7 @@ def _value_of(holder: Any) -> Any:
         with contextlib.suppress(ValueError):
             return [holder.cell_contents]
         return [_GONE]
-    if isinstance(holder, list | set):
+    if isinstance(holder, _SEQUENCES):
         return list(holder)
     return dict(holder) if isinstance(holder, dict) else _attributes(holder)
 
@@ -204,12 +242,21 @@ def _set(holder: Any, now: Any, value: Any) -> None:
     elif isinstance(holder, types.CellType):
         holder.cell_contents = value[0]
     elif isinstance(holder, list):
-        list.__setitem__(holder, slice(None), value)
+        holder[:] = value  # By its own method, or TensorFlow would refuse to save the list.
     elif isinstance(holder, set):
         set.clear(holder)
         set.update(holder, value)
+    elif isinstance(holder, deque):
+        holder.clear()
+        holder.extend(value)
+    elif isinstance(holder, type):
+        for key in now.keys() - value.keys():
+            delattr(holder, key)
+        for key, each in value.items():
+            setattr(holder, key, each)
     else:
-        table = holder if isinstance(holder, dict) else vars(holder)
+        own = holder.table if isinstance(holder, _Globals) else holder
+        table = own if isinstance(own, dict) else vars(own)
         for key in now.keys() - value.keys():
             del table[key]
         table.update(value)

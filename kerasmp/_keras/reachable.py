@@ -20,7 +20,7 @@ _LIBRARIES = {"jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorflow", "torch
 _OPEN = keras.Layer, keras.Loss, keras.Metric, keras.random.SeedGenerator, types.SimpleNamespace
 MOST_ITEMS = 4096  # A longer container is data, such as a replay buffer.
 _PLAIN = {type(None), bool, int, float, str, bytes}
-_CLOSED = keras.optimizers.Optimizer, keras.callbacks.Callback, type
+_CLOSED = keras.optimizers.Optimizer, keras.callbacks.Callback
 
 
 def objects(*roots: Any, inside: Callable[[Any], Iterable[Any]] | None = None) -> Iterator[Any]:
@@ -33,7 +33,7 @@ def objects(*roots: Any, inside: Callable[[Any], Iterable[Any]] | None = None) -
         if type(value) not in _PLAIN and id(value) not in seen:
             seen[id(value)] = value
             yield value
-            if not isinstance(value, _CLOSED):
+            if not isinstance(value, _CLOSED) and (inside or not isinstance(value, type)):
                 pending.extend((inside or contents)(value))  # `+=` would ask a proxy.
 
 

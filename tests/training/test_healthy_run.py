@@ -85,7 +85,7 @@ def test_other_threads_draw_and_run_as_if_there_were_no_sandbox():
     assert ([*seen, draws()], own in expected) == (expected, False)
 
 
-def test_a_layers_own_counters_lists_and_draws_end_as_on_stock_keras():
+def test_a_layers_own_counters_lists_and_draws_end_as_on_stock_keras(tmp_path):
     class Noting(keras.Layer):
         steps = 0
 
@@ -109,6 +109,8 @@ def test_a_layers_own_counters_lists_and_draws_end_as_on_stock_keras():
         )
         model.compile(optimizer, "mse", run_eagerly=True, jit_compile=False)
         fit(model, X[:16], Y[:16])
+        if BACKEND == "tensorflow":
+            pytest.importorskip("tensorflow").train.Checkpoint(model=model).write(tmp_path / "c")
         return layer.steps, list(layer.notes)
 
     kerasmp.set_global_policy("mixed_float16")

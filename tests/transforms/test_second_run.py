@@ -59,6 +59,21 @@ class Sharing(Block):
         return shelf.keys
 
 
+class SharingByClass(Block):
+    def gain(self, x, shelf):
+        if shelf.keys is None:
+            shelf.keys, Shelf.latest = "are made", self.a(x)
+        return Shelf.latest
+
+
+class SharingByGlobal(Block):
+    def gain(self, x, shelf):
+        global LATEST
+        if shelf.keys is None:
+            shelf.keys, LATEST = "are made", self.a(x)
+        return LATEST
+
+
 class Normalized(Block):
     def build(self, shape):
         super().build(shape)
@@ -112,14 +127,34 @@ def trained(kind, change, **mode):
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize(
-    "kind", [PythonDraw, NumpyDraw, Counting, Given, Sharing, Normalized, Scheduled]
+    "kind",
+    [
+        PythonDraw,
+        NumpyDraw,
+        Counting,
+        Given,
+        Sharing,
+        SharingByClass,
+        SharingByGlobal,
+        Normalized,
+        Scheduled,
+    ],
 )
 def test_the_weights_and_the_generators_end_as_without_it(kind, mode, capsys):
     second_run._say_once.cache_clear()
     found = trained(kind, kerasmp.recompute, **mode)
     assert_close(found, trained(kind, lambda model: model, **mode), 1e-5)
-    is_left_out = kind is Normalized or (kind is Sharing and BACKEND != "torch")
+    is_left_out = kind is Normalized or ("Sharing" in kind.__name__ and BACKEND != "torch")
     assert capsys.readouterr().out.count(f"leaves out {kind.__name__}") == is_left_out
+
+
+def test_the_guard_finds_such_draws_repeatable_too(capsys):
+    kerasmp.set_global_policy("mixed_float16")
+    second_run._say_once.cache_clear()
+    (model := Net(NumpyDraw)).build(X.shape)
+    kerasmp.recompute(model).compile(kerasmp.wrap("sgd"), "mse")
+    fit(model, X, Y)
+    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.backends("tensorflow", "torch")  # JAX traces a block once, and repeats the trace.
