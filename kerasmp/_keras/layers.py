@@ -76,6 +76,16 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def has_lora(layer: keras.Layer) -> bool:
+    """Whether it has LoRA's factors itself."""
+    return bool(getattr(layer, "lora_enabled", False) and own_weights(layer))
+
+
+def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
+    """A, then B."""
+    return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
+
+
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
     """The variables that a layer keeps up by itself: not its weights, even when they are frozen."""
     return list(layer._non_trainable_variables)

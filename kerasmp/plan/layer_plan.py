@@ -22,6 +22,7 @@ from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
 from kerasmp._keras.layers import (
     drop_functions,
+    has_lora,
     is_under_remat_scope,
     own_weights,
     policy_attribute,
@@ -158,11 +159,11 @@ class LayerPlan:
         def change(path: str, own: LayerSetting) -> LayerSetting:
             layer = layers[path]
             is_quantized = layer.quantization_mode in quantized.MODES
-            has_lora = bool(getattr(layer, "lora_enabled", False) and own_weights(layer))
-            gains = is_quantized or (has_lora and layer.quantization_mode is None)
+            gains = is_quantized or (has_lora(layer) and layer.quantization_mode is None)
             return own._replace(
                 is_factored=gains and has_stock_product(layer),
-                keeps_lora=has_lora or any(x.quantization_mode for x in with_descendants([layer])),
+                keeps_lora=has_lora(layer)
+                or any(x.quantization_mode for x in with_descendants([layer])),
                 serves_remat=is_under_remat_scope(layer),
             )
 

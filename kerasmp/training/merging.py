@@ -10,7 +10,7 @@ from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import layer_tree, quantized
 from kerasmp._keras.calls import Surroundings
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.layers import own_weights
+from kerasmp._keras.layers import has_lora, lora_factors, own_weights
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import finish_compile_again
 from kerasmp.backend import backend
@@ -52,7 +52,7 @@ def merge(model: M, policy: Policy | str = "float32") -> M:
     parts = {
         path: layer
         for path, layer in layers.items()
-        if own_weights(layer) and (layer.quantization_mode or getattr(layer, "lora_enabled", False))
+        if has_lora(layer) or (layer.quantization_mode and own_weights(layer))
     }
     if own := [
         p for p, x in parts.items() if x.quantization_mode and not has_stock_method(x, "build")
@@ -86,7 +86,7 @@ def _merge(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
         kernel = quantized.float32_kernel(layer)
         others = {} if layer.bias is None else {"bias": _wide(layer.bias)}
     if layer.lora_enabled:
-        a, b = (_wide(weight) for weight in own_weights(layer) if weight.name.startswith("lora_"))
+        a, b = map(_wide, lora_factors(layer))
         kernel = kernel + layer.lora_alpha / layer.lora_rank * ops.matmul(a, b)
     if layer.quantization_mode:
         quantized.rebuild_as_float(layer, policy)

@@ -16,7 +16,7 @@ import numpy as np
 
 from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.interception import variant
-from kerasmp._keras.layers import in_float32, own_weights, set_attribute
+from kerasmp._keras.layers import has_lora, in_float32, lora_factors, own_weights, set_attribute
 from kerasmp._keras.records import attached
 from kerasmp._keras.saving import entry_beside
 from kerasmp.backend import backend
@@ -31,12 +31,12 @@ class WholeModel:
 
 
 def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
-    if not _has_lora(layer):
+    if not has_lora(layer):
         return proceed(layer, store)
     if _would_be_lost(layer):
         proceed(variant(layer, lora_enabled=False), under := dict[str, Any]())
         values = {_UNDER + key: value for key, value in under.items()}
-        values |= dict(zip(_FACTORS, map(backend.read, _factors(layer)), strict=True))
+        values |= dict(zip(_FACTORS, map(backend.read, lora_factors(layer)), strict=True))
         for key, value in (values | {_ALPHA: np.float64(layer.lora_alpha)}).items():
             store[key] = value
         return
@@ -55,7 +55,7 @@ def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
     if _ALPHA in store.keys():  # noqa: SIM118
         return _load_apart(proceed, layer, store)
     proceed(layer, store)
-    if not _has_lora(layer) or (entry := entry_beside(store, _NAME)) is None:
+    if not has_lora(layer) or (entry := entry_beside(store, _NAME)) is None:
         return
     weights = {f"{number}.{w.name}": w for number, w in enumerate(own_weights(layer))}
     saved = {key: entry[key] for key in list(entry.keys())}
@@ -96,7 +96,7 @@ def _load_apart(proceed: Callable[..., None], layer: keras.Layer, store: Any) ->
     if not layer.lora_enabled:  # As in a KerasHub model that `load_model` has made.
         layer.enable_lora(rank, a_initializer="zeros")
     proceed(layer, _under_lora(store))
-    for key, factor in zip(_FACTORS, _factors(layer), strict=True):
+    for key, factor in zip(_FACTORS, lora_factors(layer), strict=True):
         factor.assign(np.asarray(store[key]).astype(factor.dtype))
     if alpha != layer.lora_alpha:
         set_attribute(layer, "lora_alpha", alpha)
@@ -118,15 +118,7 @@ def _under_lora(store: Any) -> dict[str, Any]:
     return {key.removeprefix(_UNDER): store[key] for key in keys}
 
 
-def _factors(layer: keras.Layer) -> list[keras.Variable]:
-    return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
-
-
 def _would_be_lost(layer: keras.Layer) -> bool:
-    if not (layer.quantization_mode and _has_lora(layer)):
+    if not (layer.quantization_mode and has_lora(layer)):
         return False
-    return bool(backend.to_numpy(_factors(layer)[1]).any())
-
-
-def _has_lora(layer: keras.Layer) -> bool:
-    return bool(getattr(layer, "lora_enabled", False) and own_weights(layer))
+    return bool(backend.to_numpy(lora_factors(layer)[1]).any())
