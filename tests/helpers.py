@@ -23,6 +23,7 @@ MODES += [{"jit_compile": True}] if BACKEND == "tensorflow" else []
 MODES += [{"steps_per_execution": 4}] if BACKEND != "torch" or KERAS >= (3, 16) else []
 SHAPES = [(6, 4), (4,), (3, 2, 2)]
 # In Keras 3.12, bare Muon raises on TensorFlow.
+BLOCK_SIZE = 128 if KERAS >= (3, 14) else None  # What Keras itself gives int4.
 HAS_MUON = KERAS > (3, 12)
 
 

@@ -7,14 +7,14 @@ made as one number that reads like the whole. When a loader assigns it, its laye
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, final
 
 import keras
 import numpy as np
 
 from kerasmp._internal import formats, validation
-from kerasmp._keras import quantized
+from kerasmp._keras import int4_layouts, quantized
 from kerasmp._keras.interception import Stage, instead, intercept, intercepting
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import own_weights, set_policy
@@ -24,12 +24,15 @@ from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.transforms import lora_entry
 
+_Quantizer = Callable[[keras.Layer], None]
 _NAMES = "kernel", "embeddings", "reverse_embeddings"
 _ELEMENTS_AT_ONCE = 2**22  # Of a table. Keras's quantizer makes several float32 copies of them.
 
 
 @contextlib.contextmanager
-def quantizing(mode: str) -> Iterator[None]:
+def quantizing(
+    mode: str, block_size: int | None = 128, embeddings: str | None = None
+) -> Iterator[None]:
     """Quantizes each `Dense`, `EinsumDense` and embedding as soon as its weights are loaded.
 
     Build the model and load its weights inside the `with` block, as `from_preset` does. The result
@@ -38,9 +41,14 @@ def quantizing(mode: str) -> Iterator[None]:
 
     Args:
         mode: "int8" or "int4".
+        block_size: How many int4 weights share a scale. 32 loses less, and takes 0.66 bytes for
+            each weight in place of 0.54. None gives one scale to each channel, which loses most.
+        embeddings: The mode of the tables, and of an output layer that is as wide as the longest
+            table is long. By default `mode`. With int4, "int8" is worth its memory.
 
     Raises:
-        ValueError: If `mode` is another, or if a kernel is assigned twice.
+        ValueError: If an argument is not one of those, if this Keras has no groups for
+            `block_size`, or if a kernel is assigned twice.
 
     >>> with quantizing("int8"):
     ...     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
@@ -48,7 +56,17 @@ def quantizing(mode: str) -> Iterator[None]:
     >>> model.weights[0].numpy().tolist()
     [[127], [-25]]
     """
-    loading = _Loading(validation.one_of("mode", mode, quantized.MODES))
+    mode = validation.one_of("mode", mode, quantized.MODES)
+    if embeddings is not None:
+        validation.one_of("embeddings", embeddings, quantized.MODES)
+    block_size = None if block_size is None else validation.count("block_size", block_size)
+    if block_size and "int4" in (mode, embeddings) and not int4_layouts.HAS_GROUPS:
+        raise ValueError(
+            f"int4 in groups needs Keras 3.14 or later, and this is {keras.__version__}. Received: "
+            f'block_size={block_size}. Run `pip install "keras>=3.15,<3.16"`, and restart Python. '
+            "Or pass `block_size=None` for one scale for each channel, which loses far more."
+        )
+    loading = _Loading(mode, block_size, embeddings or mode)
 
     def add_weight(
         proceed: Any, layer: keras.Layer, /, *args: Any, **options: Any
@@ -94,10 +112,11 @@ class _Waiting(NamedTuple):
 
 @final
 class _Loading:
-    def __init__(self, mode: str) -> None:
+    def __init__(self, mode: str, block_size: int | None, embeddings: str) -> None:
         self.at_exit = contextlib.ExitStack()
         self.is_quantizing = False
-        self._mode = mode
+        self._mode, self._block_size, self._embeddings = mode, block_size, embeddings
+        self._vocabulary = 0
         self._waiting: dict[keras.Layer, list[_Waiting]] = collections.defaultdict(list)
         self._values: dict[int, np.ndarray] = {}
 
@@ -105,6 +124,8 @@ class _Loading:
         self, layer: keras.Layer, add_weight: Any, options: dict[str, Any]
     ) -> keras.Variable:
         shape = tuple(options["shape"])
+        if isinstance(layer, keras.layers.Embedding):
+            self._vocabulary = max(self._vocabulary, layer.input_dim)
         variable = add_weight(**options | {"shape": (1,) * len(shape), "initializer": "zeros"})
         quantized.set_shape(variable, shape)
         quantized.read_as(variable, shape)
@@ -123,6 +144,13 @@ class _Loading:
                     variable.dtype,
                 )
 
+    def _quantizer(self, layer: keras.Layer, shape: tuple[int, ...]) -> _Quantizer:
+        is_head = len(shape) == 2 and shape[0] < shape[1] == self._vocabulary
+        is_table = isinstance(layer, keras.layers.Embedding)
+        if (self._embeddings if is_table or is_head else self._mode) == "int8":
+            return lambda layer: layer.quantize("int8")
+        return lambda layer: int4_layouts.quantize(layer, self._block_size)
+
     def _assign(self, layer: keras.Layer, variable: keras.Variable, value: Any) -> None:
         value = (
             keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
@@ -138,7 +166,7 @@ class _Loading:
             self.is_quantizing = True
             try:
                 with quantized.without_collecting():
-                    _quantize(layer, self._mode, given)
+                    _quantize(layer, self._quantizer(layer, value.shape), given)
             finally:
                 self.is_quantizing = False
             for each in (w for w in own_weights(layer) if w.name in _NAMES):
@@ -155,15 +183,15 @@ def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
 
 
 def _quantize(
-    layer: keras.Layer, mode: str, given: list[tuple[keras.Variable, np.ndarray]]
+    layer: keras.Layer, quantize: _Quantizer, given: list[tuple[keras.Variable, np.ndarray]]
 ) -> None:
     policy = layer.dtype_policy
     set_policy(layer, keras.DTypePolicy("float32"))  # For the scales, and since int8 needs that.
     if isinstance(layer, keras.layers.Embedding):
-        _quantize_in_parts(layer, mode, given)
+        _quantize_in_parts(layer, quantize, given)
     else:
         _store(*given[0], "float32")
-        layer.quantize(mode)
+        quantize(layer)
     for variable, _ in given:  # The layer's lists and PyTorch may still hold it.
         _store(variable, np.zeros((1,) * len(variable.shape)), "float32")
     is_narrow = formats.is_16_bit(policy.compute_dtype)
@@ -175,7 +203,7 @@ def _quantize(
 
 
 def _quantize_in_parts(
-    layer: keras.Layer, mode: str, given: list[tuple[keras.Variable, np.ndarray]]
+    layer: keras.Layer, quantize: _Quantizer, given: list[tuple[keras.Variable, np.ndarray]]
 ) -> None:
     """Each token has scales of its own, so Keras can quantize a few tokens at a time."""
     tokens, count = layer.input_dim, max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
@@ -190,7 +218,7 @@ def _quantize_in_parts(
         (part := type(layer).from_config(layer.get_config() | config)).build(None)
         for weight, (variable, value) in zip(own_weights(part), given, strict=True):
             _store(weight, value[of_tokens(variable.name, some)], "float32")
-        part.quantize(mode)
+        quantize(part)
         for weight in (w for w in own_weights(part) if w.name != "g_idx"):
             axis = -1 if weight.name.startswith("reverse") else 0
             shape = list(weight.shape)
@@ -202,7 +230,7 @@ def _quantize_in_parts(
     with quantized.with_one_token(layer):
         for variable, value in given:
             _store(variable, value[of_tokens(variable.name, slice(1))], "float32")
-        layer.quantize(mode)
+        quantize(layer)
     for weight in (w for w in own_weights(layer) if w.name in whole):
         _store(weight, whole.pop(weight.name), weight.dtype)
 

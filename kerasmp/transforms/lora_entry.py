@@ -8,12 +8,14 @@ something, its entry has the layer without LoRA and the factors, under keys that
 know. The configs around it have a mark, which Keras alone cannot load, and which calls in kerasmp.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
+from kerasmp._keras import int4_layouts
 from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.interception import variant
 from kerasmp._keras.layers import has_lora, in_float32, lora_factors, own_weights, set_attribute
@@ -54,12 +56,14 @@ def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
 def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
     if _ALPHA in store.keys():  # noqa: SIM118
         return _load_apart(proceed, layer, store)
-    proceed(layer, store)
+    proceed(layer, int4_layouts.from_earlier(layer, store))
     if not has_lora(layer) or (entry := entry_beside(store, _NAME)) is None:
         return
-    weights = {f"{number}.{w.name}": w for number, w in enumerate(own_weights(layer))}
-    saved = {key: entry[key] for key in list(entry.keys())}
+    weights = {_on_any_keras(f"{n}.{w.name}"): w for n, w in enumerate(own_weights(layer))}
+    saved = {_on_any_keras(key): entry[key] for key in list(entry.keys())}
     alpha = saved.pop("alpha", None)
+    if layer.quantization_mode:
+        saved = _in_this_layout(layer, saved)
     # With another rank, the layer goes on from the sum.
     if {k: tuple(v.shape) for k, v in saved.items()} == {
         k: tuple(w.shape) for k, w in weights.items()
@@ -75,7 +79,7 @@ def compare_shapes(layer: keras.Layer, store: Any) -> None:
     if _ALPHA in store.keys():  # noqa: SIM118
         _require_same_rank(layer, store)
         store = _under_lora(store)
-    type(layer).load_own_variables(layer, store)
+    type(layer).load_own_variables(layer, int4_layouts.from_earlier(layer, store))
 
 
 def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any]:
@@ -95,7 +99,7 @@ def _load_apart(proceed: Callable[..., None], layer: keras.Layer, store: Any) ->
     rank, alpha = _require_same_rank(layer, store), float(np.asarray(store[_ALPHA]))
     if not layer.lora_enabled:  # As in a KerasHub model that `load_model` has made.
         layer.enable_lora(rank, a_initializer="zeros")
-    proceed(layer, _under_lora(store))
+    proceed(layer, int4_layouts.from_earlier(layer, _under_lora(store)))
     for key, factor in zip(_FACTORS, lora_factors(layer), strict=True):
         factor.assign(np.asarray(store[key]).astype(factor.dtype))
     if alpha != layer.lora_alpha:
@@ -122,3 +126,15 @@ def _would_be_lost(layer: keras.Layer) -> bool:
     if not (layer.quantization_mode and has_lora(layer)):
         return False
     return bool(backend.to_numpy(lora_factors(layer)[1]).any())
+
+
+def _in_this_layout(layer: keras.Layer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Weights by position and name, of which the int4 ones may have an earlier Keras's layout."""
+    keys = [k for name in ("kernel", "kernel_scale") for k in saved if k.partition(".")[2] == name]
+    numbered = {str(number): saved[key] for number, key in enumerate(keys)}
+    return saved | dict(zip(keys, int4_layouts.from_earlier(layer, numbered).values(), strict=True))
+
+
+def _on_any_keras(key: str) -> str:
+    """Keras 3.16 has renamed the zero points of int4's groups."""
+    return re.sub(r"\w*zero\w*", "zero", key)

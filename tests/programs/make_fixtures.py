@@ -8,13 +8,15 @@ import contextlib
 import json
 import shutil
 import tempfile
+from pathlib import Path
 
 import keras
 import numpy as np
 
 import kerasmp
+from kerasmp.training.backup.folder import Folder
 from tests.analysis.faulty import dense
-from tests.helpers import BACKEND, KERAS, ROOT, fit, mlp, regression, saved_state
+from tests.helpers import BACKEND, BLOCK_SIZE, KERAS, ROOT, fit, mlp, regression, saved_state
 from tests.training.resuming import Disconnect
 
 Adam = keras.optimizers.Adam
@@ -107,7 +109,7 @@ def write_backup(_, stem):
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.suppress(ConnectionError):
             fit_backed_up(model, folder, kerasmp.LossScaleLogger(), Disconnect(5))
-        shutil.copy(f"{folder}/latest.backup", f"{stem}.backup")
+        shutil.copy(Folder(Path(folder)).open().path, f"{stem}.backup")
     return fingerprint(model)
 
 
@@ -126,12 +128,12 @@ def write_model_entry(_, stem):
     return write(model, stem) | {"seeds": model.layers[1].variables[0].numpy().tolist()}
 
 
-def tuned_job(quantized):
+def tuned_job(quantized, block_size=BLOCK_SIZE):
     """LoRA and `recompute`, on a model whose first layer overflows on `loud_rows`."""
     keras.utils.set_random_seed(0)
     kerasmp.set_global_policy("mixed_float16")
     stack = [dense(100.0, "loud"), keras.layers.LayerNormalization(name="norm")]
-    with kerasmp.quantizing("int4") if quantized else contextlib.nullcontext():
+    with kerasmp.quantizing("int4", block_size) if quantized else contextlib.nullcontext():
         stack += [tuned := keras.layers.Dense(8, "tanh", name="tuned")]
         tuned.build((None, 4))
         tuned.set_weights([np.cos(np.arange(32)).reshape(4, 8), np.zeros(8)])
@@ -167,11 +169,46 @@ def fit_in_mid_epoch(folder, *callbacks):
     return {"loss": logs["loss"][-2:], "incidents": incidents, "steps": fingerprint(model)["scale"]}
 
 
+def heads_job(**options):
+    """Each kind of int4 kernel, under LoRA."""
+    keras.utils.set_random_seed(0)
+    with kerasmp.quantizing("int4", **options):
+        stack = [
+            keras.layers.Dense(5),
+            keras.layers.EinsumDense("bd,dnhk->bhnk", (3, 2, 2)),
+            keras.layers.EinsumDense("bhnk,hnkd->bd", (7,)),
+            keras.layers.EinsumDense("bd,ndh->bnh", (2, 3)),
+        ]
+        model = keras.Sequential([keras.Input((4,)), *stack, keras.layers.Flatten()])
+        model.set_weights(
+            [np.cos(np.arange(np.prod(w.shape)) ** 2).reshape(w.shape) / 2 for w in model.weights]
+        )
+    for layer in stack:
+        layer.enable_lora(2, a_initializer=keras.initializers.Constant(0.1))
+    model.compile(kerasmp.wrap(Adam(0.01)), "mse")
+    return model
+
+
+def fit_heads(model, *callbacks):
+    fit(model, x := regression()[0], np.tile(x[:, :2], 3), *callbacks, epochs=2)
+    return model.predict(x, verbose=0).tolist()
+
+
+def write_int4_channels(_, stem):
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(ConnectionError):
+            fit_heads(heads_job(), kerasmp.BackupAndRestore(folder, 2), Disconnect(5))
+        shutil.copy(Folder(Path(folder)).open().path, f"{stem}.backup")
+    outputs = fit_heads(model := heads_job())
+    model.save_weights(f"{stem}.weights.h5")
+    return outputs
+
+
 def write_mid_epoch(_, stem):
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.suppress(ConnectionError):
             fit_in_mid_epoch(folder, Disconnect(12))
-        shutil.copy(f"{folder}/latest.backup", f"{stem}.backup")
+        shutil.copy(Folder(Path(folder)).open().path, f"{stem}.backup")
         return fit_in_mid_epoch(f"{folder}/unbroken")
 
 
@@ -180,6 +217,7 @@ if __name__ == "__main__":
     writers |= {"v1_backup": write_backup, "v1_model": write_model_entry}
     int4 = "v1_tuned_int4" if KERAS < (3, 14) else "v1_tuned_int4_groups"
     writers |= {"v1_tuned": write_tuned, int4: write_tuned, "v1_mid_epoch": write_mid_epoch}
+    writers |= {"v1_int4_channels": write_int4_channels} if KERAS < (3, 14) else {}
     for name, writer in (writers | {f"v1_from_{BACKEND}": write_portable}).items():
         path = ROOT / "tests" / "fixtures" / f"{name}.json"
         if not path.exists():

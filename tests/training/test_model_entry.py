@@ -206,19 +206,22 @@ def test_files_of_the_released_format_open_whole(suffix):
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
-@pytest.mark.parametrize("kernels", ["float", "int4"])
+@pytest.mark.parametrize("kernels", ["", "_int4", *["_int4_groups"] * (KERAS >= (3, 14))])
 def test_a_released_lora_run_comes_back_cured_and_recomputed(kernels, suffix):
-    int4 = "v1_tuned_int4" if KERAS < (3, 14) else "v1_tuned_int4_groups"
-    stem = ROOT / "tests" / "fixtures" / (int4 if kernels == "int4" else "v1_tuned")
+    stem = ROOT / "tests" / "fixtures" / f"v1_tuned{kernels}"
     if suffix == ".keras":
         model = keras.saving.load_model(f"{stem}{suffix}")
     else:
-        (model := make_fixtures.tuned_job(kernels == "int4")).load_weights(f"{stem}{suffix}")
+        model = make_fixtures.tuned_job(bool(kernels), 128 if "groups" in kernels else None)
+        model.load_weights(f"{stem}{suffix}")
     model.optimizer.build(model.trainable_variables)
     expected = json.loads(stem.with_suffix(".json").read_text())
     lines = kerasmp.summary(model).lines
     assert [[line.compute_dtype, line.note] for line in lines] == expected["layers"]
-    assert make_fixtures.fingerprint(model) == pytest.approx(expected["saved"], rel=1e-12)
+    found = make_fixtures.fingerprint(model)
+    if kernels and KERAS[:2] not in ([(3, 16)] if "groups" in kernels else [(3, 12), (3, 13)]):
+        del found["weights"], expected["saved"]["weights"]  # Other layouts. The outputs tell.
+    assert found == pytest.approx(expected["saved"], rel=1e-12)
     assert_close([model(make_fixtures.loud_rows()[0])], [expected["outputs"]], 5e-3)
 
 

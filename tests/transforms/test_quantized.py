@@ -1,6 +1,8 @@
 """Quantized layers and LoRA, against float32 layers that hold the same weights as plain numbers."""
 
 import gc
+import json
+import shutil
 import weakref
 
 import keras
@@ -10,6 +12,9 @@ from keras import layers, ops
 
 import kerasmp
 from tests.helpers import (
+    BLOCK_SIZE,
+    KERAS,
+    ROOT,
     assert_close,
     assert_same,
     fit,
@@ -19,6 +24,7 @@ from tests.helpers import (
     tensor,
     values,
 )
+from tests.programs import make_fixtures
 from tests.transforms.models import NEXT, TOKENS, VOCABULARY, assert_same_training, from_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantize", "ignore:The use of `x.T`")
@@ -184,7 +190,7 @@ def test_loading_layer_by_layer_gives_what_keras_s_quantize_gives(
     monkeypatch.setattr(kerasmp.plan.quantized_loading, "_ELEMENTS_AT_ONCE", 16 * 20)
     (source := language_model(tied)).save_weights(path := tmp_path / "m.weights.h5")
     own = keras.Layer.add_weight
-    with kerasmp.quantizing(mode), kerasmp.Policy("mixed_float16").scope():
+    with kerasmp.quantizing(mode, BLOCK_SIZE), kerasmp.Policy("mixed_float16").scope():
         model = language_model(tied)
         head = layers.Dense(3)
         head.build((None, 4))
@@ -229,7 +235,7 @@ def lightly_tuned(kind):
     if kind == "rebuilt":
         model = Rebuilt()
     else:
-        with kerasmp.quantizing(kind):
+        with kerasmp.quantizing(kind, BLOCK_SIZE):
             model = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(16, use_bias=False)])
             model.set_weights([draws.normal(size=(WIDTH, 16)) / 8])
     before = model.predict(x, verbose=0)
@@ -336,3 +342,64 @@ def test_loading_collects_no_garbage(monkeypatch):
         (layer := layers.Dense(1, use_bias=False)).build((None, 2))
         layer.kernel.assign(np.ones((2, 1)))
     assert layer.quantization_mode == "int8"
+
+
+@pytest.mark.skipif(KERAS < (3, 14), reason="Groups")
+def test_blocks_and_tables_get_their_own_formats_and_survive_a_file(tmp_path):
+    def build():
+        stack = [layers.Embedding(90, 64), layers.Dense(64), layers.Dense(90)]
+        return keras.Sequential([keras.Input((3,), dtype="int32"), *stack])
+
+    source = build()
+    with kerasmp.quantizing("int4", block_size=32, embeddings="int8"):
+        (model := build()).set_weights(source.get_weights())
+    source.layers[0].quantize("int8")
+    source.layers[1].quantize(config=keras.quantizers.Int4QuantizationConfig(block_size=32))
+    source.layers[2].quantize("int8")
+    assert_same(model.weights, values(source.weights))
+    model.save(tmp_path / "m.keras")
+    assert_same(keras.saving.load_model(tmp_path / "m.keras").weights, values(source.weights))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"block_size": 0}, "block_size=0"),
+        ({"block_size": "32"}, "block_size='32'"),
+        ({"embeddings": "int16"}, 'Did you mean "int8"'),
+        ({}, r'pip install "keras>=3.15.*block_size=None'),
+    ],
+)
+def test_wrong_options_and_groups_on_a_keras_without_them_are_refused(
+    options, message, monkeypatch
+):
+    if KERAS >= (3, 14):
+        monkeypatch.setattr("kerasmp._keras.int4_layouts.HAS_GROUPS", False)
+    with pytest.raises(ValueError, match=message), kerasmp.quantizing("int4", **options):
+        pass
+
+
+@pytest.mark.parametrize("suffix", [".weights.h5", ".backup"])
+def test_a_released_run_with_one_scale_for_each_channel_opens_on_any_keras(suffix, tmp_path):
+    stem = ROOT / "tests" / "fixtures" / "v1_int4_channels"
+    model = make_fixtures.heads_job(block_size=None)
+    if suffix == ".backup":
+        shutil.copy(f"{stem}.backup", tmp_path / "latest.backup")
+        batches = []
+        counter = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda n, logs: batches.append(n)
+        )
+        found = make_fixtures.fit_heads(model, kerasmp.BackupAndRestore(tmp_path, 2), counter)
+        assert batches[0] == 4
+    else:
+        for weight in model.weights:
+            weight.assign(np.ones(weight.shape, weight.dtype))
+        model.load_weights(f"{stem}{suffix}")
+        found = model.predict(make_fixtures.regression()[0], verbose=0)
+    assert_close([found], [json.loads(stem.with_suffix(".json").read_text())], 1e-4)
+
+
+@pytest.mark.skipif(KERAS < (3, 14), reason="Groups")
+def test_such_a_run_names_the_upgrade_step_to_a_model_with_groups():
+    with pytest.raises(ValueError, match="block_size=None"):
+        make_fixtures.heads_job().load_weights(ROOT / "tests/fixtures/v1_int4_channels.weights.h5")

@@ -16,6 +16,7 @@ import numpy as np
 
 from kerasmp._internal import formats, validation
 from kerasmp._internal.interrupts import uninterrupted
+from kerasmp._keras import int4_layouts
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import own_parameters, own_weights, set_trainable_alone
 from kerasmp._keras.optimizers import variable_key
@@ -122,6 +123,7 @@ class ModelState:
                     model, batches.as_batch(keras.tree.map_structure(_blank, batch))
                 )
         self._at_start = {key: Checksum(*found) for key, found in state["checksums"].items()}
+        repacked = self._adopt_earlier_int4(state)
         self._require_same_model(state, backup)
         self._policy, layers = state["policies"][0], layer_paths(model)
         before, flags = plan_of(layers), frozen.flags_of(model)
@@ -145,7 +147,7 @@ class ModelState:
         trained = self._trained()
         with uninterrupted():
             for key, value in backup.values():
-                if (variable := of_metrics.get(key, targets.get(key))) is None:
+                if (variable := of_metrics.get(key, targets.get(key))) is None or key in repacked:
                     continue
                 _assign(variable, value)
                 if key in of_metrics or (
@@ -163,6 +165,24 @@ class ModelState:
         """Those in `model.weights` of the variables from `collect`."""
         changed = set(map(id, variables.values()))
         return {index for index, weight in enumerate(self._model.weights) if id(weight) in changed}
+
+    def _adopt_earlier_int4(self, state: dict[str, Any]) -> set[str]:
+        """The keys of the weights that an earlier Keras held with the same values in another
+        layout. From here on, the backup counts as having them in this one."""
+        ours, theirs, found = self._outline(), state["weights"], set[str]()
+        pairs = list(zip(self._weights(), ours, theirs, strict=False))
+        for layer in {layer for (layer, _), our, their in pairs if our != their}:
+            earlier = int4_layouts.as_earlier(layer)
+            for number, ((_, weight), our, _) in enumerate(pairs):
+                known = self._at_start.get(key := f"weight.{number}")
+                if (
+                    known
+                    and id(weight) in earlier
+                    and known.crc == zlib.crc32(earlier[id(weight)].data)
+                ):
+                    self._at_start[key], theirs[number] = _checksum(weight, known.dtype), our
+                    found.add(key)
+        return found
 
     def _require_same_model(self, state: dict[str, Any], backup: Backup) -> None:
         ours, theirs = self._outline(), state["weights"]
