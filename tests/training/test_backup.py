@@ -1,6 +1,7 @@
 """A script that is cut off and run again ends with the bits of one that never had a backup."""
 
 import errno
+import itertools
 import json
 import os
 import random
@@ -282,7 +283,7 @@ def test_a_lora_backup_has_only_what_trains_and_is_refused_by_any_other_run(tmp_
     backed_up(tmp_path, model := tuned())
     files = contents(tmp_path)
     trained = 3 * sum(weight.numpy().nbytes for weight in model.trainable_weights)
-    assert trained < len(files["latest.backup"]) < 1.05 * trained
+    assert trained < len(files["a.backup"]) < 1.05 * trained
     others = {
         "the frozen weights .*kernel.* have other values": tuned(seed=1),
         r"lora_kernel_a is a trainable \(1024, 4\) in Dense here": tuned(rank=4),
@@ -302,33 +303,71 @@ def test_a_lora_backup_has_only_what_trains_and_is_refused_by_any_other_run(tmp_
 @pytest.mark.slow_on("tensorflow", "jax")
 def test_no_damage_goes_unnoticed_and_a_damaged_backup_is_left_alone(tmp_path):
     backed_up(tmp_path, model := small())
-    good, before = (path := tmp_path / "latest.backup").read_bytes(), state_of(model)
+    (tmp_path / "b.backup").touch()
+    good, before = (path := tmp_path / "a.backup").read_bytes(), state_of(model)
     draws, refused = random.Random(0), 0
     flipped = [bytearray(good) for _ in range(40)]
     for data in flipped:
         data[draws.randrange(len(good))] ^= 1 << draws.randrange(8)
-    for data in [b"", good[: len(good) // 2], bytes(len(good)), *map(bytes, flipped)]:
+    for data in [good[: len(good) // 2], bytes(len(good)), *map(bytes, flipped)]:
         path.write_bytes(data)
         try:
             backed_up(tmp_path, model)  # A file's date, say, does no harm.
         except ValueError as error:
-            refused += "latest.backup is damaged" in str(error)
-        assert contents(tmp_path) == {"latest.backup": data}
+            refused += "a.backup is damaged" in str(error)
+        assert contents(tmp_path) == {"a.backup": data, "b.backup": b""}
         assert_same(state_of(model), before)
     assert refused > 30
 
 
-@pytest.mark.slow_on("tensorflow", "jax")
-def test_with_two_backups_the_one_before_stands_in_for_a_damaged_or_missing_one(tmp_path):
+def test_the_slot_before_stands_in_for_a_damaged_missing_or_unfinished_one(tmp_path):
     whole = backed_up(tmp_path / "whole", epochs=3)["loss"]
-    backed_up(folder := tmp_path / "b", epochs=2, double_checkpoint=True)
-    previous = contents(folder)["previous.backup"]
-    (folder / "latest.backup").write_bytes(b"PK")
-    with pytest.warns(UserWarning, match="damaged.*resumes from the one before"):
-        assert backed_up(folder, epochs=2, double_checkpoint=True)["loss"] == whole[1:2]
-    assert contents(folder)["previous.backup"] == previous
-    (folder / "latest.backup").rename(folder / "draft.backup")  # A kill between the two renames.
-    assert backed_up(folder, epochs=3, double_checkpoint=True)["loss"] == whole[1:]
+    backed_up(folder := tmp_path / "b", epochs=2)
+    before = contents(folder)["a.backup"]
+    (folder / "b.backup").write_bytes(b"PK")
+    with pytest.warns(UserWarning, match="b.backup is damaged.*resumes from a.backup"):
+        assert backed_up(folder, epochs=2)["loss"] == whole[1:2]
+    assert contents(folder)["a.backup"] == before
+    (folder / "b.backup").write_bytes(b"writing\n" + before[8:999])
+    assert backed_up(folder, epochs=2)["loss"] == whole[1:2]
+    (folder / "b.backup").unlink()
+    assert backed_up(folder, epochs=3)["loss"] == whole[1:]
+
+
+def test_two_slots_are_written_in_turn_and_nothing_is_deleted_or_renamed(tmp_path):
+    folder, seen, links = tmp_path / "b", [], [tmp_path / name for name in ("a.backup", "b.backup")]
+    backed_up(folder, epochs=2)
+    for link in links:  # Another name for the same file, which a new file would not have.
+        link.hardlink_to(folder / link.name)
+    look = callbacks.LambdaCallback(on_epoch_begin=lambda *_, **__: seen.append(contents(folder)))
+    backed_up(folder, None, look, epochs=6)
+    changed = [[n for n in new if new[n] != old[n]] for old, new in itertools.pairwise(seen)]
+    assert changed == [["a.backup"], ["b.backup"], ["a.backup"]]
+    assert contents(folder) == {link.name: link.read_bytes() for link in links}
+
+
+def test_one_line_says_whether_a_run_resumes_or_starts_afresh(tmp_path, capsys):
+    (tmp_path / "a.backup").write_bytes(b"writing\nPK")  # The very first was cut off.
+    for epochs, verbose, words in (1, 2, ["Starting"]), (2, 2, ["Resuming"]), (3, 0, []):
+        backup = kerasmp.BackupAndRestore(tmp_path, delete_checkpoint=False)
+        small().fit(X, Y, epochs=epochs, verbose=verbose, callbacks=[backup])
+        lines = capsys.readouterr().out.splitlines()
+        assert [line.split()[0] for line in lines if str(tmp_path) in line] == words
+
+
+def test_a_run_goes_on_from_its_new_slot_and_not_from_a_released_file_beside_it(tmp_path):
+    whole = backed_up(tmp_path / "whole", epochs=4)["loss"]
+    backed_up(tmp_path)
+    with (
+        zipfile.ZipFile(tmp_path / "a.backup") as new,
+        zipfile.ZipFile(tmp_path / "latest.backup", "w") as old,
+    ):
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b'"number": 1, ', b""))
+    (tmp_path / "a.backup").unlink()
+    assert (
+        backed_up(tmp_path, epochs=2)["loss"] + backed_up(tmp_path, epochs=4)["loss"] == whole[1:]
+    )
 
 
 @pytest.mark.slow_on("tensorflow", "jax")
@@ -348,7 +387,6 @@ def test_a_full_disk_or_a_spoilt_weight_leaves_the_last_good_backup(trouble, tmp
     with pytest.warns(UserWarning, match=f"No backup was written .* epoch 2: .*{trouble}"):
         fit(model, X, Y, callbacks.LambdaCallback(on_epoch_end=spoil), backup, epochs=2)
     monkeypatch.undo()
-    assert os.listdir(tmp_path) == ["latest.backup"]
     assert fit(small(), X, Y, backup, epochs=2)["loss"] == fit(small(), X, Y, epochs=2)["loss"][1:]
 
 

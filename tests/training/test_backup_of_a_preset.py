@@ -36,7 +36,7 @@ def test_distilgpt2_with_lora_resumes_with_the_same_bits(tmp_path):
 
     assert (done := run("whole", -2)).returncode == 0, done.stderr
     assert run("broken", 4).returncode == -signal.SIGKILL
-    size = (tmp_path / "broken" / "latest.backup").stat().st_size
+    size = (tmp_path / "broken" / "a.backup").stat().st_size
     done = run("broken", -1)
     assert [line for line in done.stdout.splitlines() if line.startswith("batch")] == [
         f"batch {number}" for number in (3, 4, 5)

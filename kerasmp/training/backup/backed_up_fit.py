@@ -71,6 +71,7 @@ class BackedUpFit:
         backup, self._backup = self._backup, None
         if backup is None:
             self._state.begin()
+            self._say(params, f"Starting afresh: {self._folder.path} has no backup.")
             return
         state = backup.state
         try:
@@ -91,10 +92,8 @@ class BackedUpFit:
         if not in_epoch and callback_state.has_stopped_early(self._callbacks):
             epoch = params["epochs"]
         self._run.at_exit.enter_context(starting_at(self._model, epoch))
-        if params.get("verbose"):
-            place = "in" if in_epoch else "after"
-            message = f"Resuming from {backup.path}, {place} epoch {state['epoch'] + 1}."
-            print(tables.printable(message), flush=True)
+        place = "in" if in_epoch else "after"
+        self._say(params, f"Resuming from {backup.path}, {place} epoch {state['epoch'] + 1}.")
 
         def on_arrival(change: str) -> None:
             if in_epoch:
@@ -194,11 +193,15 @@ class BackedUpFit:
         }
         # To raise would end a run that may well finish.
         try:
-            self._folder.add(lambda path: backup_file.write(path, state, variables, finite))
+            self._folder.add(lambda path, n: backup_file.write(path, n, state, variables, finite))
         except backup_file.NotFiniteError as error:
             self._warn(f"{finite[error.args[0]]} has NaN or Inf in it")
         except OSError as error:
             self._warn(error.strerror or str(error))
+
+    def _say(self, params: dict[str, Any], message: str) -> None:
+        if params.get("verbose") and self._is_chief:
+            print(tables.printable(message), flush=True)
 
     def _warn(self, reason: str) -> None:
         warnings.warn(

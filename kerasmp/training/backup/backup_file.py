@@ -1,5 +1,7 @@
 """One backup as one zip file, which has no pickle in it. `docs/files.md` gives the format.
 
+It is written in place, so a mark before the zip tells one that was cut off from a damaged one.
+
 A backup is a `state` of plain values and arrays, and the values of variables. Those pass through
 the host's memory in slices when they are written, and one at a time when they are read.
 """
@@ -21,6 +23,7 @@ from kerasmp.backend import Variable, backend
 
 FORMAT_VERSION = 1
 _SLICE = 2**19  # Elements.
+_UNFINISHED, _FINISHED = b"writing\n", b"kerasmp\n"
 
 
 class NotFiniteError(Exception):
@@ -47,17 +50,23 @@ def is_finite(array: np.ndarray) -> bool:
 
 
 def write(
-    path: Path, state: Any, variables: Mapping[str, Variable], finite: Container[str]
+    path: Path, number: int, state: Any, variables: Mapping[str, Variable], finite: Container[str]
 ) -> None:
-    """When it returns, the file is on the disk.
+    """When it returns, the file is on the disk. A later backup has a higher `number`.
 
     Raises:
         NotFiniteError: If that holds for one of the variables whose key is in `finite`.
     """
     arrays: list[np.ndarray] = []
     listed = {key: [formats.dtype_name(v.dtype), list(v.shape)] for key, v in variables.items()}
-    head = {"format_version": FORMAT_VERSION, "variables": listed, "state": _encode(state, arrays)}
+    head = {
+        "format_version": FORMAT_VERSION,
+        "number": number,
+        "variables": listed,
+        "state": _encode(state, arrays),
+    }
     with path.open("wb") as file:
+        file.write(_UNFINISHED)
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr("state.json", json.dumps(head), zipfile.ZIP_DEFLATED)
             with archive.open("arrays", "w", force_zip64=True) as entry:
@@ -68,8 +77,22 @@ def write(
                         if key in finite and not is_finite(part):
                             raise NotFiniteError(key)
                         entry.write(part.view(np.uint8).data)
-        file.flush()
-        os.fsync(file.fileno())
+        _sync(file)
+        file.seek(0)
+        file.write(_FINISHED)
+        _sync(file)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def was_finished(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_UNFINISHED)) not in (b"", _UNFINISHED)
 
 
 @final
@@ -77,6 +100,7 @@ class Backup:
     """A file whose checksums have been found right.
 
     Attributes:
+        number: As it was given to `write`, or 0 in a file without one.
         state: As it was given to `write`.
         variables: The dtype and the shape of each, by its key.
     """
@@ -101,6 +125,7 @@ class Backup:
                 f"The backup {path} has format version {head['format_version']}, and this kerasmp "
                 f"reads up to {FORMAT_VERSION}. Upgrade kerasmp."
             )
+        self.number: int = head.get("number", 0)
         self.variables = {key: (d, tuple(shape)) for key, (d, shape) in head["variables"].items()}
 
     def values(self) -> Iterator[tuple[str, np.ndarray]]:

@@ -25,7 +25,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
     Args:
         backup_dir: A folder for this `fit` alone, such as one on a mounted Google Drive.
         save_freq: "epoch", or the number of batches between two backups.
-        double_checkpoint: Also keeps the backup before the latest, in case that gets damaged.
+        double_checkpoint: As in Keras's callback. Here the backup before the latest always stays.
         delete_checkpoint: Deletes the backup when `fit` has come to its end.
 
     Raises:
@@ -106,9 +106,7 @@ def before_fit(model: keras.Model, run: Run, callbacks: list[Any]) -> None:
     last = max(i for i, x in enumerate(order) if x is backup or isinstance(x, callback_state.KINDS))
     callbacks.insert(last, callbacks.pop(order.index(backup)))
     run.at_exit.callback(callbacks.__setitem__, slice(None), order)
-    folder = Folder(
-        Path(backup.backup_dir).expanduser().absolute(), keeps_two=backup.double_checkpoint
-    )
+    folder = Folder(Path(backup.backup_dir).expanduser().absolute())
     every = None if backup.save_freq == "epoch" else backup.save_freq
     backup._fit = BackedUpFit(model, run, callbacks, folder, every)  # noqa: SLF001
     run.at_exit.callback(setattr, backup, "_fit", None)

@@ -1,40 +1,43 @@
 """The backup's folder. At any moment it holds a whole backup, if it ever had one.
 
-It has at most three files, and needs no more of a file system than a rename.
+Two slots are written in turn and in place. Google Drive uploads a file long after it was written,
+and counts each deleted one against the quota, so nothing is renamed or deleted until the end.
 """
 
 import contextlib
+import errno
 import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import final
 
-from kerasmp.training.backup.backup_file import Backup, DamagedError
+from kerasmp.training.backup.backup_file import Backup, DamagedError, was_finished
+
+_SLOTS = "a.backup", "b.backup"
+_UNNUMBERED = "latest.backup", "previous.backup"  # They are read, and never written.
 
 
 @final
 class Folder:
-    """With `keeps_two`, the backup before the latest stays too."""
-
-    def __init__(self, path: Path, *, keeps_two: bool) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._latest, self._previous = path / "latest.backup", path / "previous.backup"
-        self._draft = path / "draft.backup"
-        self._keeps_two, self._is_latest_damaged = keeps_two, False
+        self._files = [path / name for name in (*_SLOTS, *_UNNUMBERED)]
+        self._number, self._free_slot = 0, 0
 
     def open(self) -> Backup | None:
         """The newest whole backup, or None if the folder has none at all."""
-        errors: list[DamagedError] = []
-        for path in filter(Path.exists, (self._latest, self._previous)):
+        errors, found = list[DamagedError](), list[Backup]()
+        for path in filter(was_finished, self._files):
             try:
-                backup = Backup(path)
+                found.append(Backup(path))
             except DamagedError as error:
                 errors.append(error)
-                continue
+        if found:
+            backup = max(found, key=lambda each: each.number)
             if errors:
-                warnings.warn(f"{errors[0]} The run resumes from the one before.", stacklevel=2)
-            self._is_latest_damaged = bool(errors)
+                warnings.warn(f"{errors[0]} The run resumes from {backup.path.name}.", stacklevel=2)
+            self._number, self._free_slot = backup.number, int(backup.path.name == _SLOTS[0])
             return backup
         if errors:
             raise ValueError(
@@ -52,28 +55,23 @@ class Folder:
         """So that a wrong path shows before the training, and not at its first backup."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._draft.touch()
-            self._draft.unlink()
+            if not os.access(self.path, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         except OSError as error:
             raise type(error)(
                 f"Cannot write backups: {error.strerror}. Received: backup_dir={str(self.path)!r}. "
                 "Choose a folder that can be written."
             ) from error
 
-    def add(self, write: Callable[[Path], None]) -> None:
-        """If `write` raises, the folder is as it was."""
-        try:
-            write(self._draft)
-            if self._keeps_two and self._latest.exists() and not self._is_latest_damaged:
-                os.replace(self._latest, self._previous)
-            os.replace(self._draft, self._latest)
-            self._is_latest_damaged = False
-        finally:
-            self._draft.unlink(missing_ok=True)
+    def add(self, write: Callable[[Path, int], None]) -> None:
+        """It takes the older backup's place. If `write` raises, the newer one is still there."""
+        write(self._files[self._free_slot], self._number + 1)
+        self._number, self._free_slot = self._number + 1, 1 - self._free_slot
 
     def delete(self) -> None:
         """Other files stay, and with them the folder."""
-        for path in (self._previous, self._latest):
+        newest = self._files[1 - self._free_slot]  # Last, so that no cut leaves an older one alone.
+        for path in sorted(reversed(self._files), key=lambda path: path == newest):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.path.rmdir()
