@@ -1,4 +1,4 @@
-"""Prints the memory that XLA plans for whole fine-tuning steps on a Tesla T4. It needs no GPU.
+"""Prints the memory that XLA plans for `fit`, `evaluate` and `generate` on a T4. It needs no GPU.
 
 docs/performance.md says how to make its environment. Arguments: parts of the jobs' names, or none
 for all. KERAS_BACKEND chooses whose step it is, JAX's or TensorFlow's; JAX's CUDA plug-in compiles
@@ -8,7 +8,7 @@ either. Each job takes a few minutes, and on TensorFlow the host memory for its 
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -23,8 +23,10 @@ from jax.experimental import topologies
 from keras_hub import models
 
 import kerasmp
+from kerasmp._keras.layer_tree import layer_paths
 from kerasmp.backend import devices
 from kerasmp.backend.interfaces.devices import Accelerator
+from kerasmp.plan import layer_plan
 
 T4 = {
     "threads_per_warp": 32,
@@ -69,9 +71,10 @@ def gemma() -> Any:
 
 
 def in_int4() -> Any:
-    """As in a quantized preset's config."""
+    """What `quantizing("int4", 32, "int8")` gives, as a quantized preset's config has it."""
     policies = keras.dtype_policies.DTypePolicyMap("float16")
-    policies[".*(embedding|query|key|value|attention_output|dense)"] = "int4/128_from_mixed_float16"
+    policies[".*(query|key|value|attention_output|dense)"] = "int4/32_from_mixed_float16"
+    policies[".*embedding"] = "int8_from_float32"  # Keras refuses float16 here. See `prepared`.
     return policies
 
 
@@ -79,6 +82,7 @@ class Job(NamedTuple):
     build: Callable[[], Any]
     shape: tuple[int, int]
     has_lora: bool = True
+    is_quantized: bool = False
 
 
 JOBS = {
@@ -88,7 +92,9 @@ JOBS = {
     "Gemma 2 2B": Job(gemma, (4, 1024)),
     "Llama 3.2 3B": Job(lambda: llama(28, 24, 3072, 8192, tied=True), (1, 2048)),
     "Llama 3.1 8B in int4": Job(
-        lambda: llama(32, 32, 4096, 14_336, tied=False, dtype=in_int4()), (1, 2048)
+        lambda: llama(32, 32, 4096, 14_336, tied=False, dtype=in_int4()),
+        (1, 2048),
+        is_quantized=True,
     ),
 }
 
@@ -117,7 +123,10 @@ def prepared(job: Job) -> keras.Model:
     else:
         inner = kerasmp.CompactAdam(1e-5, bits=8, weight_decay=0.004)
         optimizer = kerasmp.wrap(inner, policy="float16", master_weights=False)
-    model.compile(optimizer)
+    if job.is_quantized:
+        table = layer_paths(model.backbone.token_embedding)
+        layer_plan.apply(table, layer_plan.plan_of(table).mixed("mixed_float16", {}))
+    model.compile(optimizer, sampler="greedy")
     return kerasmp.chunk_loss(kerasmp.recompute(model))
 
 
@@ -130,46 +139,77 @@ def t4() -> Any:
     return topology.devices[0]
 
 
-def jax_s_plan(model: keras.Model, batch: Any) -> Any:
+def jax_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
     model._symbolic_build(data_batch=batch)
     weights = model.trainable_variables, model.non_trainable_variables
-    state = *weights, model.optimizer.variables, model.metrics_variables
     place = jax.sharding.SingleDeviceSharding(t4())
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), (state, batch)
-    )
-    step = jax.jit(model.train_step, donate_argnums=0).lower(*shapes)
-    return step.compile(OPTIONS).memory_analysis()
+
+    def generate(values: Any, prompt: Any) -> Any:
+        with keras.StatelessScope(list(zip(model.variables, values, strict=True))):
+            return model.generate_step(prompt, [0])
+
+    for function, state, data, donated in [
+        (
+            model.train_step,
+            (*weights, model.optimizer.variables, model.metrics_variables),
+            batch,
+            0,
+        ),
+        (model.test_step, (*weights, model.metrics_variables), batch, 0),
+        (generate, model.variables, prompt_of(batch), ()),
+    ]:
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), (state, data)
+        )
+        step = jax.jit(function, donate_argnums=donated).lower(*shapes)
+        yield step.compile(OPTIONS).memory_analysis()
 
 
-def tensorflow_s_plan(model: keras.Model, batch: Any) -> Any:
+def tensorflow_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
     import tensorflow as tf
 
     devices.accelerators = lambda: [Accelerator("Tesla T4", capability=(7, 5))]
     model.optimizer.build(model.trainable_variables)
-    step = tf.function(model.train_step, jit_compile=True)
-    program = step.experimental_get_compiler_ir(jax.tree.map(tf.constant, batch))("hlo_serialized")
     options, device = xla_client.CompileOptions(), t4()
     options.env_option_overrides = list(OPTIONS.items())
-    return device.client.compile(
-        _jax.mlir.hlo_to_stablehlo(program), xla_client.DeviceList((device,)), options
-    ).get_compiled_memory_stats()
+    for function, data in [
+        (model.train_step, batch),
+        (model.test_step, batch),
+        (lambda prompt: model.generate_step(prompt, [0]), prompt_of(batch)),
+    ]:
+        step = tf.function(function, jit_compile=True)
+        program = step.experimental_get_compiler_ir(jax.tree.map(tf.constant, data))(
+            "hlo_serialized"
+        )
+        yield device.client.compile(
+            _jax.mlir.hlo_to_stablehlo(program), xla_client.DeviceList((device,)), options
+        ).get_compiled_memory_stats()
 
 
-def planned_bytes(job: Job) -> tuple[int, int]:
-    """The weights, and the peak: arguments, scratch, and results that reuse no argument."""
-    model, tokens = prepared(job), np.ones(job.shape, "int32")
-    batch = {"token_ids": tokens, "padding_mask": tokens > 0}, tokens, tokens > 0
-    plan = (jax_s_plan if IS_JAX else tensorflow_s_plan)(model, batch)
+def prompt_of(batch: Any) -> Any:
+    """One sample, to be filled up to the batch's length."""
+    return jax.tree.map(lambda x: x[:1], batch[0])
+
+
+def peak(plan: Any) -> int:
+    """Arguments, scratch, and results that reuse no argument."""
     results = plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return plan.argument_size_in_bytes + plan.temp_size_in_bytes + results
+
+
+def report(name: str, job: Job) -> None:
+    model, tokens = prepared(job), np.ones(job.shape, "int32")
     held = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
-    return held, plan.argument_size_in_bytes + plan.temp_size_in_bytes + results
+    print(f"{name}, {job.shape}: weights {held / 1e9:.1f} GB", flush=True)
+    batch = {"token_ids": tokens, "padding_mask": tokens > 0}, tokens, tokens > 0
+    plans = (jax_s_plans if IS_JAX else tensorflow_s_plans)(model, batch)
+    for call, plan in zip(("fit", "evaluate", "generate"), plans, strict=True):
+        print(f"  {call}: peak {peak(plan) / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":
     leave_large_variables_blank()
     for name, job in JOBS.items():
         if any(part in name for part in sys.argv[1:] or [""]):
-            weights, peak = (size / 1e9 for size in planned_bytes(job))
-            print(f"{name}, {job.shape}: weights {weights:.1f} GB, peak {peak:.2f} GB", flush=True)
+            report(name, job)
             keras.backend.clear_session()

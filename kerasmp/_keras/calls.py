@@ -14,6 +14,8 @@ mask_of = contract.imported("keras.src.backend.common.masking", "get_keras_mask"
 attach_mask = contract.imported("keras.src.backend.common.masking", "set_keras_mask")
 # `clear_session` gives it a new tracker.
 _STATE = contract.imported("keras.src.backend.common", "global_state")
+_MATMUL = contract.imported("keras.src.ops.numpy", "Matmul")
+_GET_ITEM = contract.imported("keras.src.ops.numpy", "GetItem")
 RUN_GRAPH = "_run_through_graph"  # The method with which a graph runs its nodes.
 
 Node = Any  # One call of an operation on `KerasTensor`s, with `arguments` and `outputs`.
@@ -83,6 +85,31 @@ def nodes_of(graph: Any) -> list[Node]:
     depths = sorted(graph._nodes_by_depth, reverse=True)
     nodes = (node for depth in depths for node in graph._nodes_by_depth[depth])
     return [node for node in nodes if node.operation and not node.is_input]
+
+
+def is_matmul(operation: keras.Operation) -> bool:
+    return isinstance(operation, _MATMUL)
+
+
+def last_matmul(graph: Any) -> keras.Operation | None:
+    """Its last `keras.ops.matmul` by a matrix that no input changes, such as a tied table."""
+    for node in reversed(nodes_of(graph)):
+        if is_matmul(node.operation) and len(node.input_tensors) == 1:
+            _, matrix = node.arguments.args
+            if not isinstance(matrix, keras.KerasTensor) and len(matrix.shape) == 2:
+                return node.operation
+    return None
+
+
+def picks_rows(node: Node) -> bool:
+    """Whether it is an indexing that leaves the last axis as it is, such as `x[:, 256:]`."""
+    if not isinstance(node.operation, _GET_ITEM) or len(node.input_tensors) > 1:
+        return False
+    x, key = node.arguments.args
+    key = key if isinstance(key, tuple) else (key,)
+    if not all(each is ... or isinstance(each, int | slice) for each in key):
+        return False
+    return key[-1] in (..., slice(None)) or (... not in key and len(key) < len(x.shape))
 
 
 def outputs_of(graph: Any) -> Any:

@@ -118,7 +118,8 @@ CLAUSES = (
            "dtype_policy? flash_attention? global_seed_generator? name_scope_stack? torch_device?",
            "A second run"),
     Clause("jax.random", "", "uniform normal truncated_normal", "float32 draws", "jax"),
-    Clause("jax.nn", "", "dot_product_attention softmax", "A second run", "jax"),
+    Clause("jax.nn", "", "dot_product_attention softmax",
+           "A second run; float16 attention that XLA cannot compile", "jax"),
     Clause("tf.random", "", "shuffle", "To resume, before Keras 3.16", "tensorflow"),
     Clause("gen_random_ops", "", "random_uniform random_standard_normal truncated_normal "
            "random_uniform_int random_shuffle", "The sandbox", "tensorflow"),

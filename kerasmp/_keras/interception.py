@@ -48,6 +48,7 @@ class Stage(enum.IntEnum):
 
     # On a layer's call. Whatever changes its numbers lies inside `RECOMPUTE`, to be repeated.
     CHUNK_HEAD = enum.auto()
+    WIDEN_ATTENTION = enum.auto()  # On JAX's function.
     RECOMPUTE = enum.auto()
     WIDEN = enum.auto()
     PRODUCT = enum.auto()

@@ -47,7 +47,8 @@ def record_of(layer: keras.Operation) -> LayerRecord:
 def note(layer: keras.Operation, **changes: Any) -> None:
     """A layer of which there is nothing to know has no record."""
     old = record_of(layer)
-    if any(getattr(old, name) != value for name, value in changes.items()):
+    # Keras cannot compare two of its maps of policies.
+    if any(getattr(old, name) is not value for name, value in changes.items()):
         new = dataclasses.replace(old, **changes)
         attach(layer, new)
         if new == _BLANK:

@@ -11,10 +11,10 @@ import numpy as np
 
 from kerasmp._internal import formats, validation
 from kerasmp._keras import layer_tree
-from kerasmp._keras.calls import with_descendants
+from kerasmp._keras.calls import last_matmul, with_descendants
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
-from kerasmp._keras.layers import own_statistics
+from kerasmp._keras.layers import graph_of, own_statistics
 from kerasmp._keras.trainer import compiled_afresh, compiled_as
 from kerasmp.backend.failures import catching
 from kerasmp.plan import layer_plan
@@ -27,6 +27,7 @@ from kerasmp.transforms.row_scores import NotRowByRowError
 
 M = TypeVar("M", bound=keras.Layer)
 
+_MATMUL = " (its matmul)"  # After the path of a graph.
 _STEP_METHODS = "train_step", "test_step", "compute_loss", "compute_metrics"
 
 
@@ -85,12 +86,14 @@ def _checked_head(layers: Layers) -> str:
         probe = probes.survey(sandbox.Sandbox(model), layers).probes[-1]
     except probes.NeedsBatchError:
         raise NotRowByRowError("it is not built. Call it on a batch first") from None
-    path = _last_product(layers, probe)
-    tail = _tail(layers, path, probe)
+    graphs = {path: graph for path, x in layers.items() if (graph := graph_of(x)) is not None}
+    in_graphs = {p + _MATMUL: op for p, graph in graphs.items() if (op := last_matmul(graph))}
+    path = _last_product(layers | in_graphs, probe)
+    tail = _tail(layers | in_graphs, path, probe)
     _require_row_by_row(tail, layers, path)
     if getattr(model, "loss", None) is not None:
         _require_split_scores(model, tail)
-    return path
+    return path.removesuffix(_MATMUL)
 
 
 def _last_product(layers: Layers, probe: Probe) -> str:
@@ -125,7 +128,7 @@ def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
         outputs = call(*args, **kwargs)
         if path == ROOT:
             found.append(Tail(held[0], outputs))
-            return held[0].hidden
+            return found[0].hidden
         return outputs
 
     with catching() as outcome:
@@ -143,7 +146,8 @@ def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
 
 
 def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
-    around = [x for x in layers.values() if tail.head.layer in with_descendants([x])]
+    owner = layers[head.removesuffix(_MATMUL)]
+    around = [x for x in layers.values() if owner in with_descendants([x])]
     if any(layer.activity_regularizer for layer in (*around, *tail.layers)):
         raise NotRowByRowError("its output has an activity regularizer, which needs all of it")
     mixing = NotRowByRowError(
@@ -153,10 +157,10 @@ def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
     if tail.output is tail.head.result:
         return
     others = [layer for layer in tail.layers if layer is not tail.head.layer]
-    shape = tail.head.result.shape
+    shape, of_head = tail.head.result.shape, set(map(id, tail.head.args))
     if (
-        tuple(tail.output.shape[:-1]) != tuple(shape[:-1])
-        or any(set(tuple(tensor.shape)[:-1]) - {1} for tensor in tail.tensors)
+        not validation.shapes_agree(tail.output.shape[:-1], tuple(tail.hidden.shape)[:-1])
+        or any(set(tuple(t.shape)[:-1]) - {1} for t in tail.tensors if id(t) not in of_head)
         or any(
             sandbox.seeds_of(x) or (own_statistics(x) and not x.quantization_mode) for x in others
         )
@@ -165,7 +169,10 @@ def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
     rank = len(shape) - 1
     leading = row_scores.sample_shape(rank)
     rows = np.random.default_rng(0).normal(size=(np.prod(leading), shape[-1])).astype("float32")
-    tensors = [keras.ops.ones(tuple(t.shape), formats.dtype_name(t.dtype)) for t in tail.tensors]
+    tensors = [
+        None if id(t) in of_head else keras.ops.ones(tuple(t.shape), formats.dtype_name(t.dtype))
+        for t in tail.tensors
+    ]
 
     def result(given: np.ndarray, leading: tuple[int, ...]) -> Any:
         given = keras.ops.cast(given.reshape(*leading, shape[-1]), tail.head.result.dtype)

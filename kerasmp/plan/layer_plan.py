@@ -59,7 +59,8 @@ class LayerSetting(NamedTuple):
         recomputed: "whole" if it runs again in the backward pass, "segments" for a graph whose
             parts do, or "".
         chunk_rows: For a model under `chunk_loss`, that call's `rows`.
-        is_chunked_head: Whether it is such a model's output layer.
+        is_chunked_head: Whether it is such a model's output layer, or a graph whose last `matmul`
+            is in that place.
         is_factored: Whether kerasmp computes its product, since it has LoRA or is quantized.
         keeps_lora: Whether kerasmp sees to it that files keep its LoRA, or that of its children.
         serves_remat: Whether kerasmp's second run takes the place of `RematScope`'s.

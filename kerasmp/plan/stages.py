@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from kerasmp._keras.calls import RUN_GRAPH
+from kerasmp._keras.calls import RUN_GRAPH, last_matmul
 from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, intercept
 from kerasmp._keras.layers import graph_of
 from kerasmp._keras.records import LayerRecord, record_of
+from kerasmp.backend import trainer
 from kerasmp.transforms import (
     chunks,
     factored_product,
@@ -67,6 +68,8 @@ _TABLE = (
 
 def follow_record(layer: keras.Layer) -> None:
     record, has_stages = record_of(layer), bool(chains_of(layer))
+    if layer.compute_dtype == "float16":
+        trainer.prepare_for_float16()
     for applies, stage, transforms in _TABLE:
         if (is_on := applies(record)) or has_stages:
             for methods, transform in transforms.items():
@@ -74,6 +77,9 @@ def follow_record(layer: keras.Layer) -> None:
     if (graph := graph_of(layer)) is not None:
         is_cut = record.recomputed == "segments"
         intercept(graph, RUN_GRAPH, Stage.RECOMPUTE, segments.run if is_cut else None)
+        if (record.is_chunked_head or has_stages) and (product := last_matmul(graph)):
+            hold_back = chunks.call_head if record.is_chunked_head else None
+            intercept(product, "call", Stage.CHUNK_HEAD, hold_back)
     if graph not in (None, layer):  # A Sequential's graph has taken the scope's mode as well.
         once = second_run.without_remat if record.serves_remat else None
         intercept(graph, "rematerialized_call", Stage.RECOMPUTE, once)

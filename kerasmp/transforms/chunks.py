@@ -45,7 +45,7 @@ class _Chunks:
     def __init__(
         self, tail: Tail, labels: Tensor, weights: Tensor | None, mask: Tensor | None, most: int
     ) -> None:
-        hidden, rank = tail.head.hidden, len(tail.output.shape) - 1
+        hidden, rank = tail.hidden, len(tail.output.shape) - 1
         self.leading = tuple(ops.shape(hidden))[:-1]
         self._tail, self._rows = tail, math.prod(self.leading)
         self._count = (self._rows + most - 1) // most
@@ -190,10 +190,12 @@ def call_model(
     finally:
         scoring.is_calling = False
     scoring.tail = Tail(scoring.head, outputs)
-    return scoring.head.hidden
+    return scoring.tail.hidden
 
 
-def call_head(proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+def call_head(
+    proceed: Callable[..., Any], layer: keras.Operation, /, *args: Any, **kwargs: Any
+) -> Any:
     scoring = running.SCORING.get()
     if not (scoring and scoring.is_calling and output_tail.head_width(layer, args, kwargs)):
         return proceed(layer, *args, **kwargs)

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from tests.helpers import BACKEND, strict_add
+from tests.helpers import strict_add
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -93,7 +93,7 @@ def preprocessed():
 
 
 ALL = [sequential, subclassed, nested_and_shared, recurrent, preprocessed]
-ALL += [attention] if BACKEND != "jax" else []  # On a CPU, JAX has no float16 kernel for it.
+ALL += [attention]
 
 
 def float_ids():

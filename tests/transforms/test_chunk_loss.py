@@ -60,6 +60,38 @@ def test_any_such_end_trains_as_before(build, policy, mode):
     assert_same_training(build, in_chunks, policy=policy, tolerance=tolerance, **mode)
 
 
+def with_a_prefix():
+    """The labels are for the rows after it, as with an image's tokens."""
+    prefix, head = layers.ZeroPadding1D((3, 0)), layers.Dense(VOCABULARY)
+    return ending_in(prefix, head, ops.tanh, lambda x: x[:, 1:, :][:, 2:] * 2, masks=False)
+
+
+def in_ops(variable=True):
+    (owner := layers.Dense(VOCABULARY, use_bias=False)).build((None, WIDTH))
+    matrix = owner.kernel if variable else ops.convert_to_tensor(owner.kernel.numpy())
+    model = ending_in(lambda x: ops.tanh(ops.matmul(x, matrix) / 3) * 3, masks=False)
+    model.owner = owner if variable else None
+    return model
+
+
+@pytest.mark.parametrize("build", [with_a_prefix, in_ops, lambda: in_ops(variable=False)])
+def test_the_end_may_drop_rows_and_its_product_may_be_an_op(build):
+    assert_same_training(build, in_chunks, kerasmp.recompute, tolerance=2e-5)
+
+
+def test_the_last_token_alone_can_be_scored():
+    model = ending_in(layers.Dense(VOCABULARY), lambda x: ops.tanh(x[:, -1]), masks=False)
+    model.compile("sgd", from_logits())
+    right = model.evaluate(TOKENS, NEXT[:, 0], verbose=0)
+    assert in_chunks(model).evaluate(TOKENS, NEXT[:, 0], verbose=0) == pytest.approx(right, 1e-5)
+
+
+@pytest.mark.parametrize("end", [lambda x: x[:, 1:] - x[:, :-1], lambda x: x + x[:, :1]])
+def test_rows_that_are_picked_on_one_way_only_are_refused(end):
+    with pytest.raises(ValueError, match="mixes rows"):
+        in_chunks(ending_in(layers.Dense(VOCABULARY), end, masks=False))
+
+
 class Hits(keras.Metric):
     """Counts, and knows nothing of weights."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kerasmp
-from tests.helpers import BACKEND, numpy
+from tests.helpers import numpy
 from tests.transforms.models import from_logits
 
 pytestmark = [
@@ -17,6 +17,7 @@ pytestmark = [
 PRESET = "hf://distilbert/distilgpt2"
 _draws = np.random.default_rng(0)
 IDS = _draws.integers(1, 99, (4, 6), "int32")
+IMAGES = _draws.random((4, 32, 32, 3), "float32")
 TEXT = {"token_ids": IDS, "padding_mask": IDS > 9}
 
 
@@ -39,19 +40,48 @@ def small(name):
         return models.GemmaCausalLM(backbone), TEXT, IDS
     if name == "GPT-2":
         return models.GPT2CausalLM(models.GPT2Backbone(**options, num_heads=2)), TEXT, IDS
+    if name == "PaliGemma":
+        vit = {"vit_patch_size": 16, "vit_num_heads": 2, "vit_hidden_dim": 8, "vit_num_layers": 1}
+        backbone = models.PaliGemmaBackbone(
+            image_size=32, head_dim=4, vit_intermediate_dim=8, **options, **heads, **vit
+        )
+        x = TEXT | {"images": IMAGES, "response_mask": IDS > 50}
+        return models.PaliGemmaCausalLM(None, backbone), x, IDS
+    if name == "Gemma 3n":
+        kinds = ["sliding_attention", "full_attention"]
+        backbone = models.Gemma3nBackbone(
+            99,
+            16,
+            2,
+            0,
+            4,
+            2,
+            4,
+            [32, 32],
+            "gelu_approximate",
+            kinds,
+            4,
+            1e4,
+            32,
+            99,
+            2,
+            2,
+            1,
+            final_logit_soft_cap=3.0,
+        )
+        return models.Gemma3nCausalLM(None, backbone), TEXT, IDS
     if name == "BERT":
         x = TEXT | {"segment_ids": IDS * 0, "mask_positions": IDS[:, :2] % 6}
         return models.BertMaskedLM(models.BertBackbone(**options, num_heads=2)), x, IDS[:, :2]
-    images = np.random.default_rng(0).random((4, 32, 32, 3), "float32")
     if name == "ViT":
         backbone = models.ViTBackbone((32, 32, 3), 16, 2, 2, 16, 32, dropout_rate=0.2)
-        return models.ViTImageClassifier(backbone, 99, activation=None), images, IDS[:, 0]
+        return models.ViTImageClassifier(backbone, 99, activation=None), IMAGES, IDS[:, 0]
     resnet = keras.applications.ResNet50(
         weights=None, input_shape=(32, 32, 3), pooling="avg", include_top=False
     )
     return (
         keras.Sequential([resnet, keras.layers.Dropout(0.2), keras.layers.Dense(99)]),
-        images,
+        IMAGES,
         IDS[:, 0],
     )
 
@@ -60,8 +90,9 @@ def small(name):
     ("name", "policy"),
     [
         (n, p)
-        for n in ("Llama", "Gemma", "GPT-2", "BERT", "ViT", "ResNet50")
+        for n in ("Llama", "Gemma", "PaliGemma", "Gemma 3n", "GPT-2", "BERT", "ViT", "ResNet50")
         for p in ("float32", "mixed_float16")
+        if (n, p) != ("Gemma 3n", "mixed_float16")  # It overflows.
     ],
 )
 def test_it_reaches_the_same_weights_with_each_call(name, policy):
@@ -70,9 +101,7 @@ def test_it_reaches_the_same_weights_with_each_call(name, policy):
         kerasmp.set_global_policy(policy)
         model, x, y = small(name)
         before = np.concatenate([numpy(w).ravel() for w in model.weights])
-        # On a CPU, JAX cannot compile float16 attention without the guard's cure.
-        cures = BACKEND == "jax" and name != "ResNet50"
-        optimizer = kerasmp.wrap(keras.optimizers.SGD(0.01), loss_scale=0.25, guard=cures)
+        optimizer = kerasmp.wrap(keras.optimizers.SGD(0.01), loss_scale=0.25, guard=False)
         model.compile(optimizer, from_logits())
         for saving in savings:
             saving(model)
@@ -129,11 +158,10 @@ def test_quantized_distilgpt2_fine_tunes_in_float16_as_in_float32(mode):
             model = keras_hub.models.CausalLM.from_preset(PRESET, dtype=policy)
         keras.utils.set_random_seed(0)
         model.backbone.enable_lora(4)
-        # A mask's draws depend on the dtype. At a rate of 0, Keras would use a fused attention,
-        # which JAX on a CPU cannot compile in float16.
+        # A mask's draws depend on the dtype.
         for layer in model._flatten_layers():
             vars(layer).update(
-                dict.fromkeys({"rate", "dropout", "_dropout"} & set(vars(layer)), 1e-9)
+                dict.fromkeys({"rate", "dropout", "_dropout"} & set(vars(layer)), 0.0)
             )
         model.compile(kerasmp.wrap(keras.optimizers.Adam(2e-3), policy=policy))
         return fine_tuned(kerasmp.chunk_loss(kerasmp.recompute(model)), 6)

@@ -1,8 +1,11 @@
-"""Has 16-bit attention in a recomputed block keep its probabilities, and not its float32 scores.
+"""Two changes to `jax.nn.dot_product_attention` in 16 bits: to compile it, and to save memory.
 
-Without flash attention, as on a T4, those tensors of tokens by tokens are a block's largest. The
+JAX asks XLA for an algorithm of float16 products that a GPU has only for matrices, and a CPU not at
+all. One query, as in each step of `generate`, is a vector. Those programs get float32's products.
+
+Without flash attention, as on a T4, the tensors of tokens by tokens are a block's largest. The
 forward pass rounds the probabilities to 16 bits anyway, and they are all that the softmax's
-gradient needs.
+gradient needs. So a recomputed block keeps them, and not its float32 scores.
 """
 
 import contextlib
@@ -13,6 +16,25 @@ import jax
 
 from kerasmp._internal import formats
 from kerasmp.backend.jax import private
+from kerasmp.backend.slicing import as_on_a_cpu
+
+
+def widen_what_cannot_compile() -> None:
+    """From now on, and for the process: `generate` enters no method that a model could offer."""
+    private.around_all_attention(_widened)
+
+
+def _widened(
+    proceed: Any, module: Any, /, query: Any, key: Any, value: Any, *args: Any, **options: Any
+) -> Any:
+    is_affected = query.dtype == "float16" and options.get("implementation") != "cudnn"
+    if not (is_affected and private.is_tracing()):
+        return proceed(module, query, key, value, *args, **options)
+    is_vector = 1 in (query.shape[-3], key.shape[-3])
+    if not (is_vector or as_on_a_cpu(jax.default_backend() == "cpu")):
+        return proceed(module, query, key, value, *args, **options)
+    wide = (each.astype("float32") for each in (query, key, value))
+    return proceed(module, *wide, *args, **options).astype("float16")
 
 
 def narrow_probabilities() -> contextlib.AbstractContextManager[None]:

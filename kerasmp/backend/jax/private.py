@@ -10,7 +10,7 @@ from jax._src.interpreters import pxla
 from jax._src.nn import functions
 
 from kerasmp._keras import contract
-from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercepting
+from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercept, intercepting
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.jax import small_ops
 
@@ -39,6 +39,10 @@ def float32_draws() -> Any:
 
 def with_attention(transform: Transform) -> Any:
     return intercepting(jax.nn, Stage.RECOMPUTE, own_thread=True, dot_product_attention=transform)
+
+
+def around_all_attention(transform: Transform) -> None:
+    intercept(jax.nn, "dot_product_attention", Stage.WIDEN_ATTENTION, transform)
 
 
 def attention_softmax(function: Callable[..., Any]) -> Any:

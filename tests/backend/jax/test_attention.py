@@ -48,3 +48,19 @@ def test_the_backward_pass_keeps_two_bytes_for_each_pair_of_tokens():
     assert (
         2 <= kept(attention.narrow_probabilities()) <= 4
     )  # The softmax and the product may each list them.
+
+
+@pytest.mark.parametrize(("queries", "has_float16_product"), [(1, False), (2, True)])
+def test_one_query_asks_a_gpu_for_no_algorithm_that_it_lacks(
+    queries, has_float16_product, selecting
+):
+    inputs = [keras.Input(shape) for shape in ((queries, 8), (5, 8))]
+    model = keras.Model(inputs, keras.layers.MultiHeadAttention(2, 4)(*inputs))
+    x = [DRAWS[0, :, :queries, 0].astype("float32"), DRAWS[1, :, :5, 0].astype("float32")]
+    right = model(x)
+    kerasmp.convert(model, "mixed_float16")
+    call = jax.jit(lambda x: model(x))
+    program = call.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("lhs_precision_type = f16" in program) == has_float16_product
+    if not has_float16_product:
+        np.testing.assert_allclose(call(x), right, atol=5e-3)
