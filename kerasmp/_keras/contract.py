@@ -57,12 +57,12 @@ CLAUSES = (
            "_get_metrics_result_or_logs", "The run"),
     Clause("Model", "", "_symbolic_build _initial_epoch", "To resume"),
     Clause("Model", "", "_maybe_symbolic_build _autoconvert_optionals",
-           "To resume, and to keep batches", "tensorflow"),
+           "To resume, to keep batches, and to build on several workers", "tensorflow"),
     Clause("Model", "", "_maybe_symbolic_build", "To resume", "jax 3.16"),
     Clause("Model", "", "test_step make_test_function compute_loss compute_metrics", "Chunks"),
     Clause("Model", "", "compiled optimizer? _loss_tracker? _compile_loss? _compile_metrics?",
            "The sandbox"),
-    Clause("Model", "", "ddp_model?", "The sandbox", "torch 3.16"),
+    Clause("Model", "", "ddp_model?", "The sandbox; new dtypes", "torch 3.16"),
     Clause("Model", "_get_jax_state _jax_state? _jax_state_synced", only="jax"),
     Clause("Layer", "_build_shapes_dict _call_has_training_arg _convert_input_args _flatten_layers "
            "_inbound_nodes _layers _non_trainable_variables _outbound_nodes _remat_mode "
@@ -84,8 +84,9 @@ CLAUSES = (
            "Segments"),
     Clause("KerasTensor", "_dtype _keras_history? _keras_logits? _keras_mask?"),
     Clause("DTypePolicy", "_compute_dtype _name _source_name? _variable_dtype"),
-    Clause("Variable", "_autocast _layout? _name _path _shape _validate_shape",
-           "assign _maybe_autocast _value _dtype", "Watchers; Keras cannot change a dtype"),
+    Clause("Variable", "_autocast _name _path _shape _validate_shape",
+           "assign _maybe_autocast _value _dtype _layout?",
+           "Watchers; Keras cannot change a dtype; one process's copy"),
     Clause("Optimizer", "_accumulated_gradients? _backend_apply_gradients _clip_by_norm "
            "_clip_gradients _exclude_from_weight_decay? _filter_empty_gradients "
            "_get_variable_index _iterations _model_variables_moving_average? "
@@ -130,6 +131,10 @@ CLAUSES = (
     Clause("Context", "", "_internal_operation_seed", "The sandbox", "tensorflow"),
     Clause("StrategyExtended", "", "_use_merge_call", "The gradients are summed already",
            "tensorflow"),
+    Clause("trainer", "", "reduce_per_replica", "The logs of several workers", "tensorflow"),
+    Clause("Graph._thread_local", "", "_variable_creator_stack? _distribution_strategy_stack?",
+           "One process examines alone", "tensorflow"),
+    Clause("torch.distributed", "", "is_initialized", "One process examines alone", "torch"),
     Clause("Function", "", "__call__", "Op by op", "tensorflow"),
     Clause("eager_function_run", "", "functions_run_eagerly", "Op by op", "tensorflow"),
     Clause("eval_frame", "", "_callback_from_stance", "Op by op", "torch"),

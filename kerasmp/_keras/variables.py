@@ -26,6 +26,21 @@ def stored_in(variable: keras.Variable, value: Any) -> contextlib.AbstractContex
     return patched(variable, _value=value)
 
 
+def undistributed(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
+    """`stored_in`, where what is assigned meanwhile stays on one device too."""
+    return patched(variable, _value=value, _layout=None)
+
+
+@contextlib.contextmanager
+def without_distribution() -> Iterator[None]:
+    before = _get_global("distribution")
+    _set_global("distribution", None)
+    try:
+        yield
+    finally:
+        _set_global("distribution", before)
+
+
 def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callable[[], None]:
     """Returns a function that takes it back."""
     before = {"_value": variable._value, "_dtype": variable._dtype}

@@ -22,8 +22,12 @@ class Replicas(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def process_index(self) -> int: ...
+
+    @property
     def is_chief(self) -> bool:
-        """Whether this is the process that writes logs."""
+        """Whether this is the process that writes files."""
+        return self.process_index == 0
 
     @property
     @abc.abstractmethod
@@ -62,6 +66,14 @@ class Replicas(abc.ABC):
     def mean_over_processes(self, value: Any) -> Any:
         """Makes processes that each run a whole step agree on a small float tensor."""
         return value
+
+    def gather(self, value: Any) -> list[Any]:
+        """Between two steps: each process's value, in their order. It waits for all."""
+        return [value]
+
+    def alone(self, variables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        """Inside, these are this process's own copies, and nothing waits for another process."""
+        return contextlib.nullcontext()
 
     def on_any(self, flags: Any) -> Any:
         """In a `train_step`: for a float vector of 0s and 1s, where any replica has a 1."""

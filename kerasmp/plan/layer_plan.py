@@ -222,6 +222,8 @@ def apply(layers: Layers, plan: LayerPlan, *, lasting: bool = False) -> None:
         finally:
             if lasting:
                 _publish(layers)
+    if lasting and changes and trainer.joins_by_dtype(layers[ROOT]):
+        trainer.rejoin(layers[ROOT])
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import call_after_compile, own_fit
-from kerasmp.backend import failures
+from kerasmp.backend import failures, trainer
 from kerasmp.backend.failures import catching
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
@@ -83,7 +83,7 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
             args = (*args[:place], _before_fit(model, run, args[place]), *args[place + 1 :])
         else:
             kwargs["callbacks"] = _before_fit(model, run, kwargs.get("callbacks"))
-        with failures.advising_on_memory(_OUT_OF_MEMORY):
+        with failures.advising_on_memory(_OUT_OF_MEMORY), trainer.on_all_workers(model):
             return proceed(model, *args, **kwargs)
 
 
@@ -179,6 +179,13 @@ def _load_weights(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
 def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     if current_run(model) or not wrapped_optimizers(model, walks=False):
         return proceed(model, *args, **kwargs)
+    with trainer.on_all_workers(model):
+        return _call_outside_fit(name, proceed, model, *args, **kwargs)
+
+
+def _call_outside_fit(
+    name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
+) -> Any:
     given = dict(zip(_parameters(getattr(type(model), name)), args, strict=False)) | kwargs
     if not model_record(model).compilation.is_prepared:
         preparation.outside_fit(model, given)

@@ -32,7 +32,7 @@ from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.step.step_log import StepLog
-from kerasmp.training import draws
+from kerasmp.training import draws, processes
 
 
 class Listener(NamedTuple):
@@ -251,6 +251,7 @@ class Run:
         self._is_first = False
         for look in looking:
             look(batch)
+        processes.rejoin(self._model)
         steps = self._steps()
         while True:
             with catching() as outcome:

@@ -171,6 +171,17 @@ class Training(abc.ABC):
         optimizers' variables, and may raise."""
         return edit(result)
 
+    def on_all_workers(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """Around `fit`, `evaluate` and the like: mends what Keras gets wrong on several workers."""
+        return contextlib.nullcontext()
+
+    def joins_by_dtype(self, model: keras.Model) -> bool:
+        """Whether the sum of the processes' gradients loses a weight that changes its dtype."""
+        return False
+
+    def rejoin(self, model: keras.Model) -> None:  # noqa: B027
+        """On all processes of such a model, after weights have changed their dtypes."""
+
     def forget_traces(self) -> None:  # noqa: B027
         """After a model has changed in place: so that its new functions are really traced anew."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import jax
+import keras
 import numpy as np
 
 from kerasmp.backend.feeding import Feed
@@ -72,6 +73,7 @@ class JaxFeed(Feed):
         self._model.jax_state_sync()
 
     def train_on(self, function: Callable[..., Any], batch: Any) -> Any:
+        batch = jax.tree.map(_across_processes, batch) if jax.process_count() > 1 else batch
         item = private.UNSTACKED([batch]) if self._is_stacked() else batch
         state = private.take_state(self._model)
         try:
@@ -92,3 +94,12 @@ class JaxFeed(Feed):
             return lambda: item[index] if is_list else jax.tree.map(lambda x: x[index], item)
 
         return list(map(batch, range(len(item if is_list else jax.tree.leaves(item)[0]))))
+
+
+def _across_processes(array: Any) -> Any:
+    """A batch from a backup has only this process's rows."""
+    distribution = keras.distribution.distribution()
+    if distribution is None or not getattr(array, "is_fully_addressable", True):
+        return array
+    layout = distribution.get_data_layout(array.shape).backend_layout
+    return jax.make_array_from_process_local_data(layout, np.asarray(array))

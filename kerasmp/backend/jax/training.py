@@ -13,20 +13,8 @@ from kerasmp.backend.interfaces.training import StepWrapper, Training
 from kerasmp.backend.jax import attention, differentiation, lookups, private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.jax.ops import LAST_STATE
+from kerasmp.backend.jax.replicas import Mesh
 from kerasmp.backend.replicas import Replicas
-
-
-@final
-class Mesh(Replicas):
-    """JAX computes on whole arrays, wherever their parts lie, so a step sees one device."""
-
-    @property
-    def is_chief(self) -> bool:
-        return jax.process_index() == 0
-
-    @property
-    def is_one_process(self) -> bool:
-        return jax.process_count() == 1
 
 
 @final

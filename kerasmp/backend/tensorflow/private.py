@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.tensorflow import trainer
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import device_lib
@@ -26,7 +27,7 @@ from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.types import core
 
 from kerasmp._internal import formats
-from kerasmp._keras.interception import Stage, for_this_thread, intercepting
+from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercepting, patched
 from kerasmp._keras.variables import storage_of
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import OpWatcher
@@ -130,6 +131,26 @@ def strategy_of(optimizer: keras.optimizers.Optimizer) -> tf.distribute.Strategy
 
 def is_default_strategy(strategy: tf.distribute.Strategy) -> bool:
     return strategy is distribute_lib._get_default_strategy()
+
+
+def worker_index(strategy: tf.distribute.MultiWorkerMirroredStrategy) -> int:
+    """A task of the type "chief" comes first."""
+    return strategy.extended._id_in_cluster
+
+
+def outside_of_any_strategy() -> contextlib.AbstractContextManager[None]:
+    """For this thread, although it may be inside a `scope`."""
+    own = tf.compat.v1.get_default_graph()._thread_local
+    return patched(own, _variable_creator_stack=[], _distribution_strategy_stack=[])
+
+
+def building_by(model: keras.Model, transform: Transform) -> Any:
+    return intercepting(model, Stage.RUN, _maybe_symbolic_build=transform)
+
+
+def reducing_by(transform: Transform) -> Any:
+    """For the results of a step, which this thread traces."""
+    return intercepting(trainer, Stage.RUN, own_thread=True, reduce_per_replica=transform)
 
 
 def per_replica(values: Sequence[Any]) -> Any:

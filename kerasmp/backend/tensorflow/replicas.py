@@ -5,13 +5,15 @@ reduction in a replica's own.
 """
 
 import contextlib
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from kerasmp._keras.variables import replace_storage, storage_of
+from kerasmp._keras.variables import replace_storage, storage_of, stored_in
 from kerasmp.backend.replicas import Replicas, Shards, T
 from kerasmp.backend.tensorflow import private
 
@@ -26,7 +28,7 @@ _SUPPORTED = (
 class OneDevice(Replicas):
     """No strategy."""
 
-    is_chief = is_one_process = True
+    process_index, is_one_process = 0, True
 
     def require_step_context(self) -> None:
         if tf.distribute.has_strategy():
@@ -52,8 +54,8 @@ class Replicated(Replicas):
             self._anchor = tf.Variable(0.0, trainable=False, name="replica_anchor")
 
     @property
-    def is_chief(self) -> bool:
-        return self.is_one_process or bool(self._strategy.extended.should_checkpoint)
+    def process_index(self) -> int:
+        return 0 if self.is_one_process else private.worker_index(self._strategy)
 
     @property
     def is_one_process(self) -> bool:
@@ -121,6 +123,27 @@ class Replicated(Replicas):
 
     def on_any(self, flags: Any) -> Any:
         return tf.distribute.get_replica_context().all_reduce("SUM", flags) > 0
+
+    def gather(self, value: Any) -> list[Any]:
+        own = pickle.dumps(value)
+        words = np.frombuffer(own + bytes(-len(own) % 8), np.int64)
+        # The worker's first replica has it all. The collective gives the workers no fixed order.
+        parts = iter([np.concatenate([[self.process_index, len(words)], words])])
+        values = self._strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant(next(parts, []), tf.int64)
+        )
+        rest, found = self._strategy.gather(values, axis=0).numpy(), {}
+        while rest.size:
+            found[rest[0]], rest = pickle.loads(rest[2:].tobytes()), rest[2 + rest[1] :]
+        return [found[index] for index in sorted(found)]
+
+    @contextlib.contextmanager
+    def alone(self, variables: Sequence[Any]) -> Iterator[None]:
+        # To make a variable under the strategy, or to read a metric's, waits for all workers.
+        with private.outside_of_any_strategy(), contextlib.ExitStack() as stack:
+            for variable in (each for each in variables if isinstance(each, keras.Variable)):
+                stack.enter_context(stored_in(variable, private.local(variable)))
+            yield
 
     def _inside_run(self) -> bool:
         return (

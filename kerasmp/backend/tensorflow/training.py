@@ -12,7 +12,7 @@ from kerasmp._keras.trainer import call_model
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
 from kerasmp.backend.interfaces.training import F, Results, RunStep, Tensors, Training
 from kerasmp.backend.replicas import Replicas
-from kerasmp.backend.tensorflow import differentiation, private, replicas
+from kerasmp.backend.tensorflow import differentiation, private, replicas, workers
 from kerasmp.backend.tensorflow.feed import TensorFlowFeed
 from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 
@@ -23,6 +23,7 @@ class TensorFlowTraining(Training):
     with_backward = staticmethod(differentiation.with_backward)
     outcome_of = staticmethod(differentiation.outcome_of)
     vjp = staticmethod(differentiation.vjp)
+    on_all_workers = staticmethod(workers.mended)
 
     def may_take_gradients(self) -> bool:
         return private.is_recording()

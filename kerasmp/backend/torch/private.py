@@ -40,6 +40,24 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None
     tensor.data, tensor.grad = data, grad
 
 
+def without_process_group() -> contextlib.AbstractContextManager[None]:
+    """Keras's metrics, and synchronized layers, ask this before they wait for other processes."""
+    return for_this_thread(torch.distributed, is_initialized=lambda: False)
+
+
+def has_ddp(model: keras.Layer) -> bool:
+    return contract.once_made(model, "ddp_model") is not None
+
+
+def renew_ddp(model: keras.Model) -> None:
+    """Its buckets have the weights' dtypes, and a weight that changes its dtype drops its hook."""
+    old = vars(model).pop("ddp_model")
+    old._remove_autograd_hooks()
+    options = {name: getattr(old, name) for name in ("device_ids", "process_group")}
+    # To synchronize would give every process the first one's seeds and metrics.
+    vars(model)["ddp_model"] = type(old)(model, init_sync=False, **options)
+
+
 def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """`DistributedDataParallel` would wait for the other processes."""
     return patched(model, ddp_model=None) if contract.has("ddp_model") else contextlib.nullcontext()

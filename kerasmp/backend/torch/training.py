@@ -25,8 +25,8 @@ class ProcessGroup(Replicas):
     """
 
     @property
-    def is_chief(self) -> bool:
-        return _world_size() == 1 or distributed.get_rank() == 0
+    def process_index(self) -> int:
+        return distributed.get_rank() if _world_size() > 1 else 0
 
     @property
     def is_one_process(self) -> bool:
@@ -37,6 +37,13 @@ class ProcessGroup(Replicas):
             value = value / size
             distributed.all_reduce(value)
         return value
+
+    def gather(self, value: Any) -> list[Any]:
+        distributed.all_gather_object(found := [None] * _world_size(), value)
+        return found
+
+    def alone(self, variables: Sequence[Any]) -> Any:
+        return private.without_process_group()
 
 
 @final
@@ -81,6 +88,12 @@ class TorchTraining(Training):
         self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> RunStep:
         return torch.no_grad()(run)
+
+    def joins_by_dtype(self, model: keras.Model) -> bool:
+        return _world_size() > 1 and private.has_ddp(model)
+
+    def rejoin(self, model: keras.Model) -> None:
+        private.renew_ddp(model)
 
     def release_gradients(self, model: keras.Model) -> None:
         model.zero_grad()

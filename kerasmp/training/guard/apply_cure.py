@@ -12,10 +12,11 @@ from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis.recommendation import Cure
 from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import hardware
-from kerasmp.plan import layer_plan, planner
+from kerasmp.plan import layer_plan, planner, saved_plan
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import Sandbox
+from kerasmp.training.processes import Processes
 from kerasmp.training.run import give_plan
 
 
@@ -23,9 +24,9 @@ from kerasmp.training.run import give_plan
 class CureAttempt:
     """The changes for one incident."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, processes: Processes) -> None:
         self.keep_float32: list[str] = []
-        self._model, self._layers = model, layer_paths(model)
+        self._model, self._layers, self._processes = model, layer_paths(model), processes
         self._before = plan_of(self._layers)
 
     def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
@@ -63,7 +64,7 @@ class CureAttempt:
         return f"It now computes in float32{f', with {validation.listed(others)}' * bool(others)}."
 
     def _apply(self, cure: Cure, batch: Batch) -> bool:
-        plan = planner.for_cure(Sandbox(self._model), cure.policy, cure.keep_float32, batch)
+        plan = self._agreed_plan(cure, batch)
         if is_changed := bool(self._differences(plan_of(self._layers), plan)):
             former = record_of(self._model).cured_from or layer_plan.policy_of(self._model)
             give_plan(
@@ -74,6 +75,17 @@ class CureAttempt:
             )
             self.keep_float32 = cure.keep_float32
         return is_changed
+
+    def _agreed_plan(self, cure: Cure, batch: Batch) -> LayerPlan:
+        """That of the first process with rows, in case their data takes other ways."""
+        plan, own = plan_of(self._layers), None
+        if batch.size:
+            with self._processes.alone():
+                sandbox = Sandbox(self._model)
+                plan = planner.for_cure(sandbox, cure.policy, cure.keep_float32, batch)
+            own = saved_plan.to_json(plan)
+        first = next(filter(None, self._processes.gather(own)))
+        return plan if first == own else saved_plan.precision(plan, first)
 
     def _differences(self, a: LayerPlan, b: LayerPlan) -> list[str]:
         """The layers that compute or store in other dtypes. A graph's own policy does nothing."""

@@ -17,16 +17,16 @@ from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend.failures import catching
 from kerasmp.plan import layer_plan, lint
-from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
 from kerasmp.scalers.rules import DEFAULT_SCALE, has_default_scale
-from kerasmp.step.step_log import log_of
-from kerasmp.training.guard import explanations, periodic_check
+from kerasmp.training.guard import explanations
 from kerasmp.training.guard.apply_cure import CureAttempt
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
+from kerasmp.training.guard.joint_check import JointCheck
 from kerasmp.training.guard.periodic_check import Screening
+from kerasmp.training.processes import Processes
 from kerasmp.training.run import Run
 
 LOW_HEADROOM = 2.0
@@ -39,8 +39,9 @@ class Examiner:
     """For one `fit`.
 
     Attributes:
-        is_able: False with several processes, each of which would come to its own cure, and once an
-            examination has raised.
+        is_able: False once an examination has raised, in any process.
+        processes: All of them call the same methods, and get the same answers.
+        joint: The examinations themselves.
     """
 
     def __init__(
@@ -52,7 +53,8 @@ class Examiner:
         *,
         cures: bool,
     ) -> None:
-        self.is_able = log_of(scalers[0]).replicas.is_one_process
+        self.is_able, self.processes = True, Processes(model)
+        self.joint = JointCheck(model, self.processes)
         self._model, self._run, self._scalers, self._log = model, run, scalers, log
         self._cures = cures
         self._checks = 0
@@ -76,7 +78,7 @@ class Examiner:
     def trying(self) -> Iterator[None]:
         """An examination that raises must not end a `fit` that would work without it."""
         job = "kerasmp is comparing a batch with float32" if self._run.is_verbose else None
-        with catching(even_memory=True) as outcome, after_a_while(job):
+        with catching(even_memory=True) as outcome, self.processes.together(), after_a_while(job):
             self._run.feed.release_state()
             yield
         if isinstance(outcome.error, Warning):  # The user's filter has made it an error.
@@ -94,7 +96,7 @@ class Examiner:
             return
         with self.trying():
             batch = self._run.as_batch(data)
-            is_whole = is_new and not periodic_check.may_wait(self._model, batch)
+            is_whole = is_new and not self.joint.may_wait(batch)
             screen = functools.partial(self._screen_step if is_whole else self._screen, batch)
             if (
                 scale := self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
@@ -107,7 +109,8 @@ class Examiner:
     def after_first_step_raised(self, data: Any) -> bool:
         """Whether it has cured a model that only the compiler refuses."""
         if self.can_cure and self._is_mixed and would_compile(self._model):
-            with catching(even_memory=True):  # The step's own error is the one to report.
+            # The step's own error is the one to report.
+            with catching(even_memory=True), self.processes.together():
                 return self._cure_unasked(
                     self._run.as_batch(data), self._log.steps(), compiles=True
                 )
@@ -121,14 +124,14 @@ class Examiner:
         step = self._log.steps() - 1
         with self.trying():
             batch = self._run.as_batch(data)
-            if is_first and self._cures and periodic_check.may_wait(self._model, batch):
+            if is_first and self._cures and self.joint.may_wait(batch):
                 screen = functools.partial(self._screen_step, batch)
                 self._cure_if_it_helps(batch, step, screen, screen())
             screen = functools.partial(self._screen, batch, self._checks)
             before = None if with_headroom else screen()
             if before and not before.is_off:
                 return None
-            fault, headroom = periodic_check.check(self._model, batch)
+            fault, headroom = self.joint.check(batch)
             low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
             if fault and fault.layer not in self._incurable:
                 if not self._cures:
@@ -156,18 +159,20 @@ class Examiner:
         is_asked: bool = True,
     ) -> bool:
         """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
-        attempt, has_failed = CureAttempt(self._model), False
+        attempt, has_failed = CureAttempt(self._model, self.processes), False
         try:
-            for _ in range(_ROUNDS):
-                diagnosis = periodic_check.examine(self._model, batch, compiles=compiles)
-                if incident.report is None:
-                    explanations.fill(incident, diagnosis.report)
-                if not attempt.follow(diagnosis, batch):
-                    break
-                if works():
-                    self._conclude(incident, attempt, explanations.cause(incident.report))
-                    return True
-                has_failed = True
+            with self.processes.together():
+                for _ in range(_ROUNDS):
+                    diagnosis = self.joint.examine(batch, compiles=compiles)
+                    if incident.report is None:
+                        explanations.fill(incident, diagnosis.report)
+                    if not attempt.follow(diagnosis, batch):
+                        break
+                    self.processes.meet()
+                    if works():
+                        self._conclude(incident, attempt, explanations.cause(incident.report))
+                        return True
+                    has_failed = True
         except BaseException:
             attempt.undo()
             raise
@@ -195,12 +200,12 @@ class Examiner:
         return latest if before.is_off and self._cure_unasked(batch, step, helps) else before
 
     def _screen(self, batch: Batch, turn: int = 0) -> Screening:
-        return periodic_check.screen(self._model, batch, turn)
+        return self.joint.screen(batch, turn)
 
     def _screen_step(self, batch: Batch) -> Screening:
         scales = [found.current_scale() for found in map(variables_of, self._scalers) if found]
         scale = None if self._unset_scales() else max(scales)
-        return periodic_check.screen(self._model, batch, whole_step=True, scale=scale)
+        return self.joint.screen(batch, whole_step=True, scale=scale)
 
     def _unset_scales(self) -> list[ScalerVariables]:
         """Those that neither the user nor a step has chosen."""
@@ -221,16 +226,16 @@ class Examiner:
         compiles: bool = False,
     ) -> bool:
         """For a batch that no step has failed on. It is an incident only if there was a cure."""
-        incident = Incident(step, batch=batches.as_numpy(batch))
+        incident = Incident(step, batch=self.joint.global_batch(batch))
         if is_cured := self.cure(incident, batch, helps, compiles=compiles, is_asked=False):
             self._log.note(incident)
         return is_cured
 
     def _warn(self, batch: Batch, step: int) -> bool:
-        report = periodic_check.examine(self._model, batch).report
+        report = self.joint.examine(batch).report
         if not report.ok:
             incident = Incident(
-                step, batch=batches.as_numpy(batch), action="It warned, and changed nothing."
+                step, batch=self.joint.global_batch(batch), action="It warned, and changed nothing."
             )
             explanations.fill(incident, report)
             self._log.note(incident)
@@ -240,8 +245,10 @@ class Examiner:
     def _on_low_headroom(self, batch: Batch, step: int, paths: list[str], left: float) -> None:
         cause = f"{paths[0]} is within a factor of {2**left:.1f} of overflowing."
         if self._cures:
-            incident = Incident(step, "precision", layer=paths[0], batch=batches.as_numpy(batch))
-            attempt = CureAttempt(self._model)
+            incident = Incident(
+                step, "precision", layer=paths[0], batch=self.joint.global_batch(batch)
+            )
+            attempt = CureAttempt(self._model, self.processes)
             attempt.keep_also(paths, batch)
             self._conclude(incident, attempt, cause)
             self._log.note(incident)

@@ -212,7 +212,7 @@ class GuardedFit:
         if shown or self._handler.has_diverged():
             return shown or self._run.spoil_logs()
         self._run.feed.release_state()
-        return self._rollback.empty_results()
+        return self._rollback.empty_results(self._examiner.processes)
 
     def _look(self, *, checks: bool) -> None:
         feed, settings = self._run.feed, self._settings
@@ -220,7 +220,9 @@ class GuardedFit:
         # One of the last execution's, and not always the last, which an epoch's length may fix.
         back = 0 if settings.check_every else self._schedule.examinations % self._per_call
         current = feed.get(max(count - 1 - back, 0)) if count else None
-        self._batch_bytes = self._batch_bytes or batches.bytes_in(feed.whole(current))
+        if current is not None and not self._batch_bytes:  # It decides when all processes look.
+            sizes = self._examiner.processes.gather(batches.bytes_in(feed.whole(current)))
+            self._batch_bytes = max(sizes)
         if self._handler.catch_up() and self._shows_nan:
             self._shown = self._run.spoil_logs()
         scaler, skips = self._worst()

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kerasmp._internal import validation
-from kerasmp.analysis.diagnosis import bad_data, findings
+from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend import backend
 from kerasmp.backend.failures import catching
 from kerasmp.sandbox import batches
@@ -18,7 +18,7 @@ from kerasmp.sandbox.inventory import Inventory
 from kerasmp.scalers.base import LossScaler, is_dormant, variables_of
 from kerasmp.scalers.rules import DEFAULT_SCALE, DynamicScaler, StaticScaler
 from kerasmp.step.step_log import log_of
-from kerasmp.training.guard import explanations, periodic_check
+from kerasmp.training.guard import explanations
 from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
@@ -57,7 +57,7 @@ class IncidentHandler:
         examiner: Examiner,
     ) -> None:
         self._model, self._run, self._scalers = model, run, scalers
-        self._log, self._examiner = log, examiner
+        self._log, self._examiner, self._joint = log, examiner, examiner.joint
         self._outcomes = log_of(scalers[0])
         self._cursor = self._outcomes.outcomes_written()
         self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
@@ -135,7 +135,7 @@ class IncidentHandler:
         limit = _DIVERGED * max(usual.max(), 0.1) if usual.size else math.inf
         if self._good is not None and self._examiner.is_able:
             with self._examiner.trying():
-                loss = periodic_check.loss_of(self._model, self._run.as_batch(self._good))
+                loss = self._joint.loss_of(self._run.as_batch(self._good))
                 return not math.isfinite(loss) or loss > limit
         return self._last_lost is not None and self._last_lost.kind != "data"
 
@@ -163,27 +163,28 @@ class IncidentHandler:
             and self._examiner.is_able
         ):
             self._run.feed.release_state()
-            with catching(even_memory=True) as outcome:
-                batch = batches.as_batch(incident.batch)
-                explanations.fill(incident, periodic_check.examine(self._model, batch).report)
+            with catching(even_memory=True) as outcome, self._examiner.processes.together():
+                batch = self._joint.own_part(incident.batch)
+                explanations.fill(incident, self._joint.examine(batch).report)
             if outcome.error:  # The run's own error is the one to report.
                 incident.action += f" It could not be examined: {findings.raises(outcome.error)}"
             self._log.save(incident)
         return incident
 
-    def bad_input(self, batch: Batch) -> findings.Finding | None:
-        """NaN or Inf in the batch, unless float32 copes with it."""
-        if not (places := bad_data.suspects(batch)):
+    def bad_rows(self, batch: Batch) -> tuple[int, ...] | None:
+        """Those with NaN or Inf. None if the batch has no such value, or float32 copes with it."""
+        if not (places := self._joint.suspects(batch)):
             return None
         verdicts = self._verdicts[tuple(places)]
         if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
             places = verdicts[0]
         elif self._examiner.is_able:
             self._run.feed.release_state()
-            with catching(even_memory=True):  # Then all of them are taken for bad.
-                places = periodic_check.bad_arrays(self._model, batch)
+            # After an error, all of them are taken for bad.
+            with catching(even_memory=True), self._examiner.processes.together():
+                places = self._joint.bad_arrays(batch)
             verdicts += [places] * bool(places)
-        return bad_data.finding(batch, places, 0) if places else None
+        return self._joint.bad_rows(batch, places) if places else None
 
     def _take(self) -> list[Failed | None]:
         """None stands for a step that went well."""
@@ -209,7 +210,7 @@ class IncidentHandler:
         if is_due and self._examiner.can_cure and step.batch is not None and not self._overflowed:
             with self._examiner.trying():
                 batch = self._run.as_batch(step.batch)
-                if periodic_check.overflows_at_any_scale(self._model, batch):
+                if self._joint.overflows_at_any_scale(batch):
                     return False
             self._false_alarms += 1
         self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
@@ -220,10 +221,10 @@ class IncidentHandler:
         incident, is_trained = Incident(step.number), False
         if step.batch is not None:
             batch = self._run.as_batch(step.batch)
-            incident.batch = batches.as_numpy(batch)
-            if bad := self.bad_input(batch):
-                incident.kind, incident.rows = "data", bad.rows
-                rows = validation.listed(map(str, bad.rows))
+            incident.batch = self._joint.global_batch(batch)
+            if (bad := self.bad_rows(batch)) is not None:
+                incident.kind, incident.rows = "data", bad
+                rows = validation.listed(map(str, bad))
                 self._log.say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
             elif self._examiner.can_cure and self._futile < _FUTILE_EXAMINATIONS:
                 is_cured, is_trained = self._cure(incident, batch, step)
@@ -243,6 +244,7 @@ class IncidentHandler:
         with self._examiner.trying():
             if self._examiner.cure(incident, batch, works):
                 return True, True
+            self._examiner.processes.meet()
             if incident.report and incident.report.ok and self._train_again(step):
                 incident.action = "It did not fail again, and was trained on."
                 return False, True
@@ -259,7 +261,7 @@ class IncidentHandler:
                 variables.state["scale"].assign(min(scale, known, scaler.max_scale))
 
     def _is_clean(self, step: Failed) -> bool:
-        return step.batch is not None and not self.bad_input(self._run.as_batch(step.batch))
+        return step.batch is not None and self.bad_rows(self._run.as_batch(step.batch)) is None
 
     def _train_again(self, step: Failed) -> bool:
         """Whether the batch now goes better. One whose update was made is not repeated. If only its

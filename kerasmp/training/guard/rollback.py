@@ -22,6 +22,7 @@ from kerasmp.sandbox.inventory import Inventory
 from kerasmp.scalers.base import LossScaler
 from kerasmp.step import forms
 from kerasmp.step.step_log import METRIC_FLAGS, log_of
+from kerasmp.training.processes import Processes
 from kerasmp.training.run import model_record
 
 
@@ -89,7 +90,7 @@ class Rollback:
             logs = _as_before(logs, metric, old, is_undone, votes[0])
         return logs
 
-    def empty_results(self) -> list[str]:
+    def empty_results(self, processes: Processes) -> list[str]:
         """The keys of the metrics that have counted no batch, since all were undone."""
         flagged, metrics = self.restored_metrics(), single_metrics(self.model)
         if not (
@@ -98,9 +99,11 @@ class Rollback:
             or self.logs[0].has_bad_outcome()
         ):
             return []
-        empty = [
-            m for m in metrics if m.variables and _is_empty(list(map(backend.read, m.variables)))
+        own = [
+            bool(m.variables and _is_empty(list(map(backend.read, m.variables)))) for m in metrics
         ]
+        found = zip(metrics, *processes.gather(own), strict=True)
+        empty = [metric for metric, *are_empty in found if all(are_empty)]
         # The first is the loss's. A model's own step may not use it.
         judges = metrics if has_own(self.model, "train_step") else metrics[:1]
         if all(metric in empty or not metric.variables for metric in judges):

@@ -8,7 +8,6 @@ from typing import Any, final
 import keras
 
 from kerasmp.plan import layer_plan
-from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch, Batches
 from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_handler import IncidentHandler
@@ -29,7 +28,7 @@ class CuringEvaluate:
     def __call__(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
         logs = proceed(*args, **kwargs)
         # Only `fit` itself passes that argument.
-        if "_use_cached_eval_dataset" not in kwargs or _is_finite(logs) or self._is_futile:
+        if "_use_cached_eval_dataset" not in kwargs or self._is_futile or self._is_finite(logs):
             return logs
         self._is_futile = True
         if self._examiner.can_cure and layer_plan.policy_of(self._model) != "float32":
@@ -45,19 +44,24 @@ class CuringEvaluate:
             self._model, *data, batch_size=given.get("batch_size") or 32, most=given.get("steps")
         )
         failing = (batch for batch in found if not self._passes(batch))
-        clean = (batch for batch in failing if not self._handler.bad_input(batch))
+        clean = (batch for batch in failing if self._handler.bad_rows(batch) is None)
         return itertools.islice(clean, _MOST_EXAMINED)
 
     def _passes(self, batch: Batch) -> bool:
+        self._examiner.processes.meet()
         # Keras's own method: that of a KerasHub task would preprocess the batch again.
-        return _is_finite(
+        return self._is_finite(
             keras.Model.test_on_batch(self._model, *batch.parts.values(), return_dict=True)
         )
+
+    def _is_finite(self, logs: dict[str, Any]) -> bool:
+        losses = (keras.ops.sum(value) for name, value in logs.items() if "loss" in name)
+        return all(self._examiner.processes.gather(all(map(math.isfinite, losses))))
 
     def _cure(self, batch: Batch) -> bool:
         incident = Incident(
             self._log.steps() - 1,
-            batch=batches.as_numpy(batch),
+            batch=self._examiner.joint.global_batch(batch),
             action="It was a validation batch.",
         )
         is_cured = self._examiner.cure(incident, batch, lambda: self._passes(batch))
@@ -66,8 +70,3 @@ class CuringEvaluate:
 
 
 _MOST_EXAMINED = 8
-
-
-def _is_finite(logs: dict[str, Any]) -> bool:
-    losses = (keras.ops.sum(value) for name, value in logs.items() if "loss" in name)
-    return all(math.isfinite(loss) for loss in losses)

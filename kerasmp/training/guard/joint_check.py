@@ -1,0 +1,117 @@
+"""The guard's examinations, for all processes: each looks at its own rows, and all get one answer.
+
+Each method is that of `periodic_check` or `bad_data`, for the global batch. Rows are numbered in
+that, with the first process's first. All must be called inside `Processes.together`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, final
+
+import keras
+import numpy as np
+
+from kerasmp.analysis.diagnosis import bad_data
+from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.recommendation import Cure
+from kerasmp.analysis.diagnosis.stages import Diagnosis
+from kerasmp.sandbox import batches
+from kerasmp.sandbox.batches import Batch
+from kerasmp.training.guard import periodic_check
+from kerasmp.training.guard.periodic_check import CheckResult, Screening
+from kerasmp.training.processes import Processes
+
+T = TypeVar("T")
+
+
+@final
+class JointCheck:
+    """A `batch` has this process's rows."""
+
+    def __init__(self, model: keras.Model, processes: Processes) -> None:
+        self._model, self._processes = model, processes
+
+    def screen(self, batch: Batch, turn: int = 0, **options: Any) -> Screening:
+        found = self._each(periodic_check.screen, batch, turn, **options).values()
+        scales = [each.scale for each in found if each.scale is not None]
+        return Screening(max(each.distance for each in found), min(scales, default=None))
+
+    def may_wait(self, batch: Batch) -> bool:
+        return all(self._processes.gather(periodic_check.may_wait(self._model, batch)))
+
+    def overflows_at_any_scale(self, batch: Batch) -> bool:
+        return any(self._each(periodic_check.overflows_at_any_scale, batch).values())
+
+    def loss_of(self, batch: Batch) -> float:
+        losses = self._each(periodic_check.loss_of, batch).values()
+        return sum(losses) / len(losses)
+
+    def check(self, batch: Batch) -> CheckResult:
+        found, least = self._each(periodic_check.check, batch).values(), dict[str, float]()
+        for path, left in (pair for each in found for pair in each.headroom.items()):
+            least[path] = min(left, least.get(path, math.inf))
+        fault = next((each.fault for each in found if each.fault), None)
+        return CheckResult(fault, dict(sorted(least.items(), key=lambda pair: pair[1])))
+
+    def examine(self, batch: Batch, *, compiles: bool = False) -> Diagnosis:
+        """That of the first process with a fault. Its cure has the others' layers too."""
+        found = self._each(periodic_check.examine, batch, compiles=compiles)
+        start = min(found, key=lambda start: (found[start].report.ok, not found[start].cure))
+        report, cure, needs_x = found[start]
+        report.findings[:] = [_from_row(start, finding) for finding in report.findings]
+        if cure:
+            cures = [x.cure for x in found.values() if x.cure and x.cure.policy == cure.policy]
+            kept = dict.fromkeys(path for each in cures for path in each.keep_float32)
+            cure = Cure(cure.policy, list(kept))
+        return Diagnosis(report, cure, needs_x)
+
+    def suspects(self, batch: Batch) -> list[int]:
+        return sorted(set().union(*self._processes.gather(bad_data.suspects(batch))))
+
+    def bad_arrays(self, batch: Batch) -> list[int]:
+        return sorted(set().union(*self._each(periodic_check.bad_arrays, batch).values()))
+
+    def bad_rows(self, batch: Batch, places: list[int]) -> tuple[int, ...]:
+        found = self._by_first_row(batch, bad_data.finding(batch, places, 0))
+        return tuple(row for start, each in found.items() for row in _from_row(start, each).rows)
+
+    def global_batch(self, batch: Batch) -> Any:
+        """On the host. One that has no rows to join stays this process's own."""
+        found = self._processes.gather((own := batches.as_numpy(batch), _shape_of_rows(batch)))
+        if len(found) == 1 or any(form is None or form != found[0][1] for _, form in found):
+            return own
+        join = lambda *parts: None if parts[0] is None else np.concatenate(parts)  # noqa: E731
+        return keras.tree.map_structure(join, *(part for part, _ in found))
+
+    def own_part(self, data: Any) -> Batch:
+        """Of a `global_batch`."""
+        batch, count = batches.as_batch(data), len(self._processes.gather(None))
+        if count == 1 or not batch.has_rows:
+            return batch
+        return batch.rows(np.array_split(np.arange(batch.size), count)[self._processes.index])
+
+    def _each(
+        self, look: Callable[..., T], batch: Batch, *args: Any, **kwargs: Any
+    ) -> dict[int, T]:
+        with self._processes.alone():
+            found = look(self._model, batch, *args, **kwargs) if batch.size else None
+        return self._by_first_row(batch, found)
+
+    def _by_first_row(self, batch: Batch, value: Any) -> dict[int, Any]:
+        """The values of the processes that have rows. A short last batch may leave one none."""
+        found, start = {}, 0
+        for size, each in self._processes.gather((batch.size, value)):
+            if size:
+                found[start] = each
+            start += size
+        return found
+
+
+def _from_row(start: int, finding: Finding) -> Finding:
+    return dataclasses.replace(finding, rows=tuple(start + row for row in finding.rows))
+
+
+def _shape_of_rows(batch: Batch) -> list[Any] | None:
+    leaves = (leaf for leaf in keras.tree.flatten(batch.data) if leaf is not None)
+    return [tuple(leaf.shape[1:]) for leaf in leaves] if batch.has_rows else None
