@@ -209,7 +209,7 @@ def command(*args):
     return python("-c", "import sys, _kerasmp_command; sys.exit(_kerasmp_command.main())", *args)
 
 
-def in_two_processes(module, folder, **env):
+def in_two_processes(module, folder, second_dies=False, **env):
     """Runs a program with the arguments: its rank, two free loopback ports, and the folder."""
     with socket.socket() as first, socket.socket() as second:
         for each in (first, second):
@@ -226,9 +226,12 @@ def in_two_processes(module, folder, **env):
                     stderr=stack.enter_context(open(folder / f"stderr{rank}", "w")),
                 )
             )
+            stack.callback(workers[-1].wait)
             stack.callback(workers[-1].kill)
-        for rank, worker in enumerate(workers):
-            assert worker.wait(240) == 0, (folder / f"stderr{rank}").read_text()[-3000:]
+        for rank, worker in list(enumerate(workers))[second_dies:]:
+            assert worker.wait(400) == -9 * second_dies, (folder / f"stderr{rank}").read_text()[
+                -3000:
+            ]
     return [(folder / f"results{rank}.json").read_text() for rank in range(2)]
 
 

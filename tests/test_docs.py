@@ -1,7 +1,14 @@
 """Every Python example in the README and the docs, and every notebook, runs."""
 
+import importlib.metadata
+import os
 import re
 import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import nbclient
@@ -9,7 +16,7 @@ import nbformat
 import pytest
 
 import kerasmp
-from tests.helpers import BACKEND, ROOT
+from tests.helpers import BACKEND, KERAS, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -22,7 +29,8 @@ def examples(page):
     """Those for this backend. One that is for a single backend says so in its first line."""
     found = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
     needs = [re.match(r"# KERAS_BACKEND=(\w+)", example) for example in found]
-    return [e for e, need in zip(found, needs, strict=True) if not need or need[1] == BACKEND]
+    ours = [e for e, need in zip(found, needs, strict=True) if not need or need[1] == BACKEND]
+    return [example for example in ours if not example.split("\n")[0].endswith("train.py")]
 
 
 def marked(paths, *marks):
@@ -39,6 +47,27 @@ def test_a_pages_examples_run_in_order(page, strategy, tmp_path, monkeypatch):
     script = tmp_path / "examples.py"
     script.write_text(source, encoding="utf-8")
     runpy.run_path(str(script), {"shared": strategy})
+
+
+@pytest.mark.process
+@pytest.mark.slow_on("tensorflow")
+@pytest.mark.skipif(BACKEND == "torch" and KERAS < (3, 16), reason="This `fit` knows no DDP.")
+def test_the_script_for_several_processes_runs_with_its_command(tmp_path):
+    page = ROOT / "docs" / "distribution.md"
+    pattern = rf"={BACKEND} train.py\n(.*?)```\s*```sh\n(.*?)```"
+    texts = re.search(pattern, page.read_text(encoding="utf-8"), re.S).groups()
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        ports = {"7001": str(a.getsockname()[1]), "7002": str(b.getsockname()[1])}
+    script, command = (re.sub("700[12]", lambda port: ports[port[0]], text) for text in texts)
+    (tmp_path / "job.py").write_text(examples(page)[0])
+    (tmp_path / "train.py").write_text(script + "open(f'done{__import__(\"os\").getpid()}', 'w')")
+    paths = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    env = os.environ | paths | {"no_proxy": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        ["bash", "-c", command], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400
+    )
+    assert len(list(tmp_path.glob("done*"))) == 2, done.stderr[-3000:]
+    assert done.stdout.count("Starting afresh") == 1
 
 
 def headings(page):
@@ -58,10 +87,10 @@ def test_links_lead_to_files_and_headings_and_the_api_page_has_every_export():
 
 
 @pytest.mark.process
-@pytest.mark.parametrize("path", marked(NOTEBOOKS[:1], ONLY) + marked(NOTEBOOKS[1:], ONLY, SLOW))
+@pytest.mark.parametrize("path", marked(NOTEBOOKS[:1], ONLY) + marked(NOTEBOOKS[1:5], ONLY, SLOW))
 def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
+    """The sixth has a test of its own."""
     notebook = nbformat.read(path, 4)
-    assert notebook.cells[1].source == nbformat.read(NOTEBOOKS[0], 4).cells[1].source
     for cell in notebook.cells:
         cell.source = cell.source.replace('bench("--suite", "step")', 'bench("--quick")')
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
@@ -94,3 +123,21 @@ def test_the_install_cell_finds_kerasmp_or_says_what_to_do(
     assert [call.args[0][-1] for call in pip.mock_calls] == [f"{tmp_path}{wanted}"] * bool(wanted)
     (line,) = capsys.readouterr().out.splitlines()
     assert line.startswith("Installed" if wanted else "Upload")
+
+
+def test_all_notebooks_have_that_cell():
+    assert len({nbformat.read(path, 4).cells[1].source for path in NOTEBOOKS}) == 1
+
+
+@pytest.mark.parametrize(
+    ("keras", "installs"), [("3.13.2", True), ("3.16.0", True), ("3.15.1", False)]
+)
+def test_the_sixth_notebook_installs_a_keras_with_groups(keras, installs):
+    found = [
+        SimpleNamespace(name="keras", version=keras),
+        SimpleNamespace(name="keras_hub", version="0.32.0"),
+    ]
+    with mock.patch("importlib.metadata.distributions", return_value=found):
+        names = {"importlib": importlib, "sys": sys, "subprocess": (pip := mock.Mock())}
+        exec(nbformat.read(NOTEBOOKS[5], 4).cells[3].source, names)
+    assert ["keras>=3.15,<3.16" in call.args[0] for call in pip.mock_calls] == [True] * installs

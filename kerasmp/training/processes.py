@@ -32,7 +32,7 @@ class Processes:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._replicas = log_of(wrapped_optimizers(model, walks=False)[0].scaler).replicas
-        self._is_one = self._replicas.is_one_process
+        self.is_one = self._replicas.is_one_process
         self._known_to_all: Exception | None = None
         self._depth = 0
 
@@ -50,7 +50,7 @@ class Processes:
         Raises:
             FailedElsewhereError: If one has left a `together` with an error instead.
         """
-        if self._is_one:
+        if self.is_one:
             return [value]
         found = self._replicas.gather((None, value))
         for index, (error, _) in enumerate(found):
@@ -63,7 +63,7 @@ class Processes:
     def together(self) -> Iterator[None]:
         """If the block raises in one process, it raises in all. Before any collective of the
         framework's own, such as a step's, it must `gather` or `meet`."""
-        if self._is_one:
+        if self.is_one:
             yield
             return
         self._depth += 1
@@ -84,13 +84,13 @@ class Processes:
 
     def meet(self) -> None:
         """Inside `together`, before a step."""
-        if not self._is_one:
+        if not self.is_one:
             self.gather(None)
             rejoin(self._model)
 
     def alone(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, this process can run the model without the others, but not change it."""
-        if self._is_one:
+        if self.is_one:
             return contextlib.nullcontext()
         found = Inventory(self._model)
         of_optimizers = [v for each in found.optimizers for v in getattr(each, "variables", ())]

@@ -83,6 +83,9 @@ SAMPLES = {
     "eager_function_run": lambda: module(
         "tensorflow.python.eager.polymorphic_function.eager_function_run"
     ),
+    "trainer": lambda: module("keras.src.backend.tensorflow.trainer"),
+    "Graph._thread_local": lambda: module("tensorflow").compat.v1.get_default_graph()._thread_local,
+    "torch.distributed": lambda: module("torch.distributed"),
     "eval_frame": lambda: module("torch._dynamo.eval_frame"),
     "torch.optim.Optimizer": lambda: module("torch").optim.Optimizer,
     **{

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import layers
 
 import kerasmp
@@ -79,3 +80,11 @@ class Rows(keras.utils.PyDataset):
     def on_epoch_end(self):
         self.ends += 1
         np.random.shuffle(self.order)
+
+
+def cut_off(script, *stops):
+    """Runs the script until each stop, and then to its end."""
+    for before in stops:
+        with pytest.raises(ConnectionError):
+            script(Disconnect(before))
+    return script(Disconnect())

@@ -28,20 +28,12 @@ from tests.helpers import (
     values,
 )
 from tests.programs import make_fixtures
-from tests.training.resuming import Disconnect, Rows, X, Y, small, state_of, whole_job
+from tests.training.resuming import Disconnect, Rows, X, Y, cut_off, small, state_of, whole_job
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`shuffle=True` was passed", "ignore:Your input ran out"
 )
 FIXTURES = ROOT / "tests" / "fixtures"
-
-
-def cut_off(script, *stops):
-    """Runs the script until each stop, and then to its end."""
-    for before in stops:
-        with pytest.raises(ConnectionError):
-            script(Disconnect(before))
-    return script(Disconnect())
 
 
 def tf_data(repeats=None, hides_size=False):

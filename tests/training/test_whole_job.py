@@ -23,6 +23,7 @@ def test_the_job_is_cut_off_resumes_learns_its_format_and_goes_to_transformers(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     notebook = nbformat.read(ROOT / "notebooks" / "6_fine_tune_with_keras_hub.ipynb", 4)
     job = {}
     for cell in [cell for cell in notebook.cells if cell.cell_type == "code"][2:]:  # No installs.

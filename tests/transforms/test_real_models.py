@@ -170,3 +170,19 @@ def test_quantized_distilgpt2_fine_tunes_in_float16_as_in_float32(mode):
     print(mode, wide, narrow)
     assert narrow == pytest.approx(wide, rel=0.01)
     assert wide[1] < 0.99 * wide[0]
+
+
+def test_what_trained_on_int4_has_its_places_in_the_16_bit_base():
+    """As the manual moves it: by the order of the trainable weights."""
+    from keras_hub import models
+
+    def trainable(backbone):
+        backbone.enable_lora(2, ["query", "value", "feedforward_output_dense"])
+        return [(w.path, tuple(w.shape)) for w in backbone.trainable_weights]
+
+    base = models.GPT2Backbone(99, 2, 2, 16, 32)
+    with kerasmp.quantizing("int4", 32, "int8"):
+        (coded := models.GPT2Backbone(99, 2, 2, 16, 32)).set_weights(base.get_weights())
+    ends = lambda found: [(path.split("/")[-1], shape) for path, shape in found]  # noqa: E731
+    assert ends(trainable(coded)) == ends(found := trainable(base))
+    assert len(found) == 2 * 3 * 3

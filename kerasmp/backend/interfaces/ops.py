@@ -162,6 +162,10 @@ class Ops(abc.ABC):
         Returns a function that takes this back, and holds the old value as long as it lives."""
         return replace_storage(variable, value, formats.dtype_name(value.dtype))
 
+    def own_copies(self, variable: Variable) -> Sequence[Variable]:
+        """If each replica has its own value: those of this process. Otherwise just the variable."""
+        return [variable]
+
     def new_master(self, variable: Variable) -> keras.Variable:
         """A float32 copy with the variable's name, path and sharding."""
         return float32_twin(variable, self.read(variable))

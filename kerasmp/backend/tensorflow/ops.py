@@ -116,6 +116,10 @@ class TensorFlowOps(Ops):
         twin = private.successor(storage_of(variable), value)
         return replace_storage(variable, twin, value.dtype.name)
 
+    def own_copies(self, variable: Variable) -> Sequence[Variable]:
+        is_apart = storage_of(variable).synchronization == tf.VariableSynchronization.ON_READ
+        return private.copies(variable) if is_apart else [variable]
+
     def new_master(self, variable: Variable) -> keras.Variable:
         master = super().new_master(variable)
         private.name_like(master, variable)

@@ -13,13 +13,13 @@ from kerasmp._keras.callbacks import has_averages_in_model
 from kerasmp._keras.epochs import TrainingData, around_first_read, starting_at
 from kerasmp._keras.interception import Stage, intercepting
 from kerasmp.backend import trainer
-from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.sandbox import sandbox
-from kerasmp.step.step_log import log_of
-from kerasmp.training.backup import backup_file, callback_state, frozen
+from kerasmp.training.backup import backup_file, callback_state, frozen, replica_state
+from kerasmp.training.backup.backup_file import Backup
 from kerasmp.training.backup.data_position import DataPosition
 from kerasmp.training.backup.folder import Folder
 from kerasmp.training.backup.model_state import MisfitError, ModelState
+from kerasmp.training.processes import Processes
 from kerasmp.training.run import Listener, Run
 
 _CHANGES = {
@@ -51,11 +51,9 @@ class BackedUpFit:
         self.epoch = 0
         self._model, self._run, self._callbacks = model, run, callbacks
         self._folder, self._every = folder, every
-        self._is_chief = log_of(wrapped_optimizers(model)[0].scaler).replicas.is_chief
-        self._thread = threading.get_ident()
-        self._backup = folder.open()
-        if self._is_chief:
-            folder.require_writable()
+        self._processes = Processes(model)
+        self._is_chief, self._thread = self._processes.is_chief, threading.get_ident()
+        self._backup = self._open()
         self._state = ModelState(model)
         self._position: DataPosition
         self._unsaved = 0
@@ -73,9 +71,10 @@ class BackedUpFit:
             self._state.begin()
             self._say(params, f"Starting afresh: {self._folder.path} has no backup.")
             return
-        state = backup.state
+        state, is_own = self._as_for_this_process(backup)
         try:
-            self._state.restore(backup, state["data"]["shapes"])
+            with self._processes.together():
+                self._state.restore(backup, state["data"]["shapes"], state.get("copies", {}))
         except MisfitError as error:
             raise ValueError(
                 f"The backup {backup.path} is of another run: {error}. It is left as it is, and so "
@@ -99,13 +98,15 @@ class BackedUpFit:
             if in_epoch:
                 self._state.resume_epoch()
                 self._run.skip_next_call(logs)
-            if self._is_chief:  # Another process has its own data and its own draws.
+            if is_own:  # Another process has its own data and its own draws.
                 trainer.set_generator_states(draws)
-            if self._is_chief and change:
+            if is_own and change:
                 warnings.warn(_CHANGES[change], stacklevel=2)
 
         if epoch < params["epochs"]:
-            self._position.resume(in_epoch=in_epoch, on_arrival=on_arrival)
+            self._position.resume(
+                in_epoch=in_epoch, may_hurry=self._processes.is_one, on_arrival=on_arrival
+            )
 
     def after_batch(self) -> None:
         """Keras may tell the callbacks on another thread. Then the backup waits for `fit`'s own,
@@ -125,9 +126,32 @@ class BackedUpFit:
         if self._is_chief:
             self._folder.delete()
 
+    def _open(self) -> Backup | None:
+        self._processes.gather(None)  # The first has finished with the folder of an earlier `fit`.
+        with self._processes.together(), self._processes.alone():
+            backup = self._folder.open()
+            if self._is_chief:
+                self._folder.require_writable()
+        found = self._processes.gather(backup and (backup.path.name, backup.number))
+        if len(set(found)) > 1:
+            raise ValueError(
+                f"The processes find different backups in {self._folder.path}. Received the files "
+                f"and their numbers {found}. Give all of them one shared folder, or copy the first "
+                "process's files to the others."
+            )
+        return backup
+
+    def _as_for_this_process(self, backup: Backup) -> tuple[dict[str, Any], bool]:
+        """Its state, and whether that is this process's own. A new one gets the first one's."""
+        state, index = backup.state, self._processes.index
+        if not 0 < index <= len(others := state.get("others", [])):
+            return state, index == 0
+        own = others[index - 1]
+        return state | own | {name: state[name] | own[name] for name in ("data", "callbacks")}, True
+
     @contextlib.contextmanager
     def _following(self, data: TrainingData) -> Iterator[None]:
-        saved = self._backup.state["data"] if self._backup else None
+        saved = self._as_for_this_process(self._backup)[0]["data"] if self._backup else None
         self._position = DataPosition(data, self._run.feed, saved)
         self._position.after_execution = self.after_batch
         self._position.around_empty_call = self._without_batch_callbacks
@@ -175,12 +199,10 @@ class BackedUpFit:
         self._position.before_validation_is_made()
 
     def _save(self, *, in_epoch: bool) -> None:
-        if not self._is_chief:
-            return
         self._run.feed.release_state()
         model, variables, finite = self._state.collect()
         changed = self._state.positions_of_changed(variables)
-        state = {
+        state: dict[str, Any] = {
             "epoch": self.epoch,
             "in_epoch": in_epoch,
             "unsaved": self._unsaved,
@@ -190,10 +212,23 @@ class BackedUpFit:
             "traced": self._traced[1] and list(self._traced[1]),
             "data": self._position.state(),
             "callbacks": callback_state.collect(self._callbacks, changed),
+            "copies": replica_state.differing(
+                self._state.of_each_replica(variables), self._processes
+            ),
         }
+        own = {name: state[name] for name in ("logs", "layer_generators", "copies")} | {
+            "data": {name: value for name, value in state["data"].items() if name != "shapes"},
+            "callbacks": callback_state.of_each_process(state["callbacks"]),
+        }
+        state["others"] = self._processes.gather(None if self._is_chief else own)[1:]
+        if not self._is_chief:
+            return
         # To raise would end a run that may well finish.
         try:
-            self._folder.add(lambda path, n: backup_file.write(path, n, state, variables, finite))
+            with self._processes.alone():
+                self._folder.add(
+                    lambda path, n: backup_file.write(path, n, state, variables, finite)
+                )
         except backup_file.NotFiniteError as error:
             self._warn(f"{finite[error.args[0]]} has NaN or Inf in it")
         except OSError as error:

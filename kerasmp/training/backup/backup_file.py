@@ -13,7 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, final
+from typing import IO, Any, NamedTuple, final
 
 import keras
 import numpy as np
@@ -24,6 +24,14 @@ from kerasmp.backend import Variable, backend
 FORMAT_VERSION = 1
 _SLICE = 2**19  # Elements.
 _UNFINISHED, _FINISHED = b"writing\n", b"kerasmp\n"
+
+
+class Checksum(NamedTuple):
+    """Of a variable as that dtype, so that a cure which widens it changes nothing."""
+
+    dtype: str
+    crc: int
+    is_finite: bool
 
 
 class NotFiniteError(Exception):
@@ -47,6 +55,14 @@ def slices(variable: Variable, dtype: str) -> Iterator[np.ndarray]:
 
 def is_finite(array: np.ndarray) -> bool:
     return not formats.is_float(array.dtype) or bool(np.isfinite(array).all())
+
+
+def checksum(variable: Variable, dtype: str) -> Checksum:
+    crc, are_finite = 0, True
+    for part in slices(variable, dtype):
+        crc = zlib.crc32(part.view(np.uint8).data, crc)
+        are_finite = are_finite and is_finite(part)
+    return Checksum(dtype, crc, are_finite)
 
 
 def write(

@@ -19,6 +19,11 @@ def collect(callbacks: Sequence[Any], changed: Container[int]) -> dict[str, Any]
     return {key: _state_of(callback, changed) for key, callback in _by_key(callbacks).items()}
 
 
+def of_each_process(states: dict[str, Any]) -> dict[str, Any]:
+    """The guard holds batches, of which each has its own rows."""
+    return {key: state for key, state in states.items() if key.startswith("NumericsGuard")}
+
+
 def restore(callbacks: Sequence[Any], states: dict[str, Any], model: keras.Model) -> None:
     """After their `on_train_begin`. One that the backup does not know starts afresh."""
     for key, callback in _by_key(callbacks).items():

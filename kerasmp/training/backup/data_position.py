@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -120,11 +121,12 @@ class DataPosition:
             "shapes": self.shapes,
         }
 
-    def resume(self, *, in_epoch: bool, on_arrival: Callable[[str], None]) -> None:
+    def resume(self, *, in_epoch: bool, may_hurry: bool, on_arrival: Callable[[str], None]) -> None:
         """Goes to the saved position. The way within an epoch waits until `fit` has begun that.
-        `on_arrival` is told what has changed: "size", "order" or ""."""
+        `on_arrival` is told what has changed: "size", "order" or "". Processes that read together
+        must not hurry, since each has its own clock."""
         *past, last = (Epoch(**epoch) for epoch in self._saved["epochs"])
-        deadline = time.monotonic() + SECONDS_OF_READING
+        deadline = time.monotonic() + SECONDS_OF_READING if may_hurry else math.inf
         for epoch in past:
             for _ in self._repeat(epoch, lambda: time.monotonic() < deadline, looks=False):
                 pass

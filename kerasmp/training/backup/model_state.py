@@ -6,10 +6,11 @@ because the names that Keras numbers differ when a notebook's cell runs again.
 """
 
 import collections
+import itertools
 import math
 import re
 import zlib
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import keras
 import numpy as np
@@ -33,20 +34,13 @@ from kerasmp.sandbox.inventory import Inventory
 from kerasmp.scalers.base import is_dormant, variables_of
 from kerasmp.step import master_weights
 from kerasmp.step.step_log import log_of
-from kerasmp.training.backup import backup_file, frozen
-from kerasmp.training.backup.backup_file import Backup
+from kerasmp.training.backup import frozen
+from kerasmp.training.backup.backup_file import Backup, Checksum, checksum
+from kerasmp.training.backup.replica_state import Copies
 from kerasmp.training.run import give_plan
 
 Variables = dict[str, Variable]
 _SMALL = 2**12  # Elements.
-
-
-class Checksum(NamedTuple):
-    """Of a variable as that dtype, so that a cure which widens it changes nothing."""
-
-    dtype: str
-    crc: int
-    is_finite: bool
 
 
 class MisfitError(Exception):
@@ -63,12 +57,12 @@ class ModelState:
         self._at_start: dict[str, Checksum] = {}
         # The optimizers whose scale of 1 is saved as a static one. They never scale their loss.
         self._static: set[str] = set()
-        self._for_epoch: list[tuple[Variable, np.ndarray]] = []
+        self._for_epoch: list[tuple[Variable, list[np.ndarray]]] = []
 
     def begin(self) -> None:
         trained = self._trained()
         self._at_start = {
-            key: _checksum(variable, formats.dtype_name(variable.dtype))
+            key: checksum(variable, formats.dtype_name(variable.dtype))
             for key, variable in self._of_model().items()
             if variable_key(variable) not in trained
         }
@@ -110,8 +104,9 @@ class ModelState:
         others = self._of_metrics() | _global_seed(create=False)
         return state, changed | of_optimizers | others, finite
 
-    def restore(self, backup: Backup, batch: Any) -> None:
-        """`batch` has the shapes of one, to build what the first step would have built.
+    def restore(self, backup: Backup, batch: Any, copies: Copies) -> None:
+        """`batch` has the shapes of one, to build what the first step would have built. `copies`
+        are this process's, where they differ from the file's variables.
 
         Raises:
             MisfitError: Before any value has changed.
@@ -149,17 +144,28 @@ class ModelState:
             for key, value in backup.values():
                 if (variable := of_metrics.get(key, targets.get(key))) is None or key in repacked:
                     continue
-                _assign(variable, value)
+                values = copies.get(key, [value])
+                _assign(variable, values)
                 if key in of_metrics or (
                     _is_small(value) and variable_key(variable) not in trained
                 ):
-                    self._for_epoch.append((variable, value))
+                    self._for_epoch.append((variable, values))
 
     def resume_epoch(self) -> None:
         """An epoch's start resets the metrics, and a callback may then set the learning rate or a
         layer's state. In a resumed epoch, all that has happened before."""
-        for variable, value in self._for_epoch:
-            _assign(variable, value)
+        for variable, values in self._for_epoch:
+            _assign(variable, values)
+
+    def of_each_replica(self, variables: Variables) -> Variables:
+        """Those from `collect` that no update keeps alike."""
+        trained = self._trained()
+        return {
+            key: variable
+            for key, variable in variables.items()
+            if backend.own_copies(variable)[0] is not variable
+            or not (key.startswith("optimizer") or variable_key(variable) in trained)
+        }
 
     def positions_of_changed(self, variables: Variables) -> set[int]:
         """Those in `model.weights` of the variables from `collect`."""
@@ -180,7 +186,7 @@ class ModelState:
                     and id(weight) in earlier
                     and known.crc == zlib.crc32(earlier[id(weight)].data)
                 ):
-                    self._at_start[key], theirs[number] = _checksum(weight, known.dtype), our
+                    self._at_start[key], theirs[number] = checksum(weight, known.dtype), our
                     found.add(key)
         return found
 
@@ -249,7 +255,7 @@ class ModelState:
 
     def _is_as_at_start(self, key: str, variable: Variable) -> bool:
         known = self._at_start.get(key)
-        return known is not None and known == _checksum(variable, known.dtype)
+        return known is not None and known == checksum(variable, known.dtype)
 
     def _weights(self) -> list[tuple[keras.Layer, Variable]]:
         layers = layer_paths(self._model).values()
@@ -328,20 +334,14 @@ def _global_seed(*, create: bool) -> Variables:
     return {} if state is None else {"global_seed": state}
 
 
-def _checksum(variable: Variable, dtype: str) -> Checksum:
-    crc, is_finite = 0, True
-    for part in backup_file.slices(variable, dtype):
-        crc = zlib.crc32(part.view(np.uint8).data, crc)
-        is_finite = is_finite and backup_file.is_finite(part)
-    return Checksum(dtype, crc, is_finite)
-
-
-def _assign(variable: Variable, value: np.ndarray) -> None:
-    tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(variable.dtype))
-    if hasattr(variable, "assign"):  # It also gives each replica or shard its part.
-        variable.assign(tensor)
-    else:
-        backend.write(variable, tensor)
+def _assign(variable: Variable, values: list[np.ndarray]) -> None:
+    """One value for each replica, or one for all."""
+    for copy, value in zip(backend.own_copies(variable), itertools.cycle(values)):
+        tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(variable.dtype))
+        if hasattr(copy, "assign"):  # It also gives each mirror or shard its part.
+            copy.assign(tensor)
+        else:
+            backend.write(copy, tensor)
 
 
 def _blank(tensor: keras.KerasTensor | None) -> np.ndarray | None:

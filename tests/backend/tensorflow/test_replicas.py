@@ -21,6 +21,7 @@ from tests.helpers import (
     values,
 )
 from tests.programs import replicated
+from tests.training.resuming import Disconnect, cut_off
 
 
 @functools.cache
@@ -155,3 +156,13 @@ def test_a_strategy_and_an_optimizer_from_outside_it_are_refused(strategy):
         strategy.run(lambda: outside.apply([tf.ones(1)], [weight]))
     with pytest.raises(ValueError, match=r"inside that `strategy\.run`"):
         inside.apply([tf.ones(1)], [weight])
+
+
+def test_a_backup_in_mid_window_has_each_replica_s_sums_and_metrics(strategy, tmp_path):
+    def script(watch):
+        with strategy.scope():
+            model = mlp(kerasmp.wrap(keras.optimizers.SGD(0.1, gradient_accumulation_steps=4)))
+        history = fit(model, *regression(), kerasmp.BackupAndRestore(tmp_path, 3), watch)
+        return [*model.get_weights(), history["loss"]]
+
+    assert_same(cut_off(script, 4), script(Disconnect()))
