@@ -132,7 +132,7 @@ CLAUSES = (
     Clause("StrategyExtended", "", "_use_merge_call", "The gradients are summed already",
            "tensorflow"),
     Clause("trainer", "", "reduce_per_replica", "The logs of several workers", "tensorflow"),
-    Clause("Graph._thread_local", "", "_variable_creator_stack? _distribution_strategy_stack?",
+    Clause("Graph._thread_local", "", "_variable_creator_stack _distribution_strategy_stack",
            "One process examines alone", "tensorflow"),
     Clause("torch.distributed", "", "is_initialized", "One process examines alone", "torch"),
     Clause("Function", "", "__call__", "Op by op", "tensorflow"),

@@ -140,8 +140,9 @@ def worker_index(strategy: tf.distribute.MultiWorkerMirroredStrategy) -> int:
 
 def outside_of_any_strategy() -> contextlib.AbstractContextManager[None]:
     """For this thread, although it may be inside a `scope`."""
-    own = tf.compat.v1.get_default_graph()._thread_local
-    return patched(own, _variable_creator_stack=[], _distribution_strategy_stack=[])
+    graph = tf.compat.v1.get_default_graph()
+    _ = graph._variable_creator_stack, graph._distribution_strategy_stack  # To read makes them.
+    return patched(graph._thread_local, _variable_creator_stack=[], _distribution_strategy_stack=[])
 
 
 def building_by(model: keras.Model, transform: Transform) -> Any:
