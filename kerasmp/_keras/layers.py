@@ -102,7 +102,7 @@ def is_autocast(variable: Any) -> bool:
 
 
 def is_under_remat_scope(layer: keras.Operation) -> bool:
-    return bool(layer._remat_mode)
+    return isinstance(layer, keras.Layer) and bool(layer._remat_mode)
 
 
 def keeping_losses(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from kerasmp._internal import formats, validation
 from kerasmp._keras import int4_layouts, quantized
+from kerasmp._keras.direct_reads import is_read_by_a_parent
 from kerasmp._keras.interception import Stage, instead, intercept, intercepting
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import own_weights, set_policy
@@ -38,6 +39,7 @@ def quantizing(
     Build the model and load its weights inside the `with` block, as `from_preset` does. The result
     is that of `model.quantize(mode)`, but the float model never exists whole, and int8 works in
     float16 too. A layer that is given no weights, such as a new classifier's head, stays as it is.
+    So does one whose kernel the code of its parent reads, which would get the bare integers.
 
     Args:
         mode: "int8" or "int4".
@@ -73,7 +75,8 @@ def quantizing(
     ) -> keras.Variable:
         is_kernel = options.get("name") in _NAMES and options.get("trainable", True) and not args
         is_stock = has_stock_product(layer) and is_keras_class(layer)
-        if is_kernel and is_stock and not (layer.quantization_mode or loading.is_quantizing):
+        is_float = not (layer.quantization_mode or loading.is_quantizing)
+        if is_kernel and is_stock and is_float and not is_read_by_a_parent(layer):
             return loading.stand_in(layer, functools.partial(proceed, layer), options)
         return proceed(layer, *args, **options)
 

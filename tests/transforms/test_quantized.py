@@ -403,3 +403,25 @@ def test_a_released_run_with_one_scale_for_each_channel_opens_on_any_keras(suffi
 def test_such_a_run_names_the_upgrade_step_to_a_model_with_groups():
     with pytest.raises(ValueError, match="block_size=None"):
         make_fixtures.heads_job().load_weights(ROOT / "tests/fixtures/v1_int4_channels.weights.h5")
+
+
+def test_a_layer_whose_kernel_its_parent_reads_stays_float():
+    class Tied(keras.Layer):
+        def build(self, shape):
+            self.table, self.dense = layers.Embedding(9, 8), layers.Dense(8, use_bias=False)
+            self.table.build(shape)
+            self.dense.build((None, 8))
+
+        def call(self, x):
+            x = self.dense(self.table(x)) / self.dense.kernel.shape[0]
+            return ops.matmul(x, ops.transpose(self.table.embeddings))
+
+    def build():
+        return keras.Sequential([keras.Input((3,), dtype="int32"), Tied()])
+
+    source, x = build(), np.arange(6).reshape(2, 3)
+    with kerasmp.quantizing("int8"):
+        (model := build()).set_weights(source.get_weights())
+    tied = model.layers[0]
+    assert (tied.table.quantization_mode, tied.dense.quantization_mode) == (None, "int8")
+    assert_close([model(x)], [source(x)], 1e-4)
