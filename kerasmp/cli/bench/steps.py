@@ -1,4 +1,16 @@
-"""The optimizer's step alone. `shrink` divides the sizes, for a quick look."""
+"""The optimizer's step alone. `shrink` divides the sizes, for a quick look.
+
+All contenders get the same gradients, which stay on the device. On TensorFlow each is a concrete
+function that captures them, which leaves out the cost of passing arguments. On JAX each is one
+`jit` with donated buffers. TensorFlow's 600 tensors have no peer under XLA, which needs many
+minutes to compile the stock step.
+
+PyTorch's peers run `clip_grad_norm_` too, and `GradScaler` has fused Adam. Refilling the gradients
+that they overwrite is not timed. torchao rounds stochastically, and bitsandbytes does not.
+
+The bandwidth limit is eight passes over the parameters, at the rate of an in-place `a += b`: the
+gradients are read twice, and the weights and both moments read and written.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,16 @@
-"""Chooses how each variable is updated. `Updater` follows the choice, and asks nothing else."""
+"""Chooses how each variable is updated. `Updater` follows the choice, and asks nothing else.
+
+A route stays only where it is a tenth faster than the next. In milliseconds on two CPU cores, for
+SGD with momentum and for Adam; the large step has 64 tensors of 512x512, and the small one 200:
+
+                       Fused kernel   The rule, on PyTorch op by op   Keras's own code
+    TensorFlow, large  19, 21         21, 22                          35, 43
+    TensorFlow, small  4.8, 17.5      7.2                             6.3
+    PyTorch, large     25, 24         55, 96                          140, 86
+    PyTorch, small     8, 7           36, 46                          11, 15
+
+In batches, TensorFlow's small step with Adam takes 14.0.
+"""
 
 import enum
 import math
