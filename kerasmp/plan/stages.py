@@ -9,7 +9,7 @@ import keras
 from kerasmp._keras.calls import RUN_GRAPH, last_matmul
 from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, intercept
 from kerasmp._keras.layers import graph_of
-from kerasmp._keras.records import LayerRecord, record_of
+from kerasmp._keras.records import LayerRecord, note, record_of
 from kerasmp.backend import trainer
 from kerasmp.transforms import (
     chunks,
@@ -79,6 +79,7 @@ def follow_record(layer: keras.Layer) -> None:
         intercept(graph, RUN_GRAPH, Stage.RECOMPUTE, segments.run if is_cut else None)
         if (record.is_chunked_head or has_stages) and (product := last_matmul(graph)):
             hold_back = chunks.call_head if record.is_chunked_head else None
+            note(product, is_chunked_head=record.is_chunked_head)
             intercept(product, "call", Stage.CHUNK_HEAD, hold_back)
     if graph not in (None, layer):  # A Sequential's graph has taken the scope's mode as well.
         once = second_run.without_remat if record.serves_remat else None

@@ -147,7 +147,8 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     waiting = (x for x in layers if not (x.built or record_of(x).is_never_built))
     unbuilt = [layer for layer in waiting if has_own(layer, "build")]
     scoring = running.SCORING.get()
-    has_head = scoring and scoring.is_calling and any(record_of(x).is_chunked_head for x in layers)
+    is_head = (record_of(x).is_chunked_head for x in (*layers, *operations))
+    has_head = scoring and scoring.is_calling and any(is_head)
     if (
         unbuilt
         or has_head

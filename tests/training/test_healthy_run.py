@@ -47,6 +47,7 @@ def compiled_net():
 
 @pytest.mark.backends("tensorflow")
 @pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.filterwarnings("ignore:Your input ran out")  # Keras 3.13 says so of any stream.
 def test_predict_keeps_every_row_of_a_stream_and_gives_float32(is_built):
     import tensorflow as tf
 

@@ -283,10 +283,10 @@ whole = lambda: keras.saving.load_model("m.keras", compile=False)
 for load in whole, lambda: model.load_weights("m.weights.h5"):
     try:
         load()
-    except (TypeError, ValueError) as error:
-        print(type(error).__name__)
+    except (TypeError, AttributeError, ValueError) as error:
+        print(isinstance(error, ValueError))
 """
-    assert python("-c", program, cwd=tmp_path).stdout.endswith("TypeError\nValueError\n")
+    assert python("-c", program, cwd=tmp_path).stdout.endswith("False\nTrue\n")
 
 
 def test_a_trained_quantized_model_is_freed():

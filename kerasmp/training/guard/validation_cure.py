@@ -49,6 +49,7 @@ class CuringEvaluate:
 
     def _passes(self, batch: Batch) -> bool:
         self._examiner.processes.meet()
+        self._model.reset_metrics()  # Keras 3.13 would add to the last batch's NaN.
         # Keras's own method: that of a KerasHub task would preprocess the batch again.
         return self._is_finite(
             keras.Model.test_on_batch(self._model, *batch.parts.values(), return_dict=True)
