@@ -50,7 +50,7 @@ def test_a_pages_examples_run_in_order(page, strategy, tmp_path, monkeypatch):
 
 
 @pytest.mark.process
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.skipif(BACKEND == "torch" and KERAS < (3, 16), reason="This `fit` knows no DDP.")
 def test_the_script_for_several_processes_runs_with_its_command(tmp_path):
     page = ROOT / "docs" / "distribution.md"

@@ -312,6 +312,7 @@ def test_no_damage_goes_unnoticed_and_a_damaged_backup_is_left_alone(tmp_path):
     assert refused > 30
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_the_slot_before_stands_in_for_a_damaged_missing_or_unfinished_one(tmp_path):
     whole = backed_up(tmp_path / "whole", epochs=3)["loss"]
     backed_up(folder := tmp_path / "b", epochs=2)
@@ -326,6 +327,7 @@ def test_the_slot_before_stands_in_for_a_damaged_missing_or_unfinished_one(tmp_p
     assert backed_up(folder, epochs=3)["loss"] == whole[1:]
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_two_slots_are_written_in_turn_and_nothing_is_deleted_or_renamed(tmp_path):
     folder, seen, links = tmp_path / "b", [], [tmp_path / name for name in ("a.backup", "b.backup")]
     backed_up(folder, epochs=2)
@@ -338,6 +340,13 @@ def test_two_slots_are_written_in_turn_and_nothing_is_deleted_or_renamed(tmp_pat
     assert contents(folder) == {link.name: link.read_bytes() for link in links}
 
 
+def test_an_empty_file_of_the_released_format_is_damaged_and_not_unfinished(tmp_path):
+    (tmp_path / "latest.backup").touch()
+    with pytest.raises(ValueError, match=r"latest\.backup is damaged"):
+        backed_up(tmp_path)
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_one_line_says_whether_a_run_resumes_or_starts_afresh(tmp_path, capsys):
     (tmp_path / "a.backup").write_bytes(b"writing\nPK")  # The very first was cut off.
     for epochs, verbose, words in (1, 2, ["Starting"]), (2, 2, ["Resuming"]), (3, 0, []):
@@ -347,6 +356,7 @@ def test_one_line_says_whether_a_run_resumes_or_starts_afresh(tmp_path, capsys):
         assert [line.split()[0] for line in lines if str(tmp_path) in line] == words
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_run_goes_on_from_its_new_slot_and_not_from_a_released_file_beside_it(tmp_path):
     whole = backed_up(tmp_path / "whole", epochs=4)["loss"]
     backed_up(tmp_path)

@@ -67,6 +67,7 @@ def test_fit_evaluate_and_predict_on_two_workers_give_the_global_results(tmp_pat
     assert_as_alone(first, "on_arrays", 1e-5)
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_after_one_was_killed_the_restarted_pair_ends_with_the_bits_of_an_unbroken_run(tmp_path):
     unbroken = [each["unbroken"] for each in run(tmp_path, "unbroken", "killed", second_dies=True)]
     assert os.listdir(tmp_path / "backup") == ["a.backup"]

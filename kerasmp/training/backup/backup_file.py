@@ -105,8 +105,6 @@ def _sync(file: IO[bytes]) -> None:
 
 
 def was_finished(path: Path) -> bool:
-    if not path.exists():
-        return False
     with path.open("rb") as file:
         return file.read(len(_UNFINISHED)) not in (b"", _UNFINISHED)
 

@@ -28,7 +28,9 @@ class Folder:
     def open(self) -> Backup | None:
         """The newest whole backup, or None if the folder has none at all."""
         errors, found = list[DamagedError](), list[Backup]()
-        for path in filter(was_finished, self._files):
+        for path in filter(Path.exists, self._files):
+            if path.name in _SLOTS and not was_finished(path):
+                continue
             try:
                 found.append(Backup(path))
             except DamagedError as error:
