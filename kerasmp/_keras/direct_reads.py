@@ -11,18 +11,15 @@ from typing import Any
 
 import keras
 
-from kerasmp._keras import contract
-
-_get_global = contract.imported("keras.src.backend.common.global_state", "get_global_attribute")
-_KERNELS = "kernel", "embeddings", "reverse_embeddings"
+from kerasmp._keras.quantized import KERNELS
+from kerasmp._keras.variables import callers
 
 
 def is_read_by_a_parent(layer: keras.Layer) -> bool:
     """While it is being built: by the code of any layer whose `build` or `call` is running."""
-    parents = (scope.caller for scope in _get_global("name_scope_stack") or ())
     return any(
         functools.reduce(lambda owner, name: getattr(owner, name, None), way, parent) is layer
-        for parent in parents
+        for parent in callers()
         for way in _ways_to_kernels(parent.__class__)
     )
 
@@ -39,7 +36,7 @@ def _ways_to_kernels(cls: Any) -> list[list[str]]:
         inspect.unwrap(f) for base in own for f in vars(base).values() if inspect.isfunction(f)
     )
     chains = (chain for method in methods for chain in _attributes_of_self(method))
-    return [chain[:-1] for chain in chains if len(chain) > 1 and chain[-1] in _KERNELS]
+    return [chain[:-1] for chain in chains if len(chain) > 1 and chain[-1] in KERNELS]
 
 
 def _attributes_of_self(method: Any) -> Iterator[list[str]]:

@@ -42,7 +42,7 @@ def from_earlier(layer: keras.Layer, store: Any) -> Any:
     found, axis = store["0"], _summed(layer)[0]
     if found.dtype != "int8" or tuple(found.shape) == tuple(kernel_under_lora(layer).shape):
         return store
-    shape = tuple(variant(layer, lora_enabled=False).kernel.shape)
+    shape = _unpacked_shape(layer)
     if tuple(found.shape) != (*shape[:axis], (shape[axis] + 1) // 2, *shape[axis + 1 :]):
         return store
     if not _has_channels(layer):
@@ -66,13 +66,17 @@ def as_earlier(layer: keras.Layer) -> dict[int, np.ndarray]:
     if not (_may_differ(layer) and _has_channels(layer)):
         return {}
     stored, scale = kernel_under_lora(layer), layer.kernel_scale.numpy()
-    shape, codes = tuple(variant(layer, lora_enabled=False).kernel.shape), stored.value
+    shape, codes = _unpacked_shape(layer), stored.value
     if layer.quantization_mode == "int4":
         codes = ops.reshape(keras.quantizers.unpack_int4(codes, scale.size, 1), shape)
         sizes, order = _channels(layer, shape)
         scale = scale.reshape(sizes).transpose(order)
     packed = ops.convert_to_numpy(keras.quantizers.pack_int4(codes, _summed(layer)[0])[0])
     return {id(stored): packed.ravel(), id(layer.kernel_scale): scale.ravel()}
+
+
+def _unpacked_shape(layer: keras.Layer) -> tuple[int, ...]:
+    return tuple(variant(layer, lora_enabled=False).kernel.shape)
 
 
 def _has_kernel(layer: keras.Layer) -> bool:

@@ -14,6 +14,7 @@ from kerasmp._keras.interception import Stage, for_this_thread, intercept, patch
 from kerasmp._keras.variables import READ
 
 MODES = "int8", "int4"
+KERNELS = "kernel", "embeddings", "reverse_embeddings"  # The weights that get quantized.
 
 
 def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:

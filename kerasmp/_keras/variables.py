@@ -31,14 +31,8 @@ def undistributed(variable: keras.Variable, value: Any) -> contextlib.AbstractCo
     return patched(variable, _value=value, _layout=None)
 
 
-@contextlib.contextmanager
-def without_distribution() -> Iterator[None]:
-    before = _get_global("distribution")
-    _set_global("distribution", None)
-    try:
-        yield
-    finally:
-        _set_global("distribution", before)
+def without_distribution() -> contextlib.AbstractContextManager[None]:
+    return _with_global("distribution", None)
 
 
 def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callable[[], None]:
@@ -78,24 +72,16 @@ def watching_variable(
 @contextlib.contextmanager
 def without_values() -> Iterator[None]:
     """Variables that are made inside, from an initializer, never get a value."""
-    before = _get_global("uninitialized_variables")
-    _set_global("uninitialized_variables", [])
-    try:
-        with keras.StatelessScope(initialize_variables=False):
-            yield
-    finally:
-        _set_global("uninitialized_variables", before)
-
-
-@contextlib.contextmanager
-def global_seeds(generator: keras.random.SeedGenerator) -> Iterator[None]:
-    """Inside, the draws of `keras.random` that are given no seed come from `generator`."""
-    before = _get_global("global_seed_generator")
-    _set_global("global_seed_generator", generator)
-    try:
+    with (
+        _with_global("uninitialized_variables", []),
+        keras.StatelessScope(initialize_variables=False),
+    ):
         yield
-    finally:
-        _set_global("global_seed_generator", before)
+
+
+def global_seeds(generator: keras.random.SeedGenerator) -> contextlib.AbstractContextManager[None]:
+    """Inside, the draws of `keras.random` that are given no seed come from `generator`."""
+    return _with_global("global_seed_generator", generator)
 
 
 def global_seed_state(*, create: bool) -> keras.Variable | None:
@@ -107,6 +93,11 @@ def global_seed_state(*, create: bool) -> keras.Variable | None:
 def global_seed() -> int | None:
     """That of the last `keras.utils.set_random_seed`."""
     return _get_global("global_random_seed")
+
+
+def callers() -> list[Any]:
+    """The owners of the open name scopes: the layers whose `build` or `call` is running."""
+    return [scope.caller for scope in _get_global("name_scope_stack") or ()]
 
 
 def path_of(variable: Any) -> str:
@@ -163,3 +154,13 @@ def scoped_value(variable: keras.Variable) -> Any:
 def stored_dtype(variable: keras.Variable) -> str:
     """Inside a layer's call, `dtype` is the one that the variable would be cast to."""
     return variable._dtype
+
+
+@contextlib.contextmanager
+def _with_global(name: str, value: Any) -> Iterator[None]:
+    before = _get_global(name)
+    _set_global(name, value)
+    try:
+        yield
+    finally:
+        _set_global(name, before)

@@ -26,7 +26,6 @@ from kerasmp.plan.layer_plan import plan_of
 from kerasmp.transforms import lora_entry
 
 _Quantizer = Callable[[keras.Layer], None]
-_NAMES = "kernel", "embeddings", "reverse_embeddings"
 _ELEMENTS_AT_ONCE = 2**22  # Of a table. Keras's quantizer makes several float32 copies of them.
 
 
@@ -73,7 +72,9 @@ def quantizing(
     def add_weight(
         proceed: Any, layer: keras.Layer, /, *args: Any, **options: Any
     ) -> keras.Variable:
-        is_kernel = options.get("name") in _NAMES and options.get("trainable", True) and not args
+        is_kernel = (
+            options.get("name") in quantized.KERNELS and options.get("trainable", True) and not args
+        )
         is_stock = has_stock_product(layer) and is_keras_class(layer)
         is_float = not (layer.quantization_mode or loading.is_quantizing)
         if is_kernel and is_stock and is_float and not is_read_by_a_parent(layer):
@@ -172,7 +173,7 @@ class _Loading:
                     _quantize(layer, self._quantizer(layer, value.shape), given)
             finally:
                 self.is_quantizing = False
-            for each in (w for w in own_weights(layer) if w.name in _NAMES):
+            for each in (w for w in own_weights(layer) if w.name in quantized.KERNELS):
                 self.at_exit.enter_context(intercepting(each, Stage.STAND_IN, assign=_refuse))
             for each in waiting:
                 intercept(each.variable, "assign", Stage.STAND_IN, _refuse)
