@@ -101,10 +101,13 @@ def with_each_option_once(cases):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_keras():
+def _fresh_keras(request):
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
-    gc.freeze()  # To free an earlier test's graphs would take longer than to run it.
+    # To free an earlier test's graphs takes longer than to run it, but all of them fill 24 GB.
+    if request.config.getoption("full"):
+        gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
