@@ -3,6 +3,7 @@
 import keras
 from keras import layers, ops
 
+from tests.helpers import BACKEND
 from tests.plan import zoo
 
 X = zoo.normal(16, 4)
@@ -43,3 +44,24 @@ def wrong_backward(transform):
         return x * 1, backward
 
     return layers.Lambda(lambda x: identity(x), lambda shape: shape, name="wrong")
+
+
+class RefusedByXla(keras.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        if BACKEND == "jax" and x.dtype == "float16":
+            import jax
+
+            if not jax.config.jax_disable_jit:  # No such kernel is registered.
+                return x + 0 * jax.ffi.ffi_call("absent", jax.ShapeDtypeStruct(x.shape, x.dtype))(
+                    jax.lax.stop_gradient(x)
+                )
+        if BACKEND == "jax":
+            return x
+        import tensorflow as tf
+
+        if x.dtype == tf.float16:  # XLA has no strings.
+            x += 0 * tf.cast(tf.strings.length(tf.as_string(tf.cast(x > 0, tf.int32))), x.dtype)
+        return x

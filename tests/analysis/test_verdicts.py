@@ -15,8 +15,8 @@ from kerasmp.analysis.diagnosis.recording.runs import Runner
 from kerasmp.backend import devices
 from kerasmp.backend.interfaces.devices import Accelerator
 from tests.analysis import own_steps
-from tests.analysis.faulty import X, chain, dense, found
-from tests.helpers import BACKEND, fit, masked_mse, numpy
+from tests.analysis.faulty import RefusedByXla, X, chain, dense, found
+from tests.helpers import fit, masked_mse, numpy
 
 Y = X[:, :2]
 
@@ -100,27 +100,6 @@ def test_a_diagnosed_model_is_freed():
     keras.backend.clear_session()
     gc.collect()
     assert reference() is None
-
-
-class RefusedByXla(keras.Layer):
-    def compute_output_shape(self, shape):
-        return shape
-
-    def call(self, x):
-        if BACKEND == "jax" and x.dtype == "float16":
-            import jax
-
-            if not jax.config.jax_disable_jit:  # No such kernel is registered.
-                return x + 0 * jax.ffi.ffi_call("absent", jax.ShapeDtypeStruct(x.shape, x.dtype))(
-                    jax.lax.stop_gradient(x)
-                )
-        if BACKEND == "jax":
-            return x
-        import tensorflow as tf
-
-        if x.dtype == tf.float16:  # XLA has no strings.
-            x += 0 * tf.cast(tf.strings.length(tf.as_string(tf.cast(x > 0, tf.int32))), x.dtype)
-        return x
 
 
 def refused_by_the_compiler():

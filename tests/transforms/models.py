@@ -52,7 +52,7 @@ class Subclassed(keras.Model):
         super().__init__()
         self.table, self.head = layers.Embedding(VOCABULARY, WIDTH), layers.Dense(VOCABULARY)
         self.blocks = [Block() for _ in range(3)]
-        self.cap = self.add_weight((), "ones", autocast=False)
+        self.cap = self.add_weight((), "ones", "float32", autocast=False)
 
     def build(self, shape):
         for layer in (self.table, *self.blocks, self.head):

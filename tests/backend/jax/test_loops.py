@@ -7,6 +7,7 @@ import pytest
 from jax import numpy as jnp
 
 import kerasmp
+from tests.analysis.faulty import RefusedByXla
 from tests.helpers import assert_close, assert_same, fit, mlp, regression, values
 
 O = keras.optimizers  # noqa: E741
@@ -166,20 +167,14 @@ def test_the_logger_does_not_make_fit_hand_back_its_state_at_every_step():
     assert 0 < syncs_over(512) == syncs_over(16) <= 3
 
 
-class Scores(keras.Layer):
-    def call(self, x):
-        algorithm = "F16_F16_F32" if x.dtype == "float16" else None  # No CPU compiles it.
-        return jax.numpy.einsum("btd,bsd->bts", x, x, precision=algorithm)
-
-
 @pytest.mark.slow_on("jax")
 def test_a_large_model_whose_step_only_the_compiler_refuses_is_cured():
     kerasmp.set_global_policy("float16")
     ids = keras.Input((4,), dtype="int32")
     x = keras.layers.Embedding(2**17, 8)(ids)
-    x = Scores(name="attention")(x)
+    x = RefusedByXla(name="culprit")(x)
     model = keras.Model(ids, keras.layers.Dense(1)(x))
     model.compile(kerasmp.wrap("sgd"), "mse")
-    fit(kerasmp.recompute(model, ["attention"]), np.ones((8, 4), "int32"), np.ones((8, 4, 1)))
-    assert any(path.startswith("attention") for path in model.optimizer.guard.keep_float32)
+    fit(kerasmp.recompute(model, ["culprit"]), np.ones((8, 4), "int32"), np.ones((8, 4, 1)))
+    assert any(path.startswith("culprit") for path in model.optimizer.guard.keep_float32)
     assert int(model.optimizer.iterations) == 1
