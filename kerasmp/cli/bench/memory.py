@@ -26,10 +26,12 @@ Peak = tuple[int, int | None]  # The parameters, and the bytes.
 
 def peaks(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     """The growth from a narrow model to a wide one, which leaves out the framework's own memory."""
-    widths = 512 // shrink, 1536 // shrink
+    # These never shrink: PyTorch would load its compiler for the wider model alone.
+    widths = 512, 1536
     names = list(recipes.RECIPES) if shrink == 1 else ["no masters, CompactAdam(bits=8)"]
 
     def footprint(name: str, peak_at: Callable[[int], Peak], target: float | None) -> Footprint:
+        peak_at(widths[0])  # It fills a compiler's cache, which takes memory the first time.
         (few, low), (many, high) = map(peak_at, widths)
         return Footprint(
             name, None if low is None or high is None else (high - low) / (many - few), target
