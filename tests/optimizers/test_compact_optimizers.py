@@ -125,7 +125,8 @@ def test_compact_adam_has_adams_arguments_and_checks_bits():
         for c in (kerasmp.CompactAdam, keras.optimizers.Adam)
     )
     assert [(n, p.default) for n, p in ours.items() if n != "bits"] == [
-        (n, p.default) for n, p in adams.items()
+        (n, None if p.default == "adam" else p.default)  # Keras 3.13 gives `name` a default.
+        for n, p in adams.items()
     ]
     with pytest.raises(ValueError, match=r"16 or 8\. Received: bits=4"):
         kerasmp.CompactAdam(bits=4)

@@ -154,8 +154,12 @@ def test_a_large_sparse_table_follows_keras_adam():
 
 
 def test_constraints_and_the_average_act_on_the_16_bit_weight():
+    class Floor(keras.constraints.Constraint):
+        def __call__(self, value):
+            return ops.maximum(value, 0.99)
+
     weight = keras.Variable("ones", (4096,), "bfloat16")
-    weight.constraint = lambda value: ops.maximum(value, 0.99)
+    weight.constraint = Floor()
     optimizer = without_masters(SGD(1e-3, use_ema=True, ema_momentum=0.5))
     step = compiled_feed(optimizer, [weight])
     for _ in range(5):
