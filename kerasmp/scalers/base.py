@@ -104,7 +104,7 @@ class LossScaler(abc.ABC):
     @property
     def grad_norm(self) -> Any:
         """The last step's global norm, unscaled and before clipping. NaN if it overflowed."""
-        where = np.where if self._variables is None else backend.where
+        where: Any = np.where if self._variables is None else backend.where
         return where(self.consecutive_skips > 0, math.nan, self._counter("grad_norm"))
 
     @property
