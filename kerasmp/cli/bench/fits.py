@@ -7,24 +7,35 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import layers
 
-from kerasmp.backend import hardware
+from kerasmp.backend import devices, hardware, memory
 from kerasmp.cli.bench import peers
 from kerasmp.cli.bench.memory import in_fresh_process
 from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
 from kerasmp.cli.bench.work import Framework
 from kerasmp.wrap import wrap
 
-_STEPS, _BATCH, _LOSS = 7, 16, "sparse_categorical_crossentropy"
+_EPOCHS, _LOSS = 7, "sparse_categorical_crossentropy"
 
 
-def _transformer(shrink: int) -> tuple[keras.Model, np.ndarray]:
-    width, length = 512 // shrink, 128 // shrink
+class _Size(NamedTuple):
+    batch: int
+    steps: int  # In an epoch, whose end waits for the device.
+    width: int
+    pixels: int
+
+
+# The second keeps a fast GPU busy, and in float32 still fits a small one.
+_ON_A_CPU, _ON_AN_ACCELERATOR = _Size(16, 1, 512, 64), _Size(64, 8, 1024, 224)
+
+
+def _transformer(size: _Size, shrink: int) -> tuple[keras.Model, np.ndarray]:
+    width, length = size.width // shrink, size.width // 4 // shrink
     x = layers.Embedding(1000, width)(tokens := keras.Input((length,), dtype="int32"))
     for _ in range(4 if shrink == 1 else 1):
         h = layers.LayerNormalization()(x)
@@ -32,13 +43,14 @@ def _transformer(shrink: int) -> tuple[keras.Model, np.ndarray]:
         h = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
         x = x + layers.Dropout(0.1)(layers.Dense(width)(h))
     model = keras.Model(tokens, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
-    return model, np.random.default_rng(0).integers(1000, size=(_BATCH, length), dtype="int32")
+    return model, np.random.default_rng(0).integers(1000, size=(size.batch, length), dtype="int32")
 
 
-def _application(name: str) -> Callable[[int], tuple[keras.Model, np.ndarray]]:
-    def build(_shrink: int) -> tuple[keras.Model, np.ndarray]:
-        model = getattr(keras.applications, name)(weights=None, input_shape=(64, 64, 3), classes=10)
-        return model, np.random.default_rng(0).random((_BATCH, 64, 64, 3), "float32")
+def _application(name: str) -> Callable[[_Size, int], tuple[keras.Model, np.ndarray]]:
+    def build(size: _Size, _shrink: int) -> tuple[keras.Model, np.ndarray]:
+        shape = size.pixels, size.pixels, 3
+        model = getattr(keras.applications, name)(weights=None, input_shape=shape, classes=10)
+        return model, np.random.default_rng(0).random((size.batch, *shape), "float32")
 
     return build
 
@@ -58,11 +70,9 @@ def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     for name in list(_MODELS)[: None if shrink == 1 else 1]:
         timings = {}
         for way in ways if shrink == 1 else ways[:2]:
-            first, *later = in_fresh_process(__name__, name, policy, way, shrink, for_peak=False)[
-                "seconds"
-            ]
-            low, median, high = np.percentile(later, [25, 50, 75]).tolist()
-            timings[way] = Timing(median, high - low, first)
+            found = in_fresh_process(__name__, name, policy, way, shrink, for_peak=False)
+            low, median, high = np.percentile(found["later"], [25, 50, 75]).tolist()
+            timings[way] = Timing(median, high - low, found["first"], found["peak"])
         results.append(result := Result(f"A whole fit of {name}, in {policy}", timings))
         allowed = 1.5 * timings["stock"].first + 2
         what = "to the first step: kerasmp / (1.5 x stock + 2 s)"
@@ -95,27 +105,35 @@ def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result
     return results
 
 
-def _measure(name: str, policy: str, way: str, shrink: str) -> list[float]:
-    """The seconds from `compile` to the end of the first step, and those of each later step."""
+def _measure(name: str, policy: str, way: str, shrink: str) -> dict[str, Any]:
+    """The seconds from `compile` to the end of the first step, those of a step in each later
+    epoch, and an accelerator's peak of memory."""
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(policy if way in ("kerasmp", "stock") else "float32")
-    (model, x), y = _MODELS[name](int(shrink)), np.arange(_BATCH) % 10
+    size = _ON_AN_ACCELERATOR if devices.accelerators() else _ON_A_CPU
+    (model, x), y = _MODELS[name](size, int(shrink)), np.arange(size.batch) % 10
     ends = [time.perf_counter()]
     if way == "autocast":
         step = peers.load().autocast_step(model, x, y, policy.removeprefix("mixed_"))
-        for _ in range(_STEPS):
-            step()
+        for _ in range(_EPOCHS):
+            losses = [step() for _ in range(size.steps)]
+            float(losses[-1])
             ends.append(time.perf_counter())
     else:
         optimizer = keras.optimizers.AdamW(1e-4)
         model.compile(wrap(optimizer) if way == "kerasmp" else optimizer, _LOSS)
-        # The logs of an epoch are on the host, so its step has ended.
+        # The logs of an epoch are on the host, so its steps have ended.
         clock = keras.callbacks.LambdaCallback(
             on_epoch_end=lambda *_: ends.append(time.perf_counter())
         )
-        model.fit(x, y, _BATCH, _STEPS, verbose=0, shuffle=False, callbacks=[clock])
-    return np.diff(ends).tolist()
+        x, y = (np.concatenate([part] * size.steps) for part in (x, y))
+        model.fit(x, y, size.batch, _EPOCHS, verbose=0, shuffle=False, callbacks=[clock])
+    first, *later = np.diff(ends).tolist()
+    later = [seconds / size.steps for seconds in later]
+    first -= (size.steps - 1) * float(np.median(later))
+    peak = memory.peak_bytes() if devices.accelerators() else None
+    return {"first": first, "later": later, "peak": peak}
 
 
 if __name__ == "__main__":
-    print(json.dumps({"seconds": _measure(*sys.argv[1:])}))
+    print(json.dumps(_measure(*sys.argv[1:])))

@@ -98,7 +98,8 @@ class Framework(abc.ABC):
         raise NotImplementedError
 
     def autocast_step(self, model: keras.Model, x: Any, y: Any, dtype: str) -> Callable[[], Any]:
-        """A step of AdamW on a float32 classifier in the framework's own mixed precision."""
+        """A step of AdamW on a float32 classifier in the framework's own mixed precision.
+        It returns the loss, and does not wait for it."""
         raise NotImplementedError
 
     def streams(self, size: int) -> list[Contender]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any, ClassVar, final
 
@@ -13,6 +14,9 @@ from jax import numpy as jnp
 from kerasmp.analysis import footprint
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
+
+# By default JAX takes most of a GPU's memory, and leaves the other processes too little.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @final

@@ -51,14 +51,14 @@ class PyTorch(Framework):
         optimizer = torch.optim.AdamW([w.value for w in model.trainable_weights], 1e-4, fused=True)
         scaler = torch.amp.GradScaler(x.device.type, enabled=dtype == "float16")
 
-        def step() -> float:
+        def step() -> torch.Tensor:
             optimizer.zero_grad()
             with torch.autocast(x.device.type, getattr(torch, dtype)):
                 loss = torch.nn.functional.nll_loss(model(x, training=True).float().log(), y.long())
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-            return loss.item()
+            return loss.detach()
 
         return step
 
