@@ -7,9 +7,8 @@ either. Each job takes a few minutes, and on TensorFlow the host memory for its 
 
 import math
 import os
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.update(KERASMP_ACCELERATOR_FORM="1", JAX_PLATFORMS="cpu")
@@ -20,13 +19,10 @@ import keras
 import numpy as np
 from jax._src.lib import _jax, xla_client
 from jax.experimental import topologies
-from keras_hub import models
+from whole_jobs import Job, batch_of, chosen, prepared, prompt_of
 
-import kerasmp
-from kerasmp._keras.layer_tree import layer_paths
 from kerasmp.backend import devices
 from kerasmp.backend.interfaces.devices import Accelerator
-from kerasmp.plan import layer_plan
 
 T4 = {
     "threads_per_warp": 32,
@@ -54,51 +50,6 @@ OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 IS_JAX = keras.backend.backend() == "jax"
 
 
-def llama(
-    layers: int, heads: int, width: int, inner: int, *, tied: bool, dtype: Any = "float16"
-) -> Any:
-    backbone = models.Llama3Backbone(
-        128_256, layers, heads, width, inner, 8, tie_word_embeddings=tied, dtype=dtype
-    )
-    return models.Llama3CausalLM(backbone)
-
-
-def gemma() -> Any:
-    options = {"use_post_ffw_norm": True, "use_post_attention_norm": True, "dtype": "float16"}
-    caps = {"attention_logit_soft_cap": 50, "final_logit_soft_cap": 30}
-    backbone = models.GemmaBackbone(256_000, 26, 8, 4, 2304, 18_432, 256, **options, **caps)
-    return models.GemmaCausalLM(backbone)
-
-
-def in_int4() -> Any:
-    """What `quantizing("int4", 32, "int8")` gives, as a quantized preset's config has it."""
-    policies = keras.dtype_policies.DTypePolicyMap("float16")
-    policies[".*(query|key|value|attention_output|dense)"] = "int4/32_from_mixed_float16"
-    policies[".*embedding"] = "int8_from_float32"  # Keras refuses float16 here. See `prepared`.
-    return policies
-
-
-class Job(NamedTuple):
-    build: Callable[[], Any]
-    shape: tuple[int, int]
-    has_lora: bool = True
-    is_quantized: bool = False
-
-
-JOBS = {
-    "Llama 3.2 1B, every weight": Job(
-        lambda: llama(16, 32, 2048, 8192, tied=True), (1, 2048), False
-    ),
-    "Gemma 2 2B": Job(gemma, (4, 1024)),
-    "Llama 3.2 3B": Job(lambda: llama(28, 24, 3072, 8192, tied=True), (1, 2048)),
-    "Llama 3.1 8B in int4": Job(
-        lambda: llama(32, 32, 4096, 14_336, tied=False, dtype=in_int4()),
-        (1, 2048),
-        is_quantized=True,
-    ),
-}
-
-
 def leave_large_variables_blank() -> None:
     """On JAX they then take no memory."""
     own = keras.Variable._initialize_with_initializer
@@ -113,21 +64,6 @@ def leave_large_variables_blank() -> None:
             vars(variable).update(_layout=None, _value=np.broadcast_to(zero, variable.shape))
 
     keras.Variable._initialize_with_initializer = initialize
-
-
-def prepared(job: Job) -> keras.Model:
-    model = job.build()
-    if job.has_lora:
-        model.backbone.enable_lora(8)
-        optimizer = kerasmp.wrap(keras.optimizers.AdamW(1e-4), policy="float16")
-    else:
-        inner = kerasmp.CompactAdam(1e-5, bits=8, weight_decay=0.004)
-        optimizer = kerasmp.wrap(inner, policy="float16", master_weights=False)
-    if job.is_quantized:
-        table = layer_paths(model.backbone.token_embedding)
-        layer_plan.apply(table, layer_plan.plan_of(table).mixed("mixed_float16", {}))
-    model.compile(optimizer, sampler="greedy")
-    return kerasmp.chunk_loss(kerasmp.recompute(model))
 
 
 def t4() -> Any:
@@ -186,11 +122,6 @@ def tensorflow_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
         ).get_compiled_memory_stats()
 
 
-def prompt_of(batch: Any) -> Any:
-    """One sample, to be filled up to the batch's length."""
-    return jax.tree.map(lambda x: x[:1], batch[0])
-
-
 def peak(plan: Any) -> int:
     """Arguments, scratch, and results that reuse no argument."""
     results = plan.output_size_in_bytes - plan.alias_size_in_bytes
@@ -198,18 +129,16 @@ def peak(plan: Any) -> int:
 
 
 def report(name: str, job: Job) -> None:
-    model, tokens = prepared(job), np.ones(job.shape, "int32")
+    model = prepared(job)
     held = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
     print(f"{name}, {job.shape}: weights {held / 1e9:.1f} GB", flush=True)
-    batch = {"token_ids": tokens, "padding_mask": tokens > 0}, tokens, tokens > 0
-    plans = (jax_s_plans if IS_JAX else tensorflow_s_plans)(model, batch)
+    plans = (jax_s_plans if IS_JAX else tensorflow_s_plans)(model, batch_of(job))
     for call, plan in zip(("fit", "evaluate", "generate"), plans, strict=True):
         print(f"  {call}: peak {peak(plan) / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":
     leave_large_variables_blank()
-    for name, job in JOBS.items():
-        if any(part in name for part in sys.argv[1:] or [""]):
-            report(name, job)
-            keras.backend.clear_session()
+    for name, job in chosen().items():
+        report(name, job)
+        keras.backend.clear_session()

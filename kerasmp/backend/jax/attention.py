@@ -1,7 +1,7 @@
 """Two changes to `jax.nn.dot_product_attention` in 16 bits: to compile it, and to save memory.
 
-JAX asks XLA for an algorithm of float16 products that a GPU has only for matrices, and a CPU not at
-all. One query, as in each step of `generate`, is a vector. Those programs get float32's products.
+JAX asks XLA for an algorithm of float16 products that a GPU has only for matrices, and a CPU not in
+JAX 0.10. One query, as in each step of `generate`, is a vector. Those programs get float32's.
 
 Without flash attention, as on a T4, the tensors of tokens by tokens are a block's largest. The
 forward pass rounds the probabilities to 16 bits anyway, and they are all that the softmax's
