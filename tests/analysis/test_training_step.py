@@ -209,6 +209,7 @@ def test_both_runs_draw_the_same_random_numbers_and_leave_the_generators_alone(p
     model = compiled(chain(dense(1, "a"), layers.Dropout(0.5), layers.GaussianNoise(1), Noisy()))
     keras.utils.set_random_seed(5)
     expected = draws()
+    keras.backend.clear_session(free_memory=False)  # Keras 3.12 would keep its global generator.
     keras.utils.set_random_seed(5)
     report = kerasmp.diagnose(model, X, Y, policy=policy)
     assert (report.findings, report.notes) == ([], [])
