@@ -104,7 +104,7 @@ def with_each_option_once(cases):
 def _fresh_keras(request):
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
-    # To free an earlier test's graphs takes longer than to run it, but all of them fill 24 GB.
+    # To free an earlier test's graphs takes time, but those of all the tests fill 24 GB.
     if request.config.getoption("full"):
         gc.collect()
     gc.freeze()

@@ -30,7 +30,7 @@ class _Size(NamedTuple):
     pixels: int
 
 
-# The second keeps a fast GPU busy, and in float32 still fits a small one.
+# At a CPU's size, an accelerator would mostly wait for the host.
 _ON_A_CPU, _ON_AN_ACCELERATOR = _Size(16, 1, 512, 64), _Size(64, 8, 1024, 224)
 
 
