@@ -96,7 +96,7 @@ def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[k
     optimizers = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
     others = {id(variable) for optimizer in optimizers for variable in optimizer.variables}
     floats = [v for v in variables if formats.is_float(v.dtype) and id(v) not in others]
-    return [v for v in floats if not np.isfinite(backend.to_numpy(v)).all()]
+    return [v for v in floats if not np.isfinite(backend.gathered(backend.read(v))).all()]
 
 
 def _has_16_bit_penalty(layer: keras.Layer) -> bool:

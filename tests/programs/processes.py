@@ -1,9 +1,11 @@
 """Whole jobs, in one process or as one of two that share each batch of 8.
 
-Arguments: the rank, two ports and a folder. KERASMP_JOBS names the jobs.
+Arguments: the rank, two ports and a folder. KERASMP_JOBS names the jobs. With KERASMP_SHARDED,
+JAX shards the first layer's weights across the processes.
 """
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -19,6 +21,7 @@ from keras import layers, ops
 
 import kerasmp
 from kerasmp.backend import trainer
+from kerasmp.training.backup import backup_file
 from kerasmp.training.guard import periodic_check
 from tests.analysis.faulty import dense
 from tests.helpers import BACKEND, numpy, regression
@@ -68,13 +71,21 @@ class Norm(keras.Layer):
         return x * ops.rsqrt(ops.mean(x * x, -1, keepdims=True))
 
 
+def whole(weight):
+    if BACKEND != "jax" or weight.value.is_fully_addressable:
+        return numpy(weight)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(weight.value, tiled=True)
+
+
 def trained(model, data, *callbacks, **options):
     history = model.fit(
         data, shuffle=False, verbose=0, callbacks=list(callbacks), **options
     ).history
     guard = model.optimizer.guard
     return history | {
-        "weights": np.concatenate([numpy(w).ravel() for w in model.trainable_weights]).tolist(),
+        "weights": np.concatenate([whole(w).ravel() for w in model.trainable_weights]).tolist(),
         "steps": int(numpy(model.optimizer.iterations)),
         "scale": float(model.optimizer.scaler.scale),
         "kept": guard.keep_float32,
@@ -207,10 +218,36 @@ def killed(place):
     return backed_up(place, kills=True)
 
 
+def full_disk(place):
+    with mock.patch.object(backup_file, "write", side_effect=OSError(errno.ENOSPC, "No space")):
+        return backed_up(place, name="full")
+
+
+def converted(place):
+    """A float32 model that has no weights until its first batch."""
+    keras.utils.set_random_seed(0)
+    with kerasmp.Policy("float32").scope():
+        model = keras.Sequential([dense(1.0, "loud"), layers.Dense(8, "tanh"), layers.Dense(1)])
+        model.compile(kerasmp.wrap(keras.optimizers.SGD(0.01), policy="bfloat16"), "mse")
+    result = trained(model, place.data(*regression()))
+    return result | {"narrow": [weight.dtype == "bfloat16" for weight in model.weights]}
+
+
+def shard_across_processes():
+    distribution = keras.distribution
+    layouts = distribution.LayoutMap(distribution.DeviceMesh((2, 2), ["batch", "model"]))
+    layouts[".*loud/kernel"], layouts[".*loud/bias"] = ("model", "batch"), ("batch",)
+    distribution.set_distribution(
+        distribution.ModelParallel(layout_map=layouts, auto_shard_dataset=False)
+    )
+
+
 def join(rank, ports):
     addresses = [f"127.0.0.1:{port}" for port in ports]
     if BACKEND != "tensorflow":
         (join_jax if BACKEND == "jax" else join_torch)(rank, addresses[0])
+        if os.environ.get("KERASMP_SHARDED"):
+            shard_across_processes()
         return contextlib.nullcontext
     import tensorflow as tf
 

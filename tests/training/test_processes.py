@@ -74,3 +74,18 @@ def test_after_one_was_killed_the_restarted_pair_ends_with_the_bits_of_an_unbrok
     for whole, found in zip(unbroken, run(tmp_path, "backed_up"), strict=True):
         assert (whole["first"], whole["steps"], "loud" in whole["kept"]) == (0, 16, True)
         assert found["backed_up"] == whole | {"first": 11}
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.slow_on("jax")
+def test_weights_that_are_sharded_across_them_convert_stop_with_the_cause_and_resume(tmp_path):
+    jobs = "converted", "stuck", "full_disk", "unbroken", "killed"
+    before = run(tmp_path, *jobs, second_dies=True, KERASMP_SHARDED="1")
+    assert_as_alone(before[0], "converted", 1e-2)
+    assert before[0]["converted"]["narrow"][:2] == [True, True]
+    assert (tmp_path / "stderr0").read_text().count("No backup was written") == 2
+    for first, found in zip(before, run(tmp_path, "backed_up", KERASMP_SHARDED="1"), strict=True):
+        assert first["stuck"] == {"rows": [7]}
+        assert first["unbroken"]["kept"] == []  # Whole weights would have had a cure.
+        assert first["full_disk"] == first["unbroken"]
+        assert found["backed_up"] == first["unbroken"] | {"first": 11}

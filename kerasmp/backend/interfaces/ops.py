@@ -157,6 +157,14 @@ class Ops(abc.ABC):
     def to_numpy(self, variable: Variable) -> np.ndarray:
         return ops.convert_to_numpy(self.read(variable))
 
+    def is_across_processes(self, tensor: Tensor) -> bool:
+        """Whether each process has only a part of it."""
+        return False
+
+    def gathered(self, tensor: Tensor) -> np.ndarray:
+        """Its values. If it `is_across_processes`, all of them must ask."""
+        return ops.convert_to_numpy(tensor)
+
     def retype(self, variable: keras.Variable, value: Tensor) -> Callable[[], None]:
         """Gives a variable a value of another dtype. Optimizers still know it as the same one.
         Returns a function that takes this back, and holds the old value as long as it lives."""

@@ -16,3 +16,7 @@ def on_host(array: Any) -> np.ndarray:
         parts = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
     return np.asarray(array) if array.is_fully_addressable else keras.ops.convert_to_numpy(array)
+
+
+def is_across_processes(array: Any) -> bool:
+    return not (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)

@@ -13,6 +13,7 @@ import jax
 import keras
 import numpy as np
 from jax import numpy as jnp
+from jax.experimental import multihost_utils
 
 from kerasmp._keras.running import FITTING
 from kerasmp._keras.variables import scope_mapping, scope_with, scoped_value, storage_of
@@ -75,6 +76,14 @@ class JaxOps(Ops):
 
     def to_numpy(self, variable: Variable) -> np.ndarray:
         return arrays.on_host(self.read(variable))
+
+    def is_across_processes(self, tensor: Tensor) -> bool:
+        return arrays.is_across_processes(tensor)
+
+    def gathered(self, tensor: Tensor) -> np.ndarray:
+        if self.is_across_processes(tensor):
+            return multihost_utils.process_allgather(tensor, tiled=True)
+        return arrays.on_host(tensor)
 
     def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
         if not isinstance(condition, jax.core.Tracer):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from kerasmp._keras.variables import path_of, storage_of, undistributed, without_distribution
+from kerasmp.backend.jax import arrays
 from kerasmp.backend.replicas import Replicas
 
 
@@ -38,7 +39,7 @@ class Mesh(Replicas):
             for variable in variables:
                 if getattr(value := storage_of(variable), "is_fully_addressable", True):
                     continue
-                if not value.is_fully_replicated:
+                if arrays.is_across_processes(value):
                     raise NotImplementedError(
                         f"{path_of(variable)} is sharded across processes, so none has it whole."
                     )

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from kerasmp._internal import formats
+from kerasmp.backend.jax.arrays import is_across_processes
 
 _MOST_ELEMENTS = 2**16
 _NUMPYS_OWN = {
@@ -78,7 +79,7 @@ def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.n
     # How a long 16-bit sum is rounded, and whether an algorithm exists, is up to the device.
     is_sum = primitive.name == "reduce_sum" and formats.is_16_bit(types[0].dtype)
     is_chosen = not isinstance(params.get("precision"), tuple | None)
-    if is_sum or is_chosen or not all(map(_is_small, types)):
+    if is_sum or is_chosen or not all(map(_is_small, types)) or any(map(is_across_processes, args)):
         return None
     if not _is_small(result := primitive.abstract_eval(*types, **params)[0]):
         return None

@@ -1,5 +1,6 @@
 """One `fit` under `BackupAndRestore`: when it writes a backup, and how it resumes from one."""
 
+import collections
 import contextlib
 import threading
 import warnings
@@ -12,13 +13,14 @@ from kerasmp._internal import tables
 from kerasmp._keras.callbacks import has_averages_in_model
 from kerasmp._keras.epochs import TrainingData, around_first_read, starting_at
 from kerasmp._keras.interception import Stage, intercepting
-from kerasmp.backend import trainer
+from kerasmp._keras.variables import storage_of
+from kerasmp.backend import backend, trainer
 from kerasmp.sandbox import sandbox
 from kerasmp.training.backup import backup_file, callback_state, frozen, replica_state
 from kerasmp.training.backup.backup_file import Backup
 from kerasmp.training.backup.data_position import DataPosition
 from kerasmp.training.backup.folder import Folder
-from kerasmp.training.backup.model_state import MisfitError, ModelState
+from kerasmp.training.backup.model_state import MisfitError, ModelState, Variables
 from kerasmp.training.processes import Processes
 from kerasmp.training.run import Listener, Run
 
@@ -128,7 +130,7 @@ class BackedUpFit:
 
     def _open(self) -> Backup | None:
         self._processes.gather(None)  # The first has finished with the folder of an earlier `fit`.
-        with self._processes.together(), self._processes.alone():
+        with self._processes.together():
             backup = self._folder.open()
             if self._is_chief:
                 self._folder.require_writable()
@@ -221,18 +223,25 @@ class BackedUpFit:
             "callbacks": callback_state.of_each_process(state["callbacks"]),
         }
         state["others"] = self._processes.gather(None if self._is_chief else own)[1:]
-        if not self._is_chief:
-            return
+        self._write(state, variables, finite)
+
+    def _write(self, state: dict[str, Any], variables: Variables, finite: dict[str, str]) -> None:
+        is_sharded = any(backend.is_across_processes(storage_of(v)) for v in variables.values())
+        parts = backup_file.contents(variables)
         # To raise would end a run that may well finish.
         try:
-            with self._processes.alone():
-                self._folder.add(
-                    lambda path, n: backup_file.write(path, n, state, variables, finite)
-                )
+            if self._is_chief:
+                with contextlib.nullcontext() if is_sharded else self._processes.alone():
+                    self._folder.add(
+                        lambda path, n: backup_file.write(path, n, state, variables, parts, finite)
+                    )
         except backup_file.NotFiniteError as error:
             self._warn(f"{finite[error.args[0]]} has NaN or Inf in it")
         except OSError as error:
             self._warn(error.strerror or str(error))
+        finally:
+            if is_sharded:  # All take part in gathering each slice, even if it is not written.
+                collections.deque(parts, maxlen=0)
 
     def _say(self, params: dict[str, Any], message: str) -> None:
         if params.get("verbose") and self._is_chief:

@@ -11,7 +11,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple, final
 
@@ -50,7 +50,14 @@ def slices(variable: Variable, dtype: str) -> Iterator[np.ndarray]:
     for start in [0] if is_whole else range(0, shape[0], rows):
         part = value if is_whole else value[start : start + rows]
         part = keras.ops.cast(part, dtype) if formats.is_float(dtype) else part
-        yield np.ravel(keras.ops.convert_to_numpy(part)).astype(dtype, copy=False)
+        yield np.ravel(backend.gathered(part)).astype(dtype, copy=False)
+
+
+def contents(variables: Mapping[str, Variable]) -> Iterator[tuple[str, np.ndarray]]:
+    """The `slices` of all, each with its variable's key."""
+    for key, variable in variables.items():
+        for part in slices(variable, formats.dtype_name(variable.dtype)):
+            yield key, part
 
 
 def is_finite(array: np.ndarray) -> bool:
@@ -66,9 +73,15 @@ def checksum(variable: Variable, dtype: str) -> Checksum:
 
 
 def write(
-    path: Path, number: int, state: Any, variables: Mapping[str, Variable], finite: Container[str]
+    path: Path,
+    number: int,
+    state: Any,
+    variables: Mapping[str, Variable],
+    parts: Iterable[tuple[str, np.ndarray]],
+    finite: Container[str],
 ) -> None:
-    """When it returns, the file is on the disk. A later backup has a higher `number`.
+    """When it returns, the file is on the disk. A later backup has a higher `number`. `parts` are
+    the variables' `contents`.
 
     Raises:
         NotFiniteError: If that holds for one of the variables whose key is in `finite`.
@@ -88,11 +101,10 @@ def write(
             with archive.open("arrays", "w", force_zip64=True) as entry:
                 entry.writelines(np.ravel(array).view(np.uint8).data for array in arrays)
             with archive.open("variables", "w", force_zip64=True) as entry:
-                for key, variable in variables.items():
-                    for part in slices(variable, formats.dtype_name(variable.dtype)):
-                        if key in finite and not is_finite(part):
-                            raise NotFiniteError(key)
-                        entry.write(part.view(np.uint8).data)
+                for key, part in parts:
+                    if key in finite and not is_finite(part):
+                        raise NotFiniteError(key)
+                    entry.write(part.view(np.uint8).data)
         _sync(file)
         file.seek(0)
         file.write(_FINISHED)
