@@ -50,6 +50,10 @@ class Feed:
         """From the iterator of `fit`'s data: what one call would take."""
         return list(itertools.islice(source, self._model.steps_per_execution))
 
+    def again(self, source: Iterator[Any], taken: list[Any]) -> Iterator[Any]:
+        """An iterator like `source`, with just what was taken from that."""
+        return iter(taken)
+
     def count_in(self, taken: list[Any]) -> int:
         return len(taken)
 

@@ -74,7 +74,7 @@ def outcome_of(function: Callable[[], Results]) -> list[Any]:
     with private.unrecorded():
         if tf.executing_eagerly():
             return [tf.cast(result, tf.float32).numpy() for result in function()[0]]
-        graph = tf.function(function, autograph=False).get_concrete_function().graph
+        graph = private.passing_trace(function, autograph=False).graph
     return [
         (op.type, op.node_def.attr["value"].SerializeToString()) for op in graph.get_operations()
     ]

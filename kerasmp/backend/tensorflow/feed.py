@@ -1,9 +1,10 @@
 """Keeps the batches of TensorFlow's `fit`, which may take them from its iterator inside a graph."""
 
 import contextlib
+import functools
 import itertools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import keras
@@ -42,7 +43,18 @@ class TensorFlowFeed(Feed):
 
     def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
         batches = [next(args[0]), *itertools.islice(args[0], self._model.steps_per_execution - 1)]
-        return batches[0], lambda: (iter(batches),)
+        return batches[0], lambda: (self.again(args[0], batches),)
+
+    def again(self, source: Iterator[Any], taken: list[Any]) -> Iterator[Any]:
+        if not isinstance(source, tf.data.Iterator):
+            return iter(taken)
+        # With the source's open axes. For other shapes, Keras would trace the step once more.
+        variants = map(tf.data.experimental.to_variant, map(tf.data.Dataset.from_tensors, taken))
+        parts = (tf.data.experimental.from_variant(v, source.element_spec) for v in variants)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        return iter(functools.reduce(tf.data.Dataset.concatenate, parts).with_options(options))
 
     def make_repeatable(self, data: TrainingData, seed: int | None) -> int | None:
         if not data.shuffles_arrays_unseeded:

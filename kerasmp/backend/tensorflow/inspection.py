@@ -89,16 +89,14 @@ class TensorFlowInspector(inspection.Inspector):
 
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
         specs = keras.tree.map_structure(_spec, inputs)
-        tf.function(lambda x: function(x), autograph=False).get_concrete_function(specs)
+        private.passing_trace(function, specs, autograph=False)
 
     def peak_bytes(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
     ) -> int:
         specs = keras.tree.map_structure(lambda t: None if t is None else _spec(t), data)
         with self.keeping(variables):
-            traced = tf.function(lambda x: function(x), autograph=False).get_concrete_function(
-                specs
-            )
+            traced = private.passing_trace(function, specs, autograph=False)
         return liveness.peak_bytes(traced.graph)
 
     def compiled(
@@ -106,8 +104,7 @@ class TensorFlowInspector(inspection.Inspector):
     ) -> Callable[[Any], Any]:
         def run(data: Any) -> Any:
             with self.op_by_op():  # A `tf.function` of the user's would keep this run's trace.
-                compiled = tf.function(lambda data: function(data), jit_compile=True)
-                program = compiled.get_concrete_function(data)
+                program = private.passing_trace(function, data, jit_compile=True)
             return program(data)
 
         return run

@@ -16,7 +16,7 @@ from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.distribute import values as distributed
 from tensorflow.python.eager import context, lift_to_graph, record, tape
 from tensorflow.python.eager.polymorphic_function import eager_function_run, polymorphic_function
-from tensorflow.python.framework import config, function_def_to_graph, op_callbacks
+from tensorflow.python.framework import config, function_def_to_graph, op_callbacks, ops
 from tensorflow.python.ops import (
     control_flow_util,
     gen_random_ops,
@@ -205,6 +205,20 @@ def around_each_step(model: keras.Model, wrap: Callable[[Any], Callable[[Any], A
         return proceed(model, wrap(step))
 
     return intercepting(model, Stage.RUN, _autoconvert_optionals=convert)
+
+
+def passing_trace(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """A concrete function that will never be differentiated, and can be freed.
+
+    `tf.custom_gradient`, which is in each `silu`, would keep its whole graph for good.
+    """
+    traced = tf.function(lambda *args: function(*args), **options).get_concrete_function(*args)
+    for op in traced.graph.get_operations():
+        if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+            name = op.get_attr("_gradient_op_type").decode()
+            if name.startswith("CustomGradient-"):
+                ops.gradient_registry._registry.pop(name, None)
+    return traced
 
 
 def call_flat(traced: Any, tensors: list[tf.Tensor]) -> Any:

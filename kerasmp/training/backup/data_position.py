@@ -186,7 +186,7 @@ class DataPosition:
                 self._data.run_out()
 
     def _executions(self, *, looks: bool) -> Iterator[Execution]:
-        """Keras's own for one epoch. If it `looks`, the first has its batches from a list."""
+        """Keras's own for one epoch. If it `looks`, the first's batches are taken beforehand."""
         self._epochs.append(epoch := Epoch())
         self._data.drop_unused_iterator()
         own = self._data.own_epoch()
@@ -195,7 +195,7 @@ class DataPosition:
             if execution and looks and (items := self._feed.take(execution[2])):
                 batch = self._feed.whole(self._feed.first_of(items))
                 epoch.checksum, self.shapes = _checksum(batch), _shapes(batch)
-                execution = (*execution[:2], iter(items))
+                execution = (*execution[:2], self._feed.again(execution[2], items))
         while execution:
             epoch.executions, self._latest = epoch.executions + 1, execution[:2]
             yield execution
