@@ -53,7 +53,6 @@ class TensorFlowFeed(Feed):
         parts = (tf.data.experimental.from_variant(v, source.element_spec) for v in variants)
         options = tf.data.Options()
         options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False
         return iter(functools.reduce(tf.data.Dataset.concatenate, parts).with_options(options))
 
     def make_repeatable(self, data: TrainingData, seed: int | None) -> int | None:
