@@ -109,6 +109,7 @@ def test_a_model_that_is_compiled_with_a_stock_optimizer_again_has_no_stage_left
     assert chains_of(model) == {}
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.process
 def test_another_librarys_hook_on_fit_runs_whether_it_came_before_or_after():
     program = """
@@ -130,6 +131,7 @@ print(seen == ["after", "before"] * 3, model.optimizer.guard is not None)
     assert done.stdout == "True True\n", done.stderr
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize("converts", [True, False])
 def test_any_order_of_the_calls_gives_the_same_chains_and_the_same_update(converts):
     calls = {

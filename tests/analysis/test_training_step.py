@@ -238,7 +238,7 @@ def test_draws_that_no_seed_reaches_are_allowed_for_and_named():
 
 
 @pytest.mark.parametrize("make", [own_steps.VAE, own_steps.WGAN, own_steps.Diffusion])
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_model_with_its_own_step_is_diagnosed_converted_and_trained_like_float32(make):
     def fresh():
         keras.utils.set_random_seed(0)

@@ -8,6 +8,7 @@ from tests.helpers import BACKEND, KERAS, in_two_processes
 from tests.programs import data_parallel
 
 
+@pytest.mark.slow_on("jax")
 @pytest.mark.process
 @pytest.mark.backends("jax", "torch")
 @pytest.mark.skipif(BACKEND == "torch" and KERAS < (3, 16), reason="This `fit` knows no DDP.")

@@ -23,7 +23,7 @@ def test_in_the_demo_the_fault_ruins_only_stock_mixed_precision(tmp_path, capsys
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "torch")
 def test_the_benchmark_runs_every_suite_and_its_contenders_agree(request, capsys):
     # The rest compile for minutes.
     suites = {

@@ -474,6 +474,7 @@ class Draws(keras.utils.PyDataset):
         return X[rows := np.random.randint(44, size=8)], Y[rows]
 
 
+@pytest.mark.slow_on("tensorflow")
 @pytest.mark.parametrize("save_freq", [3, "epoch"])
 @pytest.mark.parametrize("every", [1, 2])
 # TensorFlow reads a generator ahead in a thread, so that no two runs are alike even without a cut.

@@ -263,6 +263,7 @@ def test_class_weights_reach_the_loss_that_is_compared():
     assert kerasmp.compare(mlp("sgd"), x, 0 * y, **options).best is None
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_format_that_is_emulated_far_too_slowly_is_reported_and_not_run(monkeypatch):
     matmul, seen = ops.matmul, []
 

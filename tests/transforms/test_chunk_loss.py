@@ -117,6 +117,7 @@ def margin(y_true, y_pred):
     return ops.max(y_pred[:, :, :], -1) - ops.mean(y_pred, 2) * ops.cast(y_true, "float32") / 50
 
 
+@pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize(
     "weights", [None, WEIGHTS, WEIGHTS[:, :1]], ids=["none", "rows", "samples"]
 )

@@ -102,7 +102,7 @@ def with_lora(model):
 
 @needs_tying
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.slow_on("tensorflow")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_lora_in_factors_trains_as_keras_s_own_does(tied):
     def run(optimizer):
         (model := with_lora(language_model(tied))).compile(optimizer, from_logits())
@@ -268,6 +268,7 @@ def test_a_quantized_run_of_another_rank_is_refused_and_nothing_changes(tmp_path
     assert_same(model.weights, before)
 
 
+@pytest.mark.slow_on("jax", "torch")
 @pytest.mark.process
 def test_without_kerasmp_such_a_run_fails_to_load_rather_than_come_back_untrained(tmp_path):
     model, _ = lightly_tuned("int8")
@@ -298,6 +299,7 @@ def test_a_trained_quantized_model_is_freed():
     assert [each() for each in gone] == [None, None]
 
 
+@pytest.mark.slow_on("jax")
 @pytest.mark.parametrize("policy", ["float32", "float16"])
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("mode", ["int8", "int4", None])

@@ -46,7 +46,14 @@ def assert_as_on_one_device(name, result):
         np.testing.assert_allclose(found, value, tolerance, tolerance, err_msg=f"{name}: {key}")
 
 
-@pytest.mark.parametrize("name", replicated.RECIPES)
+def only_with_full(names, but):
+    slow = pytest.mark.slow_on("tensorflow")
+    return [pytest.param(name, marks=() if name in but else slow) for name in names]
+
+
+@pytest.mark.parametrize(
+    "name", only_with_full(replicated.RECIPES, but=("adamw", "compact", "masters, ema, window"))
+)
 def test_two_replicas_match_one_device_on_the_same_global_batch(strategy, name, tmp_path):
     assert_as_on_one_device(name, replicated.train(strategy, name, tmp_path))
 
@@ -78,7 +85,7 @@ def test_two_workers_match_one_device_and_only_the_chief_writes_logs(tmp_path):
         assert [(tmp_path / rank / log).exists() for rank in "01"] == [True, False]
 
 
-@pytest.mark.parametrize("kind", ["keras", "weights.h5"])
+@pytest.mark.parametrize("kind", only_with_full(["keras", "weights.h5"], but=["keras"]))
 def test_fit_and_a_resume_in_mid_window_match_one_device(strategy, kind, tmp_path):
     def make():
         inner = keras.optimizers.Adam(0.01, global_clipnorm=0.1, gradient_accumulation_steps=3)
