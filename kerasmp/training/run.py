@@ -247,7 +247,11 @@ class Run:
         if not looking:
             self._is_first = False
             return self._run(*args)
-        batch, arguments = self.feed.peek(args)
+        try:
+            batch, arguments = self.feed.peek(args)
+        except StopIteration:
+            self._meet_end_of_data(args)
+            raise
         self._is_first = False
         for look in looking:
             look(batch)
@@ -262,6 +266,14 @@ class Run:
             listeners = list(self._listeners.values()) if self._steps() == steps else []
             if not any(each.first_failed(batch, outcome.error) for each in listeners):
                 raise outcome.error
+
+    def _meet_end_of_data(self, args: tuple[Any, ...]) -> None:
+        """As a resumed run may, at once. A graph that finds no batch can still move the seeds.
+        This one is not kept, since no listener has seen a batch yet."""
+        if not trainer.is_stateless:
+            with keeping_train_function(self._model), catching():
+                self._make(force=True)
+                self._model.train_function(*args)
 
     def _steps(self) -> list[int]:
         return [int(optimizer.scaler.steps) for optimizer in self._optimizers]

@@ -331,7 +331,10 @@ def make_function(
     def look_and_call(args: tuple[Any, ...]) -> Any:
         nonlocal is_due
         if is_due and next(calls).bit_count() == 1:
-            batch, args = feed.glance(args)
+            try:
+                batch, args = feed.glance(args)
+            except StopIteration:  # A graph that finds no batch can still move the seeds.
+                return function(*args)
             labels = _only_tensor(keras.utils.unpack_x_y_sample_weight(feed.whole(batch))[1])
             seen.labels = (
                 None if labels is None or 0 in tuple(labels.shape) else inspector.as_numpy(labels)

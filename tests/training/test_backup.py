@@ -99,6 +99,23 @@ def test_any_data_goes_on_at_the_very_batch(
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_if_the_last_batch_was_saved_the_end_of_the_data_moves_the_seeds_alike(in_chunks, tmp_path):
+    def script(watch, every=6):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), layers.Dropout(0.3), layers.Dense(16)])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(kerasmp.wrap("adam"), loss)
+        model = kerasmp.chunk_loss(model, 4) if in_chunks else model
+        data = tf_data(hides_size=True).map(lambda x, y: (x, ops.argmax(x, 1)))
+        backup = [kerasmp.BackupAndRestore(tmp_path, every)] if every else []
+        model.fit(data, epochs=2, verbose=0, callbacks=[*backup, watch])
+        return state_of(model)
+
+    assert_same(cut_off(script, 8), script(Disconnect(), None))
+
+
 @pytest.mark.parametrize("logs", [False, True])
 def test_an_epoch_whose_last_batch_was_saved_still_has_its_logs(logs, tmp_path):
     def die(logs):
