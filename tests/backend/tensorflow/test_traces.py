@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import kerasmp
+from kerasmp.backend.tensorflow.feed import TensorFlowFeed
 from tests.helpers import assert_close, regression
 
 
@@ -57,3 +58,21 @@ def test_the_graphs_that_plan_and_forecast_are_freed():
     assert not any(graph() for graph in graphs)
     # The step's own gradients are still there.
     assert np.isfinite(model.fit(*regression(8), verbose=0).history["loss"]).all()
+
+
+@pytest.mark.parametrize("kind", ["ragged", "sparse", "text"])
+def test_such_a_batch_comes_back_whole_whatever_its_tensors(kind):
+    x, y = regression(20)
+    leaf, dense = {
+        "ragged": (tf.RaggedTensor.from_tensor(x, 1 + np.arange(20) % 4), lambda t: t.to_tensor()),
+        "sparse": (tf.sparse.from_dense(x * (x > 0)), tf.sparse.to_dense),
+        "text": (tf.strings.as_string(x), tf.strings.to_number),
+    }[kind]
+    data = tf.data.Dataset.from_tensor_slices(({"x": leaf}, y)).batch(8)
+    source, feed = iter(data.map(lambda x, y: (x, y, None))), TensorFlowFeed(keras.Model())
+    taken = list(source)
+    again = feed.again(source, taken)
+    assert again.element_spec == source.element_spec
+    for (x, y, weights), expected in zip(again, taken, strict=True):
+        assert_close([dense(x["x"]), y], [dense(expected[0]["x"]), expected[1]], 0)
+        assert weights is None
