@@ -153,9 +153,7 @@ class Run:
         """From the next step on, the model is called as it is now."""
         if self._plain is None:  # Keras has yet to make it.
             return set_function(self._model, "train_function", None)
-        with keeping_train_function(self._model):
-            self._make(force=True)
-            self._plain, self._function = self._model.train_function, None
+        self._plain, self._function = self._new_function(), None
 
     def make_room(self, log: StepLog) -> None:
         """For several optimizer steps in each of an execution's training steps."""
@@ -222,6 +220,12 @@ class Run:
             self._function = functions.get(key, self._plain)
         return self._function(*self.feed.keeping(args) if self._keeps_batches else args)
 
+    def _new_function(self) -> Callable[..., Any]:
+        """The model keeps the one that it has."""
+        with keeping_train_function(self._model):
+            self._make(force=True)
+            return self._model.train_function
+
     def _twin_with(self, stages: Sequence[tuple[Stage, StepWrapper]]) -> Callable[..., Any]:
         """Only this function's steps have these stages. An examination's must not."""
         model = self._model
@@ -271,9 +275,8 @@ class Run:
         """As a resumed run may, at once. A graph that finds no batch can still move the seeds.
         This one is not kept, since no listener has seen a batch yet."""
         if not trainer.is_stateless:
-            with keeping_train_function(self._model), catching():
-                self._make(force=True)
-                self._model.train_function(*args)
+            with catching():
+                self._new_function()(*args)
 
     def _steps(self) -> list[int]:
         return [int(optimizer.scaler.steps) for optimizer in self._optimizers]

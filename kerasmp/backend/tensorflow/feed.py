@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, final
 
 import keras
@@ -51,9 +51,7 @@ class TensorFlowFeed(Feed):
         # With the source's open axes. For other shapes, Keras would trace the step once more.
         variants = map(tf.data.experimental.to_variant, map(tf.data.Dataset.from_tensors, taken))
         parts = (tf.data.experimental.from_variant(v, source.element_spec) for v in variants)
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        return iter(functools.reduce(tf.data.Dataset.concatenate, parts).with_options(options))
+        return iter(chained(parts))
 
     def make_repeatable(self, data: TrainingData, seed: int | None) -> int | None:
         if not data.shuffles_arrays_unseeded:
@@ -113,6 +111,13 @@ class TensorFlowFeed(Feed):
         dtypes = [leaf.dtype for leaf in _leaves(self._staged) if leaf is not None]
         with tf.device("CPU:0"):
             return op(dtypes=dtypes, **self._area, **arguments)
+
+
+def chained(parts: Iterable[tf.data.Dataset]) -> tf.data.Dataset:
+    # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return functools.reduce(tf.data.Dataset.concatenate, parts).with_options(options)
 
 
 def _leaves(batch: Any) -> list[Any]:

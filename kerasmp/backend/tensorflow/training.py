@@ -13,7 +13,7 @@ from kerasmp.backend.interfaces.ops import T, Tensor, Variable
 from kerasmp.backend.interfaces.training import F, Results, RunStep, Tensors, Training
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.tensorflow import differentiation, private, replicas, workers
-from kerasmp.backend.tensorflow.feed import TensorFlowFeed
+from kerasmp.backend.tensorflow.feed import TensorFlowFeed, chained
 from kerasmp.backend.tensorflow.step_compiler import StepCompiler
 
 
@@ -78,11 +78,7 @@ class TensorFlowTraining(Training):
         return run
 
     def endless(self, batches: Sequence[Any]) -> tf.data.Dataset:
-        # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        parts = map(tf.data.Dataset.from_tensors, batches)
-        return functools.reduce(tf.data.Dataset.concatenate, parts).repeat().with_options(options)
+        return chained(map(tf.data.Dataset.from_tensors, batches)).repeat()
 
     def feed(self, model: keras.Model) -> TensorFlowFeed:
         return TensorFlowFeed(model)
