@@ -212,12 +212,39 @@ def write_mid_epoch(_, stem):
         return fit_in_mid_epoch(f"{folder}/unbroken")
 
 
+def one_line_job():
+    """A float32 model with the one line, whose first layer overflows on `loud_rows`."""
+    keras.utils.set_random_seed(0)
+    stack = [dense(100.0, "loud"), keras.layers.LayerNormalization(name="norm")]
+    stack += [keras.layers.Dense(8, "tanh", name="hidden"), keras.layers.Dense(1, name="out")]
+    model = keras.Sequential([keras.Input((4,)), *stack])
+    model.compile(kerasmp.wrap(Adam(0.01), policy="mixed_float16", loss_scale=64), "mse")
+    return model
+
+
+def write_one_line(_, stem):
+    """The backup is from the third epoch, and the cure from the first."""
+    x, y = loud_rows()
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(ConnectionError):
+            backup = kerasmp.BackupAndRestore(folder, 4)
+            fit(one_line_job(), x, y, backup, Disconnect(21), epochs=4)
+        shutil.copy(Folder(Path(folder)).open().path, f"{stem}.backup")
+    model = one_line_job()
+    losses = fit(model, x, y, epochs=4)["loss"]
+    model.save(f"{stem}.keras")
+    model.save_weights(f"{stem}.weights.h5")
+    saved = fingerprint(model)
+    return {"saved": saved, "loss": losses, "loss_later": fit(model, x, y)["loss"]}
+
+
 if __name__ == "__main__":
     writers = dict.fromkeys(RECIPES if BACKEND == "tensorflow" else (), write_released)
     writers |= {"v1_backup": write_backup, "v1_model": write_model_entry}
     int4 = "v1_tuned_int4" if KERAS < (3, 14) else "v1_tuned_int4_groups"
     writers |= {"v1_tuned": write_tuned, int4: write_tuned, "v1_mid_epoch": write_mid_epoch}
     writers |= {"v1_int4_channels": write_int4_channels} if KERAS < (3, 14) else {}
+    writers |= {"v1_one_line": write_one_line}
     for name, writer in (writers | {f"v1_from_{BACKEND}": write_portable}).items():
         path = ROOT / "tests" / "fixtures" / f"{name}.json"
         if not path.exists():
