@@ -20,12 +20,19 @@ RUN_GRAPH = "_run_through_graph"  # The method with which a graph runs its nodes
 
 Node = Any  # One call of an operation on `KerasTensor`s, with `arguments` and `outputs`.
 
-_SETTINGS = "autocast_scope", "distribution", "dtype_policy", "flash_attention", "torch_device"
+_SETTINGS = (
+    "autocast_scope",
+    "distribution",
+    "dtype_policy",
+    "flash_attention",
+    "kerasmp_view",
+    "torch_device",
+)
 
 
 @final
 class Surroundings:
-    """Those of the running call: its policy, its `training` flag and its device.
+    """Those of the running call: its policy, its view, its `training` flag and its device.
 
     A backward pass runs outside of them, and on a GPU under PyTorch in another thread. It holds
     none of the layers around the call: JAX's caches keep it for as long as the model lives.

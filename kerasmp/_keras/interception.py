@@ -44,6 +44,7 @@ class Stage(enum.IntEnum):
     UNDO = enum.auto()
     PARAM_NORM = enum.auto()
     COUNT = enum.auto()
+    VIEW = enum.auto()  # Also on the properties of a layer that read its policy.
     CHUNK_MODEL = enum.auto()
 
     # On a layer's call. Whatever changes its numbers lies inside `RECOMPUTE`, to be repeated.
@@ -51,6 +52,7 @@ class Stage(enum.IntEnum):
     WIDEN_ATTENTION = enum.auto()  # On JAX's function.
     RECOMPUTE = enum.auto()
     WIDEN = enum.auto()
+    FLASH = enum.auto()
     PRODUCT = enum.auto()
     SUM_LOOKUP = enum.auto()
 
@@ -71,7 +73,7 @@ class _Chain:
 
     links: tuple[_Link, ...]
     foreign: Any  # What the target itself had in that place before, or None.
-    entry: Callable[..., Any]
+    entry: Any  # What the target has in that place now: a function, or a property.
     retire: Callable[[], None]  # From then on, `entry` only passes its calls on.
 
 
@@ -79,6 +81,8 @@ def intercept(
     target: Any, methods: str | tuple[str, ...], stage: Stage, transform: Transform | None
 ) -> None:
     """Sets that stage of an object's or a class's methods, or with None clears it.
+
+    For a class's property, the method is its getter.
 
     Raises:
         ContractError: If the target has no such method.
@@ -219,6 +223,8 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
     is_class = isinstance(target, type)
 
     def own_method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(foreign, property):
+            return foreign.fget(owner)  # type: ignore[misc]
         if foreign is not None:
             return (foreign.__get__(owner, type(owner)) if is_class else foreign)(*args, **kwargs)
         # It is looked up at each call, so that another library's later patch of the class counts.
@@ -239,6 +245,8 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
         nonlocal run
         run = own_method
 
+    if isinstance(foreign, property):
+        return _Chain(links, foreign, property(entry, foreign.fset, doc=foreign.__doc__), retire)
     original = getattr(target, method)
     if (old := _chains(target).get(method)) and original is old.entry:
         original = vars(original)["__wrapped__"]

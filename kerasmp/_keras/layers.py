@@ -139,6 +139,16 @@ def in_float32(layer: keras.Layer) -> keras.Layer:
     return variant(layer, _dtype_policy=keras.DTypePolicy("float32"))
 
 
+def demands_flash_attention(layer: keras.Layer) -> bool:
+    """Says whether it is an attention layer that raises where flash attention cannot run."""
+    return vars(layer).get("_flash_attention") is True
+
+
+def without_flash_attention(layer: keras.Layer) -> keras.Layer:
+    """Returns a variant of such a layer that computes the plain attention."""
+    return variant(layer, _flash_attention=False)
+
+
 def set_symbolic_dtype(tensor: keras.KerasTensor, dtype: str) -> None:
     tensor._dtype = dtype
     operation = tensor._keras_history.operation

@@ -13,6 +13,7 @@ class LayerRecord:
     """The first fields are those of the layer's `LayerSetting` that Keras has no place for.
 
     Attributes:
+        is_cast_in_a_view: Whether its result is cast in some view, such as a training step's.
         cuts: Of a graph that is recomputed in segments: the nodes at which those begin.
         is_never_built: Whether it was still not built when its parent had run, as unused ones are.
         repeats: Whether a trial has shown that its runs are alike.
@@ -22,14 +23,17 @@ class LayerRecord:
 
     reason: str | None = None
     widens_result: bool = False
+    result_dtype: str | None = None
     recomputed: str = ""
     chunk_rows: int | str | None = None
     is_chunked_head: bool = False
     is_factored: bool = False
     keeps_lora: bool = False
     serves_remat: bool = False
+    serves_flash: bool = False
     cured_from: str | None = None
 
+    is_cast_in_a_view: bool = False
     cuts: tuple[int, ...] = ()
     is_never_built: bool = False
     repeats: bool = False
@@ -52,7 +56,7 @@ def note(layer: keras.Operation, **changes: Any) -> None:
         new = dataclasses.replace(old, **changes)
         attach(layer, new)
         if new == _BLANK:
-            del vars(layer)[_name(LayerRecord)]
+            detach(layer, LayerRecord)
 
 
 def attached(owner: Any, kind: type[R]) -> R | None:
@@ -63,6 +67,10 @@ def attach(owner: Any, record: R) -> R:
     """It takes the place of an earlier one of its class. Keras does not track it."""
     vars(owner)[_name(type(record))] = record
     return record
+
+
+def detach(owner: Any, kind: type) -> None:
+    vars(owner).pop(_name(kind), None)
 
 
 def _name(kind: type) -> str:

@@ -1,5 +1,6 @@
 """A table of each layer's dtypes and bytes, and what a training step will need."""
 
+import contextlib
 import dataclasses
 import html
 import math
@@ -15,12 +16,22 @@ from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_graph, own_weights
 from kerasmp._keras.records import record_of
+from kerasmp._keras.views import precision_of
 from kerasmp.analysis import footprint
 from kerasmp.analysis.forecast import Forecast, in_words
 from kerasmp.backend.memory import total_bytes
-from kerasmp.plan import float32_rules, lint
-from kerasmp.plan.layer_plan import policy_of
+from kerasmp.plan import (
+    float32_rules,
+    lint,
+    model_optimizers,
+    paying_layers,
+    step_plan,
+    step_planner,
+)
+from kerasmp.plan.layer_plan import plan_of, policy_of
 from kerasmp.sandbox.batches import Batches
+from kerasmp.sandbox.dataflow import Flow
+from kerasmp.sandbox.sandbox import NeedsBatchError
 
 _HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
 
@@ -50,6 +61,9 @@ class Summary:
             kernels and LoRA's products. With data also `activations`, which then include those.
         peak_bytes: With data, the forecast for a step, which is the sum of `training`.
         memory: With data, the bytes that the step must fit into.
+        narrow_share: The share of a forward pass's multiplications that 16-bit layers run. None
+            if no layer is 16-bit, or if the model cannot be called without data.
+        is_for_step: Whether the dtypes in `lines` hold only inside the training step.
 
     >>> summary(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])).lines[1].bytes
     40
@@ -61,6 +75,8 @@ class Summary:
     training: dict[str, int] = dataclasses.field(default_factory=dict)
     peak_bytes: int | None = None
     memory: int | None = None
+    narrow_share: float | None = None
+    is_for_step: bool = False
 
     def __repr__(self) -> str:
         footer = map(tables.printable, self._footer())
@@ -79,6 +95,12 @@ class Summary:
         counts = ", ".join(f"{count} in {dtype}" for dtype, count in sorted(dtypes.items()))
         total = sum(line.bytes for line in self.lines)
         footer = [f"Policy: {self.policy}. Layers: {counts}. Weights: {total:,} bytes."]
+        if self.narrow_share is not None:
+            footer += [f"{self.narrow_share:.1%} of the multiplications are 16-bit."]
+        if self.is_for_step:
+            footer += [
+                "These are the dtypes in the training step. Elsewhere layers keep their own."
+            ]
         if self.training:
             parts = (f"{_PARTS.get(k, k)} {size:,}" for k, size in self.training.items() if size)
             total = sum(self.training.values())
@@ -104,10 +126,13 @@ def summary(
 ) -> Summary:
     """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
 
-    The policy is the 16-bit one that most layers have, or else the global one; or float32 for a
-    model that was converted to it. For a compiled model it adds the memory that training will
-    hold, without taking it. With data it forecasts the peak of a step, without taking one, and
-    if that does not fit, it names the calls that would make it fit and the largest batch.
+    The dtypes are those in the training step. The policy is the 16-bit one that most layers have
+    there, or else the global one; or float32 for a model that was converted to it. It also gives
+    the share of the multiplications that are 16-bit.
+
+    For a compiled model it adds the memory that training will hold, without taking it. With data
+    it forecasts the peak of a step, without taking one, and if that does not fit, it names the
+    calls that would make it fit and the largest batch.
 
     TensorFlow's sparse gradients are counted as dense, since a copy of the table often takes their
     place. Under `jit_compile=True`, the real peak on TensorFlow and PyTorch is often lower.
@@ -134,25 +159,42 @@ def summary(
     memory = None if memory is None else int(validation.between("memory", memory, 0))
     if x is None and (y is not None or memory is not None):
         raise validation.invalid("x", x, "a sample of inputs, for a forecast")
-    step = {} if x is None else _forecast(model, x, y, batch_size, memory or total_bytes())
-    layers = layer_paths(model)
-    policy = keras.DTypePolicy(policy_of(model))
-    if policy.name == "float32" and record_of(model).reason is None:
-        policy = keras.config.dtype_policy()
-    if message := lint.policy_set_too_late(model):
+    data = None if x is None else _data_for_forecast(model, x, y)
+    batch = data.first if data else None
+    asked = model_optimizers.step_policy(model)
+    if asked and not step_plan.origin_of(model):  # It was waiting for a batch.
+        with contextlib.suppress(NeedsBatchError):
+            step_planner.draft(model, asked, batch)
+    step = _forecast(model, data, batch_size, memory or total_bytes()) if data else {}
+    if not asked and (message := lint.policy_set_too_late(model)):
         warnings.warn(message, stacklevel=2)
+    is_for_step = step_plan.origin_of(model) is not None
+    with step_plan.as_in_step(model):
+        policy = keras.DTypePolicy(policy_of(model))
+        if policy.name == "float32" and precision_of(model).reason is None:
+            policy = keras.config.dtype_policy()
+        flow = lint.flow_if_mixed(model, batch)
+        lines = _lines(layer_paths(model), flow, policy)
+        share = _narrow_share(layer_paths(model), flow)
+        advice = lint.before_training(model, flow) + step.pop("advice", [])
+    step = step or {"training": footprint.of_training(model)}
+    return Summary(policy.name, lines, advice, narrow_share=share, is_for_step=is_for_step, **step)
 
+
+def _lines(layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy) -> list[Line]:
     # After a reload, the usual reasons can still be seen in the model.
-    flow = lint.flow_if_mixed(model)
     reasons = dict.fromkeys(float32_rules.output_layers(layers, flow), "output")
     reasons |= dict.fromkeys(float32_rules.preprocessing(layers), "preprocessing")
+    if flow.nodes:
+        paying = paying_layers.choose(layers, flow, reasons, ())
+        reasons = dict.fromkeys(layers.keys() - paying, paying_layers.NO_GAIN) | reasons
     lines, counted = [], set[int]()
     for path, layer in layers.items():
         weights = [w for w in own_weights(layer) if id(w) not in counted]
         counted.update(map(id, weights))
         note = ""
         if formats.is_float(layer.compute_dtype) and layer.compute_dtype != policy.compute_dtype:
-            note = record_of(layer).reason or (
+            note = precision_of(layer).reason or (
                 "" if is_graph(layer) else reasons.get(path, _MISSED)
             )
         note = note if note == _MISSED else ", ".join(filter(None, [note, *_savings(layer)]))
@@ -160,8 +202,14 @@ def summary(
         dtypes = layer.compute_dtype, stored if formats.is_16_bit(stored) else layer.variable_dtype
         size = footprint.bytes_of(weights)
         lines.append(Line(path, type(layer).__name__, *dtypes, size, note))
-    advice = lint.before_training(model, flow) + step.pop("advice", [])
-    return Summary(policy.name, lines, advice, **step or {"training": footprint.of_training(model)})
+    return lines
+
+
+def _narrow_share(layers: layer_tree.Layers, flow: Flow) -> float | None:
+    plan, counts = plan_of(layers), flow.multiplications
+    # A tied embedding with a 16-bit table multiplies in float32.
+    narrow = (path for path in counts if plan.is_narrow(path) and not plan.settings[path].is_tied)
+    return sum(counts[path] for path in narrow) / counts.total() if counts else None
 
 
 def _savings(layer: keras.Layer) -> list[str]:
@@ -172,7 +220,7 @@ def _savings(layer: keras.Layer) -> list[str]:
     ]
 
 
-def _forecast(model: keras.Layer, x: Any, y: Any, size: int, memory: int) -> dict[str, Any]:
+def _data_for_forecast(model: keras.Layer, x: Any, y: Any) -> Batches:
     if not getattr(model, "compiled", False):
         raise ValueError(
             f"A forecast needs the optimizer and the loss. Received {model.name!r}, which is not "
@@ -183,6 +231,10 @@ def _forecast(model: keras.Layer, x: Any, y: Any, size: int, memory: int) -> dic
         raise validation.invalid("x", x, "dense tensors with a row for each sample, for a forecast")
     if data.first.y is None and model.loss is not None and not has_own(model, "train_step"):
         raise validation.invalid("y", y, "the targets that the loss needs")
+    return data
+
+
+def _forecast(model: keras.Layer, data: Batches, size: int, memory: int) -> dict[str, Any]:
     size = data.first.size if data.is_batched else size
     forecast = Forecast(model, data.first)
     peak = forecast.peak(size)

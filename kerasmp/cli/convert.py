@@ -10,9 +10,10 @@ import keras
 import numpy as np
 from absl import flags
 
-from kerasmp._internal import files, validation
+from kerasmp._internal import files, formats, validation
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_graph
+from kerasmp._keras.records import record_of
 from kerasmp.cli import inputs
 from kerasmp.policy import resolved
 from kerasmp.wrap import convert
@@ -48,16 +49,26 @@ def run(values: flags.FlagValues, source: str, target: str) -> int:
 
 def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
     ours, theirs = model.get_weights(), loaded.get_weights()
-    same = (np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in zip(ours, theirs))  # noqa: B905
+    same = (_bytes(a) == _bytes(b) for a, b in zip(ours, theirs, strict=False))
     if len(ours) != len(theirs) or not all(same):
         raise ValueError(f"The weights of {source} change on saving, so nothing was written.")
     found = _dtypes(loaded)
-    if forgotten := [path for path, dtype in _dtypes(model).items() if found.get(path) != dtype]:
+    # A large output layer is saved as float32 on purpose, since only kerasmp widens its result.
+    wanted = _dtypes(model) | {
+        path: "float32"
+        for path, layer in layer_paths(model).items()
+        if record_of(layer).widens_result
+    }
+    if forgotten := [path for path, dtype in wanted.items() if found.get(path) != dtype]:
         raise ValueError(
             f"Keras rebuilds parts of {source} from code, and would forget the policy of "
             f"{validation.listed(forgotten)}, so nothing was written. "
             "Call `kerasmp.convert` after `load_model` instead."
         )
+
+
+def _bytes(weight: np.ndarray) -> bytes:
+    return (weight.astype("float32") if formats.is_16_bit(weight.dtype) else weight).tobytes()
 
 
 def _dtypes(model: keras.Model) -> dict[str, str]:

@@ -95,9 +95,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         self._scales = True
         self._has_scaled = self._is_in_fit = False
         self._has_default_scaler = loss_scale is None
-        self._awaited_policy = (
-            policy.name if is_given and formats.is_16_bit(policy.compute_dtype) else None
-        )
+        self._asked_policy = policy.name if is_given else None
         self._guard: Any = None
         self._is_from_config = False
         with replicas.creating():
@@ -395,6 +393,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
             "inner_optimizer": serialization.config_of(self.inner_optimizer),
             "loss_scale": keras.saving.serialize_keras_object(self.scaler),
             **self._options._asdict(),
+            **({"policy": self._asked_policy} if self._asked_policy else {}),
             **({_DORMANT: True} if self._scaler_variables.is_dormant else {}),
         }
 
@@ -500,11 +499,14 @@ def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
     return is_new
 
 
-def awaited_policy(optimizer: WrappedOptimizer, *, forget: bool = False) -> str | None:
-    """The 16-bit policy that it was given by name, until a model has been converted to that."""
-    policy = optimizer._awaited_policy  # noqa: SLF001
-    optimizer._awaited_policy = None if forget else policy  # noqa: SLF001
-    return policy
+def asked_policy(optimizer: WrappedOptimizer) -> str | None:
+    """Returns the name of the policy that `wrap` was given, or None if it took the global one."""
+    return optimizer._asked_policy  # noqa: SLF001
+
+
+def forget_policy(optimizer: WrappedOptimizer) -> None:
+    """Leaves the dtypes to the layers' own policies, once a model has been converted."""
+    optimizer._asked_policy = None  # noqa: SLF001
 
 
 @contextlib.contextmanager

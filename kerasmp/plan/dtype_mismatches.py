@@ -11,7 +11,7 @@ from kerasmp._keras import layer_tree
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp.backend import Tensor, inspector, structures
 from kerasmp.backend.failures import catching
-from kerasmp.plan import float32_rules, layer_plan
+from kerasmp.plan import float32_rules, layer_plan, paying_layers
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox import calls
 from kerasmp.sandbox.dataflow import Flow, Probe
@@ -29,8 +29,9 @@ class Failure(NamedTuple):
 def resolve(
     layers: layer_tree.Layers, plan: LayerPlan, flow: Flow, probes: Iterable[Probe]
 ) -> tuple[LayerPlan, list[Failure]]:
-    """A plan under which the probes run, which the layers then have, and what failed before."""
-    layer_plan.apply(layers, plan)
+    """Returns a plan under which the probes run, and what failed before. It is called inside
+    `layer_plan.experimenting`, and leaves that plan tried out."""
+    layer_plan.try_out(layers, plan)
     resolver = _Resolver(layers, plan, flow)
     for probe in probes:
         resolver.resolve(probe)
@@ -43,6 +44,8 @@ class _Resolver:
         self.failures: list[Failure] = []
         self._layers = layers
         self._flow = flow
+        # The planner's layers have their reasons. A user's own policies get no casts of ours.
+        self._casts_results = plan.settings[layer_tree.ROOT].reason is not None
         self._depth = 0
         self._guess_size = 1
         self._makers: dict[int, str] = {}  # Of each 16-bit result, in the order of their making.
@@ -117,7 +120,9 @@ class _Resolver:
         for attempt in attempts:
             if moved := list(filter(self.plan.is_narrow, dict.fromkeys(attempt))):
                 self.plan = self.plan.keeping(dict.fromkeys(moved, reason))
-                layer_plan.apply(self._layers, self.plan)
+                if self._casts_results:
+                    self.plan = paying_layers.with_result_casts(self._layers, self._flow, self.plan)
+                layer_plan.try_out(self._layers, self.plan)
                 self.failures.append(Failure(path or moved[0], cause, error, moved))
                 return True
         return False

@@ -3,26 +3,16 @@
 In 16 bits a final sigmoid saturates, a prediction ends at 65,504, and a metric rounds class ids.
 """
 
-import math
-from collections import Counter
-
-import keras
-
 from kerasmp._internal import formats
 from kerasmp._keras import layer_tree
 from kerasmp._keras.layer_tree import Layers, layer_paths
-from kerasmp._keras.layers import computing_in_float32, is_graph, own_weights
+from kerasmp._keras.layers import computing_in_float32, is_graph
 from kerasmp.plan import dtype_mismatches, float32_rules, layer_plan
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting, plan_of
 from kerasmp.sandbox import probes
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox
-from kerasmp.transforms import widening
-
-# An output layer is large if it has a tenth of the weights or of the multiplications, and at least
-# so many of them. Below that, float32 costs nothing that could be measured.
-_LARGE_SHARE, _MANY_WEIGHTS, _MANY_PRODUCTS = 0.1, 2**20, 2**26
 
 
 def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
@@ -46,7 +36,7 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
             for p, reason in found.items()
             if own.is_narrow(p) and own.settings[p].reason is None
         }
-        large = _large(layers, survey.flow) & found.keys()
+        large = float32_rules.large_outputs(layers, survey.flow) & found.keys()
         plan = own.keeping({path: reason for path, reason in found.items() if path not in large})
         plan = plan.changing(
             lambda path, s: s._replace(widens_result=s.widens_result or path in large)
@@ -63,30 +53,6 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
         return new._replace(narrow_tensors=())
 
     return before.changing(change)
-
-
-def _large(layers: Layers, flow: Flow) -> set[str]:
-    weights = Counter(
-        {p: sum(math.prod(w.shape) for w in own_weights(x)) for p, x in layers.items()}
-    )
-    products = Counter[str]()
-    for node in flow.nodes:
-        if node.uses_weights and ("MatMul" in node.op or "Conv" in node.op or node.op == "Einsum"):
-            # The model was called on two samples.
-            products[node.owner] += (
-                weights[node.owner] * node.size // _width(layers[node.owner], node.size) // 2
-            )
-    least = [
-        (sizes, max(many, _LARGE_SHARE * sizes.total()))
-        for sizes, many in ((weights, _MANY_WEIGHTS), (products, _MANY_PRODUCTS))
-    ]
-    possible = [path for path, layer in layers.items() if widening.is_possible(layer)]
-    return {path for path in possible if any(sizes[path] >= bound for sizes, bound in least)}
-
-
-def _width(layer: keras.Layer, size: int) -> int:
-    """The values that it gives for each position. Each position takes a product for each weight."""
-    return getattr(layer, "filters", None) or getattr(layer, "units", None) or size or 1
 
 
 def _feeds_16_bits(layers: Layers, flow: Flow, changed: set[str]) -> bool:

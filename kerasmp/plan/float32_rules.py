@@ -1,37 +1,45 @@
-"""Decides which layers stay in float32, and why."""
+"""Decides which layers stay in float32 even if 16 bits would pay there, and why."""
 
-from collections.abc import Callable, Container, Iterable
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import keras
 
 from kerasmp._keras import layer_tree
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.layers import casts_inputs, is_graph
+from kerasmp._keras.layers import casts_inputs, is_graph, own_weights
 from kerasmp.sandbox.dataflow import Flow, Node, upstream
+from kerasmp.transforms import widening
 
 Reasons = dict[str, str]  # Why each layer is float32, by path.
+KEPT = "kept"  # The reason of a layer that the user or a cure has chosen.
 
 _PROBABILITY_OPS = {"Softmax", "LogSoftmax", "Sigmoid"}
-_ARRANGING_OPS = {
+ARRANGING_OPS = {
     *("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose", "ConcatV2", "Pack"),
     *("StridedSlice", "Unpack", "Split", "Mean", "Sum", "Max", "AddV2", "AddN", "BroadcastTo"),
     *("ResizeBilinear", "ResizeNearestNeighbor"),
 }
 _TO_INTEGER_OPS = {"Cast", "Bucketize"}
 # These call the layers inside them directly, under their own dtype.
-_ONE_PIECE = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper)
+ONE_PIECE = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper)
+# An output layer is large if it has such a share of the weights, or of a sample's multiplications,
+# and at least so many of them. Below that, float32 costs nothing that could be measured.
+_SHARE_OF_WEIGHTS, _MANY_WEIGHTS = 0.1, 2**20
+_SHARE_OF_PRODUCTS, _MANY_PRODUCTS = 0.04, 2**26
 
 
 def float32_layers(
-    layers: layer_tree.Layers, flow: Flow, kept: Iterable[str], tied: Container[str]
+    layers: layer_tree.Layers, flow: Flow, kept: Mapping[str, str], widened: Container[str]
 ) -> Reasons:
-    """`tied` are layers whose outputs are float32 under any policy."""
-    reasons: Reasons = {}
+    """`kept` are those that the caller has chosen, with its reasons. `widened` are layers whose
+    outputs are float32 under any policy."""
+    reasons = dict(sorted(kept.items()))
     for reason, found in [
-        ("kept", sorted(kept)),
         ("preprocessing", preprocessing(layers)),
         ("ids", id_carriers(layers, flow)),
-        ("output", [path for path in output_layers(layers, flow) if path not in tied]),
+        ("output", [path for path in output_layers(layers, flow) if path not in widened]),
     ]:
         for path in found:
             reasons.setdefault(path, reason)
@@ -44,6 +52,25 @@ def output_reasons(layers: layer_tree.Layers, flow: Flow, tied: Container[str]) 
     """Of `float32_layers`, only what float32 outputs take."""
     reasons = {path: "output" for path in output_layers(layers, flow) if path not in tied}
     return reasons | _companions(layers, flow, reasons)
+
+
+def large_outputs(layers: layer_tree.Layers, flow: Flow) -> set[str]:
+    """Returns the output layers that keep a 16-bit product, and widen its result to float32."""
+    weights = Counter(
+        {path: sum(math.prod(w.shape) for w in own_weights(x)) for path, x in layers.items()}
+    )
+    products = flow.multiplications
+
+    def is_large(path: str) -> bool:
+        has_many_weights = weights[path] >= _MANY_WEIGHTS
+        if has_many_weights and weights[path] >= _SHARE_OF_WEIGHTS * weights.total():
+            return True
+        is_vocabulary = isinstance(layers[path], keras.layers.Embedding)
+        is_wide = has_many_weights or is_vocabulary or products[path] >= _MANY_PRODUCTS
+        return is_wide and products[path] > _SHARE_OF_PRODUCTS * products.total()
+
+    outputs = output_layers(layers, flow)
+    return {path for path in outputs if widening.is_possible(layers[path]) and is_large(path)}
 
 
 def preprocessing(layers: layer_tree.Layers) -> list[str]:
@@ -94,8 +121,8 @@ def final_probabilities(flow: Flow) -> list[Node]:
     """Each softmax or sigmoid whose result is only arranged into an output, and that arranging."""
     found = []
     for output in flow.outputs:
-        if any(map(_gives_probabilities, way := list(upstream([output], _only_arranges)))):
-            found += [node for node in way if _only_arranges(node) or _gives_probabilities(node)]
+        if any(map(_gives_probabilities, way := list(upstream([output], only_arranges)))):
+            found += [node for node in way if only_arranges(node) or _gives_probabilities(node)]
     return found
 
 
@@ -127,9 +154,10 @@ def _gives_probabilities(node: Node) -> bool:
     return node.op in _PROBABILITY_OPS or is_quotient or is_difference
 
 
-def _only_arranges(node: Node) -> bool:
+def only_arranges(node: Node) -> bool:
+    """Says whether an op only moves, adds up or scales values, without any weights."""
     scales = node.op in ("Mul", "RealDiv") and len(node.inputs) == 1
-    return not node.uses_weights and (node.op in _ARRANGING_OPS or scales)
+    return not node.uses_weights and (node.op in ARRANGING_OPS or scales)
 
 
 def _companions(layers: layer_tree.Layers, flow: Flow, reasons: Reasons) -> Reasons:
@@ -137,7 +165,7 @@ def _companions(layers: layer_tree.Layers, flow: Flow, reasons: Reasons) -> Reas
     more: Reasons = {}
     path_of = {id(layer): path for path, layer in layers.items()}
     for layer in layers.values():
-        if isinstance(layer, _ONE_PIECE):
+        if isinstance(layer, ONE_PIECE):
             piece = [path_of[id(part)] for part in layer_paths(layer).values()]
             for reason in [reasons[path] for path in piece if path in reasons][:1]:
                 more |= dict.fromkeys(piece, reason)

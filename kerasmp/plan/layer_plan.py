@@ -1,8 +1,8 @@
-"""A model's precision as a value, and the one function that gives a model such a value.
+"""A model's precision as a value, and the functions that give a model such a value.
 
-`convert`, the guard's cure, the search in `diagnose` and `compare` each make a `LayerPlan` and
-`apply` it. Nothing else changes a layer's policy or a weight's dtype for longer than one run.
-To undo a change is to apply the earlier plan.
+A `LayerPlan` lasts in one of three ways. `apply` changes the layers for good, as `convert` does.
+`view_of` makes a view of it, in which the training step runs. Inside `trying_plans`, `try_out`
+shows it to the calling thread alone. To undo a change is to give the earlier plan again.
 """
 
 import contextlib
@@ -17,15 +17,15 @@ import keras
 
 from kerasmp._internal import formats, validation
 from kerasmp._internal.interrupts import uninterrupted
-from kerasmp._keras import quantized
+from kerasmp._keras import quantized, views
 from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
 from kerasmp._keras.layers import (
+    demands_flash_attention,
     drop_functions,
     has_lora,
     is_under_remat_scope,
     own_weights,
-    policy_attribute,
     recompute_normalization,
     set_attribute,
     set_policy,
@@ -36,6 +36,7 @@ from kerasmp._keras.layers import (
 from kerasmp._keras.records import LayerRecord, note, record_of
 from kerasmp._keras.stock_layers import has_stock_product
 from kerasmp._keras.variables import stored_dtype
+from kerasmp._keras.views import Precision, View, precision_of
 from kerasmp.backend import inspector, trainer
 from kerasmp.plan import stages, weight_storage
 from kerasmp.transforms import saved_config
@@ -53,7 +54,8 @@ class LayerSetting(NamedTuple):
             has the policy that it was made with.
         logits_dtype: The dtype in which a tied embedding computes logits, if it has chosen one.
         is_tied: Whether it is such an embedding, whose logits are float32 under a 16-bit policy.
-        widens_result: Whether it hands on in float32 what it has computed in 16 bits.
+        widens_result: Whether it is an output layer that computes only its product in 16 bits.
+        result_dtype: The dtype that its result is cast to for its parent's code, or None.
         narrow_tensors: The 16-bit tensors that it made in `build`, by attribute, with their dtype.
             A Sequential without an Input has made its input so.
         recomputed: "whole" if it runs again in the backward pass, "segments" for a graph whose
@@ -64,6 +66,7 @@ class LayerSetting(NamedTuple):
         is_factored: Whether kerasmp computes its product, since it has LoRA or is quantized.
         keeps_lora: Whether kerasmp sees to it that files keep its LoRA, or that of its children.
         serves_remat: Whether kerasmp's second run takes the place of `RematScope`'s.
+        serves_flash: Whether it gives up the flash attention that it demands while it is float32.
         cured_from: For a cured model: the policy that it had before. A cure may change its format.
     """
 
@@ -73,6 +76,7 @@ class LayerSetting(NamedTuple):
     logits_dtype: str | None
     is_tied: bool
     widens_result: bool
+    result_dtype: str | None
     narrow_tensors: tuple[tuple[str, str], ...]
     recomputed: str
     chunk_rows: int | str | None
@@ -80,6 +84,7 @@ class LayerSetting(NamedTuple):
     is_factored: bool
     keeps_lora: bool
     serves_remat: bool
+    serves_flash: bool
     cured_from: str | None
 
     def under(self, policy: str, reason: str | None) -> "LayerSetting":
@@ -91,9 +96,12 @@ class LayerSetting(NamedTuple):
         )
 
 
-# The parts of a setting that Keras has no place for.
+# The parts of a setting that Keras has no place for: those that a view can replace, and the others.
+_VIEWED = [name for name in Precision._fields if name != "policy"]
 _RECORDED = [
-    field.name for field in dataclasses.fields(LayerRecord) if field.name in LayerSetting._fields
+    field.name
+    for field in dataclasses.fields(LayerRecord)
+    if field.name in LayerSetting._fields and field.name not in _VIEWED
 ]
 
 
@@ -143,7 +151,7 @@ class LayerPlan:
         return self.changing(
             lambda path, own: own.under(
                 "float32" if path in reasons else policy, reasons.get(path, "")
-            )._replace(narrow_tensors=())
+            )._replace(narrow_tensors=(), result_dtype=None)
         )
 
     def float32(self) -> "LayerPlan":
@@ -153,6 +161,12 @@ class LayerPlan:
         """With these layers in float32 too."""
         moved = set(filter(self.is_narrow, reasons))
         return self.changing(lambda p, own: own.under("float32", reasons[p]) if p in moved else own)
+
+    def cured(self, former_policy: str | None) -> "LayerPlan":
+        """With the policy that the model had before its first cure."""
+        return self.changing(
+            lambda path, own: own._replace(cured_from=former_policy) if path == ROOT else own
+        )
 
     def served(self, layers: Layers) -> "LayerPlan":
         """With kerasmp's own product, entry in a file and second run, where a layer needs them."""
@@ -166,6 +180,7 @@ class LayerPlan:
                 keeps_lora=has_lora(layer)
                 or any(x.quantization_mode for x in with_descendants([layer])),
                 serves_remat=is_under_remat_scope(layer),
+                serves_flash=demands_flash_attention(layer),
             )
 
         return self.changing(change)
@@ -191,7 +206,7 @@ class LayerPlan:
 
 
 def plan_of(layers: Layers) -> LayerPlan:
-    """The plan that these layers have now."""
+    """Returns the plan that these layers have now, as this thread sees them."""
     return LayerPlan({path: _setting_of(layer) for path, layer in layers.items()})
 
 
@@ -205,7 +220,7 @@ def apply(layers: Layers, plan: LayerPlan, *, lasting: bool = False) -> None:
         layers: The model's, from `layer_paths`.
         plan: A plan for them.
         lasting: Also makes the plan count in `fit`, in `predict` and in saved files. That drops
-            the model's compiled functions, so a plan that is only tried leaves it False.
+            the model's compiled functions, so a plan that is soon taken back leaves it False.
 
     Raises:
         ValueError: If a weight does not fit float16.
@@ -226,24 +241,51 @@ def apply(layers: Layers, plan: LayerPlan, *, lasting: bool = False) -> None:
         trainer.rejoin(layers[ROOT])
 
 
+def view_of(layers: Layers, plan: LayerPlan) -> View:
+    """Returns a view in which the layers have the plan's precision."""
+    return View(_readied_for_view(layers, plan))
+
+
+@contextlib.contextmanager
+def trying_plans(layers: Layers) -> Iterator[None]:
+    """Inside, this thread may `try_out` plans. Afterwards the model is as it was."""
+    before = plan_of(layers)
+    were_cast = {path: record_of(layer).is_cast_in_a_view for path, layer in layers.items()}
+    try:
+        with views.entered(views.current()):
+            yield
+    finally:
+        with uninterrupted():
+            for path, layer in layers.items():
+                note(layer, is_cast_in_a_view=were_cast[path])
+                _set_all_but_precision(layer, before.settings[path])
+
+
 @contextlib.contextmanager
 def experimenting(
     layers: Layers, *, copied: bool, without_gradients: bool = False
 ) -> Iterator[LayerPlan]:
-    """Inside, plans may be tried out, and the model sees its weights as float32. Afterwards it has
-    the plan that it had. `copied` and `without_gradients` are those of `weight_storage.as_float32`.
+    """`trying_plans`, where the model also sees its weights as float32.
+
+    `copied` and `without_gradients` are those of `weight_storage.as_float32`.
 
     Yields:
         The model's own plan on those terms, with mixed policies in place of pure ones, and served.
     """
-    before = plan_of(layers)
-    try:
-        with weight_storage.as_float32(layers, copied=copied, without_gradients=without_gradients):
-            own = plan_of(layers).changing(_with_float32_weights).served(layers)
-            apply(layers, own)
-            yield own
-    finally:
-        apply(layers, before)
+    with (
+        trying_plans(layers),
+        weight_storage.as_float32(layers, copied=copied, without_gradients=without_gradients),
+    ):
+        own = plan_of(layers).changing(_with_float32_weights).served(layers)
+        try_out(layers, own)
+        yield own
+
+
+def try_out(layers: Layers, plan: LayerPlan) -> None:
+    """Inside `trying_plans`, gives the layers that plan. Other threads see their own dtypes."""
+    views.replace_entered(view_of(layers, plan))
+    for path, layer in layers.items():
+        _set_all_but_precision(layer, plan.settings[path])
 
 
 def policy_of(model: keras.Layer) -> str:
@@ -276,7 +318,7 @@ def _setting_of(layer: keras.Layer) -> LayerSetting:
     logits_dtype, record = getattr(layer, "reverse_dtype", None), record_of(layer)
     dtypes = ((name, formats.dtype_name(t.dtype)) for name, t in _built_tensors(layer).items())
     return LayerSetting(
-        policy=policy_attribute(layer),
+        **precision_of(layer)._asdict(),
         stored=tuple(map(stored_dtype, own_weights(layer))),
         logits_dtype=logits_dtype,
         is_tied=logits_dtype == "float32" and formats.is_16_bit(layer.compute_dtype),
@@ -301,17 +343,38 @@ def _changed_weights(layers: Layers, plan: LayerPlan) -> weight_storage.Dtypes:
     return list({id(w): (w, dtype) for w, dtype in pairs if stored_dtype(w) != dtype}.values())
 
 
+def _readied_for_view(layers: Layers, plan: LayerPlan) -> list[tuple[keras.Layer, Precision]]:
+    """Returns each layer's precision, and adds the stages that it needs. Outside the view, those
+    stages only pass a call on."""
+    precisions = []
+    for path, layer in layers.items():
+        setting = plan.settings[path]
+        precisions.append((layer, Precision(*(getattr(setting, n) for n in Precision._fields))))
+        if setting.policy.compute_dtype == "float16":
+            trainer.prepare_for_float16()
+        is_cast = setting.widens_result or setting.result_dtype
+        if is_cast and not record_of(layer).is_cast_in_a_view:
+            note(layer, is_cast_in_a_view=True)
+            stages.follow_record(layer)
+    return precisions
+
+
 def _set(layers: Layers, plan: LayerPlan) -> None:
     """Changes what differs, so a second call finishes or undoes a first that was cut short."""
     for path, layer in layers.items():
         setting = plan.settings[path]
         set_policy(layer, setting.policy)
-        note(layer, **{name: getattr(setting, name) for name in _RECORDED})
-        if getattr(layer, "reverse_dtype", None) != setting.logits_dtype:
-            set_attribute(layer, "reverse_dtype", setting.logits_dtype)
-        _set_built_tensors(layer, dict(setting.narrow_tensors))
-        stages.follow_record(layer)
+        note(layer, **{name: getattr(setting, name) for name in _VIEWED})
+        _set_all_but_precision(layer, setting)
     weight_storage.store(layers[ROOT], _changed_weights(layers, plan))
+
+
+def _set_all_but_precision(layer: keras.Layer, setting: LayerSetting) -> None:
+    note(layer, **{name: getattr(setting, name) for name in _RECORDED})
+    if getattr(layer, "reverse_dtype", None) != setting.logits_dtype:
+        set_attribute(layer, "reverse_dtype", setting.logits_dtype)
+    _set_built_tensors(layer, dict(setting.narrow_tensors))
+    stages.follow_record(layer)
 
 
 def _set_built_tensors(layer: keras.Layer, narrow: Mapping[str, str]) -> None:
@@ -332,8 +395,9 @@ def _publish(layers: Layers) -> None:
     models = [layer for layer in layers.values() if isinstance(layer, keras.Model)]
     if any(getattr(model, name, None) is not None for model in models for name in used):
         trainer.forget_traces()
+    left_out = set(map(id, saved_config.layers_without_policy(layers)))
     for layer in layers.values():
-        note(layer, unsaved_policy=saved_config.policy_to_leave_out(layer))
+        note(layer, unsaved_policy=layer.dtype_policy if id(layer) in left_out else None)
         stages.follow_record(layer)
         drop_functions(layer)
     for output in symbolic_outputs(layers[ROOT]):

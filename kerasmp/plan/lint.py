@@ -13,18 +13,20 @@ from kerasmp._keras.layers import is_graph, own_weights
 from kerasmp._keras.records import record_of
 from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp.backend import backend
-from kerasmp.plan import float32_rules
+from kerasmp.plan import float32_rules, step_plan
 from kerasmp.sandbox import probes
+from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox
 
 
-def flow_if_mixed(model: keras.Layer) -> Flow:
-    """The model's flow in inference. It is empty if no layer is 16-bit, or if data is needed."""
+def flow_if_mixed(model: keras.Layer, batch: Batch | None = None) -> Flow:
+    """Returns the model's flow in inference. It is empty if no layer is 16-bit, or if the model
+    needs a batch and there is none."""
     layers = layer_paths(model)
     if any(formats.is_16_bit(layer.compute_dtype) for layer in layers.values()):
         with contextlib.suppress(probes.NeedsBatchError):
-            return probes.survey(Sandbox(model), layers, modes=(False,)).flow
+            return probes.survey_as_without_x(Sandbox(model), layers, batch, (False,))[0].flow
     return Flow()
 
 
@@ -40,17 +42,22 @@ def before_training(model: keras.Model, flow: Flow) -> list[str]:
     return [message for message in messages if message]
 
 
-def computes_in(model: keras.Layer, dtype: str) -> bool:
+def trains_in(model: keras.Layer, dtype: str) -> bool:
+    """Says whether any layer computes in that dtype inside the training step."""
+    with step_plan.as_in_step(model):
+        return _computes_in(model, dtype)
+
+
+def _computes_in(model: keras.Layer, dtype: str) -> bool:
     return any(layer.compute_dtype == dtype for layer in layer_paths(model).values())
 
 
 def policy_set_too_late(model: keras.Layer) -> str:
     policy = keras.config.dtype_policy()
-    if any(
-        record_of(layer).reason is not None for layer in layer_paths(model).values()
-    ):  # On purpose.
+    is_converted = any(record_of(x).reason is not None for x in layer_paths(model).values())
+    if is_converted or step_plan.origin_of(model):  # Then its dtypes were chosen on purpose.
         return ""
-    if not formats.is_16_bit(policy.compute_dtype) or computes_in(model, policy.compute_dtype):
+    if not formats.is_16_bit(policy.compute_dtype) or _computes_in(model, policy.compute_dtype):
         return ""
     return (
         f"The global policy is {policy.name}, but no layer of this model has it: a layer keeps the "

@@ -55,21 +55,42 @@ def wrapped_optimizers(model: keras.Layer, *, walks: bool = True) -> list[Wrappe
     return [each for each in found if isinstance(each, WrappedOptimizer)]
 
 
-def awaited_policy(model: keras.Layer) -> str | None:
-    """The 16-bit policy that `wrap` was given, if the model is still to be converted to it."""
-    asked = map(loss_scale_optimizer.awaited_policy, wrapped_optimizers(model, walks=False))
+def asked_policy(model: keras.Layer) -> str | None:
+    """Returns the policy that `wrap` was given, unless the layers' own policies already meet it.
+
+    Raises:
+        ValueError: If the model has weights in the other 16-bit format.
+    """
+    asked = map(loss_scale_optimizer.asked_policy, wrapped_optimizers(model, walks=False))
     policy = next(filter(None, asked), None)
-    is_left = (
-        policy is None
-        or record_of(model).cured_from
-        or any(formats.is_16_bit(layer.compute_dtype) for layer in layer_paths(model).values())
-    )
-    return None if is_left else policy
+    if policy is None:
+        return None
+    dtype, layers = formats.of_policy(policy).name, layer_paths(model).values()
+    computed = {layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)}
+    stored = {weight.dtype for weight in model.weights if weight.dtype in computed}
+    if policy == "float32":  # 16-bit weights cannot be widened for one step.
+        return policy if computed and not stored else None
+    cured_from = formats.mixed_policy(record_of(model).cured_from or "")
+    if computed == {dtype} or cured_from == formats.mixed_policy(policy):
+        return None
+    if others := stored - {dtype}:
+        raise ValueError(
+            f"{model.name!r} stores weights in {min(others)}, so it cannot train in {dtype}. "
+            f"Received: policy={policy!r}. Call `kerasmp.convert(model, {policy!r})` first, or "
+            "give `wrap` the model's own policy."
+        )
+    return policy
 
 
-def end_waiting(model: keras.Layer) -> None:
+def step_policy(model: keras.Layer) -> str | None:
+    """Returns the `asked_policy` if it holds for the step alone. A pure one converts the model."""
+    policy = asked_policy(model)
+    return None if formats.is_16_bit(policy) else policy
+
+
+def forget_policies(model: keras.Layer) -> None:
     for optimizer in wrapped_optimizers(model):
-        loss_scale_optimizer.awaited_policy(optimizer, forget=True)
+        loss_scale_optimizer.forget_policy(optimizer)
 
 
 @dataclasses.dataclass

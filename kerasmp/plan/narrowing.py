@@ -36,6 +36,16 @@ def tied_embeddings(layers: layer_tree.Layers, flow: Flow, *, frozen_only: bool)
     }
 
 
+def tables(layers: layer_tree.Layers, *, frozen_only: bool) -> set[str]:
+    """Returns the embeddings. A lookup gains no time from 16 bits, but its table gains memory."""
+    return {
+        path
+        for path, layer in layers.items()
+        if isinstance(layer, keras.layers.Embedding)
+        if not (frozen_only and layer.trainable_weights)
+    }
+
+
 def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: bool) -> Dtypes:
     """The weights that Keras casts anyway, and that nothing but an optimizer writes, under the
     plan that the layers have now."""

@@ -2,26 +2,31 @@
 
 import collections
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import keras
 
 from kerasmp._internal import formats, tables, validation
 from kerasmp._internal.interrupts import uninterrupted
-from kerasmp._keras import layer_tree
+from kerasmp._keras import layer_tree, views
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import own_weights
+from kerasmp._keras.views import precision_of
 from kerasmp.plan import (
     dtype_mismatches,
     float32_rules,
     layer_plan,
     model_optimizers,
     narrowing,
+    paying_layers,
+    raw_inputs,
+    step_plan,
     weight_storage,
 )
-from kerasmp.plan.layer_plan import LayerPlan, plan_of
+from kerasmp.plan.float32_rules import KEPT, Reasons
+from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
 from kerasmp.policy import Policy
 from kerasmp.sandbox import probes
 from kerasmp.sandbox.batches import Batch
@@ -33,23 +38,28 @@ from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
 def for_policy(
     sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch | None, *, cast_frozen: bool
 ) -> tuple[LayerPlan, Survey | None]:
-    """The plan that `convert` applies, and the survey behind it. float32 needs none."""
+    """Returns the plan that `convert` applies, and the survey behind it. float32 needs none."""
     layers, is_pure = layer_paths(sandbox.model), formats.is_16_bit(policy)
     layer_plan.require_convertible(layers)
-    kept, narrows = layer_tree.matching(layers, keep_float32), is_pure or cast_frozen
+    kept, narrows = _as_kept(layer_tree.matching(layers, keep_float32)), is_pure or cast_frozen
     already = set(map(id, weight_storage.narrow_weights(layers)))
     # A model's own step needs its weights' gradients.
     copied = sandbox.has_own_step and policy != "float32"
     with layer_plan.experimenting(layers, copied=copied, without_gradients=narrows) as own:
-        # So that the result is the same whether or not `compile` or a cure came first.
-        own = own.changing(lambda _, x: x._replace(widens_result=False, cured_from=None))
+        own = _afresh(own)
         if policy == "float32":
             return own.float32(), None
-        layer_plan.apply(layers, own.float32())
+        layer_plan.try_out(layers, own.float32())
         survey = probes.survey(sandbox, layers, batch)
+        if batch is not None:
+            readers = raw_inputs.readers_of(layers, survey.flow)
+            at_risk = raw_inputs.at_risk(readers, batch.x, policy)
+            kept = dict.fromkeys(at_risk, raw_inputs.REASON) | kept
+        also = set[str]()
         if narrows:
             own = own.tying(narrowing.tied_embeddings(layers, survey.flow, frozen_only=not is_pure))
-        plan = runnable(layers, own, formats.mixed_policy(policy), survey, kept)
+            also = narrowing.tables(layers, frozen_only=not is_pure)
+        plan = runnable(layers, own, formats.mixed_policy(policy), survey, kept, also)
         chosen = narrowing.choose(layers, survey.probes, frozen_only=not is_pure) if narrows else []
         if sandbox.has_own_step and chosen and not (batch and survey.step):
             _warn_of_unseen_step(sandbox.model.name)
@@ -60,38 +70,104 @@ def for_policy(
     return narrowing.pure(layers, plan) if is_pure else plan, survey
 
 
-def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> LayerPlan:
-    """The same in the middle of `fit`. It makes no weight 16-bit, so it can be undone exactly."""
+def for_step(
+    sandbox: Sandbox, policy: str, kept: Reasons, batch: Batch | None
+) -> tuple[LayerPlan, raw_inputs.Readers]:
+    """Returns the plan of a training step, and the layers that first read each input."""
     layers = layer_paths(sandbox.model)
-    kept = layer_tree.matching(layers, keep_float32)
+    layer_plan.require_convertible(layers)
+    with layer_plan.experimenting(layers, copied=sandbox.has_own_step) as own:
+        own = _afresh(own)
+        if policy == "float32":
+            return own.float32(), {}
+        layer_plan.try_out(layers, own.float32())
+        survey = probes.survey_of_step(sandbox, layers, batch)
+        plan = runnable(layers, own, policy, survey, kept, ())
+    return plan, raw_inputs.readers_of(layers, survey.flow)
+
+
+def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> LayerPlan:
+    """Returns the plan of a cure in the middle of `fit`. It moves layers to float32 and makes no
+    weight 16-bit, so it can be undone exactly."""
+    layers = layer_paths(sandbox.model)
+    kept, also = _as_kept(layer_tree.matching(layers, keep_float32)), narrow_by_choice(layers)
     is_pure = formats.is_16_bit(layer_plan.policy_of(sandbox.model))
     stored = {id(weight): weight.dtype for weight in weight_storage.narrow_weights(layers)}
+    is_for_step = views.is_in_view(sandbox.model)
     with layer_plan.experimenting(
         layers, copied=sandbox.has_own_step, without_gradients=True
     ) as own:
-        layer_plan.apply(layers, own.float32())
-        survey = probes.survey_as_without_x(sandbox, layers, batch)[0]
-        plan = runnable(layers, own, policy, survey, kept)
+        layer_plan.try_out(layers, own.float32())
+        survey = probes.survey_as_planned(sandbox, layers, batch, is_for_step=is_for_step)[0]
+        plan = runnable(layers, own, policy, survey, kept, also)
         chosen = _unwritten(sandbox, batch, narrowing.still_fitting(layers, stored))
     plan = plan.storing(layers, {id(weight): dtype for weight, dtype in chosen})
     return narrowing.pure(layers, plan) if is_pure else plan
 
 
+def narrow_by_choice(layers: Layers) -> set[str]:
+    """Returns the 16-bit layers that a cure leaves so even if they run no product: those that the
+    user has made with such a policy, and tables."""
+    return {
+        path
+        for path, layer in layers.items()
+        if formats.is_16_bit(layer.compute_dtype)
+        if precision_of(layer).reason is None or isinstance(layer, keras.layers.Embedding)
+    }
+
+
 def by_rules(
-    layers: Layers, own: LayerPlan, policy: str, flow: Flow, kept: Iterable[str]
+    layers: Layers, own: LayerPlan, policy: str, flow: Flow, kept: Reasons, also: Collection[str]
 ) -> LayerPlan:
-    """A mixed policy in all layers but the `kept` ones and those that `float32_rules` names."""
-    return own.mixed(
-        policy, float32_rules.float32_layers(layers, flow, kept, own.with_float32_results)
-    )
+    """Returns the plan with a mixed policy where that pays, and float32 everywhere else.
+
+    Args:
+        layers: The model's.
+        own: The plan that they have.
+        policy: The name of the mixed policy.
+        flow: The model's, in float32.
+        kept: Layers that stay float32, with the reasons.
+        also: Layers that are 16-bit although they may run no product.
+    """
+    tied = {path for path, setting in own.settings.items() if setting.is_tied}
+    large = float32_rules.large_outputs(layers, flow) - tied
+    reasons = float32_rules.float32_layers(layers, flow, kept, large | tied)
+    narrow = paying_layers.choose(layers, flow, reasons, also)
+    reasons = {path: paying_layers.NO_GAIN for path in layers if path not in narrow} | reasons
+
+    def finish(path: str, setting: LayerSetting) -> LayerSetting:
+        # Such a layer still has the policy that it was made with, for the next cure too.
+        is_the_users = path in also and path in narrow and own.settings[path].reason is None
+        return setting._replace(
+            widens_result=path in large and path in narrow,
+            reason=None if is_the_users else setting.reason,
+        )
+
+    plan = own.mixed(policy, reasons).changing(finish)
+    return paying_layers.with_result_casts(layers, flow, plan)
 
 
 def runnable(
-    layers: Layers, own: LayerPlan, policy: str, survey: Survey, kept: Iterable[str]
+    layers: Layers,
+    own: LayerPlan,
+    policy: str,
+    survey: Survey,
+    kept: Reasons,
+    also: Collection[str],
 ) -> LayerPlan:
-    """`by_rules`, and with float32 in what then fails to run. The layers are left with it."""
-    plan = by_rules(layers, own, policy, survey.flow, kept)
+    """Returns the plan of `by_rules`, with float32 also in whatever then fails to run. It leaves
+    that plan tried out."""
+    plan = by_rules(layers, own, policy, survey.flow, kept, also)
     return dtype_mismatches.resolve(layers, plan, survey.flow, survey.probes)[0]
+
+
+def _as_kept(paths: Iterable[str]) -> Reasons:
+    return dict.fromkeys(paths, KEPT)
+
+
+def _afresh(own: LayerPlan) -> LayerPlan:
+    """Makes the planner's result the same whether or not `compile` or a cure came first."""
+    return own.changing(lambda _, x: x._replace(reason="", widens_result=False, cured_from=None))
 
 
 def _unwritten(
@@ -132,12 +208,14 @@ def give_policy(
         if survey:
             weight_storage.give_masters(model)
             model_optimizers.wrap_optimizers(model, wrapper, policy, survey.step)
-        model_optimizers.end_waiting(model)
+        model_optimizers.forget_policies(model)
+        step_plan.drop(model)
 
 
 def say_if_nothing_is_narrow(model: keras.Layer, policy: str) -> None:
     layers = layer_paths(model)
-    plan, weighted = plan_of(layers), [path for path, layer in layers.items() if own_weights(layer)]
+    plan = step_plan.training_plan(layers)
+    weighted = [path for path, layer in layers.items() if own_weights(layer)]
     if policy == "float32" or any(map(plan.is_narrow, weighted)) or len(weighted) < 3:
         return
     by_reason = collections.defaultdict(list)

@@ -8,7 +8,9 @@ from kerasmp._internal import formats
 from kerasmp._keras import quantized
 from kerasmp._keras.layer_tree import ROOT
 from kerasmp._keras.layers import computing_in_float32
+from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
+from kerasmp.plan.paying_layers import NO_GAIN
 
 Record = dict[str, dict[str, Any]]  # By the layer's path.
 # The stored form: each field of a setting that has a key, and that key. With `policy`,
@@ -18,13 +20,14 @@ _KEYS = {
     "logits_dtype": "logits_dtype",
     "is_tied": "is_tied",
     "widens_result": "widens_result",
+    "result_dtype": "result_dtype",
     "recomputed": "recomputed",
     "chunk_rows": "chunk_rows",
     "is_chunked_head": "is_chunked_head",
     "is_factored": "is_lean",
     "cured_from": "cured_from",
 }
-_NOT_IN_EVERY_FILE = {"cured_from": None}
+_NOT_IN_EVERY_FILE = {"cured_from": None, "result_dtype": None}
 
 _SAVINGS = "recomputed", "chunk_rows", "is_chunked_head", "is_factored"
 
@@ -76,6 +79,8 @@ def precision(plan: LayerPlan, record: Record) -> LayerPlan:
 def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
     """With the recorded setting only where that is float32, and makes no weight 16-bit."""
     saved = precision(plan, record)
+    # A cured layer's result may fit only the layers that the planner has left float32 after it.
+    has_cure = KEPT in saved.reasons.values()
 
     def change(path: str, own: LayerSetting) -> LayerSetting:
         theirs = saved.settings[path]
@@ -84,8 +89,13 @@ def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
             formats.is_16_bit(new) and new != old
             for old, new in zip(own.stored, theirs.stored, strict=True)
         )
-        is_cure = has_16_bits and theirs.reason and not (saved.is_narrow(path) or narrows)
-        return theirs if is_cure else own._replace(cured_from=theirs.cured_from or own.cured_from)
+        has_reason = theirs.reason and (has_cure or theirs.reason != NO_GAIN)
+        if has_16_bits and has_reason and not (saved.is_narrow(path) or narrows):
+            return theirs
+        return own._replace(
+            cured_from=theirs.cured_from or own.cured_from,
+            result_dtype=(theirs.result_dtype if has_cure else None) or own.result_dtype,
+        )
 
     return plan.changing(change)
 

@@ -14,6 +14,7 @@ from kerasmp.backend import trainer
 from kerasmp.transforms import (
     chunks,
     factored_product,
+    flash_attention,
     lora_entry,
     saved_config,
     second_run,
@@ -52,7 +53,12 @@ _TABLE = (
         Stage.RECOMPUTE,
         {"rematerialized_call": second_run.in_place_of_remat},
     ),
-    _Row(lambda record: record.widens_result, Stage.WIDEN, {FORWARD: widening.call}),
+    _Row(
+        lambda record: record.widens_result or record.result_dtype or record.is_cast_in_a_view,
+        Stage.WIDEN,
+        {FORWARD: widening.call},
+    ),
+    _Row(lambda record: record.serves_flash, Stage.FLASH, {FORWARD: flash_attention.call}),
     _Row(lambda record: record.is_factored, Stage.PRODUCT, {FORWARD: factored_product.call}),
     _Row(
         lambda record: record.keeps_lora,

@@ -35,7 +35,10 @@ class Watcher(abc.ABC):
             yield
 
     @abc.abstractmethod
-    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None: ...
+    def on_op(
+        self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
+    ) -> None:
+        """An `OpWatcher`."""
 
     @abc.abstractmethod
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

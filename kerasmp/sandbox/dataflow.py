@@ -5,7 +5,7 @@ One call under watch gives this for any model alike: Functional, subclassed or a
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from kerasmp._internal import formats
 from kerasmp._keras import layer_tree
 from kerasmp._keras.layers import is_graph
 from kerasmp.backend import Tensor, inspector, structures
-from kerasmp.backend.interfaces.inspection import Context
+from kerasmp.backend.interfaces.inspection import Context, elements
 from kerasmp.sandbox import calls
 
 # Runs a model without changing it, inside the context manager that its argument makes.
@@ -24,14 +24,14 @@ Probe = Callable[[Callable[[], Context]], None]
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A value that depends on the model's inputs, and the op that made it."""
+    """A value that depends on the model's inputs or on a product, and the op that made it."""
 
     op: str
     stack: tuple[str, ...]  # The layers that were running, outermost first. Empty for an input.
     inputs: list["Node"]  # Only those that are floats and depend on the model's inputs.
     dtype: str
     uses_weights: bool = False
-    size: int = 0  # Its elements, where an axis of unknown length counts as 1.
+    is_product: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -51,10 +51,19 @@ class Flow:
         # For each layer, the stack of each of its calls and the values that the call was given.
         self.entries: dict[str, list[tuple[tuple[str, ...], list[Node]]]] = defaultdict(list)
         self.losses: dict[str, list[Node]] = defaultdict(list)  # By the layer that adds them.
+        # For one sample, by the layer that runs the products.
+        self.multiplications: Counter[str] = Counter()
+        # The layers that were given a float that is no node, such as a table of positions.
+        self.given_constants: set[str] = set()
+        # The nodes of the model's inputs, by their place among the tensors that it was given.
+        self.inputs: dict[Node, int] = {}
 
     def extend(self, other: "Flow") -> None:
         self.nodes += other.nodes
         self.outputs += other.outputs
+        self.multiplications |= other.multiplications
+        self.given_constants |= other.given_constants
+        self.inputs |= other.inputs
         for path, entries in other.entries.items():
             self.entries[path] += entries
         for path, losses in other.losses.items():
@@ -88,25 +97,40 @@ class _Recorder(calls.Watcher):
         self._known: dict[int, Node] = {}
         self._weights = self.weight_ids()
         self._of_plain_layers: set[Node] = set()
+        self._rows = 1  # Of the batch that the outermost layer was given.
 
-    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def on_op(
+        self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
+    ) -> None:
         ids = [inspector.tensor_id(value) for value in inputs if inspector.is_dense(value)]
         weighted = op in calls.READS_A_WEIGHT or not self._weights.isdisjoint(ids)
         outputs = list(filter(inspector.is_dense, outputs))
-        if not (self.stack and any(i in self._known for i in ids)):
+        is_known = any(i in self._known for i in ids)
+        is_product = bool(multiplications) and formats.is_float(outputs[0].dtype)
+        if not weighted and is_product:
+            # An outer product, as of positions and frequencies, sums nothing and gains nothing.
+            is_product = is_known and multiplications > elements(outputs[0].shape)
+        if not (self.stack and (is_known or is_product)):
             self._weights.update(map(inspector.tensor_id, outputs if weighted else ()))
             return
+        if is_product:
+            self.flow.multiplications[self.stack[-1]] += math.ceil(multiplications / self._rows)
         sources = self._nodes_of(inputs)
         for output in outputs:
-            size = math.prod(length or 1 for length in output.shape or ()) if weighted else 0
-            self._add(output, Node(op, tuple(self.stack), sources, _dtype(output), weighted, size))
+            node = Node(op, tuple(self.stack), sources, _dtype(output), weighted, is_product)
+            self._add(output, node)
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         layer, given = self._operations[path], structures.tensors_in((args, kwargs))
         is_outermost = len(self.stack) == 1
-        for tensor in given if is_outermost else ():
-            self._enter(tensor)
-        self.flow.entries[path].append((tuple(self.stack), self._nodes_of(given)))
+        if is_outermost and given:
+            self._rows = elements(tuple(given[0].shape or ())[:1])
+            for place, tensor in enumerate(given):
+                self._enter(tensor, place)
+        sources = self._nodes_of(given)
+        self.flow.entries[path].append((tuple(self.stack), sources))
+        if len(sources) < len(structures.floats_in(given)):
+            self.flow.given_constants.add(path)
         outputs = call(*args, **kwargs)
         # A layer that passes its input on, as Dropout does, still casts it: give it an op.
         results = structures.floats_in(outputs)
@@ -124,13 +148,15 @@ class _Recorder(calls.Watcher):
     def on_loss(self, path: str, loss: Tensor) -> None:
         self.flow.losses[path] += self._nodes_of([loss])
 
-    def _enter(self, tensor: Tensor) -> None:
+    def _enter(self, tensor: Tensor, place: int) -> None:
         """Where a step hands one plain layer's result straight to the next, that is no output."""
         node = self._known.get(inspector.tensor_id(tensor))
         if node in self._of_plain_layers:
             self.flow.outputs = [output for output in self.flow.outputs if output is not node]
         else:
-            self._known[inspector.tensor_id(tensor)] = Node("Input", (), [], _dtype(tensor))
+            node = Node("Input", (), [], _dtype(tensor))
+            self._known[inspector.tensor_id(tensor)] = node
+            self.flow.inputs[node] = place
 
     def _add(self, tensor: Tensor, node: Node) -> None:
         self._known[inspector.tensor_id(tensor)] = node

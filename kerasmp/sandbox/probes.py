@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 
 from kerasmp._keras import layer_tree
+from kerasmp._keras.interception import has_own
 from kerasmp._keras.layers import build_shapes, symbolic_inputs
 from kerasmp._keras.trainer import call_model
 from kerasmp.backend import inspector
@@ -86,14 +87,37 @@ def survey(
     raise NeedsBatchError(model, reason if model.built else "it is not built") from cause
 
 
+def survey_of_step(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch | None) -> Survey:
+    """Calls the model only as its training step does, and on the batch only if it must."""
+    model = sandbox.model
+    if sandbox.has_own_step:
+        return survey(sandbox, layers, batch)
+    if batch is not None and has_own(model, "compute_loss"):  # That may call further layers.
+        probe = in_sandbox(sandbox, lambda: sandbox.forward(batch, True, with_loss=True))
+        return Survey([probe], dataflow.trace(layers, probe), None)
+    return survey_as_without_x(sandbox, layers, batch, modes=(True,))[0]
+
+
 def survey_as_without_x(
-    sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch
+    sandbox: Sandbox,
+    layers: layer_tree.Layers,
+    batch: Batch | None,
+    modes: tuple[bool, ...] = (False, True),
 ) -> tuple[Survey, bool]:
     """The survey that a plain `convert` makes, and whether that needs the batch after all."""
     with contextlib.suppress(NeedsBatchError):
-        if not (found := survey(sandbox, layers)).has_loose_layers:
+        if not (found := survey(sandbox, layers, None, modes)).has_loose_layers:
             return found, False
-    return survey(sandbox, layers, batch), True
+    return survey(sandbox, layers, batch, modes), True
+
+
+def survey_as_planned(
+    sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch, *, is_for_step: bool
+) -> tuple[Survey, bool]:
+    """Returns the survey behind a step's plan, or else what `survey_as_without_x` returns."""
+    if is_for_step:
+        return survey_of_step(sandbox, layers, batch), False
+    return survey_as_without_x(sandbox, layers, batch)
 
 
 def in_sandbox(

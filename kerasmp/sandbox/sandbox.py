@@ -59,6 +59,7 @@ class Sandbox:
         self.programs: dict[Any, Any] = {}
         self.has_own_step = has_own(model, "train_step")
         self.has_loss = loss is not None or getattr(model, "loss", None) is not None
+        self.has_cross_entropy = _is_cross_entropy(loss or getattr(model, "loss", None))
         self.variables: list[Variable] = []
         self.state: list[Variable] = []  # Those of floats, without the metrics'.
         self.optimizers: list[Any] = []
@@ -193,6 +194,15 @@ class Sandbox:
             metric.reset_state()
         if new_metrics or any(layer.built for layer in self._unbuilt_layers):
             self._collect()
+
+
+def _is_cross_entropy(loss: Any) -> bool:
+    """Says whether each output's loss, as `compile` takes it, is one of that family by its name."""
+    names = (
+        each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__)
+        for each in keras.tree.flatten(loss)
+    )
+    return all("crossentropy" in name.lower().replace("_", "") for name in names)
 
 
 def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> Sandbox:

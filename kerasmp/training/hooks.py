@@ -2,8 +2,8 @@
 
 The first `LossScaleOptimizer` that is made hooks two points of `keras.Model`: the end of `compile`,
 and `fit`. A model without such an optimizer passes through both unchanged. One that has it gets
-float32 outputs and penalties, and the guard. `evaluate`, `predict`, the methods for one batch and
-those for its entry in a file are intercepted on such a model alone.
+its step's plan, float32 outputs and penalties, and the guard. `evaluate`, `predict`, the methods
+for one batch and those for its entry in a file are intercepted on such a model alone.
 """
 
 import contextlib
@@ -24,13 +24,13 @@ from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import call_after_compile, own_fit
 from kerasmp.backend import failures, trainer
-from kerasmp.backend.failures import catching
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
 from kerasmp.plan import (
     layer_plan,
     lint,
     model_optimizers,
+    step_plan,
     weight_storage,
 )
 from kerasmp.plan.model_optimizers import wrapped_optimizers
@@ -69,7 +69,7 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
     _wrap_if_converted(model, wrapper)
     if not wrapped_optimizers(model):
         return proceed(model, *args, **kwargs)
-    if formats.is_16_bit(policy := model_optimizers.awaited_policy(model) or ""):
+    if formats.is_16_bit(policy := model_optimizers.asked_policy(model) or ""):
         # Its weights will be 16-bit, and no optimizer can be replaced once the run has begun.
         model_optimizers.wrap_optimizers(model, wrapper, resolved(policy), None)
     contract.require("Model", model, "`fit` with a wrapped optimizer")
@@ -92,20 +92,18 @@ def _after_compile(wrapper: type, model: keras.Model) -> None:
     if not isinstance(model.optimizer, WrappedOptimizer):
         if (record := attached(model, ModelRecord)) and has_own(model, "train_step"):
             record.compilation = Compilation()
+        step_plan.release(model)
         if not has_own(model, "train_step"):  # That may hold further optimizers.
             intercept(model, tuple(_ENTRIES), Stage.ENTRY, None)
         return
     is_loading = loss_scale_optimizer.is_being_loaded(model.optimizer)
     model_optimizers.all_optimizers(model)  # For the calls that do not walk its objects again.
-    awaits = model_optimizers.awaited_policy(model)
-    if not (is_loading or awaits) and (message := lint.policy_set_too_late(model)):
-        warnings.warn(message, stacklevel=2)
-    _serve(model)
     model_record(model).compilation = Compilation(is_loading)
-    # A model with its own step may compute with its parts' results, which only a batch shows.
-    if model.built and not has_own(model, "train_step"):
-        with catching():  # The first batch gets another try.
-            preparation.prepare(model, None)
+    _serve(model)
+    is_asked = model_optimizers.asked_policy(model)
+    if not (is_loading or is_asked) and (message := lint.policy_set_too_late(model)):
+        warnings.warn(message, stacklevel=2)
+    preparation.at_compile(model)
 
 
 def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
@@ -115,10 +113,8 @@ def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
     optimizers = wrapped_optimizers(model, walks=False)
     compilation = model_record(model).compilation
     _serve(model)
-    if not compilation.is_prepared:
-        run.listen(
-            preparation, Listener(before_first=functools.partial(preparation.in_fit, model, run))
-        )
+    preparation.follow_optimizers(model)
+    preparation.listen(model, run)
     if has_own(model, "train_step"):
         # As late as can be, since a callback that reads the scale says nothing of the step.
         run.listen(_fit, Listener(before_first=lambda _: _allow_unscaled_steps(model, run)))
@@ -149,6 +145,7 @@ def _allow_unscaled_steps(model: keras.Model, run: Run) -> None:
 def _serve(model: keras.Model) -> None:
     for name, transform in _ENTRIES.items():
         intercept(model, name, Stage.ENTRY, transform)
+    step_plan.serve(model)
     preparation.serve_layers(model)
 
 
@@ -191,6 +188,7 @@ def _call_outside_fit(
         preparation.outside_fit(model, given)
     if name == "train_on_batch":
         with Run(model).installed() as run:
+            preparation.listen(model, run)
             if has_own(model, "train_step"):
                 _allow_unscaled_steps(model, run)
             if _wants_guard(model):  # Its caller still gets to see that the loss was not finite.
@@ -227,13 +225,20 @@ def _wants_guard(model: keras.Model) -> bool:
 
 
 def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:
-    """A stock optimizer would not move the weights that `convert` has made 16-bit."""
-    if all(isinstance(o, WrappedOptimizer) for o in model_optimizers.optimizers_of(model)):
+    """A stock optimizer would not move the weights that `convert` has made 16-bit. And Keras adds
+    a loss scale only by the model's own policy, which is float32 in a subclass."""
+    optimizers = model_optimizers.optimizers_of(model)
+    if all(isinstance(o, WrappedOptimizer) for o in optimizers):
         return
     converted = {
         p: x for p, x in layer_paths(model).items() if record_of(x).reason not in (None, "output")
     }
-    if weight_storage.narrow_weights(converted):
+    lacks_scale = (
+        record_of(model).reason
+        and any(layer.compute_dtype == "float16" for layer in converted.values())
+        and not any(isinstance(o, keras.optimizers.LossScaleOptimizer) for o in optimizers)
+    )
+    if lacks_scale or weight_storage.narrow_weights(converted):
         weight_storage.give_masters(model)
         model_optimizers.wrap_optimizers(
             model, wrapper, resolved(layer_plan.policy_of(model)), None

@@ -1,63 +1,72 @@
 """Readies a model for its wrapped optimizer: at `compile`, or if need be at its first batch.
 
-A float32 model is converted if `wrap` was given a 16-bit policy. Any 16-bit model computes its
-outputs and its penalties in float32.
+A mixed policy that `wrap` was given becomes the plan of the training step, and a pure one converts
+the model. A model whose layers are 16-bit computes its outputs and its penalties in float32.
 """
 
+import functools
 from typing import Any
 
 import keras
 
 from kerasmp._internal import formats, tables
 from kerasmp._keras.calls import with_descendants
+from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import Layers, layer_paths
-from kerasmp._keras.layers import is_under_remat_scope, replace_penalties
+from kerasmp._keras.layers import demands_flash_attention, is_under_remat_scope, replace_penalties
 from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend.failures import catching
-from kerasmp.plan import float32_outputs, layer_plan, model_optimizers, planner
+from kerasmp.plan import (
+    float32_outputs,
+    layer_plan,
+    model_optimizers,
+    planner,
+    step_plan,
+    step_planner,
+)
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.regularizer import in_float32
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import built_sandbox
-from kerasmp.training.run import Run, give_plan, model_record
+from kerasmp.training.processes import Processes
+from kerasmp.training.run import Listener, Run, give_plan, model_record, retrace
 
 
-def prepare(model: keras.Model, batch: Batch | None) -> None:
-    if policy := model_optimizers.awaited_policy(model):
-        plan = planner.for_policy(
-            built_sandbox(model, batch), policy, (), batch, cast_frozen=False
-        )[0]
-        give_plan(layer_paths(model), plan)
-        planner.say_if_nothing_is_narrow(model, policy)
-    model_optimizers.end_waiting(model)
-    if layer_plan.policy_of(model) != "float32":
-        layers = layer_paths(model)
-        is_planned = all(record_of(layer).reason is not None for layer in layers.values())
-        sandbox = None if is_planned else built_sandbox(model, batch)
-        serve_layers(model)
-        widen_penalties(layers := layer_paths(model))
-        if sandbox:
-            give_plan(layers, float32_outputs.plan_for(sandbox, batch))
-    model_record(model).compilation.is_prepared = True
+def listen(model: keras.Model, run: Run) -> None:
+    """Has the run show its first batch, if the model waits for one."""
+    compilation = model_record(model).compilation
+    if compilation.is_prepared and compilation.has_trained:
+        return
+    if model_optimizers.asked_policy(model) or not compilation.is_prepared:
+        run.listen(listen, Listener(before_first=functools.partial(_at_first_batch, model, run)))
+    else:
+        compilation.has_trained = True
 
 
-def in_fit(model: keras.Model, run: Run, data: Any) -> None:
-    with catching(even_memory=True) as outcome:  # The step may still work.
-        prepare(model, run.as_batch(data))
-    if outcome.error:
-        is_waiting = model_optimizers.awaited_policy(model)
-        what = (
-            f"{model.name} stays in float32"
-            if is_waiting
-            else f"The outputs of {model.name} keep their dtypes"
-        )
-        model_optimizers.end_waiting(model)
-        model_record(model).compilation.is_prepared = True
-        print(
-            tables.printable(f"{what}: called alone, {findings.raises(outcome.error)}"), flush=True
-        )
+def follow_optimizers(model: keras.Model) -> None:
+    """Before `fit`: an optimizer may have been replaced since `compile`, with another policy."""
+    origin, policy = step_plan.origin_of(model), model_optimizers.step_policy(model)
+    if policy != (origin and origin.asked):
+        step_plan.drop(model)
+        model_record(model).compilation.has_trained = False
+        retrace(model)
+
+
+def at_compile(model: keras.Model) -> None:
+    """Does what needs no data. If that fails, the first batch gets another try."""
+    policy = model_optimizers.step_policy(model)
+    step_planner.start_again(model, policy)
+    # A model with its own step may compute with its parts' results, which only a batch shows.
+    if not model.built or has_own(model, "train_step"):
+        return
+    with catching():
+        _prepare_layers(model, None)
+        # A file is about to bring its own plan, and a loss of the model's own needs a batch.
+        waits = model_record(model).compilation.is_loading or has_own(model, "compute_loss")
+        if policy and not waits:
+            step_planner.draft(model, policy, None)
 
 
 def outside_fit(model: keras.Model, given: dict[str, Any]) -> None:
@@ -66,7 +75,7 @@ def outside_fit(model: keras.Model, given: dict[str, Any]) -> None:
     with catching():
         data = map(given.get, ("x", "y", "sample_weight"))
         batch = batches.without_reading(model, *data, batch_size=given.get("batch_size") or 32)
-        prepare(model, batch)
+        _prepare_layers(model, batch)
 
 
 def serve_layers(model: keras.Model) -> None:
@@ -76,6 +85,7 @@ def serve_layers(model: keras.Model) -> None:
         x.quantization_mode
         or getattr(x, "lora_enabled", False)
         or is_under_remat_scope(x)
+        or demands_flash_attention(x)
         or record_of(x).keeps_lora
         for x in parts
     ):
@@ -88,3 +98,57 @@ def widen_penalties(layers: Layers) -> None:
         replace_penalties(
             layer, lambda own, dtype: in_float32(own) if formats.is_16_bit(dtype) else own
         )
+
+
+def _at_first_batch(model: keras.Model, run: Run, data: Any) -> None:
+    compilation = model_record(model).compilation
+    with catching(even_memory=True) as outcome:  # The step may still work.
+        batch = run.as_batch(data)
+        if not compilation.is_prepared:
+            _prepare_layers(model, batch)
+        _prepare_step(model, batch)
+    compilation.is_prepared = compilation.has_trained = True
+    if outcome.error is None:
+        return
+    if model_optimizers.asked_policy(model):
+        what = f"{model.name} trains in the dtypes that its layers have"
+        model_optimizers.forget_policies(model)
+        step_plan.drop(model)
+        retrace(model)
+    else:
+        what = f"The outputs of {model.name} keep their dtypes"
+    print(tables.printable(f"{what}: called alone, {findings.raises(outcome.error)}"), flush=True)
+
+
+def _prepare_layers(model: keras.Model, batch: Batch | None) -> None:
+    """Changes the layers for good, if they are 16-bit or a pure policy makes them so."""
+    policy = model_optimizers.asked_policy(model)
+    if policy and formats.is_16_bit(policy):
+        sandbox = built_sandbox(model, batch)
+        plan = planner.for_policy(sandbox, policy, (), batch, cast_frozen=False)[0]
+        give_plan(layer_paths(model), plan)
+        planner.say_if_nothing_is_narrow(model, policy)
+        model_optimizers.forget_policies(model)
+    if layer_plan.policy_of(model) != "float32":
+        layers = layer_paths(model)
+        is_planned = all(record_of(layer).reason is not None for layer in layers.values())
+        unplanned = None if is_planned else built_sandbox(model, batch)
+        serve_layers(model)
+        widen_penalties(layers := layer_paths(model))
+        if unplanned:
+            give_plan(layers, float32_outputs.plan_for(unplanned, batch))
+    model_record(model).compilation.is_prepared = True
+
+
+def _prepare_step(model: keras.Model, batch: Batch) -> None:
+    policy = model_optimizers.step_policy(model)
+    if policy is None:
+        return
+    processes = Processes(model)
+    with processes.together():
+        step_planner.settle(
+            model, policy, batch, lambda found: set().union(*processes.gather(found))
+        )
+    serve_layers(model)  # Its layers may only just have been built.
+    retrace(model)
+    planner.say_if_nothing_is_narrow(model, policy)

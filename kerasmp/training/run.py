@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from kerasmp._keras.interception import Stage, intercepting
-from kerasmp._keras.layer_tree import ROOT, Layers
+from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
 from kerasmp._keras.records import attach, attached
 from kerasmp._keras.running import FITTING
 from kerasmp._keras.trainer import (
@@ -26,9 +26,10 @@ from kerasmp.backend import trainer
 from kerasmp.backend.failures import catching
 from kerasmp.backend.interfaces.training import StepWrapper
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
-from kerasmp.plan import layer_plan
+from kerasmp.plan import layer_plan, step_plan, step_planner
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
+from kerasmp.plan.saved_plan import Record
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.step.step_log import StepLog
@@ -65,10 +66,12 @@ class Compilation:
     Attributes:
         is_loading: Whether `load_model` has compiled the model, and is yet to read its weights.
         is_prepared: Whether its outputs and penalties have been made float32.
+        has_trained: Whether it has met a batch to train on, which settles the plan of its step.
     """
 
     is_loading: bool = False
     is_prepared: bool = False
+    has_trained: bool = False
 
 
 @final
@@ -218,7 +221,12 @@ class Run:
                 self._record.functions = functions = functions | {key: self._twin_with(stages)}
                 args = arguments()
             self._function = functions.get(key, self._plain)
-        return self._function(*self.feed.keeping(args) if self._keeps_batches else args)
+        if self._keeps_batches:
+            args = self.feed.keeping(args)
+        if trainer.can_wrap_train_step():
+            return self._function(*args)
+        with step_plan.running(self._model):
+            return self._function(*args)
 
     def _new_function(self) -> Callable[..., Any]:
         """The model keeps the one that it has."""
@@ -325,6 +333,31 @@ def give_plan(layers: Layers, plan: LayerPlan) -> None:
             layer_plan.apply(layers, plan, lasting=True)
     finally:
         run.retrace()
+
+
+def give_training_plan(layers: Layers, plan: LayerPlan) -> None:
+    """Gives the plan to the model's step if that has its own, and otherwise to the layers."""
+    origin = step_plan.origin_of(layers[ROOT])
+    if origin is None:
+        give_plan(layers, plan)
+    elif step_plan.give(layers, plan, origin):
+        retrace(layers[ROOT])
+
+
+def give_saved_step_plan(model: keras.Model, asked: str, record: Record, *, is_whole: bool) -> None:
+    """`step_planner.take_over`, for a model that may be in a run."""
+    if step_planner.take_over(layer_paths(model), asked, record, is_whole=is_whole):
+        retrace(model)
+    if not is_whole:
+        model_record(model).compilation.has_trained = False
+
+
+def retrace(model: keras.Model) -> None:
+    """Has the model's next step, in a run or outside of one, call `train_step` as it is now."""
+    if run := current_run(model):
+        run.retrace()
+    else:
+        set_function(model, "train_function", None)
 
 
 def require_wrapped(model: keras.Model, callback: str) -> list[WrappedOptimizer]:

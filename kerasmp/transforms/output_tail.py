@@ -21,8 +21,8 @@ from kerasmp._keras.calls import (
     with_descendants,
 )
 from kerasmp._keras.layers import own_weights
-from kerasmp._keras.records import record_of
 from kerasmp._keras.stock_layers import einsum_axes, is_reverse_call
+from kerasmp._keras.views import precision_of
 from kerasmp.backend import Tensor, inspector
 
 
@@ -58,7 +58,8 @@ def hold_back(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, A
         dtype = keras.backend.result_type(*(each.dtype for each in args))
     else:
         dtype = getattr(layer, "reverse_dtype", None) or layer.compute_dtype
-    dtype = "float32" if record_of(layer).widens_result else dtype
+        precision = precision_of(layer)
+        dtype = "float32" if precision.widens_result else precision.result_dtype or dtype
     result = keras.KerasTensor((*tuple(hidden.shape)[:-1], width), dtype)
     return HeadCall(layer, hidden, args[1:], kwargs, result)
 

@@ -4,6 +4,8 @@ Such a layer is saved with its own policy only. On loading, its children either 
 policy, which loses their float32 exceptions, or none does, and then a sum of the layer's 16-bit
 input and a child's float32 result raises. So where the children would not come back as they are,
 the layer is saved without a policy: it loads whole under the global one, as its author wrote it.
+
+The same goes for a 16-bit layer whose result kerasmp casts to float32, since Keras alone would not.
 """
 
 import contextlib
@@ -15,16 +17,23 @@ import keras
 
 from kerasmp._internal import formats
 from kerasmp._keras import layer_tree
+from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_saved_by_config
 from kerasmp._keras.records import record_of
 from kerasmp.backend.failures import catching
 
 
-def policy_to_leave_out(layer: keras.Layer) -> keras.DTypePolicy | None:
-    is_rebuilt = layer_tree.children(layer) and not is_saved_by_config(layer)
-    is_left_out = is_rebuilt and formats.is_16_bit(layer.compute_dtype) and not _comes_back(layer)
-    return layer.dtype_policy if is_left_out else None
+def layers_without_policy(layers: layer_tree.Layers) -> list[keras.Layer]:
+    """Returns the layers whose policies must be left out of their configs."""
+    found = [layer for layer in layers.values() if _is_planned_wide_output(layer)]
+    for parent in layers.values():
+        if not is_saved_by_config(parent):
+            children = layer_tree.children(parent)
+            found += with_descendants(x for x in children if record_of(x).result_dtype == "float32")
+            if children and formats.is_16_bit(parent.compute_dtype) and not _comes_back(parent):
+                found.append(parent)
+    return [layer for layer in found if formats.is_16_bit(layer.compute_dtype)]
 
 
 def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any]:
@@ -32,6 +41,12 @@ def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any
     if layer.dtype_policy == record_of(layer).unsaved_policy:  # Or the user has set it since.
         config.pop("dtype", None)
     return config
+
+
+def _is_planned_wide_output(layer: keras.Layer) -> bool:
+    """A layer that the user has made 16-bit is saved as that, even if its result is widened."""
+    record = record_of(layer)
+    return record.widens_result and record.reason is not None
 
 
 def _comes_back(layer: keras.Layer) -> bool:

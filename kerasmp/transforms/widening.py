@@ -1,6 +1,7 @@
-"""Lets a large output layer keep its 16-bit product, and hand on a float32 result.
+"""Casts a layer's result where the code that reads it computes in another dtype.
 
-Its activation, such as a vocabulary's softmax, is computed after the widening.
+A large output layer keeps its 16-bit product, and its activation, such as a vocabulary's softmax,
+is computed in float32. Any layer can hand its parent's code a result in the parent's dtype.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,9 @@ import keras
 from kerasmp._internal import formats
 from kerasmp._keras.interception import variant
 from kerasmp._keras.stock_layers import has_stock_call, has_stock_product, is_reverse_call
-from kerasmp.backend import structures
+from kerasmp._keras.variables import without_autocast
+from kerasmp._keras.views import precision_of
+from kerasmp.backend import Tensor, structures
 
 
 def is_possible(layer: keras.Layer) -> bool:
@@ -20,9 +23,35 @@ def is_possible(layer: keras.Layer) -> bool:
 
 
 def call(proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-    # A tied embedding is also called for its rows, which are no output.
-    if hasattr(layer, "reverse_dtype") and not is_reverse_call(args[1:], kwargs):
-        return proceed(layer, *args, **kwargs)
-    if (activation := getattr(layer, "activation", None)) is not None:
-        layer = variant(layer, activation=lambda product: activation(formats.to_float32(product)))
-    return structures.map_floats(formats.to_float32, proceed(layer, *args, **kwargs))
+    precision = precision_of(layer)
+    dtype = precision.result_dtype
+    if not precision.widens_result:
+        result = proceed(layer, *args, **kwargs)
+    elif hasattr(layer, "reverse_dtype") and not is_reverse_call(args[1:], kwargs):
+        # A tied embedding is also called for its rows, which are no output. It must look them up
+        # in the float32 table, or the whole table and its gradient would be cast.
+        with without_autocast():
+            result = proceed(layer, *args, **kwargs)
+    else:
+        dtype = "float32"
+        result = proceed(_with_only_its_product_narrow(layer), *args, **kwargs)
+    if dtype is None:
+        return result
+    return structures.map_floats(lambda tensor: _cast(tensor, dtype), result)
+
+
+def _with_only_its_product_narrow(layer: keras.Layer) -> keras.Layer:
+    if hasattr(layer, "reverse_dtype"):
+        # Left to itself, Keras multiplies by the float32 table. A user's own choice is kept.
+        is_planned = precision_of(layer).reason is not None
+        return variant(layer, reverse_dtype=layer.compute_dtype) if is_planned else layer
+    activation = getattr(layer, "activation", None)
+    if activation is None:
+        return layer
+    return variant(layer, activation=lambda product: activation(formats.to_float32(product)))
+
+
+def _cast(tensor: Tensor, dtype: str) -> Tensor:
+    """Leaves float64 alone, which a layer computes in only for a reason of its own."""
+    is_ours = formats.dtype_name(tensor.dtype) in formats.FORMATS
+    return keras.ops.cast(tensor, dtype) if is_ours else tensor

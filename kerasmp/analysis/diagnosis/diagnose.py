@@ -3,6 +3,7 @@
 The work itself is in `stages.py`.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from kerasmp._internal.progress import progress_line
 from kerasmp._keras.layer_tree import require_model
 from kerasmp.analysis.diagnosis.report import Report
 from kerasmp.analysis.diagnosis.stages import examine
+from kerasmp.plan import step_plan
 from kerasmp.policy import Policy, resolved
 from kerasmp.sandbox.batches import Batches
 from kerasmp.sandbox.sandbox import built_sandbox
@@ -34,7 +36,9 @@ def diagnose(
 
     It runs inference and the real training step, the model's own if it has one, with the same
     random draws on both sides. A float32 model is examined as `convert` would leave it, and one
-    that already has the policy as it is. Either way it and its optimizers are left unchanged.
+    that already has the policy as it is. If only its training step has the policy, from
+    `wrap(optimizer, policy=...)`, only that is examined. The model and its optimizers are left
+    unchanged.
     16-bit weights get float32 copies meanwhile, for the reference.
 
     Args:
@@ -77,7 +81,9 @@ def diagnose(
     if loss is not None and not isinstance(model, keras.Model):
         raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
     sandbox = built_sandbox(model, data.first, loss)
-    with progress_line("diagnose") as show:
+    is_the_steps = step_plan.training_policy(model) == policy.name
+    as_it_trains = step_plan.as_in_step(model) if is_the_steps else contextlib.nullcontext()
+    with progress_line("diagnose") as show, as_it_trains:
         report = examine(sandbox, policy.name, data.first, data, compiles=True, show=show).report
     if report.batches == data.most != data.length:
         rest = "the data may have more" if data.length is None else f"it has {data.length}"

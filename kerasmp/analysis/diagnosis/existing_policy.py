@@ -10,6 +10,7 @@ from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, ScaleOf
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.backend.failures import catching
 from kerasmp.plan import dtype_mismatches, float32_rules, lint
+from kerasmp.plan.paying_layers import NO_GAIN
 from kerasmp.sandbox.dataflow import Flow
 
 
@@ -31,16 +32,17 @@ class ExistingPolicy:
         ]
         self._raises = False
 
-    def kept_by_hand(self, flow: Flow) -> set[str]:
-        """The float32 layers that a `convert` without a list would not keep."""
+    def kept_by_hand(self, planned_wide: set[str]) -> set[str]:
+        """Returns the float32 layers that the planner would not keep so without a list."""
         if not self.has_policy:
             return set()
-        layers = self._runner.layers
-        wide = {path for path, layer in layers.items() if layer.compute_dtype in formats.FORMATS}
-        wide -= self.narrow | set(
-            float32_rules.float32_layers(layers, flow, (), self._runner.own.with_float32_results)
-        )
-        return {path for path in wide if not is_graph(layers[path])}
+        layers, own = self._runner.layers, self._runner.own
+        return {
+            path
+            for path in layers.keys() - self.narrow - planned_wide
+            if own.compute_dtype(path) in formats.FORMATS and not is_graph(layers[path])
+            if own.settings[path].reason != NO_GAIN  # It only follows a layer that is kept.
+        }
 
     def examine(
         self, pair: PairedRun, flow: Flow, scale_of: ScaleOf

@@ -273,7 +273,7 @@ def gradient_error(path: str, error: float, left: float, scale: float) -> Findin
         return Finding("gradient_underflow", path, None, message)
     message = (
         f"Its weights' gradient is {error:.0%} off float32's at a loss scale of {scale:,g}, more "
-        "than rounding the input explains. A long sum in 16 bits does this, or an underflow."
+        "than rounding the weights explains. A long sum in 16 bits does this, or an underflow."
     )
     return Finding("gradient_error", path, None, message)
 

@@ -4,6 +4,7 @@ What fails already there is the data's fault or the model's. The rest becomes th
 runs under the policy are held against.
 """
 
+import functools
 from collections.abc import Iterator
 
 from kerasmp.analysis.diagnosis import bad_data, cases, findings
@@ -15,14 +16,16 @@ from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 
 _NOT_REPEATABLE = "Its random draws cannot be repeated, so only large errors would show."
+_ONLY_THE_STEP = "Only the training step was examined, since only that has the policy."
 _SENSITIVE = (
-    "In training, rounding the input alone moves float32's outputs about as far as the policy "
+    "In training, rounding the weights alone moves float32's outputs about as far as the policy "
     "does, so only large errors would show. Normalizing by a small batch does this."
 )
 
 
 class Float32Runs:
     """With `forward_only`, no gradients are taken unless the model has its own `train_step`.
+    With `training_only`, inference is left out: a step's plan does not hold there.
 
     Attributes:
         tally: Each layer's statistics over all batches.
@@ -30,11 +33,21 @@ class Float32Runs:
     """
 
     def __init__(
-        self, runner: Runner, flow: Flow, first: Batch, found: FindingList, *, forward_only: bool
+        self,
+        runner: Runner,
+        flow: Flow,
+        first: Batch,
+        found: FindingList,
+        *,
+        forward_only: bool,
+        training_only: bool,
     ) -> None:
         self.tally: dict[str, LayerStatistics] = {}
         self._runner, self._found = runner, found
         self._cases, self.notes = cases.choose(runner.sandbox, flow, first, runner.try_out)
+        if training_only:
+            self._cases = self._cases[-1:]
+            self.notes.append(_ONLY_THE_STEP)
         if forward_only:
             self._cases = [case._replace(has_step=case.needs_step) for case in self._cases]
 
@@ -42,14 +55,7 @@ class Float32Runs:
         """The references of one batch that are sound."""
         runner, found, last = self._runner, self._found, self._cases[-1]
         found.move_to(number)
-        if culprits := bad_data.culprits(
-            batch,
-            lambda b: (
-                runner.run(
-                    last._replace(batch=b), runner.float32, unit_scale, "unwatched"
-                ).is_spoiled
-            ),
-        ):
+        if culprits := bad_data.culprits(batch, functools.partial(runner.fails_in_float32, last)):
             found.add(finding := bad_data.finding(batch, culprits, number), curable=False)
             batch, rows = bad_data.without_rows(batch, finding.rows)
             found.move_to(number, rows)

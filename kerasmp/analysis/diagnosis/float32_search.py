@@ -16,7 +16,8 @@ from kerasmp.analysis.diagnosis.findings import FindingList
 from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, ScaleOf
 from kerasmp.analysis.diagnosis.run_differences import Fault, PairedRun
 from kerasmp.backend.failures import catching
-from kerasmp.plan import dtype_mismatches, planner
+from kerasmp.plan import dtype_mismatches, paying_layers, planner
+from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox.probes import Survey
 
@@ -31,7 +32,11 @@ class Float32Search:
         failed: Whether a fault has turned up that no choice of float32 layers cures.
     """
 
-    def __init__(self, runner: Runner, survey: Survey, policy: str, found: FindingList) -> None:
+    def __init__(
+        self, runner: Runner, survey: Survey, policy: str, also: set[str], found: FindingList
+    ) -> None:
+        """`also` are the layers that are 16-bit although they may run no product."""
+        self._also = also
         self.policy = policy
         self.keep: set[str] = set()
         self.failed = False
@@ -53,15 +58,24 @@ class Float32Search:
         return set(self.plan_with(self.keep).reasons)
 
     def for_policy(self, policy: str) -> "Float32Search":
-        return Float32Search(self._runner, self._survey, policy, FindingList())
+        return Float32Search(self._runner, self._survey, policy, self._also, FindingList())
 
     def plan_with(self, keep: set[str]) -> LayerPlan:
         """The plan that `convert` would make, as far as that is known yet."""
         if (key := frozenset(keep)) not in self._plans:
             self._plans[key] = planner.by_rules(
-                self._layers, self._runner.own, self.policy, self._survey.flow, keep
+                self._layers,
+                self._runner.own,
+                self.policy,
+                self._survey.flow,
+                dict.fromkeys(keep, KEPT),
+                self._also,
             )
-        return self._plans[key].keeping(self._always_failing)
+        plan = self._plans[key]
+        if not any(map(plan.is_narrow, self._always_failing)):
+            return plan
+        plan = plan.keeping(self._always_failing)
+        return paying_layers.with_result_casts(self._layers, self._survey.flow, plan)
 
     def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
         keep = self.keep if keep is None else keep
@@ -131,7 +145,12 @@ class Float32Search:
             return
         self.run(case, scale_of)
         as_converted = planner.runnable(
-            self._layers, self._runner.own, self.policy, self._survey, self.keep
+            self._layers,
+            self._runner.own,
+            self.policy,
+            self._survey,
+            dict.fromkeys(self.keep, KEPT),
+            self._also,
         )
         unseen = self.wide - set(as_converted.reasons)
         self.keep |= unseen

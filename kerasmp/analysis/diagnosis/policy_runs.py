@@ -35,12 +35,13 @@ class PolicyRuns:
         survey: Survey,
         existing: ExistingPolicy,
         policy: str,
+        also: set[str],
         found: FindingList,
     ) -> None:
         self.existing = existing
         self.scales = LossScales(runner.sandbox.model, runner.format)
-        self.search = Float32Search(runner, survey, formats.mixed_policy(policy), found)
-        self.search.keep = existing.kept_by_hand(survey.flow)
+        self.search = Float32Search(runner, survey, formats.mixed_policy(policy), also, found)
+        self.search.keep = existing.kept_by_hand(self.search.wide)
         self.last: PairedRun | None = None
         self.first_fault: PairedRun | None = None
         self.fails_in_step = False

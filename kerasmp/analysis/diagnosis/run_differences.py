@@ -12,13 +12,10 @@ from kerasmp._internal import formats
 from kerasmp.analysis.diagnosis import findings, tolerances
 from kerasmp.analysis.diagnosis.findings import Finding
 from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event
-from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, ScaleOf, Watched
+from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, ScaleOf, Watched
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics, relative_error
-from kerasmp.analysis.diagnosis.tolerances import Gap, Gaps
+from kerasmp.analysis.diagnosis.tolerances import Gaps
 
-# A 16-bit run rounds at every layer, and the nudge is given once.
-_NUDGE_IN_EPSILONS = 2
-_MOVEMENTS_ALLOWED = 3
 _JUMP = 10
 
 
@@ -35,8 +32,8 @@ class Fault:
 class PairedRun:
     """Compares the runs of one case with its `reference`: the same case in float32.
 
-    `rerun(case, nudge)` makes another such run, with its input off by so much. Below 0, the weights
-    are shaken too.
+    This is the one place that decides what is close to float32, for `diagnose` and for the guard.
+    `rerun(case, shake)` makes another float32 run, with the `shake` of `Runner.run`.
     """
 
     def __init__(
@@ -44,7 +41,7 @@ class PairedRun:
         case: Case,
         reference: Run,
         format: formats.Format,
-        rerun: Callable[[Case, float], Run],
+        rerun: Callable[[Case, int], Run],
     ) -> None:
         self.case = case
         self.reference = reference
@@ -53,6 +50,7 @@ class PairedRun:
         self._format = format
         self._allowed = tolerances.TOLERANCES[format.name]
         self._rerun = rerun
+        self._floors: set[str] = set()
 
     @classmethod
     def with_reference(
@@ -61,16 +59,16 @@ class PairedRun:
         runner: Runner,
         scale_of: ScaleOf | None,
         tally: dict[str, LayerStatistics] | None = None,
+        how: How | None = None,
     ) -> "PairedRun":
-        """Makes the reference: of the whole step, or without `scale_of` of the forward pass."""
+        """Makes the reference: of the whole step, or without `scale_of` of the forward pass. Unless
+        `how` says otherwise, its ops are watched."""
 
-        def run(case: Case, nudge: float, tally: Any = None) -> Run:
-            limit = runner.format.largest
-            return runner.run(
-                case, runner.float32, scale_of, Watched(limit, tally, nudge), shakes=nudge < 0
-            )
+        def run(case: Case, shake: int, tally: Any = None) -> Run:
+            watched = Watched(runner.format.largest, tally)
+            return runner.run(case, runner.float32, scale_of, how or watched, shake=shake)
 
-        return cls(case, run(case, 0.0, tally), runner.format, functools.cache(run))
+        return cls(case, run(case, 0, tally), runner.format, functools.cache(run))
 
     def for_format(self, format: formats.Format) -> "PairedRun":
         return PairedRun(self.case, self.reference, format, self._rerun)
@@ -85,7 +83,7 @@ class PairedRun:
         return max([distance, *(gap.ratio for gap in self._gaps(run, self._step_gaps).values())])
 
     def depends_on_draws(self) -> bool:
-        return _differs(self._forward_gaps(self._rerun(self.with_other_draws()[0], 0.0)))
+        return _differs(self._forward_gaps(self._rerun(self.with_other_draws()[0], 0)))
 
     def with_other_draws(self) -> list[Case]:
         return [self.case._replace(seed=self.case.seed + offset) for offset in (10_007, 10_009)]
@@ -104,7 +102,7 @@ class PairedRun:
         return Fault(finding, LOSS)
 
     def _forward_gaps(self, run: Run) -> Gaps:
-        return tolerances.of_forward_pass(run, self.reference, self._format)
+        return tolerances.of_forward_pass(run, self.reference, self._format, self.case.batch.size)
 
     def _step_gaps(self, run: Run) -> Gaps:
         return tolerances.of_rest_of_step(run, self.reference, self._format, self.case.batch.size)
@@ -112,27 +110,35 @@ class PairedRun:
     def _gaps(self, run: Run, measure: Callable[[Run], Gaps]) -> Gaps:
         """With room for how far float32 itself moves. That takes runs, so only where it matters."""
         found = measure(run)
-        if not any(1 < gap.ratio < math.inf for gap in found.values()):
-            return found
-        noise = measure(self._rerun(self.case, 0.0))
-        self.is_repeatable &= not _differs(noise)
+        is_forward = tolerances.OUTPUTS in found
+        if is_forward:
+            found |= self._floor_gaps(run)
+        gaps = found
         # A small batch's statistics can amplify any rounding, a little at each layer. No cure
         # helps there; but one does where a single layer loses the digits.
-        is_forward = tolerances.OUTPUTS in found
-        is_excusable = not is_forward or not self._has_jump(run)
-        nudge = _NUDGE_IN_EPSILONS * self._format.epsilon
-        nudged = [measure(self._rerun(self.case, sign * nudge)) for sign in (1, -1) if is_excusable]
-
-        def widened(key: tuple[str, object], gap: Gap) -> Gap:
-            is_strict = key == tolerances.OUTPUTS and not self.case.training
-            others = [noise] if is_strict else [noise, *nudged]
-            moved = max([0.0, *(other[key].error for other in others if key in other)])
-            return gap._replace(allowed=gap.allowed + _MOVEMENTS_ALLOWED * moved)
-
-        widest = {key: widened(key, gap) for key, gap in found.items()}
-        if is_forward and found[tolerances.OUTPUTS].ratio > 1 >= widest[tolerances.OUTPUTS].ratio:
+        if _is_off(gaps) and not (is_forward and self._has_jump(run)):
+            strict = {tolerances.WORSE_LOSS, tolerances.LOSS_FLOOR}
+            if not self.case.training:
+                strict.add("outputs")
+            gaps = tolerances.allowing_for(gaps, measure(self._rerun(self.case, 1)), strict)
+        if _is_off(gaps):  # Draws that no seed reaches make any two runs differ.
+            noise = measure(self._rerun(self.case, 0))
+            self.is_repeatable &= not _differs(noise)
+            gaps = tolerances.allowing_for(gaps, noise)
+        if is_forward and found[tolerances.OUTPUTS].ratio > 1 >= gaps[tolerances.OUTPUTS].ratio:
             self.is_sensitive |= self.is_repeatable
-        return widest
+        return gaps
+
+    def _floor_gaps(self, run: Run) -> Gaps:
+        """Once one run has shown that rounding is the floor of a loss, that holds for all runs."""
+
+        def shaken() -> list[Run]:
+            return [self._rerun(self.case, 1), self._rerun(self.case, -1)]
+
+        # A cross-entropy has no such floor: it goes on falling as the logits grow.
+        if not self.reference.has_cross_entropy:
+            self._floors |= tolerances.losses_at_a_floor(run, self.reference, self._format, shaken)
+        return tolerances.of_loss_floors(run, self.reference, self._floors)
 
     def _layer_errors(self, run: Run) -> dict[tuple[str, int], float]:
         expected, limit = self.reference.calls, self._format.largest
@@ -237,6 +243,10 @@ class PairedRun:
 def first_nonfinite(run: Run) -> str | None:
     """The layer in which the first Inf or NaN that left a layer was made."""
     return next((_origin(call).path for call in run.calls.values() if call.harmful), None)
+
+
+def _is_off(gaps: Gaps) -> bool:
+    return any(1 < gap.ratio < math.inf for gap in gaps.values())
 
 
 def _differs(of_float32: Gaps) -> bool:

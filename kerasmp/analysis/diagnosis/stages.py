@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from kerasmp._internal import formats
+from kerasmp._keras import views
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import compiled_run, recommendation
@@ -24,7 +25,7 @@ from kerasmp.analysis.diagnosis.recommendation import Cure
 from kerasmp.analysis.diagnosis.recording.runs import Runner
 from kerasmp.analysis.diagnosis.report import Report
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
-from kerasmp.plan import layer_plan, narrowing, weight_storage
+from kerasmp.plan import layer_plan, narrowing, planner, weight_storage
 from kerasmp.sandbox import probes
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import Sandbox
@@ -46,6 +47,7 @@ def examine(
     *,
     compiles: bool,
     forward_only: bool = False,
+    is_for_cure: bool = False,
     show: Callable[[str], None] = lambda _: None,
 ) -> Diagnosis:
     """Leaves the model as it was.
@@ -57,12 +59,21 @@ def examine(
         batches: All of them. They are read once.
         compiles: Whether a compiled run confirms the verdict, where `fit` would compile.
         forward_only: Leaves the gradients out. 16-bit weights are then widened one at a time.
+        is_for_cure: Whether the guard will apply the result, and not `convert`. Then a layer that
+            the user has made 16-bit stays so unless it is at fault.
         show: Is told each stage.
     """
     model, layers, found = sandbox.model, layer_paths(sandbox.model), FindingList()
     layer_plan.require_convertible(layers)
     lost, casts_frozen = LostUpdates(model, layers), weight_storage.has_narrow_frozen(layers)
     is_pure, without_copies = formats.is_16_bit(policy), forward_only and not sandbox.has_own_step
+    is_for_step = views.is_in_view(model)
+    if is_for_cure:
+        also = planner.narrow_by_choice(layers)
+    elif is_pure or casts_frozen:
+        also = narrowing.tables(layers, frozen_only=not is_pure)
+    else:
+        also = set()
     with (
         layer_plan.experimenting(
             layers, copied=not without_copies, without_gradients=without_copies
@@ -71,11 +82,13 @@ def examine(
     ):
         runner = Runner(sandbox, layers, own, formats.of_policy(policy))
         existing = ExistingPolicy(runner)
-        layer_plan.apply(layers, runner.float32)
+        layer_plan.try_out(layers, runner.float32)
         # As `convert` will, so that the layers are planned as it will plan them.
-        survey, needs_x = probes.survey_as_without_x(sandbox, layers, first)
-        references = Float32Runs(runner, survey.flow, first, found, forward_only=forward_only)
-        runs = PolicyRuns(runner, survey, existing, policy, found)
+        survey, needs_x = probes.survey_as_planned(sandbox, layers, first, is_for_step=is_for_step)
+        references = Float32Runs(
+            runner, survey.flow, first, found, forward_only=forward_only, training_only=is_for_step
+        )
+        runs = PolicyRuns(runner, survey, existing, policy, also, found)
 
         count = 0
         for count, batch in enumerate(batches, 1):
@@ -119,7 +132,7 @@ def _find_lost_updates(
 ) -> None:
     found.extend(lost.of_weights(last.reference.gradients) + lost.of_statistics())
     if last.case.needs_step:
-        layer_plan.apply(runner.layers, runner.float32)
+        layer_plan.try_out(runner.layers, runner.float32)
         written = functools.partial(narrowing.written_by_step, runner.sandbox, last.case.batch)
         found.extend(lost.of_written(written))
 

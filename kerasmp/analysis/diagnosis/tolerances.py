@@ -1,7 +1,9 @@
 """How far each thing that a run produces is from float32's, and how far it may be."""
 
 import math
+import statistics
 from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,14 @@ class Tolerances(NamedTuple):
 _HALF = Tolerances(0.03, 0.01, 0.1, 0.01)
 TOLERANCES = {"float16": _HALF, "float32": _HALF, "bfloat16": Tolerances(0.15, 0.05, 0.3, 0.05)}
 _NUMBER_FLOOR = 0.1  # A loss or a metric near 0 is held to the tolerance of one of this size.
+# However sensitive a model is, its loss may be no worse than this share. The mean of fewer rows
+# scatters more, with the root of their number.
+_WORSE_LOSS_SHARE, _ENOUGH_ROWS = 0.05, 64
+# Rounding is the floor of a loss once rounding the weights adds this share to it, on average.
+_FLOOR_SHARE = 0.02
+# Such a loss will fall further after its cure, so the cure must come much closer than usual.
+_TOLERANCE_AT_A_FLOOR = 0.001
+_MOVEMENTS_ALLOWED = 3
 _ADAMS_EPSILON = 1e-7  # Adam moves a weight by a gradient above this, however small its share.
 
 
@@ -40,17 +50,73 @@ class Gap(NamedTuple):
 # By the kind of thing, and its name or number.
 Gaps = dict[tuple[str, object], Gap]
 OUTPUTS = "outputs", 0
+# The two kinds for which no sensitivity of the model is an excuse.
+WORSE_LOSS, LOSS_FLOOR = "worse loss", "loss floor"
 
 
-def of_forward_pass(run: Run, reference: Run, format: formats.Format) -> Gaps:
+def of_forward_pass(run: Run, reference: Run, format: formats.Format, rows: int) -> Gaps:
     allowed = TOLERANCES[format.name]
     expected = reference.outputs[: len(run.outputs)]
     error = relative_error(run.outputs, expected, format.largest)
     gaps: Gaps = {OUTPUTS: Gap(error, allowed.outputs)}
     for name in run.losses.keys() & reference.losses.keys():
-        room = allowed.loss * max(abs(reference.losses[name]), _NUMBER_FLOOR)
-        gaps["loss", name] = Gap(abs(run.losses[name] - reference.losses[name]), room)
+        found, exact = run.losses[name], reference.losses[name]
+        size = max(abs(exact), _NUMBER_FLOOR)
+        gaps["loss", name] = Gap(abs(found - exact), allowed.loss * size)
+        scatter = math.sqrt(_ENOUGH_ROWS / min(rows, _ENOUGH_ROWS))
+        gaps[WORSE_LOSS, name] = Gap(max(found - exact, 0.0), _WORSE_LOSS_SHARE * scatter * size)
     return gaps | _of_state(run, reference, format)
+
+
+def losses_at_a_floor(
+    run: Run, reference: Run, format: formats.Format, shaken: Callable[[], list[Run]]
+) -> set[str]:
+    """Returns the names of the small losses that rounding keeps from falling further.
+
+    `of_forward_pass` lets a loss near 0 be off by a fixed amount. But near the minimum of a squared
+    error, rounding can be most of what is left, and training then fits the rounded weights in place
+    of the real ones. The sign of it is that rounding adds to the loss whichever way it goes.
+
+    `shaken` gives two float32 runs whose weights are off in opposite directions. It is called only
+    if a small loss differs.
+    """
+    found = set()
+    for name in run.losses.keys() & reference.losses.keys():
+        exact = reference.losses[name]
+        differs = abs(run.losses[name] - exact) > TOLERANCES[format.name].loss * exact
+        if 0 < exact < _NUMBER_FLOOR and differs:
+            added = statistics.fmean(each.losses[name] for each in shaken()) - exact
+            if added > _FLOOR_SHARE * exact:
+                found.add(name)
+    return found
+
+
+def of_loss_floors(run: Run, reference: Run, names: Iterable[str]) -> Gaps:
+    """Returns the gaps of those `losses_at_a_floor`."""
+    gaps = Gaps()
+    for name in filter(run.losses.__contains__, names):
+        exact = reference.losses[name]
+        gaps[LOSS_FLOOR, name] = Gap(abs(run.losses[name] - exact), _TOLERANCE_AT_A_FLOOR * exact)
+    return gaps
+
+
+def allowing_for(gaps: Gaps, movements: Gaps, strict: Container[str] = ()) -> Gaps:
+    """Returns the gaps with room for how far another float32 run lies from the reference.
+
+    One number may by chance have moved little, so each kind counts as having moved as its worst.
+    The kinds in `strict` get no room.
+    """
+    moved: dict[str, float] = defaultdict(float)
+    for (kind, _), gap in movements.items():
+        moved[kind] = max(moved[kind], gap.ratio if gap.ratio < math.inf else 0)
+    for kind in "loss", WORSE_LOSS, LOSS_FLOOR, "metric":
+        moved[kind] = max(moved[kind], moved["loss"], moved["outputs"])
+
+    def widened(kind: str, gap: Gap) -> Gap:
+        factor = 1 if kind in strict else 1 + _MOVEMENTS_ALLOWED * moved[kind]
+        return gap._replace(allowed=gap.allowed * factor)
+
+    return {key: widened(key[0], gap) for key, gap in gaps.items()}
 
 
 def of_rest_of_step(run: Run, reference: Run, format: formats.Format, rows: int) -> Gaps:

@@ -6,6 +6,7 @@ Every backend runs the model op by op, as plain Python, and names the ops as Ten
 import abc
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ import numpy as np
 
 from kerasmp._internal import formats
 
-# Takes an op's name, its inputs (tensors and numbers) and its outputs.
-OpWatcher = Callable[[str, Sequence[Any], Sequence[Any]], None]
+# Takes an op's name, its inputs (tensors and numbers) and its outputs. For a matrix product, a
+# convolution, attention or a recurrent kernel it also takes the multiplications, and otherwise 0.
+OpWatcher = Callable[[str, Sequence[Any], Sequence[Any], int], None]
 Context = contextlib.AbstractContextManager[None]
 
 
@@ -127,6 +129,11 @@ def zeros(inputs: Any) -> Any:
     )
 
 
+def elements(shape: Any) -> int:
+    """Returns the size of a tensor with that shape. An axis of unknown length counts as 1."""
+    return math.prod(length or 1 for length in shape or ())
+
+
 def in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
     """A transform of a module's sampler, which rounds float32 draws for a 16-bit `dtype`."""
     signature = inspect.signature(original)
@@ -139,6 +146,17 @@ def in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
         return keras.ops.cast(proceed(module, **given | {"dtype": "float32"}), dtype)
 
     return sample
+
+
+def summing_in_float32(proceed: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A transform of an op that sums its first operand. It rounds only the total to 16 bits."""
+    operand = args[0] if args else kwargs.get("out_backprop")
+    dtype = getattr(operand, "dtype", None)
+    if not formats.is_16_bit(dtype):
+        return proceed(owner, *args, **kwargs)
+    kwargs.pop("out_backprop", None)
+    total = proceed(owner, keras.ops.cast(operand, "float32"), *args[1:], **kwargs)
+    return keras.ops.cast(total, dtype)
 
 
 def op_name(name: str, known: dict[str, str]) -> str:

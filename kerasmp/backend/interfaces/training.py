@@ -6,7 +6,7 @@ A method's body is what most backends do.
 import abc
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -14,6 +14,7 @@ import numpy as np
 
 from kerasmp._keras.interception import Transform
 from kerasmp.backend.feeding import Feed
+from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.ops import Gradient, T, Tensor, Variable
 from kerasmp.backend.replicas import Replicas
 
@@ -146,8 +147,33 @@ class Training(abc.ABC):
     def as_transform(self, wrapper: StepWrapper) -> Transform:
         """A transform of `train_step` that runs the step through `wrapper`."""
         return self.as_written(
-            lambda proceed, model, data: wrapper(lambda: proceed(model, data), data)
+            lambda proceed, model, data: wrapper(
+                lambda: self._as_compiled(proceed, model)(model, data), data
+            )
         )
+
+    def around_step(self, context: Callable[[keras.Model], Context]) -> Transform:
+        """Returns a transform of `train_step` that runs the step inside `context(model)`."""
+
+        def transform(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+            with context(model):
+                return self._as_compiled(proceed, model)(model, *args, **kwargs)
+
+        return self.as_written(transform)
+
+    def _as_compiled(self, step: F, model: keras.Model) -> F:
+        """Returns the rest of a step's chain, for a transform that is `as_written`."""
+        return step
+
+    @abc.abstractmethod
+    def float32_sums_and_draws(self) -> Context:
+        """Inside a view: sums of 16-bit values are taken in float32, in the backward pass too.
+        Random numbers are drawn in float32, so they are those of a float32 run."""
+
+    def traced_apart(self, key: Hashable) -> Context:
+        """Inside, a function that the user has compiled shares its traces only with blocks that
+        have the same key."""
+        return contextlib.nullcontext()
 
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
         """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
@@ -99,7 +100,12 @@ class JaxInspector(inspection.Inspector):
             if name == "integer_pow":
                 name = _POWERS.get(params["y"], "pow")
             op = name if name[0].isupper() else inspection.op_name(name, _NAMES)
-            watch(op, list(map(_operand, args)), outputs)
+            watch(
+                op,
+                list(map(_operand, args)),
+                outputs,
+                _multiplications(name, params, args, outputs),
+            )
 
         return private.watching_primitives(on_primitive)
 
@@ -133,13 +139,7 @@ class JaxInspector(inspection.Inspector):
 
         program = jax.jit(pure, compiler_options=_UNOPTIMIZED if is_brief else None)
 
-        def run(data: Any) -> Any:
-            # As None, this setting means the same. By its name, it keeps this run's traces of the
-            # user's own `jax.jit` functions apart from later ones.
-            with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "default"):
-                return program(list(map(storage_of, variables)), data)
-
-        return run
+        return lambda data: program(list(map(storage_of, variables)), data)
 
     def peak_bytes(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
@@ -169,6 +169,19 @@ class JaxInspector(inspection.Inspector):
                 if value is not storage_of(variable):
                     variable.assign(value)
         return logs
+
+
+def _multiplications(name: str, params: Any, args: Sequence[Any], outputs: Any) -> int:
+    if name == "dot_general":
+        (summed, _), _ = params["dimension_numbers"]
+        return outputs[0].size * math.prod(args[0].shape[axis] for axis in summed)
+    if name == "conv_general_dilated":
+        filters = args[1].shape[params["dimension_numbers"].rhs_spec[0]]
+        # A transposed convolution spreads its input out, and the gaps need no multiplication.
+        return outputs[0].size * args[1].size // filters // math.prod(params["lhs_dilation"])
+    if name.startswith("dot_product_attention_fwd"):
+        return 2 * args[0].size * args[1].shape[1]
+    return 0
 
 
 def _largest_factor(program: Any) -> int:

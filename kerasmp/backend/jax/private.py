@@ -37,6 +37,12 @@ def float32_draws() -> Any:
     return intercepting(jax.random, Stage.WATCH, **samplers)
 
 
+def float32_sums() -> Any:
+    """Covers the primitive with which JAX sums the gradient of a broadcast operand."""
+    widened = inspection.summing_in_float32
+    return intercepting(jax.lax.reduce_sum_p, Stage.VIEW, own_thread=True, bind=widened)
+
+
 def with_attention(transform: Transform) -> Any:
     return intercepting(jax.nn, Stage.RECOMPUTE, own_thread=True, dot_product_attention=transform)
 

@@ -1,6 +1,7 @@
 """How JAX runs a step, and `fit` around it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, final
 
 import jax
@@ -8,6 +9,7 @@ import keras
 
 from kerasmp._keras.interception import Transform
 from kerasmp._keras.variables import scope_with, scoped_value
+from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
 from kerasmp.backend.interfaces.training import StepWrapper, Training
 from kerasmp.backend.jax import attention, differentiation, lookups, private
@@ -15,6 +17,8 @@ from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.jax.ops import LAST_STATE
 from kerasmp.backend.jax.replicas import Mesh
 from kerasmp.backend.replicas import Replicas
+
+_TRACE_KEY = jax.make_user_context()
 
 
 @final
@@ -24,6 +28,14 @@ class JaxTraining(Training):
     with_backward = staticmethod(differentiation.with_backward)
     vjp = staticmethod(differentiation.vjp)
     scan = staticmethod(differentiation.scan)
+
+    @contextlib.contextmanager
+    def float32_sums_and_draws(self) -> Iterator[None]:
+        with private.float32_sums(), private.float32_draws():
+            yield
+
+    def traced_apart(self, key: Hashable) -> Context:
+        return _TRACE_KEY(key)
 
     def may_take_gradients(self) -> bool:
         return private.is_transforming()

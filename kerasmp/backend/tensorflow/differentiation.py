@@ -28,7 +28,7 @@ class _FirstRun:
         self.known = set(map(private.tensor_id, arguments))
         self._graph = tf.compat.v1.get_default_graph()
 
-    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], _: Any) -> None:
         self.draws |= op.startswith(_DRAWS) and op != "StatefulPartitionedCall"
         if tf.compat.v1.get_default_graph() is not self._graph:  # The body of a loop or a branch.
             return

@@ -1,6 +1,7 @@
 """Looks inside a model while TensorFlow runs or traces it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
@@ -11,11 +12,14 @@ import tensorflow as tf
 from kerasmp._keras.data import as_sparse
 from kerasmp._keras.variables import storage_of, stored_in
 from kerasmp.backend.interfaces import inspection
-from kerasmp.backend.interfaces.inspection import Context, OpWatcher
+from kerasmp.backend.interfaces.inspection import Context, OpWatcher, elements
 from kerasmp.backend.tensorflow import liveness, private
 
 # The outputs that hold results. The others are reserved space, which may hold anything.
 _RESULTS = {"FusedBatchNorm": 3, "CudnnRNN": 3, "Empty": 0}
+_PRODUCTS = re.compile(
+    r"((Batch)?MatMul|Einsum|Conv([23]D(BackpropInput)?)?|DepthwiseConv2dNative|CudnnRNN)(V\d)?"
+)
 
 
 @final
@@ -53,9 +57,10 @@ class TensorFlowInspector(inspection.Inspector):
         return private.with_gradient_hook(tensor, hook)
 
     def watching_ops(self, watch: OpWatcher) -> Context:
-        def on_op(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        def on_op(op: str, inputs: Sequence[Any], outputs: Sequence[Any], attrs: Any) -> None:
             results = _RESULTS.get(op.rstrip("V23"), len(outputs))
-            watch(op, keras.tree.flatten(list(inputs)), outputs[:results])
+            inputs = keras.tree.flatten(list(inputs))
+            watch(op, inputs, outputs[:results], _multiplications(op, inputs, outputs, attrs))
 
         return private.watching_ops(on_op)
 
@@ -108,6 +113,33 @@ class TensorFlowInspector(inspection.Inspector):
             return program(data)
 
         return run
+
+
+def _multiplications(op: str, inputs: Sequence[Any], outputs: Sequence[Any], attrs: Any) -> int:
+    if not _PRODUCTS.fullmatch(op):
+        return 0
+    shapes = [tuple(getattr(x, "shape", None) or ()) for x in inputs]
+    result = tuple(outputs[0].shape or ())
+    if op == "Einsum":
+        equation = tf.compat.as_str(attrs[attrs.index("equation") + 1])
+        return _of_einsum(equation, shapes[0], result) if len(inputs) == 2 else 0
+    if "MatMul" in op:  # Either operand may be transposed.
+        return elements(result) * elements(shapes[0][-2:]) // elements(result[-2:-1])
+    if op.startswith("CudnnRNN"):
+        return elements(shapes[0][:-1]) * elements(shapes[3])
+    if op.startswith("Depthwise"):
+        return elements(result) * elements(shapes[1][:2])
+    # A transposed convolution is the gradient of a plain one, whose result is its third input.
+    convolved = shapes[2] if "Backprop" in op else result
+    return elements(convolved) * elements(shapes[1][:-1])
+
+
+def _of_einsum(equation: str, first: tuple[Any, ...], result: tuple[Any, ...]) -> int:
+    operands, _, kept = equation.partition("->")
+    before, _, after = operands.split(",")[0].partition("...")
+    lengths = dict(zip(before, first, strict=False))
+    lengths |= dict(zip(after[::-1], first[::-1], strict=False))
+    return elements(result) * elements([n for axis, n in lengths.items() if axis not in kept])
 
 
 def _spec(tensor: keras.KerasTensor) -> tf.TypeSpec:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,10 +15,16 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.distribute import values as distributed
 from tensorflow.python.eager import context, lift_to_graph, record, tape
-from tensorflow.python.eager.polymorphic_function import eager_function_run, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import (
+    eager_function_run,
+    function_context,
+    polymorphic_function,
+)
 from tensorflow.python.framework import config, function_def_to_graph, op_callbacks, ops
 from tensorflow.python.ops import (
     control_flow_util,
+    gen_math_ops,
+    gen_nn_ops,
     gen_random_ops,
     gen_stateless_random_ops_v2,
     nn_ops,
@@ -30,7 +36,6 @@ from kerasmp._internal import formats
 from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercepting, patched
 from kerasmp._keras.variables import storage_of
 from kerasmp.backend.interfaces import inspection
-from kerasmp.backend.interfaces.inspection import OpWatcher
 
 # Variables
 
@@ -193,6 +198,29 @@ def functions_as_python() -> Iterator[None]:
         yield
 
 
+def traced_apart(key: Hashable) -> contextlib.AbstractContextManager[None]:
+    """Adds `key` to the context by which a `tf.function` looks up its traces, for this thread."""
+
+    def with_key(proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        found = proceed(*args, **kwargs)
+        return found._replace(context=(found.context, key))
+
+    return intercepting(
+        function_context, Stage.VIEW, own_thread=True, make_function_context=with_key
+    )
+
+
+@contextlib.contextmanager
+def float32_sums() -> Iterator[None]:
+    """Covers the two ops with which TensorFlow sums the gradient of a broadcast operand."""
+    widened = inspection.summing_in_float32
+    with (
+        intercepting(gen_nn_ops, Stage.VIEW, own_thread=True, bias_add_grad=widened),
+        intercepting(gen_math_ops, Stage.VIEW, own_thread=True, _sum=widened),
+    ):
+        yield
+
+
 def determinism_enabled() -> bool:
     return config.is_op_determinism_enabled()
 
@@ -323,9 +351,11 @@ def add_to_message(error: tf.errors.OpError, text: str) -> None:
 
 
 @contextlib.contextmanager
-def watching_ops(watch: OpWatcher) -> Iterator[None]:
-    def callback(op_type: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        watch(tf.compat.as_str(op_type), inputs, outputs)
+def watching_ops(watch: Callable[[str, Any, Any, Any], None]) -> Iterator[None]:
+    """`watch` takes an op's type, its inputs, its outputs, and its attributes in one flat tuple."""
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        watch(tf.compat.as_str(op_type), inputs, outputs, attrs)
 
     op_callbacks.add_op_callback(callback)
     try:

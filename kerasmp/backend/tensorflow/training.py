@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
@@ -24,6 +24,12 @@ class TensorFlowTraining(Training):
     outcome_of = staticmethod(differentiation.outcome_of)
     vjp = staticmethod(differentiation.vjp)
     on_all_workers = staticmethod(workers.mended)
+    traced_apart = staticmethod(private.traced_apart)
+
+    @contextlib.contextmanager
+    def float32_sums_and_draws(self) -> Iterator[None]:
+        with private.float32_sums(), private.float32_draws():
+            yield
 
     def may_take_gradients(self) -> bool:
         return private.is_recording()

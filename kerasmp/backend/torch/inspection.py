@@ -103,7 +103,8 @@ class TorchInspector(inspection.Inspector):
             inputs = [a for arg in args for a in (arg if isinstance(arg, list) else [arg])]
             outputs = result if isinstance(result, list | tuple) else [result]
             is_square = name == "Pow" and isinstance(args[1], int | float) and args[1] == 2
-            watch("Square" if is_square else name, inputs, outputs[:results])
+            count = _multiplications(name, args, inputs, outputs)
+            watch("Square" if is_square else name, inputs, outputs[:results], count)
             return result
 
         return private.Dispatching(run)
@@ -185,6 +186,21 @@ class TorchInspector(inspection.Inspector):
         if not isinstance(optimizer, torch.optim.Optimizer):
             return None
         return lambda: [(p.grad, p) for group in optimizer.param_groups for p in group["params"]]
+
+
+def _multiplications(name: str, args: Any, inputs: list[Any], outputs: Sequence[Any]) -> int:
+    if name == "MatMul":  # The two factors come last, after any addend.
+        return outputs[0].numel() * args[-2].shape[-1]
+    if name == "Conv2D":
+        is_transposed = args[6]
+        return (args[0] if is_transposed else outputs[0]).numel() * args[1].shape[1:].numel()
+    if "Backward" in name:
+        return 0
+    if name.startswith("ScaledDotProduct"):
+        return 2 * args[0].numel() * args[1].shape[-2]
+    if name in ("MkldnnRnnLayer", "CudnnRnn"):  # The two kernels follow the input.
+        return args[0].shape[:-1].numel() * (inputs[1].numel() + inputs[2].numel())
+    return 0
 
 
 def _address(tensor: torch.Tensor) -> int:

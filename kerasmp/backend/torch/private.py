@@ -1,6 +1,7 @@
 """Every private name of PyTorch: its kernels for lists of tensors, compiler and dispatcher."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch._dynamo import eval_frame, exc
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
 
-from kerasmp._keras import contract
-from kerasmp._keras.interception import for_this_thread, patched
+from kerasmp._internal import formats
+from kerasmp._keras import contract, views
+from kerasmp._keras.interception import Stage, for_this_thread, intercept, patched
+from kerasmp.backend.interfaces import inspection
 
 foreach_norm = torch._foreach_norm
 foreach_mul = torch._foreach_mul
@@ -66,6 +69,32 @@ def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
 def without_compiling() -> contextlib.AbstractContextManager[None]:
     """The stance "force_eager", for this thread alone."""
     return for_this_thread(eval_frame, _callback_from_stance=lambda _: None)
+
+
+@functools.cache
+def draw_in_float32_within_views() -> None:
+    """Has Keras's samplers draw in float32 for a thread that has entered a view.
+
+    The stages stay, since `torch.compile` would compile the step again whenever they changed.
+    """
+    samplers = contract.imported("keras.src.backend", "random")
+    for name in ("uniform", "normal", "truncated_normal"):
+        transform = inspection.in_float32(getattr(samplers, name))
+        intercept(samplers, name, Stage.VIEW, functools.partial(_within_views, transform))
+    intercept(samplers, "dropout", Stage.VIEW, functools.partial(_within_views, _dropout))
+
+
+def _within_views(transform: Any, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if views.current() is None:
+        return proceed(*args, **kwargs)
+    return transform(proceed, *args, **kwargs)
+
+
+def _dropout(proceed: Any, module: Any, /, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """A GPU's fused kernel may draw by the size of the elements. The CPU's mask is the same."""
+    if not formats.is_16_bit(getattr(inputs, "dtype", None)) or inputs.is_cpu:
+        return proceed(module, inputs, *args, **kwargs)
+    return proceed(module, inputs.float(), *args, **kwargs).to(inputs.dtype)
 
 
 def looked_up_ids(node: Any) -> Any:

@@ -1,5 +1,6 @@
 """How PyTorch runs a step, and `fit` around it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -8,10 +9,10 @@ import torch
 from torch import distributed
 
 from kerasmp._internal import formats, validation
-from kerasmp._keras.interception import Transform
 from kerasmp._keras.variables import scoped_values
+from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.ops import Tensor, Variable
-from kerasmp.backend.interfaces.training import F, Results, RunStep, StepWrapper, Training
+from kerasmp.backend.interfaces.training import F, Results, RunStep, Training
 from kerasmp.backend.replicas import Replicas
 from kerasmp.backend.torch import differentiation, generators, lookups, private
 
@@ -105,15 +106,14 @@ class TorchTraining(Training):
     def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas:
         return ProcessGroup()
 
-    def as_transform(self, wrapper: StepWrapper) -> Transform:
-        own = super().as_transform(wrapper)
+    def _as_compiled(self, step: F, model: keras.Model) -> F:
+        # Only the transform stays out of `torch.compile`: the step is compiled as it was.
+        is_compiled = model.jit_compile and not model.run_eagerly
+        return torch.compile(step) if is_compiled else step
 
-        def transform(proceed: Any, model: keras.Model, data: Any) -> Any:
-            # Only the wrapper stays out of `torch.compile`: the step is compiled as it was.
-            is_compiled = model.jit_compile and not model.run_eagerly
-            return own(torch.compile(proceed) if is_compiled else proceed, model, data)
-
-        return self.as_written(transform)
+    def float32_sums_and_draws(self) -> Context:
+        private.draw_in_float32_within_views()
+        return contextlib.nullcontext()  # PyTorch's own kernels sum in float32.
 
 
 def _world_size() -> int:

@@ -27,7 +27,7 @@ from kerasmp.backend import Variable, backend
 from kerasmp.backend.failures import catching
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.optimizers.unwrapping import inner_of
-from kerasmp.plan import layer_plan, model_optimizers, saved_plan
+from kerasmp.plan import layer_plan, model_optimizers, saved_plan, step_plan, step_planner
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.sandbox import batches, sandbox
 from kerasmp.sandbox.inventory import Inventory
@@ -37,7 +37,7 @@ from kerasmp.step.step_log import log_of
 from kerasmp.training.backup import frozen
 from kerasmp.training.backup.backup_file import Backup, Checksum, checksum
 from kerasmp.training.backup.replica_state import Copies
-from kerasmp.training.run import give_plan
+from kerasmp.training.run import give_plan, give_saved_step_plan
 
 Variables = dict[str, Variable]
 _SMALL = 2**12  # Elements.
@@ -53,7 +53,7 @@ class ModelState:
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._policy = layer_plan.policy_of(model)
+        self._policy = model_optimizers.step_policy(model) or layer_plan.policy_of(model)
         self._at_start: dict[str, Checksum] = {}
         # The optimizers whose scale of 1 is saved as a static one. They never scale their loss.
         self._static: set[str] = set()
@@ -81,8 +81,9 @@ class ModelState:
         }
         keys = {variable_key(variable): key for key, variable in own.items()}
         state = {
-            "policies": [self._policy, layer_plan.policy_of(self._model)],
+            "policies": [self._policy, step_plan.training_policy(self._model)],
             "plan": saved_plan.to_json(plan_of(layer_paths(self._model))),
+            "step_plan": step_planner.to_json(self._model),
             "weights": self._outline(),
             "trainable": list(frozen.flags_of(self._model)),
             "checksums": {key: list(found) for key, found in self._at_start.items()},
@@ -122,7 +123,10 @@ class ModelState:
         self._require_same_model(state, backup)
         self._policy, layers = state["policies"][0], layer_paths(model)
         before, flags = plan_of(layers), frozen.flags_of(model)
-        self._give(saved_plan.precision(before, state["plan"]))
+        saved_step, asked = state.get("step_plan"), model_optimizers.step_policy(model)
+        record = saved_step["layers"] if saved_step else state["plan"]
+        if asked is None:
+            self._give(saved_plan.precision(before, record))
         self._freeze_as(state)
         try:
             self._build_optimizers(state["optimizers"], backup)
@@ -130,6 +134,8 @@ class ModelState:
             self._give(before)
             frozen.set_flags(model, flags)
             raise
+        if asked:
+            give_saved_step_plan(model, asked, record, is_whole=bool(saved_step))
         metrics = {
             k: shape for k, (_, shape) in backup.variables.items() if k.startswith("metric.")
         }

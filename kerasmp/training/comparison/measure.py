@@ -15,7 +15,7 @@ from kerasmp.analysis.diagnosis import findings, recommendation
 from kerasmp.analysis.diagnosis.stages import examine
 from kerasmp.backend import devices, hardware, inspector, memory
 from kerasmp.backend.failures import catching, is_out_of_memory
-from kerasmp.plan import layer_plan, model_optimizers, planner, weight_storage
+from kerasmp.plan import layer_plan, model_optimizers, planner, step_plan, weight_storage
 from kerasmp.policy import Policy, as_policy
 from kerasmp.sandbox.batches import Batch, Batches, as_numpy
 from kerasmp.sandbox.sandbox import built_sandbox
@@ -177,6 +177,8 @@ class _Measurements:
             cast_frozen=casts_frozen,
             lasting=False,
         )
+        if model_optimizers.wrapped_optimizers(model):
+            step_plan.serve(model)
         for optimizer in model_optimizers.optimizers_of(model):
             # So that no measured step is skipped while the scale finds its level.
             if scale and isinstance(getattr(optimizer, "scaler", None), DynamicScaler):

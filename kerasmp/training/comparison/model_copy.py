@@ -13,7 +13,7 @@ from kerasmp._keras.trainer import replace_optimizer, set_function
 from kerasmp._keras.variables import storage_of
 from kerasmp.analysis import footprint
 from kerasmp.backend import trainer
-from kerasmp.optimizers.loss_scale_optimizer import options_of
+from kerasmp.optimizers.loss_scale_optimizer import forget_policy, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import layer_plan, model_optimizers
 from kerasmp.plan.layer_plan import plan_of
@@ -64,6 +64,7 @@ def _new_like(optimizer: Optimizer) -> Optimizer:
             return new
         scaler = fresh(optimizer.scaler)
         new = LossScaleOptimizer(new, policy="float32", loss_scale=scaler, **options_of(optimizer))
+    forget_policy(new)
     if state := variables_of(scaler):
         state.is_dormant = is_dormant(optimizer.scaler)
     return new

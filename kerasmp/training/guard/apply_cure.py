@@ -8,16 +8,17 @@ import keras
 from kerasmp._internal import formats, validation
 from kerasmp._keras.layer_tree import ROOT, layer_paths
 from kerasmp._keras.layers import is_graph
-from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis.recommendation import Cure
 from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import hardware
-from kerasmp.plan import layer_plan, planner, saved_plan
-from kerasmp.plan.layer_plan import LayerPlan, plan_of
+from kerasmp.plan import planner, saved_plan
+from kerasmp.plan.layer_plan import LayerPlan
+from kerasmp.plan.paying_layers import NO_GAIN
+from kerasmp.plan.step_plan import as_in_step, training_plan, training_policy
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import Sandbox
 from kerasmp.training.processes import Processes
-from kerasmp.training.run import give_plan
+from kerasmp.training.run import give_training_plan
 
 
 @final
@@ -27,7 +28,7 @@ class CureAttempt:
     def __init__(self, model: keras.Model, processes: Processes) -> None:
         self.keep_float32: list[str] = []
         self._model, self._layers, self._processes = model, layer_paths(model), processes
-        self._before = plan_of(self._layers)
+        self._before = training_plan(self._layers)
 
     def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
         """Applies a diagnosis's cure. False if that changes nothing."""
@@ -42,17 +43,18 @@ class CureAttempt:
         return cure is not None and self._apply(cure, batch)
 
     def keep_also(self, paths: Iterable[str], batch: Batch) -> bool:
-        wide = [path for path in self._layers if not self._before.is_narrow(path)]
+        own = self._before.settings
+        wide = [p for p in own if not (self._before.is_narrow(p) or own[p].reason == NO_GAIN)]
         keep = [path for path in (*wide, *paths) if not is_graph(self._layers[path])]
-        policy = formats.mixed_policy(layer_plan.policy_of(self._model))
+        policy = formats.mixed_policy(training_policy(self._model))
         return self._apply(Cure(policy, keep), batch)
 
     def undo(self) -> None:
-        give_plan(self._layers, self._before)
+        give_training_plan(self._layers, self._before)
 
     def in_words(self, subject: str | None) -> str:
         """What has changed. `subject` is the layer that the sentence before was about."""
-        now = plan_of(self._layers)
+        now = training_plan(self._layers)
         changed = self._differences(self._before, now)
         if any(
             now.compute_dtype(p) == "bfloat16" != self._before.compute_dtype(p) for p in changed
@@ -65,22 +67,18 @@ class CureAttempt:
 
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         plan = self._agreed_plan(cure, batch)
-        if is_changed := bool(self._differences(plan_of(self._layers), plan)):
-            former = record_of(self._model).cured_from or layer_plan.policy_of(self._model)
-            give_plan(
-                self._layers,
-                plan.changing(
-                    lambda path, own: own._replace(cured_from=former) if path == ROOT else own
-                ),
-            )
+        now = training_plan(self._layers)
+        if is_changed := bool(self._differences(now, plan)):
+            former = now.settings[ROOT].cured_from or training_policy(self._model)
+            give_training_plan(self._layers, plan.cured(former))
             self.keep_float32 = cure.keep_float32
         return is_changed
 
     def _agreed_plan(self, cure: Cure, batch: Batch) -> LayerPlan:
         """That of the first process with rows, in case their data takes other ways."""
-        plan, own = plan_of(self._layers), None
+        plan, own = training_plan(self._layers), None
         if batch.size:
-            with self._processes.alone():
+            with self._processes.alone(), as_in_step(self._model):
                 sandbox = Sandbox(self._model)
                 plan = planner.for_cure(sandbox, cure.policy, cure.keep_float32, batch)
             own = saved_plan.to_json(plan)

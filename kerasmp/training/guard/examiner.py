@@ -16,7 +16,7 @@ from kerasmp._internal.progress import after_a_while
 from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend.failures import catching
-from kerasmp.plan import layer_plan, lint
+from kerasmp.plan import lint, step_plan
 from kerasmp.sandbox.batches import Batch
 from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
 from kerasmp.scalers.rules import DEFAULT_SCALE, has_default_scale
@@ -31,6 +31,7 @@ from kerasmp.training.run import Run
 
 LOW_HEADROOM = 2.0
 _ROUNDS = 3  # Of examining and curing one batch, whose real draws are not the examination's.
+_FUTILE_CHECKS = 3  # In a row, that were off and found no cure. Then this `fit` looks for none.
 _DIVERGED = "the run has diverged, or the model has no finite value there."
 
 
@@ -58,7 +59,7 @@ class Examiner:
         self._model, self._run, self._scalers, self._log = model, run, scalers, log
         self._cures = cures
         self._checks = 0
-        self._incurable: set[str | None] = set()
+        self._futile = 0
 
     @property
     def can_cure(self) -> bool:
@@ -66,13 +67,14 @@ class Examiner:
 
     @property
     def _is_mixed(self) -> bool:
-        return layer_plan.policy_of(self._model) != "float32"
+        return step_plan.training_policy(self._model) != "float32"
 
-    def state(self) -> tuple[int, list[str | None]]:
-        return self._checks, list(self._incurable)
+    def state(self) -> tuple[int, list[None]]:
+        """Version 1 of a backup has a list, with one entry for each check that found no cure."""
+        return self._checks, [None] * self._futile
 
-    def resume(self, state: tuple[int, list[str | None]]) -> None:
-        self._checks, self._incurable = state[0], set(state[1])
+    def resume(self, state: tuple[int, list[Any]]) -> None:
+        self._checks, self._futile = state[0], len(state[1])
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
@@ -128,25 +130,8 @@ class Examiner:
                 screen = functools.partial(self._screen_step, batch)
                 self._cure_if_it_helps(batch, step, screen, screen())
             screen = functools.partial(self._screen, batch, self._checks)
-            before = None if with_headroom else screen()
-            if before and not before.is_off:
-                return None
-            fault, headroom = self.joint.check(batch)
-            low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
-            if fault and fault.layer not in self._incurable:
-                if not self._cures:
-                    is_cured = self._warn(batch, step)
-                elif before:
-                    is_cured = self._cure_if_it_helps(batch, step, screen, before) is not before
-                else:
-                    is_cured = self._cure_unasked(batch, step)
-                if not is_cured:
-                    self._incurable.add(fault.layer)
-            elif low and with_headroom and not fault:
-                self._on_low_headroom(batch, step, low, headroom[low[0]])
-            if with_headroom and headroom:
-                self._log.annotate(step, "headroom", least := min(headroom.values()))
-                return least
+            is_off = self._deal_with(batch, step, screen)
+            return self._note_headroom(batch, step, is_off=is_off) if with_headroom else None
         return None
 
     def cure(
@@ -186,6 +171,28 @@ class Examiner:
             )
         return False
 
+    def _deal_with(self, batch: Batch, step: int, screen: Callable[[], Screening]) -> bool:
+        """Cures or warns if the screening is off, and says whether it was."""
+        before = screen()
+        if not before.is_off or self._futile >= _FUTILE_CHECKS:
+            return before.is_off
+        if self._cures:
+            is_cured = self._cure_if_it_helps(batch, step, screen, before) is not before
+            self._futile = 0 if is_cured else self._futile + 1
+        else:
+            self._warn(batch, step)
+        return True
+
+    def _note_headroom(self, batch: Batch, step: int, *, is_off: bool) -> float | None:
+        headroom = self.joint.headroom(batch) if self._is_mixed else {}
+        low = [path for path, left in headroom.items() if left < LOW_HEADROOM]
+        if low and not is_off:
+            self._on_low_headroom(batch, step, low, headroom[low[0]])
+        least = min(headroom.values(), default=None)
+        if least is not None:
+            self._log.annotate(step, "headroom", least)
+        return least
+
     def _cure_if_it_helps(
         self, batch: Batch, step: int, screen: Callable[[], Screening], before: Screening
     ) -> Screening:
@@ -209,7 +216,7 @@ class Examiner:
 
     def _unset_scales(self) -> list[ScalerVariables]:
         """Those that neither the user nor a step has chosen."""
-        is_unused = self._log.steps() == 0 and lint.computes_in(self._model, "float16")
+        is_unused = self._log.steps() == 0 and lint.trains_in(self._model, "float16")
         variables = (found for found in map(variables_of, self._scalers) if found and is_unused)
         return [
             v
@@ -231,16 +238,16 @@ class Examiner:
             self._log.note(incident)
         return is_cured
 
-    def _warn(self, batch: Batch, step: int) -> bool:
+    def _warn(self, batch: Batch, step: int) -> None:
         report = self.joint.examine(batch).report
-        if not report.ok:
+        self._futile += 1
+        if not report.ok and self._log.is_news("fault", report.findings[0].layer):
             incident = Incident(
                 step, batch=self.joint.global_batch(batch), action="It warned, and changed nothing."
             )
             explanations.fill(incident, report)
             self._log.note(incident)
             warnings.warn(f"Step {step:,}: {explanations.advice(incident)}", stacklevel=2)
-        return False
 
     def _on_low_headroom(self, batch: Batch, step: int, paths: list[str], left: float) -> None:
         cause = f"{paths[0]} is within a factor of {2**left:.1f} of overflowing."

@@ -16,10 +16,11 @@ from kerasmp.analysis.diagnosis import bad_data
 from kerasmp.analysis.diagnosis.findings import Finding
 from kerasmp.analysis.diagnosis.recommendation import Cure
 from kerasmp.analysis.diagnosis.stages import Diagnosis
+from kerasmp.plan import step_plan
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.training.guard import periodic_check
-from kerasmp.training.guard.periodic_check import CheckResult, Screening
+from kerasmp.training.guard.periodic_check import Screening
 from kerasmp.training.processes import Processes
 
 T = TypeVar("T")
@@ -47,12 +48,12 @@ class JointCheck:
         losses = self._each(periodic_check.loss_of, batch).values()
         return sum(losses) / len(losses)
 
-    def check(self, batch: Batch) -> CheckResult:
-        found, least = self._each(periodic_check.check, batch).values(), dict[str, float]()
-        for path, left in (pair for each in found for pair in each.headroom.items()):
+    def headroom(self, batch: Batch) -> dict[str, float]:
+        """The fullest layer comes first."""
+        found, least = self._each(periodic_check.headroom, batch).values(), dict[str, float]()
+        for path, left in (pair for each in found for pair in each.items()):
             least[path] = min(left, least.get(path, math.inf))
-        fault = next((each.fault for each in found if each.fault), None)
-        return CheckResult(fault, dict(sorted(least.items(), key=lambda pair: pair[1])))
+        return dict(sorted(least.items(), key=lambda pair: pair[1]))
 
     def examine(self, batch: Batch, *, compiles: bool = False) -> Diagnosis:
         """That of the first process with a fault. Its cure has the others' layers too."""
@@ -94,7 +95,7 @@ class JointCheck:
     def _each(
         self, look: Callable[..., T], batch: Batch, *args: Any, **kwargs: Any
     ) -> dict[int, T]:
-        with self._processes.alone():
+        with self._processes.alone(), step_plan.as_in_step(self._model):
             found = look(self._model, batch, *args, **kwargs) if batch.size else None
         return self._by_first_row(batch, found)
 

@@ -7,7 +7,7 @@ from typing import Any, final
 
 import keras
 
-from kerasmp.plan import layer_plan
+from kerasmp.plan import layer_plan, step_plan
 from kerasmp.sandbox.batches import Batch, Batches
 from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_handler import IncidentHandler
@@ -31,7 +31,9 @@ class CuringEvaluate:
         if "_use_cached_eval_dataset" not in kwargs or self._is_futile or self._is_finite(logs):
             return logs
         self._is_futile = True
-        if self._examiner.can_cure and layer_plan.policy_of(self._model) != "float32":
+        # A step's plan does not hold in validation, so to change it would cure nothing there.
+        is_mixed = layer_plan.policy_of(self._model) != "float32"
+        if self._examiner.can_cure and is_mixed and not step_plan.origin_of(self._model):
             with self._examiner.trying():
                 cures = [self._cure(batch) for batch in self._failing(kwargs)]
                 self._is_futile = not any(cures)

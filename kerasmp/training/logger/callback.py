@@ -135,7 +135,7 @@ class LossScaleLogger(keras.callbacks.Callback):
                 "`param_norm` wraps the model's `train_step`, which Keras does not allow under "
                 "NNX. Leave it out, or unset KERAS_NNX_ENABLED."
             )
-        if lint.computes_in(model, "float16"):
+        if lint.trains_in(model, "float16"):
             hardware.warn_once_if_float16_is_emulated()
         wrapper = (Stage.PARAM_NORM, _WithParamNorm(followed)) if self._param_norm else None
         run.listen(self, Listener(self._after_execution, wrapper, on_recompile=self.on_train_begin))

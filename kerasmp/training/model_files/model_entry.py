@@ -16,11 +16,11 @@ from kerasmp._keras.records import attach
 from kerasmp._keras.saving import entry_beside
 from kerasmp._keras.variables import global_seed
 from kerasmp.backend import hardware, trainer
-from kerasmp.plan import layer_plan, model_optimizers, saved_plan
-from kerasmp.plan.layer_plan import plan_of
+from kerasmp.plan import layer_plan, model_optimizers, saved_plan, step_plan, step_planner
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.sandbox import sandbox
 from kerasmp.training import draws
-from kerasmp.training.run import current_run, give_plan
+from kerasmp.training.run import current_run, give_plan, give_saved_step_plan
 from kerasmp.transforms import lora_entry
 
 FORMAT_VERSION = 1
@@ -36,6 +36,7 @@ def save(model: keras.Model, store: Any) -> None:
     plan = {
         "policy": layer_plan.policy_of(model),
         "layers": saved_plan.to_json(plan_of(layers)),
+        "step": step_planner.to_json(model),
     }
     entry["format_version"] = np.int64(FORMAT_VERSION)
     entry["plan"] = np.frombuffer(json.dumps(plan).encode(), np.uint8)
@@ -61,28 +62,43 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
             f"reads up to {FORMAT_VERSION}. Upgrade kerasmp, or load with `compile=False`."
         )
     layers, theirs = layer_paths(model), json.loads(saved["plan"].tobytes())
+    # The plan under which the file's model trained.
+    trained = theirs.get("step") or theirs
     plan = before = plan_of(layers)
-    # A model that waits for its first batch to be converted counts as converted.
-    awaited = model_optimizers.awaited_policy(model)
-    ours = formats.mixed_policy(awaited or layer_plan.policy_of(model))
     if is_rebuilt:
         plan = saved_plan.whole(before, theirs["layers"])
-    elif awaited and ours == formats.mixed_policy(theirs["policy"]):
-        plan = saved_plan.precision(before, theirs["layers"])
-    elif ours == formats.mixed_policy(theirs["policy"]):
-        plan = saved_plan.with_cure(before, theirs["layers"])
-    elif (
-        ours
-        == formats.mixed_policy(saved_plan.cured_from(record := theirs["layers"]) or "float32")
-        != "float32"
-    ):
-        plan = saved_plan.precision(
-            before, record if hardware.has_bfloat16() else saved_plan.without_bfloat16(record)
-        )
+    elif not model_optimizers.step_policy(model):
+        plan = _with_saved_precision(model, before, trained)
     if is_changed := saved_plan.to_json(plan) != saved_plan.to_json(before):
         give_plan(layers, plan)
+    _load_step_plan(model, trained)
     _load_seeds(model, saved)
     return is_changed
+
+
+def _with_saved_precision(model: keras.Model, own: LayerPlan, trained: dict[str, Any]) -> LayerPlan:
+    """Returns the plan for a model that trains under its layers' own policies."""
+    # A model that waits for its first batch to be converted counts as converted.
+    awaited = model_optimizers.asked_policy(model)
+    ours, record = formats.mixed_policy(awaited or layer_plan.policy_of(model)), trained["layers"]
+    if ours == formats.mixed_policy(trained["policy"]):
+        return saved_plan.precision(own, record) if awaited else saved_plan.with_cure(own, record)
+    if ours == formats.mixed_policy(saved_plan.cured_from(record)):
+        if not hardware.has_bfloat16():
+            record = saved_plan.without_bfloat16(record)
+        return saved_plan.precision(own, record)
+    return own
+
+
+def _load_step_plan(model: keras.Model, trained: dict[str, Any]) -> None:
+    asked = model_optimizers.step_policy(model)
+    if asked is None:  # A subclassed model may only now have got its 16-bit layers back.
+        step_plan.drop(model)
+        return
+    record = trained["layers"]
+    began_in = formats.mixed_policy(saved_plan.cured_from(record) or trained["policy"])
+    if began_in == asked:
+        give_saved_step_plan(model, asked, record, is_whole=trained.get("is_settled", False))
 
 
 def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:

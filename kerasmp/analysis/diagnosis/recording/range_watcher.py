@@ -133,7 +133,9 @@ class RangeWatcher(calls.Watcher):
     def events_of(self, structure: Any) -> list[Event]:
         return _events(map(self._mark, structures.floats_in(structure)))
 
-    def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def on_op(
+        self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
+    ) -> None:
         path = self.stack[-1] if self.stack else self._taps.owner_outside_layers()
         outputs = [o for o in outputs if inspector.is_dense(o) and inspector.has_values(o)]
         if self._paused or path is None or not outputs:

@@ -19,6 +19,7 @@ from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.analysis.diagnosis.recording.taps import LayerGradient, LayerTaps
 from kerasmp.backend import Gradient, Tensor, Variable, backend, inspector, structures, trainer
+from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox import calls, probes
@@ -46,12 +47,10 @@ class Watched(NamedTuple):
 
     Attributes:
         tally: Gets each layer's statistics.
-        nudge: The relative noise on each layer's inputs.
     """
 
     limit: float = math.inf
     tally: dict[str, LayerStatistics] | None = None
-    nudge: float = 0.0
 
 
 # Or with only the results kept: op by op, or as the program that `fit` would compile, or as one
@@ -98,6 +97,7 @@ class Run:
     narrow_loss_op: str | None = None
     adds_narrow_loss: bool = False
     has_infinite_output: bool = False
+    has_cross_entropy: bool = False  # As the model's compiled loss.
     fullness: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -129,7 +129,7 @@ class Run:
 
 
 class Runner:
-    """Runs a model under any plan, inside `layer_plan.experimenting`.
+    """Runs a model under any plan, inside `layer_plan.trying_plans`.
 
     Attributes:
         layers: The model's.
@@ -149,6 +149,7 @@ class Runner:
             for node in operation_nodes(layer):
                 self.operations[layer_tree.unique(prefix + node.name, self.operations)] = node
         self._owned = {path: _variables_of(layer) for path, layer in layers.items()}
+        self._is_wrapped = any(isinstance(each, WrappedOptimizer) for each in sandbox.optimizers)
         self._before: dict[int, np.ndarray] = {}
         self._written: dict[int, Variable] = {}
 
@@ -159,16 +160,29 @@ class Runner:
         scale_of: ScaleOf | None = None,
         how: How = WATCHED,
         *,
-        shakes: bool = False,
+        shake: int = 0,
     ) -> Run:
         """The training step, if the case has one and there is a `scale_of`; else the forward pass.
 
         Only a watched run under `float32`, which must come first, is searched for all the variables
-        that it writes. One that `shakes` has its trainable weights off as if by rounding.
+        that it writes. With a `shake` of 1, its trainable weights are off as if by rounding, and
+        with -1 they are off the other way.
         """
-        layer_plan.apply(self.layers, plan)
-        if how in ("compiled", "kept program"):
-            return self._compiled(case, plan, scale_of, is_kept=how != "compiled", shakes=shakes)
+        layer_plan.try_out(self.layers, plan)
+        # Under a plan of ours the optimizer will be wrapped, and the step then has these.
+        is_ours = plan is not self.own or self._is_wrapped
+        with trainer.float32_sums_and_draws() if is_ours else contextlib.nullcontext():
+            if how in ("compiled", "kept program"):
+                is_kept = how != "compiled"
+                run = self._compiled(case, plan, scale_of, is_kept=is_kept, shake=shake)
+            else:
+                run = self._op_by_op(case, plan, scale_of, how, shake=shake)
+        run.has_cross_entropy = self.sandbox.has_cross_entropy
+        return run
+
+    def _op_by_op(
+        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, how: How, *, shake: int
+    ) -> Run:
         is_reference, watcher = plan is self.float32, None
         gradients, scales, outputs = list[WeightGradient](), list[float](), list[np.ndarray]()
 
@@ -186,9 +200,7 @@ class Runner:
             StandIns(scale_of or unit_scale, on_gradients) if _steps(case, scale_of) else None
         )
         if isinstance(how, Watched):
-            taps = LayerTaps(
-                self.layers, self.format, stand_ins, how.tally, how.nudge, not case.training
-            )
+            taps = LayerTaps(self.format, stand_ins, how.tally, not case.training)
             state = self.sandbox.state if is_reference else list(self._written.values())
         else:
             state = self._statistics()
@@ -200,8 +212,8 @@ class Runner:
             if is_reference and self.sandbox.is_exact
             else contextlib.nullcontext(),
         ):
-            if shakes:
-                self._shake()
+            if shake:
+                self._shake(shake)
             if isinstance(how, Watched):
                 watcher = RangeWatcher(self.operations, how.limit, case.batch.size, taps)
                 watcher.mark_inputs(case.batch.data)
@@ -240,13 +252,19 @@ class Runner:
         stand_ins = StandIns() if _steps(case, scale_of) else None
         return probes.in_sandbox(self.sandbox, lambda: self._execute(case, stand_ins), stand_ins)
 
+    def fails_in_float32(self, case: Case, batch: Batch) -> bool:
+        """Says whether the case, on that batch, gives Inf or NaN anywhere even in float32."""
+        return self.run(
+            case._replace(batch=batch), self.float32, unit_scale, "unwatched"
+        ).is_spoiled
+
     def try_out(self, case: Case) -> None:
         """Raises what a run in float32 would, with nothing watched."""
-        layer_plan.apply(self.layers, self.float32)
+        layer_plan.try_out(self.layers, self.float32)
         self.probe(case, unit_scale)(contextlib.nullcontext)
 
     def _compiled(
-        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, *, is_kept: bool, shakes: bool
+        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, *, is_kept: bool, shake: int
     ) -> Run:
         programs, steps = self.sandbox.programs if is_kept else {}, _steps(case, scale_of)
         state = self._statistics() if is_kept else list(self._written.values())
@@ -255,9 +273,10 @@ class Runner:
             programs[key] = self._program(case, steps, state, is_kept)
         program, traced = programs[key]
         scales = [np.float32((scale_of or unit_scale)(each)) for each in self.sandbox.optimizers]
-        with self.sandbox.entered(case.seed):
-            if shakes:
-                self._shake()
+        view_key = layer_plan.view_of(self.layers, plan).key
+        with self.sandbox.entered(case.seed), trainer.traced_apart(view_key):
+            if shake:
+                self._shake(shake)
             outputs, losses, logs, grads, values = program((case.batch.data, scales))
             pairs = zip(traced["places"], grads, strict=True)
             gradients = [_weight_gradient(path, update, grad) for (path, update), grad in pairs]
@@ -316,9 +335,9 @@ class Runner:
         state = (v for layer in self.layers.values() for v in layer_tree.statistics_of(layer))
         return [variable for variable in state if formats.is_float(variable.dtype)]
 
-    def _shake(self) -> None:
+    def _shake(self, sign: int) -> None:
         errors = np.random.default_rng(0).uniform(-0.6, 0.6, 4093) * self.format.epsilon
-        factors = (1 + errors).astype("float32")
+        factors = (1 + sign * errors).astype("float32")
         for weight in self.sandbox.model.trainable_weights:
             if is_autocast(weight) and formats.dtype_name(storage_of(weight).dtype) == "float32":
                 weight.assign(backend.to_numpy(weight) * np.resize(factors, weight.shape))

@@ -1,16 +1,13 @@
-"""What a run does at each layer besides watching: it counts, notes gradients, and nudges."""
+"""What a run does at each layer besides watching: it counts values, and notes gradients."""
 
-import math
 import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from kerasmp._internal import formats
-from kerasmp._keras import layer_tree
-from kerasmp._keras.layers import attach_logits, logits_of, own_parameters
+from kerasmp._keras.layers import attach_logits, logits_of
 from kerasmp.analysis.diagnosis.recording import statistics
 from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, SAMPLE
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
@@ -31,30 +28,24 @@ class LayerTaps:
     """Notes each gradient as it passes, so that none outlives its use.
 
     Args:
-        layers: The model's.
         format: The policy's.
         stand_ins: Those of a training step. None in a forward pass.
         tally: Gets the statistics of each layer.
-        nudge: The relative error given to what enters the first layer with weights.
         training_off: Calls every layer as in inference, whatever the step asks for.
     """
 
     def __init__(
         self,
-        layers: layer_tree.Layers,
         format: formats.Format,
         stand_ins: StandIns | None = None,
         tally: dict[str, LayerStatistics] | None = None,
-        nudge: float = 0.0,
         training_off: bool = False,
     ) -> None:
         # In the order of the backward passes.
         self.layer_gradients: dict[tuple[str, int], LayerGradient] = {}
-        self._layers = layers
         self._format = format
         self._stand_ins = stand_ins
         self._tally = tally
-        self._nudge = nudge
         self._training_off = training_off
         self._counts: Counter[str] = Counter()
         self._in_backward_of: str | None = None
@@ -68,13 +59,9 @@ class LayerTaps:
         self._in_backward_of = None
         if self._training_off and kwargs.get("training"):
             kwargs = kwargs | {"training": False}
-        if self._is_to_nudge(path) and not isinstance(self._layers[path], keras.layers.Embedding):
-            args = structures.map_floats(self._nudged, args)
         return args, kwargs
 
     def on_output(self, path: str, tensor: Tensor) -> Tensor:
-        if self._is_to_nudge(path):  # It was given ids.
-            tensor = self._nudged(tensor)
         if self._tally is not None:
             self._tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
         if self._stand_ins is None:
@@ -108,13 +95,3 @@ class LayerTaps:
         self._counts[path] += 1
         if self._tally is not None:
             self._tally[path].gradients.add(values, self._format)
-
-    def _is_to_nudge(self, path: str) -> bool:
-        layer = self._layers.get(path) if self._nudge else None
-        return layer is not None and bool(own_parameters(layer))
-
-    def _nudged(self, tensor: Tensor) -> Tensor:
-        shape = tuple(tensor.shape)
-        errors = np.random.default_rng(0).uniform(-1, 1, math.prod(shape)).reshape(shape)
-        factors, self._nudge = 1 + self._nudge * errors, 0.0
-        return tensor * keras.ops.convert_to_tensor(factors, formats.dtype_name(tensor.dtype))

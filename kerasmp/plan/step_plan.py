@@ -1,0 +1,131 @@
+"""The plan that holds inside a model's `train_step`, and nowhere else.
+
+`wrap(optimizer, policy=...)` leaves the layers as they are. A stage on `train_step` enters a view
+of the plan, so validation, other threads, other models and saved files never see it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import final
+
+import keras
+
+from kerasmp._keras import views
+from kerasmp._keras.interception import Stage, chains_of, intercept
+from kerasmp._keras.layer_tree import ROOT, Layers
+from kerasmp._keras.records import attach, attached, detach
+from kerasmp._keras.views import View
+from kerasmp.backend import trainer
+from kerasmp.plan import layer_plan
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
+from kerasmp.plan.raw_inputs import Readers
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """How a step's plan came about, and what is still to be done for it.
+
+    Attributes:
+        asked: The policy that `wrap` was given. A cure may have left it for another format.
+        is_settled: Whether the plan has seen its first batch, or comes from a run that had.
+        readers: Until then, the layers that first read each input. None if the plan has only
+            been taken over for its cure, and must be made anew.
+    """
+
+    asked: str
+    is_settled: bool
+    readers: Readers | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _StepPlan:
+    origin: Origin
+    view: View
+    layers: Layers  # The view knows them by their ids, which no other layer may take over.
+
+
+def give(layers: Layers, plan: LayerPlan, origin: Origin) -> bool:
+    """Makes that the plan of the model's step.
+
+    Returns:
+        Whether the step now computes otherwise. The caller must then have it traced again.
+    """
+    model = layers[ROOT]
+    before, view = _view_of(model), layer_plan.view_of(layers, plan)
+    attach(model, _StepPlan(origin, view, layers))
+    if view.key == before.key:
+        return False
+    _set_stage(model)
+    return True
+
+
+def drop(model: keras.Layer) -> None:
+    """From now on, the step runs under the layers' own policies."""
+    if attached(model, _StepPlan):
+        detach(model, _StepPlan)
+        _set_stage(model)
+
+
+def serve(model: keras.Model) -> None:
+    """Gives the step its stage. Without a plan, that only makes sums and draws float32."""
+    if Stage.VIEW.name not in chains_of(model).get("train_step", ()):
+        _set_stage(model)
+
+
+def release(model: keras.Model) -> None:
+    """Takes the plan and the stage away, for a model that has a stock optimizer again."""
+    detach(model, _StepPlan)
+    intercept(model, "train_step", Stage.VIEW, None)
+
+
+def origin_of(model: keras.Layer) -> Origin | None:
+    """Returns None if the model's step has no plan of its own."""
+    found = attached(model, _StepPlan)
+    return found.origin if found else None
+
+
+def as_in_step(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Inside, this thread sees the layers in the dtypes that the training step gives them."""
+    found = attached(model, _StepPlan)
+    return views.entered(found.view) if found else contextlib.nullcontext()
+
+
+def training_plan(layers: Layers) -> LayerPlan:
+    """Returns the plan under which the model trains: its step's, or else the layers' own."""
+    with as_in_step(layers[ROOT]):
+        return plan_of(layers)
+
+
+def training_policy(model: keras.Layer) -> str:
+    """Returns the name of the policy under which most of the model's layers train."""
+    with as_in_step(model):
+        return layer_plan.policy_of(model)
+
+
+def running(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Does what the stage does, for a step that Keras calls without looking at the object."""
+    return _running(_view_of(model), model)
+
+
+def _view_of(model: keras.Layer) -> View:
+    found = attached(model, _StepPlan)
+    return found.view if found else View()
+
+
+def _set_stage(model: keras.Layer) -> None:
+    """Each plan gets a new `train_step`, so that JAX does not find the trace of an earlier one."""
+    transform = trainer.around_step(functools.partial(_running, _view_of(model)))
+    intercept(model, "train_step", Stage.VIEW, transform)
+
+
+@contextlib.contextmanager
+def _running(view: View, model: keras.Layer) -> Iterator[None]:
+    if views.is_in_view(model):  # The guard is trying out a plan, or an outer model's step runs.
+        with trainer.float32_sums_and_draws():
+            yield
+    else:
+        with views.entered(view), trainer.traced_apart(view.key), trainer.float32_sums_and_draws():
+            yield

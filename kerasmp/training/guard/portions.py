@@ -1,0 +1,92 @@
+"""How much of a batch the guard looks at in one run, so that a check fits where the step does.
+
+A float32 run that goes op by op needs more memory for each row than the step. So a large batch is
+cut into quarters. If memory runs out all the same, the pieces are halved, and at last the
+gradients are left out.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import keras
+import numpy as np
+
+from kerasmp._keras.layers import symbolic_inputs
+from kerasmp._keras.records import attach, attached
+from kerasmp.backend.failures import is_out_of_memory
+from kerasmp.sandbox import batches
+from kerasmp.sandbox.batches import Batch
+from kerasmp.training.run import model_record
+
+T = TypeVar("T")
+
+_SMALL = 2**20  # In weights, and in bytes of a batch. Below it, memory is no concern.
+_PIECES = 4
+
+
+class Portions(NamedTuple):
+    """One way to cut a batch.
+
+    Attributes:
+        pieces: For a run that takes gradients.
+        forward_pieces: For a forward pass, which keeps no activations.
+        with_gradients: Whether there is room for gradients at all.
+    """
+
+    pieces: list[Batch]
+    forward_pieces: list[Batch]
+    with_gradients: bool
+
+
+@dataclasses.dataclass
+class _Shortage:
+    """What a compiled model's checks have learnt from running out of memory."""
+
+    most_rows: int | None = None
+    with_gradients: bool = True
+
+
+def within_memory(model: keras.Model, batch: Batch, attempt: Callable[[Portions], T]) -> T:
+    """Calls `attempt` with ever smaller portions until one fits. Later calls start from that."""
+    compilation = model_record(model).compilation
+    shortage = attached(compilation, _Shortage) or attach(compilation, _Shortage())
+    while True:
+        portions = _portions(model, batch, shortage)
+        try:
+            return attempt(portions)
+        except Exception as error:
+            if not (is_out_of_memory(error) and shortage.with_gradients):
+                raise
+        rows = portions.pieces[0].size
+        if rows > 1 and _can_be_cut(model, batch):
+            shortage.most_rows = rows // 2
+        else:
+            shortage.with_gradients = False
+
+
+def is_small(model: keras.Model, batch: Batch) -> bool:
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    return max(weights, batches.bytes_in(batch.data)) < _SMALL
+
+
+def _portions(model: keras.Model, batch: Batch, shortage: _Shortage) -> Portions:
+    if not _can_be_cut(model, batch):
+        return Portions([batch], [batch], shortage.with_gradients)
+    needed = math.ceil(batch.size / (shortage.most_rows or batch.size))
+    # A single row has no statistics, and some kernels fail on it where the real step does not.
+    usual = 1 if is_small(model, batch) else min(_PIECES, batch.size // 2)
+    return Portions(_cut(batch, max(usual, needed)), _cut(batch, needed), shortage.with_gradients)
+
+
+def _can_be_cut(model: keras.Model, batch: Batch) -> bool:
+    inputs = keras.tree.flatten(symbolic_inputs(model))
+    has_fixed_size = any(tensor is not None and tensor.shape[0] for tensor in inputs)
+    return batch.has_rows and not has_fixed_size
+
+
+def _cut(batch: Batch, count: int) -> list[Batch]:
+    if count == 1:
+        return [batch]
+    return list(map(batch.rows, np.array_split(np.arange(batch.size), count)))
