@@ -37,9 +37,10 @@ def wrap(
     Args:
         optimizer: A Keras optimizer or its name. Set clipping, weight decay, accumulation and EMA
             on it, as usual. A stock `LossScaleOptimizer` is unwrapped and its scale carried over.
-        policy: The policy that supplies the scaler; the global one by default. If you give a
-            16-bit one, a model without any 16-bit layer is converted as by `convert`: at
-            `compile`, or at its first batch if that takes data.
+        policy: The policy of the training step, which also supplies the scaler. A mixed one holds
+            inside `train_step` alone: validation, `predict` and saved files stay float32. A pure
+            one, "float16" or "bfloat16", converts the model as `convert` does. By default, the
+            layers keep their own policies, and the global policy supplies the scaler.
         loss_scale: Overrides the policy's: "auto", "dynamic", "logmax", a number or a `LossScaler`.
         on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
         ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
@@ -97,9 +98,13 @@ def convert(
 ) -> ModelT:
     """Puts a built or pretrained model under another policy, in place, and returns it.
 
-    The weights are kept. These stay float32: the outputs, a final softmax or sigmoid, preprocessing
-    layers, whatever carries ids, and layers that cannot run in 16 bits. The model's optimizers are
-    wrapped, and keep their state. If the conversion fails, the model is as it was.
+    The weights are kept. A layer becomes 16-bit if it runs a product, or if it is one of Keras's
+    activations, norms, pooling, dropout, reshaping or merging layers and reads only 16-bit values.
+    Even then these stay float32: the outputs, preprocessing layers, whatever carries ids, and
+    layers that cannot run in 16 bits. The model's optimizers are wrapped, and keep their state. If
+    the conversion fails, the model is as it was.
+
+    Unlike `wrap(optimizer, policy=...)`, this also counts for `evaluate`, `predict` and files.
 
     A pure policy stores in 16 bits the weights that a mixed one would cast at each use, so the
     outputs are the same. A norm's weights, LoRA's, and whatever a layer or the model's own
@@ -116,7 +121,8 @@ def convert(
             `Policy` of one of them.
         keep_float32: Layer names, layer paths, glob patterns on paths, or layer classes. An entry
             means that layer itself; "block/*" means its children.
-        x: Inputs, as for `fit`, for a model that cannot be called on zeros. A model's own
+        x: Inputs, as for `fit`, for a model that cannot be called on zeros. If rounding would lose
+            what varies in an input, the layer that first reads it stays float32. A model's own
             `train_step` is run on them; if it needs targets, pass a dataset or a generator.
             Without `x`, none of such a model's weights become 16-bit.
         cast_frozen: Under a mixed policy, stores the frozen weights as a pure one would.
@@ -138,7 +144,12 @@ def convert(
     policy = resolved(policy)
     validation.flag("cast_frozen", cast_frozen)
     layer_tree.require_model(model)
-    batch = None if x is None else Batches(model, x, batch_size=2, most=1).first
+    batch = inputs = None
+    if x is not None:
+        data = Batches(model, x, batch_size=2, most=1)
+        batch = data.first
+        if not data.is_batched:  # Two rows are enough to run on, but not to see what varies.
+            inputs = Batches(model, x, batch_size=32, most=1).first.x
     give_policy(
         model,
         policy,
@@ -147,6 +158,7 @@ def convert(
         wrapper=LossScaleOptimizer,
         cast_frozen=cast_frozen,
         lasting=True,
+        inputs=inputs,
     )
     planner.say_if_nothing_is_narrow(model, policy.name)
     hooks.install(LossScaleOptimizer)  # A later `compile` must wrap its optimizer.

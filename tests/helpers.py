@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+import kerasmp
 from kerasmp._keras.variables import scope_mapping, scope_with
 from kerasmp.cli.digits import load as digits  # noqa: F401
 
@@ -42,6 +43,15 @@ def strict_add(a, b):
     if a.dtype != b.dtype:
         raise TypeError(f"cannot add {a.dtype} and {b.dtype}")
     return a + b
+
+
+def with_a_product(x):
+    """The same values. The planner gives 16 bits only to a layer that runs a product."""
+    return ops.matmul(x, ops.cast(ops.eye(x.shape[-1]), x.dtype))
+
+
+def dtypes_in_step(model):
+    return {line.path: line.compute_dtype for line in kerasmp.summary(model).lines}
 
 
 def in_executions_of(steps):

@@ -2,12 +2,10 @@
 
 import runpy
 
-import keras
 import numpy as np
 import pytest
 
 import kerasmp
-from kerasmp._keras.layer_tree import layer_paths
 from tests.helpers import BACKEND, ROOT
 
 EXAMPLES = [
@@ -26,6 +24,6 @@ def test_an_example_ends_at_float32s_loss_with_most_products_in_16_bits(path, mo
     print(path.stem, ours["losses"], plain["losses"])
     assert ours["losses"][-1] == pytest.approx(plain["losses"][-1], rel=0.02)
     assert ours["losses"][-1] != pytest.approx(ours["losses"][0], rel=0.05)
-    products = [x for x in layer_paths(ours["model"]).values() if isinstance(x, keras.layers.Dense)]
-    is_narrow = [layer.compute_dtype == "float16" for layer in products]
-    assert np.average(is_narrow, weights=[layer.count_params() for layer in products]) > 0.5
+    dense = [x for x in kerasmp.summary(ours["model"]).lines if x.kind == "Dense"]
+    is_narrow = [line.compute_dtype == "float16" for line in dense]
+    assert np.average(is_narrow, weights=[line.bytes for line in dense]) > 0.5

@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, final
 
 import keras
 
-from kerasmp._keras import contract
+from kerasmp._keras import contract, views
 from kerasmp._keras.interception import patched
 
 mask_of = contract.imported("keras.src.backend.common.masking", "get_keras_mask")
@@ -20,14 +20,7 @@ RUN_GRAPH = "_run_through_graph"  # The method with which a graph runs its nodes
 
 Node = Any  # One call of an operation on `KerasTensor`s, with `arguments` and `outputs`.
 
-_SETTINGS = (
-    "autocast_scope",
-    "distribution",
-    "dtype_policy",
-    "flash_attention",
-    "kerasmp_view",
-    "torch_device",
-)
+_SETTINGS = "autocast_scope", "distribution", "dtype_policy", "flash_attention", "torch_device"
 
 
 @final
@@ -41,18 +34,21 @@ class Surroundings:
     def __init__(self, *, with_policy: bool = True) -> None:
         self._thread = vars(_STATE.GLOBAL_STATE_TRACKER)
         self._saved = {name: self._thread.get(name) for name in _SETTINGS}
+        self._view = views.current()
         self._context = copy.copy(self._thread.get("current_call_ctx"))
         if self._context is not None:
             self._context.entry_layer = None
         self._saved |= {} if with_policy else {"autocast_scope": None}
 
-    def entered(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
         own: dict[str, Any] = self._saved | {
             "current_call_ctx": copy.copy(self._context),
             "name_scope_stack": [],
         }
         own["global_seed_generator"] = self._thread.get("global_seed_generator")
-        return patched(_STATE.GLOBAL_STATE_TRACKER, **own)
+        with patched(_STATE.GLOBAL_STATE_TRACKER, **own), views.entered(self._view):
+            yield
 
 
 @final

@@ -120,8 +120,8 @@ CLAUSES = (
     Clause("SwapEMAWeights", "_ema_weights_in_model", "_swap_variables _finalize_ema_values",
            "The wrapper knows the masters"),
     Clause("GLOBAL_STATE_TRACKER", "", "autocast_scope? current_call_ctx? distribution? "
-           "dtype_policy? flash_attention? global_seed_generator? kerasmp_view? name_scope_stack? "
-           "torch_device?", "A second run"),
+           "dtype_policy? flash_attention? global_seed_generator? name_scope_stack? torch_device?",
+           "A second run"),
     Clause("jax.random", "", "uniform normal truncated_normal", "float32 draws", "jax"),
     Clause("reduce_sum_p", "", "bind", "float32 sums", "jax"),
     Clause("backend.random", "", "uniform normal truncated_normal dropout", "float32 draws",

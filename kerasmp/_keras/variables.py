@@ -9,8 +9,8 @@ import keras
 from kerasmp._keras import contract
 from kerasmp._keras.interception import Stage, intercepting, patched
 
-get_global = contract.imported("keras.src.backend.common.global_state", "get_global_attribute")
-set_global = contract.imported("keras.src.backend.common.global_state", "set_global_attribute")
+_get_global = contract.imported("keras.src.backend.common.global_state", "get_global_attribute")
+_set_global = contract.imported("keras.src.backend.common.global_state", "set_global_attribute")
 _global_generator = contract.imported("keras.src.random.seed_generator", "global_seed_generator")
 
 READ = "_maybe_autocast"  # The method through which a variable's value passes at each read.
@@ -32,12 +32,12 @@ def undistributed(variable: keras.Variable, value: Any) -> contextlib.AbstractCo
 
 
 def without_distribution() -> contextlib.AbstractContextManager[None]:
-    return with_global("distribution", None)
+    return _with_global("distribution", None)
 
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
     """Inside, variables are read in the dtype that they are stored in."""
-    return with_global("autocast_scope", None)
+    return _with_global("autocast_scope", None)
 
 
 def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callable[[], None]:
@@ -78,7 +78,7 @@ def watching_variable(
 def without_values() -> Iterator[None]:
     """Variables that are made inside, from an initializer, never get a value."""
     with (
-        with_global("uninitialized_variables", []),
+        _with_global("uninitialized_variables", []),
         keras.StatelessScope(initialize_variables=False),
     ):
         yield
@@ -86,23 +86,23 @@ def without_values() -> Iterator[None]:
 
 def global_seeds(generator: keras.random.SeedGenerator) -> contextlib.AbstractContextManager[None]:
     """Inside, the draws of `keras.random` that are given no seed come from `generator`."""
-    return with_global("global_seed_generator", generator)
+    return _with_global("global_seed_generator", generator)
 
 
 def global_seed_state(*, create: bool) -> keras.Variable | None:
     """That of the generator behind such draws. Keras makes it at the first of them."""
-    known = get_global("global_seed_generator")
+    known = _get_global("global_seed_generator")
     return _global_generator().state if known or create else None
 
 
 def global_seed() -> int | None:
     """That of the last `keras.utils.set_random_seed`."""
-    return get_global("global_random_seed")
+    return _get_global("global_random_seed")
 
 
 def callers() -> list[Any]:
     """The owners of the open name scopes: the layers whose `build` or `call` is running."""
-    return [scope.caller for scope in get_global("name_scope_stack") or ()]
+    return [scope.caller for scope in _get_global("name_scope_stack") or ()]
 
 
 def path_of(variable: Any) -> str:
@@ -129,7 +129,7 @@ def copy_constraint(source: keras.Variable, target: keras.Variable) -> None:
 
 def scope_mapping() -> dict[int, Any] | None:
     """The values of the current `StatelessScope` by their variables' ids. None outside of one."""
-    scope = get_global("stateless_scope")
+    scope = _get_global("stateless_scope")
     return None if scope is None else scope.state_mapping
 
 
@@ -139,7 +139,7 @@ def scope_with(mapping: dict[int, Any] | None) -> Iterator[Any]:
     with keras.StatelessScope(initialize_variables=False) as scope:
         scope.state_mapping = mapping
         if mapping is None:
-            set_global("stateless_scope", None)
+            _set_global("stateless_scope", None)
         yield mapping
 
 
@@ -162,11 +162,11 @@ def stored_dtype(variable: keras.Variable) -> str:
 
 
 @contextlib.contextmanager
-def with_global(name: str, value: Any) -> Iterator[None]:
+def _with_global(name: str, value: Any) -> Iterator[None]:
     """Inside, this entry of Keras's state for the calling thread has that value."""
-    before = get_global(name)
-    set_global(name, value)
+    before = _get_global(name)
+    _set_global(name, value)
     try:
         yield
     finally:
-        set_global(name, before)
+        _set_global(name, before)

@@ -2,12 +2,14 @@
 
 A *view* gives layers another `Precision` for the thread that has entered it. The training step has
 one, and so has each trial run of the planner and the guard. The layers themselves are not changed,
-so there is nothing to undo.
+so there is nothing to undo. `calls.Surroundings` carries a view into a recomputed block's second
+run, which may be in another thread.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, final
 
 import keras
@@ -15,11 +17,15 @@ import keras
 from kerasmp._keras.interception import Stage, intercept
 from kerasmp._keras.layers import policy_attribute
 from kerasmp._keras.records import record_of
-from kerasmp._keras.variables import get_global, set_global, with_global
 
-# The view lies among Keras's state for the thread. `calls.Surroundings` carries that state into a
-# recomputed block's second run.
-_NAME = "kerasmp_view"
+
+class _Thread(threading.local):
+    """`torch.compile` can follow a read of this, and not one of a context variable."""
+
+    view: "View | None" = None
+
+
+_THREAD = _Thread()
 
 
 class Precision(NamedTuple):
@@ -55,17 +61,22 @@ class View:
 
 def current() -> View | None:
     """Returns the view that this thread has entered, if any."""
-    return get_global(_NAME)
+    return _THREAD.view
 
 
-def entered(view: View | None) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def entered(view: View | None) -> Iterator[None]:
     """Inside, this thread sees the layers through `view`. With None, it sees them as they are."""
-    return with_global(_NAME, view)
+    outer, _THREAD.view = _THREAD.view, view
+    try:
+        yield
+    finally:
+        _THREAD.view = outer
 
 
 def replace_entered(view: View) -> None:
     """Has this thread see `view` for the rest of its innermost `entered` block."""
-    set_global(_NAME, view)
+    _THREAD.view = view
 
 
 def is_in_view(layer: keras.Layer) -> bool:

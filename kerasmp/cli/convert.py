@@ -13,9 +13,9 @@ from absl import flags
 from kerasmp._internal import files, formats, validation
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_graph
-from kerasmp._keras.records import record_of
 from kerasmp.cli import inputs
 from kerasmp.policy import resolved
+from kerasmp.transforms import saved_config
 from kerasmp.wrap import convert
 
 ARGUMENTS = ("IN.keras", "OUT.keras")
@@ -53,11 +53,11 @@ def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
     if len(ours) != len(theirs) or not all(same):
         raise ValueError(f"The weights of {source} change on saving, so nothing was written.")
     found = _dtypes(loaded)
-    # A large output layer is saved as float32 on purpose, since only kerasmp widens its result.
+    # Where only kerasmp would widen a layer's result, the layer is saved as float32 on purpose.
     wanted = _dtypes(model) | {
         path: "float32"
         for path, layer in layer_paths(model).items()
-        if record_of(layer).widens_result
+        if saved_config.needs_float32_result(layer)
     }
     if forgotten := [path for path, dtype in wanted.items() if found.get(path) != dtype]:
         raise ValueError(

@@ -36,9 +36,18 @@ from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
 
 
 def for_policy(
-    sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch | None, *, cast_frozen: bool
+    sandbox: Sandbox,
+    policy: str,
+    keep_float32: Any,
+    batch: Batch | None,
+    *,
+    cast_frozen: bool,
+    inputs: Any = None,
 ) -> tuple[LayerPlan, Survey | None]:
-    """Returns the plan that `convert` applies, and the survey behind it. float32 needs none."""
+    """Returns the plan that `convert` applies, and the survey behind it. float32 needs none.
+
+    The model is run on `batch`. If that has few rows, `inputs` may show more of the raw inputs.
+    """
     layers, is_pure = layer_paths(sandbox.model), formats.is_16_bit(policy)
     layer_plan.require_convertible(layers)
     kept, narrows = _as_kept(layer_tree.matching(layers, keep_float32)), is_pure or cast_frozen
@@ -53,7 +62,7 @@ def for_policy(
         survey = probes.survey(sandbox, layers, batch)
         if batch is not None:
             readers = raw_inputs.readers_of(layers, survey.flow)
-            at_risk = raw_inputs.at_risk(readers, batch.x, policy)
+            at_risk = raw_inputs.at_risk(readers, batch.x if inputs is None else inputs, policy)
             kept = dict.fromkeys(at_risk, raw_inputs.REASON) | kept
         also = set[str]()
         if narrows:
@@ -199,10 +208,13 @@ def give_policy(
     wrapper: type,
     cast_frozen: bool,
     lasting: bool,
+    inputs: Any = None,
 ) -> None:
     """Makes the plan, applies it, and puts the optimizers in that `wrapper`."""
     sandbox = built_sandbox(model, batch)
-    plan, survey = for_policy(sandbox, policy.name, keep_float32, batch, cast_frozen=cast_frozen)
+    plan, survey = for_policy(
+        sandbox, policy.name, keep_float32, batch, cast_frozen=cast_frozen, inputs=inputs
+    )
     with uninterrupted():
         layer_plan.apply(layer_paths(model), plan, lasting=lasting)
         if survey:

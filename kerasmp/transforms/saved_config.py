@@ -16,7 +16,7 @@ from typing import Any
 import keras
 
 from kerasmp._internal import formats
-from kerasmp._keras import layer_tree
+from kerasmp._keras import layer_tree, quantized
 from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_saved_by_config
@@ -26,7 +26,7 @@ from kerasmp.backend.failures import catching
 
 def layers_without_policy(layers: layer_tree.Layers) -> list[keras.Layer]:
     """Returns the layers whose policies must be left out of their configs."""
-    found = [layer for layer in layers.values() if _is_planned_wide_output(layer)]
+    found = [layer for layer in layers.values() if needs_float32_result(layer)]
     for parent in layers.values():
         if not is_saved_by_config(parent):
             children = layer_tree.children(parent)
@@ -38,15 +38,21 @@ def layers_without_policy(layers: layer_tree.Layers) -> list[keras.Layer]:
 
 def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any]:
     config = proceed(layer)
-    if layer.dtype_policy == record_of(layer).unsaved_policy:  # Or the user has set it since.
+    if layer.dtype_policy != record_of(layer).unsaved_policy:  # The user has set it since.
+        return config
+    if layer.quantization_mode:  # Only its policy tells Keras that it is quantized.
+        in_float32 = quantized.policy_like(layer.dtype_policy, "float32")
+        config["dtype"] = keras.dtype_policies.serialize(in_float32)
+    else:
         config.pop("dtype", None)
     return config
 
 
-def _is_planned_wide_output(layer: keras.Layer) -> bool:
-    """A layer that the user has made 16-bit is saved as that, even if its result is widened."""
+def needs_float32_result(layer: keras.Layer) -> bool:
+    """Says whether the planner has left it 16-bit only because kerasmp widens its result."""
     record = record_of(layer)
-    return record.widens_result and record.reason is not None
+    is_penalised = layer.activity_regularizer is not None and record.result_dtype is not None
+    return record.reason is not None and (record.widens_result or is_penalised)
 
 
 def _comes_back(layer: keras.Layer) -> bool:

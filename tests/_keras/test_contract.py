@@ -56,6 +56,8 @@ SAMPLES = {
     "Dense": lambda: built(layers.Dense(1)),
     "EinsumDense": lambda: layers.EinsumDense("ab,bc->ac", 1),
     "Embedding": lambda: built(layers.Embedding(2, 2)),
+    "ReversibleEmbedding": lambda: layers.ReversibleEmbedding(2, 2),
+    "MultiHeadAttention": lambda: layers.MultiHeadAttention(1, 2),
     "Normalization": lambda: built(layers.Normalization()),
     "Sequential": mlp,
     "Functional": lambda: keras.Model(x := keras.Input((1,)), x + 1),
@@ -75,6 +77,11 @@ SAMPLES = {
     "SwapEMAWeights": keras.callbacks.SwapEMAWeights,
     "GLOBAL_STATE_TRACKER": lambda: calls._STATE.GLOBAL_STATE_TRACKER,
     "jax.random": lambda: module("jax.random"),
+    "reduce_sum_p": lambda: module("jax.lax").reduce_sum_p,
+    "backend.random": lambda: module("keras.src.backend").random,
+    "function_context": lambda: module(
+        "tensorflow.python.eager.polymorphic_function.function_context"
+    ),
     "jax.nn": lambda: module("jax.nn"),
     "tf.random": lambda: module("tensorflow").random,
     "Context": lambda: module("tensorflow.python.eager.context").context(),
@@ -90,7 +97,13 @@ SAMPLES = {
     "torch.optim.Optimizer": lambda: module("torch").optim.Optimizer,
     **{
         name: lambda name=name: module(f"tensorflow.python.ops.{name}")
-        for name in ("gen_random_ops", "gen_stateless_random_ops_v2", "nn_ops")
+        for name in (
+            "gen_math_ops",
+            "gen_nn_ops",
+            "gen_random_ops",
+            "gen_stateless_random_ops_v2",
+            "nn_ops",
+        )
     },
 }
 
@@ -106,7 +119,7 @@ def test_this_keras_has_every_name_of_the_contract(tmp_path, monkeypatch):
     assert missing == []
     # What only later releases have, this one lacks, or the code would take the wrong way.
     later = [c for c in contract.CLAUSES if not c.applies and c.only[0].isdigit()]
-    assert [c for c in later if hasattr(SAMPLES[c.owner](), c.reads)] == []
+    assert [c for c in later if c.reads and hasattr(SAMPLES[c.owner](), c.reads)] == []
 
 
 def test_the_names_that_keras_makes_late_are_in_its_source():

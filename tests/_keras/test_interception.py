@@ -162,7 +162,7 @@ def test_any_order_of_the_calls_gives_the_same_chains_and_the_same_update(conver
 
     chains, weights = after(calls)
     assert chains["hidden"]["call"] == ["RECOMPUTE", "PRODUCT"]
-    assert chains["head"]["call"] == ["CHUNK_HEAD", "RECOMPUTE", *([] if converts else ["WIDEN"])]
+    assert chains["head"]["call"] == ["CHUNK_HEAD", "RECOMPUTE", "WIDEN"]
     draws = random.Random(0)
     for order in [list(calls)[::-1], *(draws.sample(list(calls), 5) for _ in range(2))]:
         found = after(order)

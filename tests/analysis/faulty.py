@@ -3,7 +3,7 @@
 import keras
 from keras import layers, ops
 
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, with_a_product
 from tests.plan import zoo
 
 X = zoo.normal(16, 4)
@@ -29,7 +29,9 @@ class RootMeanSquare(keras.Layer):
         self.epsilon = epsilon
 
     def call(self, x):
-        return x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + self.epsilon)
+        return with_a_product(x) * ops.rsqrt(
+            ops.mean(ops.square(x), -1, keepdims=True) + self.epsilon
+        )
 
 
 def wrong_backward(transform):
@@ -43,7 +45,7 @@ def wrong_backward(transform):
 
         return x * 1, backward
 
-    return layers.Lambda(lambda x: identity(x), lambda shape: shape, name="wrong")
+    return layers.Lambda(lambda x: identity(with_a_product(x)), lambda shape: shape, name="wrong")
 
 
 class RefusedByXla(keras.Layer):
@@ -51,6 +53,7 @@ class RefusedByXla(keras.Layer):
         return shape
 
     def call(self, x):
+        x = with_a_product(x)
         if BACKEND == "jax" and x.dtype == "float16":
             import jax
 

@@ -98,6 +98,7 @@ def test_sample_weights_reach_the_gradients():
 
 def test_a_sparse_input():
     is_sparse = BACKEND != "torch"
+    kerasmp.set_global_policy("mixed_float16")
     model = keras.Sequential([keras.Input((4,), sparse=is_sparse), *loud().layers])
     model.compile("sgd", "mse", jit_compile=False)
     x = scipy.sparse.coo_matrix(np.maximum(planted(11), 0))

@@ -8,7 +8,7 @@ from keras import layers, ops
 import kerasmp
 from kerasmp._keras.layer_tree import layer_paths
 from tests.analysis.faulty import RootMeanSquare, X, chain, dense, found
-from tests.helpers import BACKEND, assert_same, fit, mlp, numpy, values
+from tests.helpers import BACKEND, assert_same, fit, mlp, numpy, values, with_a_product
 from tests.plan import zoo
 
 
@@ -68,7 +68,7 @@ def test_a_planted_overflow_is_named_and_cured(seed):
 
 class Masked(keras.Layer):
     def call(self, x):
-        return ops.softmax(x + (1 - ops.cast(ops.arange(4) < 3, x.dtype)) * -1e9)
+        return ops.softmax(with_a_product(x) + (1 - ops.cast(ops.arange(4) < 3, x.dtype)) * -1e9)
 
 
 def test_each_fault_that_another_hides_is_found_in_order():
@@ -98,8 +98,8 @@ def test_each_fault_that_another_hides_is_found_in_order():
 
 def op_node_model():
     inputs = keras.Input((4,))
-    squares = ops.square(dense(1000, "before")(inputs))
-    return keras.Model(inputs, layers.Dense(2)(ops.log(squares + 1)))
+    large = dense(2e4, "before")(inputs)
+    return keras.Model(inputs, layers.Dense(2)(ops.log(ops.abs(ops.add(large, large)) + 1)))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def op_node_model():
             X * (np.arange(16) > 0)[:, None],
             ("constant_out_of_range", "n"),
         ),
-        (op_node_model, X, ("activation_overflow", "square")),
+        (op_node_model, X, ("activation_overflow", "add")),
         (
             lambda: chain(
                 dense(1, "up", bias_initializer=keras.initializers.Constant(3000.0)),

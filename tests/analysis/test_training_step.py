@@ -11,7 +11,15 @@ import kerasmp
 from kerasmp._keras.layer_tree import layer_paths
 from tests.analysis import own_steps
 from tests.analysis.faulty import X, chain, dense, found, wrong_backward
-from tests.helpers import BACKEND, assert_close, assert_same, numpy, strict_add, values
+from tests.helpers import (
+    BACKEND,
+    assert_close,
+    assert_same,
+    numpy,
+    strict_add,
+    values,
+    with_a_product,
+)
 from tests.plan import zoo
 
 Y = X[:, :2]
@@ -57,7 +65,7 @@ class Average(keras.Layer):
     def call(self, x, training=False):
         if training:
             self.total.assign(self.total + self.rate * ops.sum(x, 0))
-        return x
+        return with_a_product(x)
 
 
 @pytest.mark.parametrize(("rate", "level"), [(0.5, 5e3), (1e-5, 1.0)])
@@ -92,6 +100,7 @@ def test_gradients_that_are_truly_zero_or_chaotic_raise_no_alarm():
 
 
 def test_a_normalization_that_loses_the_inputs_digits_is_not_let_off_as_chaotic():
+    kerasmp.set_global_policy("mixed_float16")
     model = compiled(chain(layers.BatchNormalization(name="norm"), dense(1, "a")))
     assert found(kerasmp.diagnose(model, 2015 + 2 * X, Y)) == [("precision_loss", "norm")]
 
@@ -129,7 +138,7 @@ class Energy(keras.Layer):
 
     def call(self, x):
         self.mean.update_state(ops.square(x))
-        return x
+        return with_a_product(x)
 
 
 @pytest.mark.backends("tensorflow", "torch")  # Keras drops such an update on JAX.
@@ -141,6 +150,7 @@ def test_a_metric_is_compared():
 
 class DropPath(keras.Layer):
     def call(self, x, training=False):
+        x = with_a_product(x)
         return strict_add(x, ops.zeros(4, "float32")) if training else x
 
 
@@ -166,10 +176,10 @@ def test_a_layer_that_raises_only_in_training_is_a_finding_that_convert_mends():
     assert np.isfinite(steps(apply_cure(model, report), 1, X, Y)).all()
 
 
-def test_a_loss_on_a_childs_output_keeps_just_that_child_in_float32():
+def test_a_loss_on_a_childs_output_is_computed_in_its_float32_parent():
     model = compiled(Autoencoder())
     expected = model.evaluate(X, Y, verbose=0)
-    assert narrow(apply_cure(model, kerasmp.diagnose(model, X, Y))) == {"stem"}
+    assert narrow(apply_cure(model, kerasmp.diagnose(model, X, Y))) == {"stem", "encode"}
     assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected, rel=0.01)
 
 
@@ -391,6 +401,7 @@ class WhenCompiled(keras.Layer):
 
     def call(self, x):
         is_compiled = not kerasmp.backend.inspector.has_values(x)
+        x = with_a_product(x)
         return x * self.factors[is_compiled] if self.compute_dtype == "float16" else x
 
 
@@ -421,7 +432,9 @@ def test_tf32_is_off_in_the_float32_run_alone():
         return jax.config.jax_default_matmul_precision != "highest"
 
     seen = set()
-    spy = layers.Lambda(lambda x: seen.add((spy.compute_dtype, is_on())) or x, lambda s: s)
+    spy = layers.Lambda(
+        lambda x: seen.add((spy.compute_dtype, is_on())) or with_a_product(x), lambda s: s
+    )
     kerasmp.diagnose(compiled(chain(spy, dense(1, "a"))), X)
     assert {("float32", False), ("float16", True)} <= seen
     assert is_on()

@@ -16,6 +16,7 @@ from tests.helpers import (
     regression,
     strict_add,
     values,
+    with_a_product,
 )
 from tests.plan import zoo
 
@@ -61,8 +62,8 @@ def test_an_application_converts_with_its_preprocessing_left_alone():
     model = keras.applications.MobileNetV3Small((32, 32, 3), weights=None, classes=5)
     kerasmp.convert(model, "mixed_float16")
     kinds = {type(layer_paths(model)[path]).__name__ for path in wide(model)}
-    assert kinds == {"Rescaling", "Activation"}
-    assert len(wide(model)) == 2
+    # Each `Multiply` is given a sigmoid that the graph computes with `keras.ops`.
+    assert kinds == {"Rescaling", "Activation", "Multiply"}
     assert model.outputs[0].dtype == "float32"
 
 
@@ -72,8 +73,12 @@ def test_a_model_whose_image_size_is_open_needs_no_batch():
     assert wide(kerasmp.convert(model, "mixed_float16")) == {"out"}
 
 
-def test_only_the_real_last_layer_of_a_subclassed_model_stays_float32():
-    assert wide(kerasmp.convert(zoo.subclassed()[0], "mixed_float16")) == {"head"}
+# The user's own classes, and the norms that read their float32 sums.
+WITHOUT_GAIN = {"(model)", "blocks/0", "blocks/1", "blocks/1/norm"}
+
+
+def test_the_real_last_layer_of_a_subclassed_model_stays_float32():
+    assert wide(kerasmp.convert(zoo.subclassed()[0], "mixed_float16")) == WITHOUT_GAIN | {"head"}
 
 
 def test_a_softmax_stays_float32_through_the_layers_after_it():
@@ -126,20 +131,18 @@ def test_paths_come_from_the_structure_and_not_from_numbered_names():
 @pytest.mark.parametrize(
     ("entry", "kept"),
     [
-        ("named", {"stem/named"}),
+        # The norm after it then reads float32 too.
+        ("named", {"stem/named", "blocks/0/norm"}),
         ("blocks/0/norm", {"blocks/0/norm"}),
         ("blocks/*/parts/0", {"blocks/0/parts/0", "blocks/1/parts/0"}),
-        (layers.LayerNormalization, {"blocks/0/norm", "blocks/1/norm"}),
-        # Its sum needs the other side in float32 too.
-        ("blocks/0", {"blocks/0", "blocks/0/drop"}),
-        # Its parent would cast the input before it saw it.
-        ("stem/dense", {"(model)", "stem/dense"}),
+        (layers.Dropout, {"blocks/0/drop", "blocks/1/drop"}),
+        ("stem/dense", {"stem/dense"}),
     ],
 )
 def test_keep_float32_takes_names_paths_patterns_and_classes(entry, kept):
     model, x = zoo.subclassed()
     kerasmp.convert(model, "mixed_float16", keep_float32=[entry], x=x)
-    assert wide(model) == kept | {"head"}
+    assert wide(model) == kept | WITHOUT_GAIN | {"head"}
     assert np.isfinite(numpy(model(x, training=True))).all()
 
 
@@ -148,7 +151,7 @@ class Caching(keras.Layer):
         self.offset = ops.ones(shape[-1], self.compute_dtype)
 
     def call(self, x):
-        return strict_add(x, self.offset)
+        return strict_add(with_a_product(x), self.offset)
 
 
 def test_layers_that_cannot_run_in_16_bits_stay_float32():
@@ -156,7 +159,7 @@ def test_layers_that_cannot_run_in_16_bits_stay_float32():
     stack = [layers.Dense(4), Caching(name="caching"), penalised, layers.Dense(1, name="out")]
     model = keras.Sequential([keras.Input((4,)), *stack])
     model.compile("sgd", "mse")
-    assert wide(kerasmp.convert(model, "mixed_float16")) == {"caching", "penalised", "out"}
+    assert wide(kerasmp.convert(model, "mixed_float16")) == {"caching", "out"}
     assert np.isfinite(fit(model, *regression())["loss"]).all()
 
 
@@ -164,7 +167,7 @@ class Fussy(keras.Layer):
     def call(self, x):
         if self.compute_dtype != "float32":
             raise KeyboardInterrupt
-        return x
+        return with_a_product(x)
 
 
 def test_a_conversion_that_fails_leaves_the_model_as_it_was():
@@ -220,7 +223,7 @@ def test_a_subclassed_model_that_cannot_take_zeros_asks_for_x():
     model(ids)
     with pytest.raises(ValueError, match="x=batch"):
         kerasmp.convert(model, "mixed_float16")
-    assert wide(kerasmp.convert(model, "mixed_float16", x=ids)) == {"dense"}
+    assert wide(kerasmp.convert(model, "mixed_float16", x=ids)) == {"(model)", "dense"}
 
 
 def test_layers_that_are_built_by_the_conversion_start_as_new():

@@ -6,7 +6,16 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
-from tests.helpers import assert_close, assert_same, fit, mlp, numpy, regression, values
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    fit,
+    mlp,
+    numpy,
+    regression,
+    values,
+    with_a_product,
+)
 
 Adam = keras.optimizers.Adam
 X = np.arange(24).reshape(8, 3) % 20
@@ -105,6 +114,7 @@ class Odd(keras.Layer):
     def call(self, x, training=False):
         if training:
             self.written.assign(ops.stop_gradient(ops.mean(x, 0)))
+        x = with_a_product(x)
         return x * ops.cast(self.exact, x.dtype) * self.written * self.penalised * self.plain
 
 

@@ -24,7 +24,7 @@ from kerasmp.backend import trainer
 from kerasmp.training.backup import backup_file
 from kerasmp.training.guard import periodic_check
 from tests.analysis.faulty import dense
-from tests.helpers import BACKEND, numpy, regression
+from tests.helpers import BACKEND, numpy, regression, with_a_product
 from tests.programs.data_parallel import join_jax, join_torch
 
 
@@ -68,7 +68,7 @@ class Rows(keras.utils.PyDataset):
 
 class Norm(keras.Layer):
     def call(self, x):
-        return x * ops.rsqrt(ops.mean(x * x, -1, keepdims=True))
+        return with_a_product(x) * ops.rsqrt(ops.mean(x * x, -1, keepdims=True))
 
 
 def whole(weight):

@@ -8,7 +8,7 @@ from keras import layers, ops
 import kerasmp
 from tests.analysis import own_steps
 from tests.analysis.faulty import dense
-from tests.helpers import assert_close, assert_same, fit, mlp, regression
+from tests.helpers import assert_close, dtypes_in_step, fit, mlp, regression
 
 SGD = keras.optimizers.SGD
 X, Y = regression()
@@ -29,7 +29,7 @@ def unbuilt():
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
 @pytest.mark.parametrize("build", [mlp, Subclassed, unbuilt])
-def test_a_float32_model_is_converted_and_trains_as_before(build, policy, capsys):
+def test_a_float32_model_trains_in_16_bits_as_before(build, policy, capsys):
     def run(wrap):
         keras.utils.set_random_seed(0)
         (model := build()).compile(wrap(SGD(0.05)), "mse")
@@ -37,23 +37,34 @@ def test_a_float32_model_is_converted_and_trains_as_before(build, policy, capsys
 
     model, found = run(lambda optimizer: kerasmp.wrap(optimizer, policy=policy))
     assert_close([found], [run(lambda optimizer: optimizer)[1]], 5e-3)
-    assert model.get_layer("hidden").dtype_policy.name == policy
+    assert dtypes_in_step(model)["hidden"] == "float16"
+    # Only a pure policy changes the model for good.
+    own = "float32" if policy == "mixed_float16" else policy
+    assert model.get_layer("hidden").dtype_policy.name == own
     assert (model.predict(X, verbose=0).dtype, capsys.readouterr().out) == (np.float32, "")
     assert keras.config.dtype_policy().name == "float32"
 
 
-def test_a_model_with_a_16_bit_layer_or_without_a_given_policy_is_left_as_it_is():
-    stack = [layers.Dense(4, dtype="mixed_bfloat16"), layers.Dense(4), layers.Dense(1)]
+@pytest.mark.parametrize(
+    ("own", "in_step"),
+    [("mixed_float16", ["float16", "float32"]), ("mixed_bfloat16", ["float16", "float16"])],
+)
+def test_layers_own_policies_count_in_the_step_only_if_they_have_its_format(own, in_step):
+    stack = [layers.Dense(4, dtype=own, name="a"), layers.Dense(4, name="b"), layers.Dense(1)]
     model = keras.Sequential([keras.Input((4,)), *stack])
     model.compile(kerasmp.wrap("sgd", policy="mixed_float16"), "mse")
-    assert [layer.compute_dtype for layer in stack] == ["bfloat16", "float32", "float32"]
-    assert mlp(kerasmp.wrap("sgd")).get_layer("hidden").compute_dtype == "float32"
+    assert [dtypes_in_step(model)[name] for name in "ab"] == in_step
+    assert [layer.dtype_policy.name for layer in stack] == [own, "float32", "float32"]
+
+
+def test_without_a_given_policy_the_step_is_float32():
+    assert dtypes_in_step(mlp(kerasmp.wrap("sgd")))["hidden"] == "float32"
 
 
 def test_a_later_convert_has_the_last_word():
     model = kerasmp.convert(mlp(kerasmp.wrap("sgd", policy="mixed_float16")), "float32")
     fit(model, X[:8], Y[:8])
-    assert model.get_layer("hidden").compute_dtype == "float32"
+    assert dtypes_in_step(model)["hidden"] == "float32"
 
 
 def test_a_cure_comes_back_to_the_same_script(tmp_path):
@@ -66,8 +77,9 @@ def test_a_cure_comes_back_to_the_same_script(tmp_path):
     fit(model := script(), X[:8] * 100, Y[:8])
     model.save_weights(tmp_path / "m.weights.h5")
     (again := script()).load_weights(tmp_path / "m.weights.h5")
-    assert [x.compute_dtype for x in again.layers[:3]] == ["float32", "float32", "float16"]
-    assert_same([again(X * 100)], [model(X * 100)])
+    assert list(dtypes_in_step(again).values())[1:4] == ["float32", "float32", "float16"]
+    assert fit(again, X * 100, Y) == fit(model, X * 100, Y)
+    assert again.optimizer.guard.incidents == []
 
 
 @pytest.mark.parametrize("is_global", [False, True])
@@ -89,10 +101,8 @@ def test_in_fit_a_step_that_never_scales_its_loss_gets_a_scale_of_1(is_global, c
 
     (model, found), (_, right) = update("mixed_float16"), update(None)
     assert np.linalg.norm(found - right) < 0.02 * np.linalg.norm(right)
-    assert (model.network.layers[0].compute_dtype, float(model.optimizer.scaler.scale)) == (
-        "float16",
-        1,
-    )
+    assert "float16" in dtypes_in_step(model).values()
+    assert float(model.optimizer.scaler.scale) == 1
     assert capsys.readouterr().out == ""
 
 
@@ -129,7 +139,7 @@ def test_a_step_whose_batch_is_row_numbers_has_its_real_call_converted(dtype):
         return model, fit(model, np.arange(64, dtype=dtype), Y)["error"]
 
     model, found = run(lambda optimizer: kerasmp.wrap(optimizer, policy="mixed_float16"))
-    assert [layer.compute_dtype for layer in model.hidden] == ["float16"] * 2
+    assert [dtypes_in_step(model)[f"hidden/{n}"] for n in (0, 1)] == ["float16"] * 2
     assert_close([found], [run(lambda optimizer: optimizer)[1]], 0.01)
 
 

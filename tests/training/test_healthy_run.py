@@ -18,7 +18,7 @@ from kerasmp.analysis.diagnosis.recording import statistics
 from kerasmp.analysis.diagnosis.recording.range_watcher import RangeWatcher
 from kerasmp.backend import inspector
 from kerasmp.sandbox.sandbox import Sandbox
-from kerasmp.training.guard import periodic_check
+from kerasmp.training.guard import periodic_check, portions
 from tests.helpers import BACKEND, assert_close, fit, mlp, regression, tensor
 
 X, Y = regression()
@@ -180,7 +180,7 @@ def test_a_network_that_amplifies_any_rounding_is_neither_watched_nor_cured(monk
     model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1)])
     model.compile(kerasmp.wrap("sgd", loss_scale=1), "mse")
     shaken, own = [], periodic_check.Runner._shake
-    monkeypatch.setattr(periodic_check.Runner, "_shake", lambda self: shaken.append(own(self)))
+    monkeypatch.setattr(periodic_check.Runner, "_shake", lambda *args: shaken.append(own(*args)))
     fit(model, X[:4], Y[:4])
     assert (len(shaken), model.optimizer.guard.incidents) == (1, [])
 
@@ -228,7 +228,7 @@ def test_an_accelerator_reduces_a_tensor_itself_to_what_the_host_would_find(odd,
 
 def test_a_large_model_is_never_examined_on_a_single_row(monkeypatch, capsys):
     """PyTorch's CPU has no gradient for such a convolution of one image."""
-    monkeypatch.setattr(periodic_check, "_SMALL", 1)
+    monkeypatch.setattr(portions, "_SMALL", 1)
     kerasmp.set_global_policy("mixed_float16")
     model = keras.Sequential([keras.Input((4, 4, 3)), layers.Conv2D(64, 1), layers.Conv2D(1, 3)])
     model.compile(kerasmp.wrap("sgd"), "mse")
