@@ -127,7 +127,7 @@ CLAUSES = (
     Clause("backend.random", "", "uniform normal truncated_normal dropout", "float32 draws",
            "torch"),
     Clause("gen_nn_ops", "", "bias_add_grad", "float32 sums", "tensorflow"),
-    Clause("gen_math_ops", "", "_sum", "float32 sums", "tensorflow"),
+    Clause("gen_math_ops", "", "_sum mean", "float32 sums", "tensorflow"),
     Clause("function_context", "", "make_function_context", "A trace for each plan", "tensorflow"),
     Clause("jax.nn", "", "dot_product_attention softmax",
            "A second run; float16 attention that XLA cannot compile", "jax"),

@@ -35,6 +35,8 @@ SCORING = contextvars.ContextVar[Scoring | None]("scoring", default=None)
 # loss is chunked.
 WATCHING_LAYERS = contextvars.ContextVar("watching layers", default=False)
 WATCHING_OUTPUTS = contextvars.ContextVar("watching outputs", default=False)
+# Layers are recomputed for a check of the guard's, so the user need not hear which cannot be.
+RECOMPUTING_UNASKED = contextvars.ContextVar("recomputing unasked", default=False)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,8 @@ def load() -> tuple[Split, Split]:
 
 def classifier(policy: str, *, is_ours: bool) -> keras.Model:
     """Compiled with a wrapped optimizer, or with what stock Keras makes of a bare one."""
-    with Policy(policy).scope():
+    # Stock Keras needs the policy while the layers are made. kerasmp takes a float32 model.
+    with Policy("float32" if is_ours else policy).scope():
         wide = keras.layers.Dense(128, name="wide")
         norm = keras.layers.LayerNormalization(name="norm")
         rest = keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")
@@ -32,6 +33,8 @@ def classifier(policy: str, *, is_ours: bool) -> keras.Model:
         adam = keras.optimizers.Adam(2e-3)
         # Under mixed_float16, `compile` gives a bare optimizer Keras's own loss scaling.
         model.compile(
-            wrap(adam) if is_ours else adam, "sparse_categorical_crossentropy", metrics=["accuracy"]
+            wrap(adam, policy=policy) if is_ours else adam,
+            "sparse_categorical_crossentropy",
+            metrics=["accuracy"],
         )
     return model

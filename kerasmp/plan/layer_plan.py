@@ -250,14 +250,14 @@ def view_of(layers: Layers, plan: LayerPlan) -> View:
 def trying_plans(layers: Layers) -> Iterator[None]:
     """Inside, this thread may `try_out` plans. Afterwards the model is as it was."""
     before = plan_of(layers)
-    were_cast = {path: record_of(layer).is_cast_in_a_view for path, layer in layers.items()}
+    records = {path: record_of(layer) for path, layer in layers.items()}
     try:
         with views.entered(views.current()):
             yield
     finally:
         with uninterrupted():
             for path, layer in layers.items():
-                note(layer, is_cast_in_a_view=were_cast[path])
+                note(layer, **vars(records[path]))
                 _set_all_but_precision(layer, before.settings[path])
 
 

@@ -224,7 +224,9 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     if obstacle:
         start_again()
         note(operations[0], is_left_out=True)
-        _say_once(type(next(iter(layers), operations[0])).__name__, obstacle, len(operations) > 1)
+        if not running.RECOMPUTING_UNASKED.get():
+            kind = type(next(iter(layers), operations[0])).__name__
+            _say_once(kind, obstacle, len(operations) > 1)
         return function(arguments)
     outputs, losses = latest["layout"].assemble(results, extras)
     for (key, variable), value in zip(latest["written"].items(), extras, strict=False):

@@ -99,7 +99,7 @@ def test_each_fault_that_another_hides_is_found_in_order():
 def op_node_model():
     inputs = keras.Input((4,))
     large = dense(2e4, "before")(inputs)
-    return keras.Model(inputs, layers.Dense(2)(ops.log(ops.abs(ops.add(large, large)) + 1)))
+    return keras.Model(inputs, layers.Dense(2)(ops.add(large, large)))
 
 
 @pytest.mark.parametrize(

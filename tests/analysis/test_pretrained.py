@@ -113,7 +113,8 @@ def test_flan_t5_is_cured_by_one_call():
     report = kerasmp.diagnose(model, x, y, loss=loss)
     print(report, f"\n{time.perf_counter() - start:.0f} s")
     causes = [f"{f.layer} {f.op}" for f in report.findings]
-    patterns = ["*encoder_layer_0/self_attention *", "*layer_norm Square", "*_projector MatMul"]
+    # Its norms' squares would overflow too, but the planner leaves those layers in float32.
+    patterns = ["*encoder_layer_0/self_attention *", "*_projector MatMul"]
     # PyTorch multiplies by a Python number without rounding it first, so the mask does no harm.
     patterns = patterns[BACKEND == "torch" :]
     assert len(causes) >= len(patterns)
@@ -130,14 +131,16 @@ def test_flan_t5_is_cured_by_one_call():
     assert narrow >= 140
 
 
-def test_flan_t5_built_under_mixed_float16_fine_tunes_with_the_one_line_as_in_float32():
+@pytest.mark.parametrize("is_global", [False, True])
+def test_flan_t5_fine_tunes_with_the_one_line_as_in_float32(is_global):
     losses = []
     for policy in ("float32", "mixed_float16"):
-        kerasmp.set_global_policy(policy)
+        kerasmp.set_global_policy(policy if is_global else "float32")
         model, x, y = flan_t5(dropout=0.0)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
-        model.compile(kerasmp.wrap(keras.optimizers.Adam(1e-5)), loss)
+        model.compile(kerasmp.wrap(keras.optimizers.Adam(1e-5), policy=policy), loss)
         losses.append(model.fit(x, y, epochs=5, verbose=0).history["loss"])
+    print(kerasmp.summary(model).narrow_share)
     print(losses)
     np.testing.assert_allclose(losses[1], losses[0], rtol=0.02)
     assert losses[0][-1] < 0.9 * losses[0][0]
@@ -184,3 +187,34 @@ def test_a_resnet_is_healthy_on_photographs_that_its_preprocessor_scales(policy)
     print(report)
     assert (report.ok, report.keep_float32) == (True, [])
     assert report.loss_scale is not None
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_nearly_all_of_a_transformers_multiplications_are_16_bit(family):
+    from keras_hub import models
+
+    x = {"token_ids": np.arange(32).reshape(2, 16), "padding_mask": np.ones((2, 16), "int32")}
+    if family == "bert":
+        model = models.BertTextClassifier(models.BertBackbone(500, 2, 2, 64, 128), 2)
+        x, y = x | {"segment_ids": np.zeros((2, 16), "int32")}, np.arange(2)
+    else:
+        model, y = models.LlamaCausalLM(models.LlamaBackbone(500, 2, 4, 64, 128, 2)), x["token_ids"]
+    expected = numpy(model(x))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(kerasmp.wrap(keras.optimizers.SGD(0.0), policy="mixed_bfloat16"), loss)
+    model.fit(x, y, verbose=0)
+    print(found := kerasmp.summary(model))
+    assert (found.narrow_share >= 0.95, model.optimizer.guard.incidents) == (True, [])
+    np.testing.assert_array_equal(numpy(model(x)), expected)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
+def test_a_converted_llama_generates_what_float32_does(policy):
+    from keras_hub import models
+
+    model = models.LlamaCausalLM(models.LlamaBackbone(50, 2, 4, 32, 64, 2))
+    model.compile(sampler="greedy")
+    prompt = {"token_ids": np.array([[5, 9, 0, 0, 0]]), "padding_mask": np.arange(5)[None] < 2}
+    expected = model.generate(prompt, stop_token_ids=None)["token_ids"]
+    found = kerasmp.convert(model, policy).generate(prompt, stop_token_ids=None)["token_ids"]
+    np.testing.assert_array_equal(found, expected)

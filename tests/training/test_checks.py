@@ -7,8 +7,11 @@ from keras import layers
 
 import kerasmp
 from kerasmp.analysis.diagnosis.recording.runs import Runner
+from kerasmp.training.guard import portions
+from kerasmp.transforms import second_run
 from tests.analysis.faulty import RootMeanSquare, dense
 from tests.helpers import dtypes_in_step, fit, regression
+from tests.plan import zoo
 
 X, Y = regression(32)
 
@@ -70,3 +73,18 @@ def test_a_check_that_runs_out_of_memory_takes_less_and_still_cures(fits, monkey
     fit(model, X[:8], Y[:8])
     assert dtypes_in_step(model)["norm"] == "float32"
     assert "cannot examine" not in capsys.readouterr().out
+
+
+def test_a_check_of_a_large_model_with_few_rows_recomputes_its_blocks(monkeypatch, capsys):
+    """Float32 could not keep the activations of all rows in the step's memory."""
+    monkeypatch.setattr(portions, "_SMALL", 1)
+    blocks, recomputed = [zoo.Block() for _ in range(3)], []
+    call = second_run.call
+    monkeypatch.setattr(second_run, "call", lambda *args: recomputed.append(1) or call(*args))
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(8), *blocks, layers.Dense(1)])
+    model.compile(kerasmp.wrap("sgd", policy="mixed_float16"), "mse")
+    fit(model, X[:2], Y[:2])
+    assert len(recomputed) >= 2 * len(blocks)  # In float32 and in float16.
+    recomputed.clear()
+    model.train_on_batch(X[:2], Y[:2])
+    assert (recomputed, model.optimizer.guard.incidents, capsys.readouterr().out) == ([], [], "")

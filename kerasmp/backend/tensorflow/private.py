@@ -212,11 +212,11 @@ def traced_apart(key: Hashable) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def float32_sums() -> Iterator[None]:
-    """Covers the two ops with which TensorFlow sums the gradient of a broadcast operand."""
+    """Covers sums and means, such as a pooling's or that of a broadcast operand's gradient."""
     widened = inspection.summing_in_float32
     with (
         intercepting(gen_nn_ops, Stage.VIEW, own_thread=True, bias_add_grad=widened),
-        intercepting(gen_math_ops, Stage.VIEW, own_thread=True, _sum=widened),
+        intercepting(gen_math_ops, Stage.VIEW, own_thread=True, _sum=widened, mean=widened),
     ):
         yield
 

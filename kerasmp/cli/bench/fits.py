@@ -109,7 +109,7 @@ def _measure(name: str, policy: str, way: str, shrink: str) -> dict[str, Any]:
     """The seconds from `compile` to the end of the first step, those of a step in each later
     epoch, and an accelerator's peak of memory."""
     keras.utils.set_random_seed(0)
-    keras.config.set_dtype_policy(policy if way in ("kerasmp", "stock") else "float32")
+    keras.config.set_dtype_policy(policy if way == "stock" else "float32")
     size = _ON_AN_ACCELERATOR if devices.accelerators() else _ON_A_CPU
     (model, x), y = _MODELS[name](size, int(shrink)), np.arange(size.batch) % 10
     ends = [time.perf_counter()]
@@ -121,7 +121,7 @@ def _measure(name: str, policy: str, way: str, shrink: str) -> dict[str, Any]:
             ends.append(time.perf_counter())
     else:
         optimizer = keras.optimizers.AdamW(1e-4)
-        model.compile(wrap(optimizer) if way == "kerasmp" else optimizer, _LOSS)
+        model.compile(wrap(optimizer, policy=policy) if way == "kerasmp" else optimizer, _LOSS)
         # The logs of an epoch are on the host, so its steps have ended.
         clock = keras.callbacks.LambdaCallback(
             on_epoch_end=lambda *_: ends.append(time.perf_counter())

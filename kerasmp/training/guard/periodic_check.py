@@ -16,7 +16,8 @@ import keras
 import numpy as np
 
 from kerasmp._internal import formats
-from kerasmp._keras.layer_tree import layer_paths
+from kerasmp._keras import running
+from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import is_graph
 from kerasmp._keras.records import attach, attached
 from kerasmp._keras.trainer import would_compile
@@ -26,13 +27,13 @@ from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import inspector, trainer
 from kerasmp.backend.failures import catching
-from kerasmp.plan import layer_plan, lint, weight_storage
-from kerasmp.plan.layer_plan import plan_of
+from kerasmp.plan import layer_plan, lint, recompute, weight_storage
+from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
 from kerasmp.scalers.rules import DEFAULT_SCALE, MAX_SCALE, MIN_SCALE
-from kerasmp.training.guard.portions import Portions, is_small, within_memory
+from kerasmp.training.guard.portions import Portions, is_quick, is_small, within_memory
 from kerasmp.training.run import model_record
 
 _TINY = 2.0**-120
@@ -72,12 +73,7 @@ def screen(
     def attempt(portions: Portions) -> Screening:
         piece, how = portions.pieces[turn % len(portions.pieces)], _way_to_run(model)
         screened = functools.partial(
-            _screen,
-            model,
-            piece,
-            whole_step=whole_step,
-            scale=scale,
-            has_room=portions.with_gradients,
+            _screen, model, piece, portions, whole_step=whole_step, scale=scale
         )
         if how == "kept program":
             with catching():  # What only the compiler refuses, the real step will show.
@@ -90,19 +86,26 @@ def screen(
 def _screen(
     model: keras.Model,
     batch: Batch,
+    portions: Portions,
     how: How,
     *,
     whole_step: bool,
     scale: float | None,
-    has_room: bool,
 ) -> Screening:
     found = None
     # float32's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))
-    has_room &= is_small(model, batch) or not (has_narrow or _is_quantized(model))
+    needs_copies = (has_narrow or _is_quantized(model)) and not is_small(model, batch)
+    has_room = portions.with_gradients and not needs_copies
     # The first step's programs serve the later screenings too.
     gradients = has_room and (whole_step or (how == "kept program" and not may_wait(model, batch)))
-    with _runner(model, batch, gradients=gradients, screens=True) as runner:
+    with _runner(
+        model,
+        batch,
+        gradients=gradients,
+        screens=True,
+        recomputes=gradients and portions.recomputes,
+    ) as runner:
         case, run = _training_case(runner, batch), None
         pair = PairedRun.with_reference(case, runner, unit_scale if gradients else None, how=how)
         if not pair.reference.finite:
@@ -124,7 +127,10 @@ def _screen(
             distance = pair.distance(run, whole_step=whole_step and has_gradients)
     if whole_step and not has_room and scale is None and distance <= 1:
         # After an error the real step raises too, and can then be cured.
-        with catching(even_memory=True), _plain_runner(model, batch) as runner:
+        with (
+            catching(even_memory=True),
+            _plain_runner(model, batch, recomputes=portions.recomputes) as runner,
+        ):
             found = _fitting_scale(runner, case, has_narrow, how)[0]
     return Screening(distance, found)
 
@@ -132,14 +138,14 @@ def _screen(
 def may_wait(model: keras.Model, batch: Batch) -> bool:
     """Whether its gradients are first screened at a periodic check. In bfloat16 they have float32's
     range and need no scale, and a large model's would take longer than all else at the start."""
-    return not (is_small(model, batch) or lint.trains_in(model, "float16"))
+    return not (is_quick(model, batch) or lint.trains_in(model, "float16"))
 
 
 def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
     """Whether the model as it is has a gradient that is not finite even at a tiny loss scale."""
 
     def attempt(portions: Portions) -> bool:
-        with _plain_runner(model, batch) as runner:
+        with _plain_runner(model, batch, recomputes=portions.recomputes) as runner:
             steps = (_training_case(runner, piece) for piece in portions.pieces)
             runs = (runner.run(c, runner.own, lambda _: _TINY, _way_to_run(model)) for c in steps)
             return portions.with_gradients and any(run.first_bad_gradient for run in runs)
@@ -245,7 +251,12 @@ def _way_to_run(model: keras.Model) -> How:
 
 @contextlib.contextmanager
 def _runner(
-    model: keras.Model, batch: Batch, *, gradients: bool, screens: bool = False
+    model: keras.Model,
+    batch: Batch,
+    *,
+    gradients: bool,
+    screens: bool = False,
+    recomputes: bool = False,
 ) -> Iterator[Runner]:
     sandbox, layers = _sandbox(model, batch, screens=screens), layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
@@ -254,17 +265,34 @@ def _runner(
     with (
         layer_plan.experimenting(layers, copied=copied, without_gradients=not copied) as own,
         np.errstate(all="ignore"),
+        _recomputing(layers, own, is_wanted=recomputes) as plan,
     ):
-        yield Runner(sandbox, layers, own, format)
+        yield Runner(sandbox, layers, plan, format)
 
 
 @contextlib.contextmanager
-def _plain_runner(model: keras.Model, batch: Batch) -> Iterator[Runner]:
+def _plain_runner(
+    model: keras.Model, batch: Batch, *, recomputes: bool = False
+) -> Iterator[Runner]:
     """For the model as it is, with its own weights."""
     sandbox, layers = _sandbox(model, batch, screens=True), layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
-    with layer_plan.trying_plans(layers):
-        yield Runner(sandbox, layers, plan_of(layers), format)
+    with (
+        layer_plan.trying_plans(layers),
+        _recomputing(layers, plan_of(layers), is_wanted=recomputes) as plan,
+    ):
+        yield Runner(sandbox, layers, plan, format)
+
+
+@contextlib.contextmanager
+def _recomputing(layers: Layers, own: LayerPlan, *, is_wanted: bool) -> Iterator[LayerPlan]:
+    """Yields the layers' plan, if wanted with their blocks recomputed. A user's choice stays."""
+    is_added = is_wanted and not any(setting.recomputed for setting in own.settings.values())
+    if is_added:
+        with contextlib.suppress(ValueError):  # The model has no blocks.
+            own = recompute.plan_for(layers)
+    with running.setting(running.RECOMPUTING_UNASKED, is_added):
+        yield own
 
 
 def _sandbox(model: keras.Model, batch: Batch, *, screens: bool = False) -> Sandbox:

@@ -1,7 +1,8 @@
 """How much of a batch the guard looks at in one run, so that a check fits where the step does.
 
 A float32 run that goes op by op needs more memory for each row than the step. So a large batch is
-cut into quarters. If memory runs out all the same, the pieces are halved, and at last the
+cut into quarters, and where it has too few rows for that, the model's blocks are recomputed. If
+memory runs out all the same, the pieces are halved, and at last the
 gradients are left out.
 """
 
@@ -33,11 +34,13 @@ class Portions(NamedTuple):
         pieces: For a run that takes gradients.
         forward_pieces: For a forward pass, which keeps no activations.
         with_gradients: Whether there is room for gradients at all.
+        recomputes: Whether a run that takes gradients should recompute the model's blocks.
     """
 
     pieces: list[Batch]
     forward_pieces: list[Batch]
     with_gradients: bool
+    recomputes: bool
 
 
 @dataclasses.dataclass
@@ -67,17 +70,29 @@ def within_memory(model: keras.Model, batch: Batch, attempt: Callable[[Portions]
 
 
 def is_small(model: keras.Model, batch: Batch) -> bool:
+    """Says whether a check can take the whole batch without any concern for memory."""
+    return _size(model, batch) < _SMALL
+
+
+def is_quick(model: keras.Model, batch: Batch) -> bool:
+    """Says whether a check of the gradients adds little to the time before the first step."""
+    return _size(model, batch) < _SMALL // 4
+
+
+def _size(model: keras.Model, batch: Batch) -> int:
     weights = sum(math.prod(weight.shape) for weight in model.weights)
-    return max(weights, batches.bytes_in(batch.data)) < _SMALL
+    return max(weights, batches.bytes_in(batch.data))
 
 
 def _portions(model: keras.Model, batch: Batch, shortage: _Shortage) -> Portions:
-    if not _can_be_cut(model, batch):
-        return Portions([batch], [batch], shortage.with_gradients)
-    needed = math.ceil(batch.size / (shortage.most_rows or batch.size))
-    # A single row has no statistics, and some kernels fail on it where the real step does not.
-    usual = 1 if is_small(model, batch) else min(_PIECES, batch.size // 2)
-    return Portions(_cut(batch, max(usual, needed)), _cut(batch, needed), shortage.with_gradients)
+    needed = count = 1
+    is_large = not is_small(model, batch)
+    if _can_be_cut(model, batch):
+        needed = math.ceil(batch.size / (shortage.most_rows or batch.size))
+        # A single row has no statistics, and some kernels fail on it where the real step does not.
+        count = max(needed, min(_PIECES, batch.size // 2) if is_large else 1)
+    recomputes = is_large and count < _PIECES
+    return Portions(_cut(batch, count), _cut(batch, needed), shortage.with_gradients, recomputes)
 
 
 def _can_be_cut(model: keras.Model, batch: Batch) -> bool:

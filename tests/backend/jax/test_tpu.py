@@ -25,7 +25,8 @@ OPTIMIZERS = {
 
 
 def lowered(inner, *further):
-    stack = [layers.Embedding(600, 8), layers.BatchNormalization(), *further, layers.Dense(600)]
+    stack = [layers.Embedding(600, 8), layers.Dense(8), layers.BatchNormalization()]
+    stack += [*further, layers.Dense(600)]
     model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(kerasmp.wrap(inner, policy="mixed_bfloat16"), loss, metrics=["accuracy"])
