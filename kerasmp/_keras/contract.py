@@ -51,8 +51,9 @@ CLAUSES = (
     Clause("Model", "_compile_config? _compile_loss? _compile_metrics? _compute_loss "
            "_resolve_auto_jit_compile _symbolic_build",
            "fit _compile_config?", "On the class: to learn an optimizer's model"),
-    Clause("Model", "", "evaluate predict train_on_batch test_on_batch predict_on_batch "
-           "load_weights", "A first batch; the undo; averages; all shapes before any value"),
+    Clause("Model", "", "load_weights", "All shapes before any value; on the class, an error"),
+    Clause("Model", "", "evaluate predict train_on_batch test_on_batch predict_on_batch",
+           "A first batch; the guard; averages"),
     Clause("Model", "", "make_train_function train_function train_step "
            "_get_metrics_result_or_logs", "The run"),
     Clause("Model", "", "_symbolic_build _initial_epoch", "To resume"),
@@ -60,13 +61,14 @@ CLAUSES = (
            "To resume, to keep batches, and to build on several workers", "tensorflow"),
     Clause("Model", "", "_maybe_symbolic_build", "To resume", "jax 3.16"),
     Clause("Model", "", "test_step make_test_function compute_loss compute_metrics", "Chunks"),
+    Clause("Model", "", "predict_step", "A new trace after a conversion", "jax"),
     Clause("Model", "", "compiled optimizer? _loss_tracker? _compile_loss? _compile_metrics?",
            "The sandbox"),
     Clause("Model", "", "ddp_model?", "The sandbox; new dtypes", "torch 3.16"),
     Clause("Model", "_get_jax_state _jax_state? _jax_state_synced", only="jax"),
     Clause("Layer", "_build_shapes_dict _call_has_training_arg _convert_input_args _flatten_layers "
-           "_inbound_nodes _layers _non_trainable_variables _outbound_nodes _remat_mode "
-           "_tracker _trainable _trainable_variables _is_quantized?",
+           "_get_own_losses _inbound_nodes _layers _non_trainable_variables _outbound_nodes "
+           "_remat_mode _tracker _trainable _trainable_variables _is_quantized?",
            "call quantized_call rematerialized_call", "Watchers, and the plan's stages"),
     Clause("Layer", "", "get_config save_own_variables load_own_variables load_assets?", "Files"),
     Clause("Model", "", "load_own_variables", "On the class, until a quantized LoRA run is loaded"),
@@ -74,8 +76,12 @@ CLAUSES = (
            "On the class: the dtypes in the training step"),
     Clause("MultiHeadAttention", "", "_flash_attention", "In a variant, for float32"),
     Clause("Layer", "", "add_loss _losses _loss_ids _losses_override", "The sandbox"),
+    Clause("Layer", "", "__setattr__", "On the class, during a check: what others write stays"),
+    Clause("Variable", "", "_direct_assign", "The same"),
     Clause("Layer", "", "add_weight", "On the class, inside `quantizing`"),
     Clause("Dense", "_kernel", "activation lora_enabled _dtype_policy", "In a variant"),
+    Clause("Dense", "", "kernel", "On the class, as for EinsumDense: dequantized for other code"),
+    Clause("Embedding", "", "embeddings", "The same"),
     Clause("Dense", "_quantized_weight", only="3.16"),
     Clause("EinsumDense", "_adjust_scale_for_dequant?"),
     Clause("Embedding", "_embeddings", "input_dim", "No float table is made"),

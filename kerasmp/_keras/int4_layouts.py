@@ -12,8 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._keras.interception import variant
-from kerasmp._keras.quantized import kernel_under_lora
+from kerasmp._keras.quantized import codes_of, kernel_under_lora
 from kerasmp._keras.stock_layers import einsum_axes
 
 _CONFIG: Any = getattr(keras.quantizers, "Int4QuantizationConfig", object)
@@ -76,7 +75,7 @@ def as_earlier(layer: keras.Layer) -> dict[int, np.ndarray]:
 
 
 def _unpacked_shape(layer: keras.Layer) -> tuple[int, ...]:
-    return tuple(variant(layer, lora_enabled=False).kernel.shape)
+    return tuple(codes_of(layer).shape)
 
 
 def _has_kernel(layer: keras.Layer) -> bool:

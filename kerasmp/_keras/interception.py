@@ -12,7 +12,7 @@ import enum
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -32,6 +32,7 @@ class Stage(enum.IntEnum):
 
     STAND_IN = enum.auto()  # Does the method's work itself, for a while.
     WATCH = enum.auto()
+    FOREIGN_WRITES = enum.auto()
 
     # On a model's `fit`, `evaluate` and the like.
     CURE_VALIDATION = enum.auto()
@@ -40,6 +41,7 @@ class Stage(enum.IntEnum):
     RUN = enum.auto()
 
     # On `train_step` and the loss.
+    RETRACE = enum.auto()  # Does nothing, but makes the step a function that JAX has not seen.
     TIMING = enum.auto()
     UNDO = enum.auto()
     PARAM_NORM = enum.auto()
@@ -125,16 +127,24 @@ def intercepting(
             _change(target, method, lambda links: [x for x in links if x.block is not block])
 
 
-def for_this_thread(
-    target: Any, **functions: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Inside, this thread finds these functions in a module or an object. The others do not."""
-    return intercepting(
-        target,
-        Stage.STAND_IN,
-        own_thread=True,
-        **{name: instead(f) for name, f in functions.items()},
-    )
+@contextlib.contextmanager
+def for_this_thread(target: Any, **functions: Callable[..., Any]) -> Iterator[None]:
+    """Inside, this thread finds these functions in a module or an object. The others do not.
+
+    Code that takes one of them meanwhile, as `from random import random` does, has the target's own
+    again once the block has ended.
+    """
+    is_open = True
+
+    def call(function: Any, proceed: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if is_open else proceed(owner, *args, **kwargs)
+
+    transforms = {name: functools.partial(call, each) for name, each in functions.items()}
+    try:
+        with intercepting(target, Stage.STAND_IN, own_thread=True, **transforms):
+            yield
+    finally:
+        is_open = False
 
 
 def instead(function: Callable[..., Any]) -> Transform:
@@ -231,8 +241,12 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
         if is_class:
             return getattr(super(target, owner), method)(*args, **kwargs)
         for cls in type(owner).__mro__:
-            if method in vars(cls):
-                return vars(cls)[method].__get__(owner, type(owner))(*args, **kwargs)
+            found = vars(cls).get(method)
+            if isinstance(found, FunctionType):
+                # Bound here, `torch.compile` would take it for the object's own, which is `entry`.
+                return found(owner, *args, **kwargs)
+            if found is not None:
+                return found.__get__(owner, type(owner))(*args, **kwargs)
 
     run: Callable[..., Any] = own_method
     for link in reversed(links):
@@ -250,7 +264,22 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
     original = getattr(target, method)
     if (old := _chains(target).get(method)) and original is old.entry:
         original = vars(original)["__wrapped__"]
-    return _Chain(links, foreign, functools.update_wrapper(entry, original), retire)
+    is_public = not is_class and any(link.stage is Stage.ENTRY for link in links)
+    wrapper = _PublicMethod(entry, target, method) if is_public else entry
+    return _Chain(links, foreign, functools.update_wrapper(wrapper, original), retire)
+
+
+class _PublicMethod:
+    """The entry of a method such as `predict`, which pickles as a bound method does."""
+
+    def __init__(self, entry: Callable[..., Any], target: Any, name: str) -> None:
+        self._entry, self.__self__, self._name = entry, target, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entry(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self._name)
 
 
 def _set(target: Any, name: str, value: Any) -> None:

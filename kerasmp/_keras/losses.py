@@ -3,32 +3,50 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from kerasmp._keras import contract
 from kerasmp._keras.calls import mask_of
-from kerasmp._keras.interception import Stage, intercepting, variant
+from kerasmp._keras.interception import Stage, has_own, intercepting, variant
 
 _apply_mask = contract.imported("keras.src.losses.loss", "apply_mask")
 _MEANS = "sum_over_batch_size", "mean", "mean_with_sample_weight"
 
 
+class Term(NamedTuple):
+    """One term of a loss.
+
+    Attributes:
+        count: What Keras divides its sum by: 1 if it stays a sum.
+        size: What that would be if no value were masked or weighted.
+    """
+
+    count: Any
+    size: Any
+
+
 def counting_values(
-    model: keras.Model, on_count: Callable[[Any], None]
+    model: keras.Model, on_terms: Callable[[list[Term | None]], None]
 ) -> contextlib.AbstractContextManager[None]:
-    """Inside, each output's loss calls `on_count`: with that number, with 1 if it is a sum, or with
-    None if it has taken a mean by itself."""
+    """Inside, the compiled loss calls `on_terms` with a `Term` for each output.
+
+    A None among them stands for a term whose count is not known: a loss that has taken a mean by
+    itself, one that a layer has added, or whatever the model's own `compute_loss` may add. The
+    penalty of a weight is no term here, since it is the same for each micro-batch.
+    """
     if (compiled := model._compile_loss) is None:
         return contextlib.nullcontext()
 
     def call(proceed: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        terms: list[Term | None] = []
+
         def take_losses() -> None:
             vars(twin).update(vars(compiled))
             vars(twin)["_flat_losses"] = [
-                flat._replace(loss=functools.partial(_counted, flat.loss, on_count))
+                flat._replace(loss=functools.partial(_counted, flat.loss, terms.append))
                 for flat in compiled._flat_losses or ()
             ]
 
@@ -38,31 +56,36 @@ def counting_values(
 
         twin = variant(compiled, build=build)
         take_losses()
-        return proceed(twin, *args, **kwargs)
+        loss = proceed(twin, *args, **kwargs)
+        has_added = any(layer._get_own_losses() for layer in model._flatten_layers())
+        on_terms([*terms, None] if has_added or has_own(model, "compute_loss") else terms)
+        return loss
 
     return intercepting(compiled, Stage.COUNT, own_thread=True, call=call)
 
 
-def _counted(loss: Any, on_count: Callable[[Any], None], y: Any, y_pred: Any, weights: Any) -> Any:
+def _counted(loss: Any, on_term: Callable[[Any], None], y: Any, y_pred: Any, weights: Any) -> Any:
     if type(loss).__call__ is not keras.Loss.__call__:
-        on_count(None)
+        on_term(None)
         return loss(y, y_pred, weights)
 
     def call(*args: Any) -> Any:
         values = loss.call(*args)
         masks = [mask for mask in (mask_of(y_pred), mask_of(values)) if mask is not None]
         mask = ops.cast(functools.reduce(ops.logical_and, masks), "float32") if masks else None
-        on_count(_divisor(loss.reduction, ops.convert_to_tensor(values), weights, mask))
+        on_term(_term(loss.reduction, ops.convert_to_tensor(values), weights, mask))
         return values
 
     return variant(loss, call=call)(y, y_pred, weights)
 
 
-def _divisor(reduction: str | None, values: Any, weights: Any, mask: Any) -> Any:
+def _term(reduction: str | None, values: Any, weights: Any, mask: Any) -> Term | None:
     if not len(values.shape):
         return None
     if reduction not in _MEANS:
-        return 1
+        return Term(1, 1)
+    size = ops.size(values)
     if reduction == "mean_with_sample_weight" and not (weights is None and mask is None):
-        return ops.sum(ops.cast(_apply_mask(weights, mask, "float32", reduction), "float32"))
-    return ops.size(values) if mask is None else ops.sum(mask)
+        weights = _apply_mask(weights, mask, "float32", reduction)
+        return Term(ops.sum(ops.cast(weights, "float32")), size)
+    return Term(size if mask is None else ops.sum(mask), size)

@@ -4,13 +4,12 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
-import dis
 import functools
 import inspect
 import random
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, final
 
 import keras
@@ -33,7 +32,7 @@ _OWN_GENERATORS = contextvars.ContextVar[tuple[Any, ...]]("own generators", defa
 
 @dataclasses.dataclass(eq=False)
 class _Globals:
-    """Those that a function assigns."""
+    """Those that a function names."""
 
     table: dict[str, Any]
     names: tuple[str, ...]
@@ -41,29 +40,17 @@ class _Globals:
 
 @final
 class PythonState:
-    """It is made before the call. A `shallow` one has only the given objects' own attributes, with
-    the containers and generators in those: other threads may be writing to what lies beyond.
+    """It is made before the call.
 
     Attributes:
         found: All that the call can reach.
         has_foreign_code: Whether that includes a library that may have a state of its own.
     """
 
-    def __init__(
-        self, layers: Sequence[Any], arguments: Any = None, *, shallow: bool = False
-    ) -> None:
+    def __init__(self, layers: Sequence[Any], arguments: Any = None) -> None:
         own = set(map(id, layers))
 
         def inside(value: Any) -> Iterable[Any]:
-            if shallow and id(value) in own:
-                values = _attributes(value).values()
-                return [
-                    x
-                    for x in values
-                    if isinstance(x, (list, dict, set, np.random.Generator, *_GENERATORS))
-                ]
-            if shallow:
-                return _inside(value) if isinstance(value, np.random.Generator) else ()
             # Another layer, such as the parent, counts with its attributes but not its children.
             is_outside = isinstance(value, keras.Layer) and id(value) not in own
             parts = _inside(value)
@@ -82,10 +69,8 @@ class PythonState:
             if _is_same(old, new):
                 continue
             self._moved.add(id(holder))
-            if not isinstance(holder, _GENERATORS):
-                known = set(map(id, _items(old)))
-                left += [value for value in _items(new) if id(value) not in known]
-        return list(reachable.objects(*left, inside=_inside))
+            left += _left_in(holder, old)
+        return left
 
     def put_back(self) -> None:
         """As it was before the call. A generator that the call has not used is left alone, since
@@ -111,6 +96,34 @@ class PythonState:
                 _set(holder, now, value)
 
 
+@final
+class OwnAttributes:
+    """The attributes of some objects before a check, with the containers and generators in those.
+
+    What lies beyond is left alone, since other threads may be writing to it.
+    """
+
+    def __init__(self, owners: Sequence[Any]) -> None:
+        values = [value for owner in owners for value in _attributes(owner).values()]
+        values += [x.bit_generator for x in values if isinstance(x, np.random.Generator)]
+        inner = [x for x in values if isinstance(x, (list, dict, set, *_GENERATORS))]
+        self._before = [(x, _value_of(x)) for x in (*owners, *inner) if _holds_state(x)]
+
+    def added(self) -> list[Any]:
+        """Returns all that has been left in the attributes and containers since."""
+        return [value for holder, old in self._before for value in _left_in(holder, old)]
+
+    def put_back(self, is_placeholder: Callable[[Any], bool]) -> None:
+        """Restores the attributes and generators. Nothing tells who has written to a container, so
+        that is restored only if it now holds a placeholder, which only a trace can have made."""
+        for holder, old in self._before:
+            is_container = isinstance(holder, list | dict | set)
+            if is_container and not any(map(is_placeholder, _left_in(holder, old))):
+                continue
+            if not _is_same(now := _value_of(holder), old):
+                _set(holder, now, old)
+
+
 @contextlib.contextmanager
 def own_generators(seed: int) -> Iterator[None]:
     """Inside, this thread's `random` and `np.random` start from that seed. The others' go on."""
@@ -123,6 +136,15 @@ def own_generators(seed: int) -> Iterator[None]:
                 for_this_thread(module, **{name: getattr(own, name) for name in names})
             )
         yield
+
+
+def _left_in(holder: Any, old: Any) -> list[Any]:
+    """Returns the objects that the holder leads to through the items that it did not have then."""
+    if isinstance(holder, _GENERATORS):
+        return []
+    known = set(map(id, _items(old)))
+    new = [value for value in _items(_value_of(holder)) if id(value) not in known]
+    return list(reachable.objects(*new, inside=_inside))
 
 
 def _inside(value: Any) -> Iterable[Any]:
@@ -160,14 +182,8 @@ def _inside(value: Any) -> Iterable[Any]:
 
 
 def _inside_function(function: Any) -> list[Any]:
-    names = _assigned_globals(function.__code__)
-    assigned = [_Globals(function.__globals__, names)] if names else []
-    return [*reachable.contents(function), *(function.__closure__ or ()), *assigned]
-
-
-@functools.lru_cache(maxsize=4096)
-def _assigned_globals(code: types.CodeType) -> tuple[str, ...]:
-    return tuple(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_GLOBAL")
+    named = _Globals(function.__globals__, reachable.names_in(function.__code__))
+    return [*reachable.contents(function), *(function.__closure__ or ()), named]
 
 
 def _is_users_object(value: Any) -> bool:

@@ -11,6 +11,7 @@ from keras import ops
 from kerasmp._internal import formats
 from kerasmp._keras import contract
 from kerasmp._keras.interception import Stage, for_this_thread, intercept, patched, variant
+from kerasmp._keras.records import LayerRecord, detach
 from kerasmp._keras.variables import READ
 
 MODES = "int8", "int4"
@@ -48,6 +49,13 @@ def kernel_under_lora(layer: keras.Layer) -> keras.Variable:
     return layer._embeddings if isinstance(layer, keras.layers.Embedding) else layer._kernel
 
 
+def codes_of(layer: keras.Layer) -> Any:
+    """Returns the integers of a quantized `Dense` or `EinsumDense`, as Keras's `kernel` does."""
+    twin = variant(layer, lora_enabled=False)
+    detach(twin, LayerRecord)
+    return twin.kernel
+
+
 def float32_kernel(layer: keras.Layer) -> Any:
     """Of a quantized `Dense` or `EinsumDense`, without LoRA's product."""
     if contract.has("_quantized_weight"):
@@ -55,7 +63,7 @@ def float32_kernel(layer: keras.Layer) -> Any:
         stored = view.read_tensors()
         wide = [formats.to_float32(t) if formats.is_float(t.dtype) else t for t in stored]
         return view.with_tensors(wide).dequantize("float32")
-    codes = ops.cast(variant(layer, lora_enabled=False).kernel, "float32")
+    codes = ops.cast(codes_of(layer), "float32")
     scale = ops.cast(layer.kernel_scale, "float32")
     if hasattr(layer, "kernel_zero"):
         flat = ops.reshape(codes, (-1, scale.shape[-1]))

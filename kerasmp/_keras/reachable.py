@@ -2,16 +2,15 @@
 
 Keras's lists are not enough: they lack a stateful RNN's states, any variable of the framework's
 own, and all optimizers but one. So this follows the model's attributes, into the user's own
-objects, and from their code to the closures and globals that it loads.
+objects, and from their code to the closures and globals that it names.
 """
 
 import contextlib
-import dis
 import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -60,17 +59,33 @@ def contents(value: Any) -> Iterable[Any]:
     own_classes = [cls for cls in type(value).__mro__ if not is_library(cls)]
     if not (own_classes or isinstance(value, _OPEN)):
         return ()
-    methods = filter(callable, (v for cls in own_classes for v in vars(cls).values()))
-    return [*getattr(value, "__dict__", {}).values(), *methods]
+    attributes = getattr(value, "__dict__", {})
+    found = list(attributes.values())
+    for member in filter(callable, (v for cls in own_classes for v in vars(cls).values())):
+        is_plain = _is_users(member) and not hasattr(member, "__wrapped__")
+        # In a method, the name `optimizer` means `self.optimizer`, and not a global of that name.
+        found += _named_by(member, but=attributes) if is_plain else [member]
+    return found
 
 
-def _named_by(function: Any) -> list[Any]:
-    found = []
-    for is_import, first, *attributes in _loaded_names(function.__code__):
-        value = (sys.modules if is_import else function.__globals__).get(first)
-        for name in attributes:
-            value = vars(value).get(name) if inspect.ismodule(value) else value
-        found.append(value)
+def _named_by(function: Any, but: Container[str] = ()) -> list[Any]:
+    """Returns the values of its closure, and the globals and modules that its code names."""
+    names = names_in(function.__code__)
+    found = [function.__globals__.get(name) for name in names if name not in but]
+    imported = (sys.modules.get(name) for name in names if name not in function.__globals__)
+    modules = [each for each in found if inspect.ismodule(each)]
+    modules += [each for each in imported if each and not _is_library_name(each.__name__)]
+    seen = set()
+    while modules:
+        module = modules.pop()
+        if module not in seen:
+            seen.add(module)
+            members = [vars(module).get(name) for name in names]
+            modules += filter(inspect.ismodule, members)
+            found += [member for member in members if not inspect.ismodule(member)]
+    # A module stands for itself only if the code takes nothing from it that is known here.
+    opened = {each for each in seen if not vars(each).keys().isdisjoint(names)}
+    found = [value for value in found if not (inspect.ismodule(value) and value in opened)]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             found.append(cell.cell_contents)
@@ -78,23 +93,16 @@ def _named_by(function: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _loaded_names(code: types.CodeType) -> tuple[tuple[Any, ...], ...]:
-    """For each global or module that it loads: whether that is imported, its name, and the
-    attributes that are then taken. Also for the functions and comprehensions inside it."""
-    found: list[tuple[Any, ...]] = []
-    is_open = False
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "IMPORT_NAME"):
-            found.append((step.opname == "IMPORT_NAME", step.argval))
-            is_open = True
-        elif is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            found[-1] += (step.argval,)
-        elif step.opname != "EXTENDED_ARG":
-            is_open = False
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """Returns the globals, attributes and modules that the code, or code inside it, names."""
     inner = (value for value in code.co_consts if isinstance(value, types.CodeType))
-    return tuple(dict.fromkeys([*found, *(name for each in inner for name in _loaded_names(each))]))
+    return tuple(dict.fromkeys([*code.co_names, *(n for each in inner for n in names_in(each))]))
 
 
 def is_library(definition: Any) -> bool:
-    package = (definition.__module__ or "builtins").partition(".")[0]
+    return _is_library_name(definition.__module__ or "builtins")
+
+
+def _is_library_name(module: str) -> bool:
+    package = module.partition(".")[0]
     return package in _LIBRARIES or package in sys.stdlib_module_names

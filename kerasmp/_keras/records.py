@@ -38,6 +38,7 @@ class LayerRecord:
     is_never_built: bool = False
     repeats: bool = False
     is_left_out: bool = False
+    is_read_directly: bool = False
     unsaved_policy: keras.DTypePolicy | None = None
 
 

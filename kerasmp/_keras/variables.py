@@ -100,9 +100,21 @@ def global_seed() -> int | None:
     return _get_global("global_random_seed")
 
 
-def callers() -> list[Any]:
-    """The owners of the open name scopes: the layers whose `build` or `call` is running."""
+def open_scopes() -> list[Any]:
+    """Returns the owner of each open name scope: a layer whose `build` or `call` is running, or
+    None for such things as a loss."""
     return [scope.caller for scope in _get_global("name_scope_stack") or ()]
+
+
+def as_autocast(value: Any) -> Any:
+    """Returns a float32 value in the dtype in which the running layer would read a variable."""
+    scope = _get_global("autocast_scope")
+    return value if scope is None else scope.maybe_cast(value)
+
+
+def global_random_seed() -> int | None:
+    """Returns the seed that `keras.utils.set_random_seed` was last given in this thread."""
+    return _get_global("global_random_seed")
 
 
 def path_of(variable: Any) -> str:

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import traceback
+import warnings
 from collections.abc import Iterator
 
+from kerasmp._keras import interception
 from kerasmp._keras.contract import ContractError
 from kerasmp.backend import devices
 
@@ -34,6 +37,36 @@ def catching(*, even_memory: bool = False) -> Iterator[Outcome]:
         if is_broken or (is_out_of_memory(error) and not even_memory):
             raise
         outcome.error = error
+
+
+@contextlib.contextmanager
+def attempting(*, even_memory: bool = False) -> Iterator[None]:
+    """`catching`, for a caller that has another way on and does not look at the error.
+
+    A slip in kerasmp's own code would then go unseen, so it gives a warning.
+    """
+    with catching(even_memory=even_memory) as outcome:
+        yield
+    if outcome.error and (place := _place_of_own_bug(outcome.error)):
+        warnings.warn(
+            f"kerasmp has a bug in {place}: {outcome.error!r}. It goes on without that part of its "
+            "work. Please report this.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _place_of_own_bug(error: Exception) -> str | None:
+    """Returns the line of kerasmp that raised the error, unless it was raised on purpose."""
+    *_, first = _causes(error)
+    frames = list(traceback.walk_tb(first.__traceback__))
+    if not frames or isinstance(first, ValueError | NotImplementedError | Warning):
+        return None
+    frame, line = frames[-1]
+    module = frame.f_globals.get("__name__", "")
+    # An interception only passes the arguments on to the user's method.
+    is_ours = module.startswith("kerasmp.") and module != interception.__name__
+    return f"{module}, line {line}" if is_ours else None
 
 
 @contextlib.contextmanager

@@ -391,10 +391,11 @@ def _set_built_tensors(layer: keras.Layer, narrow: Mapping[str, str]) -> None:
 
 
 def _publish(layers: Layers) -> None:
-    used = "train_function", "test_function", "history"
+    used = "train_function", "test_function", "predict_function", "history"
     models = [layer for layer in layers.values() if isinstance(layer, keras.Model)]
     if any(getattr(model, name, None) is not None for model in models for name in used):
-        trainer.forget_traces()
+        for model in models:
+            trainer.forget_traces(model)
     left_out = set(map(id, saved_config.layers_without_policy(layers)))
     for layer in layers.values():
         note(layer, unsaved_policy=layer.dtype_policy if id(layer) in left_out else None)

@@ -15,11 +15,11 @@ import numpy as np
 
 from kerasmp._internal import formats, validation
 from kerasmp._keras import int4_layouts, quantized
-from kerasmp._keras.direct_reads import is_read_by_a_parent
 from kerasmp._keras.interception import Stage, instead, intercept, intercepting
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import own_weights, set_policy
 from kerasmp._keras.stock_layers import has_stock_product, is_keras_class
+from kerasmp._keras.variables import READ, open_scopes
 from kerasmp.backend import backend
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import plan_of
@@ -38,7 +38,9 @@ def quantizing(
     Build the model and load its weights inside the `with` block, as `from_preset` does. The result
     is that of `model.quantize(mode)`, but the float model never exists whole, and int8 works in
     float16 too. A layer that is given no weights, such as a new classifier's head, stays as it is.
-    So does one whose kernel the code of its parent reads, which would get the bare integers.
+    So does one whose kernel another layer reads while the model is built, as a tied decoder does.
+    A layer or a loss that first reads it later gets the dequantized weights. Only the layers that
+    this thread builds are quantized.
 
     Args:
         mode: "int8" or "int4".
@@ -77,11 +79,12 @@ def quantizing(
         )
         is_stock = has_stock_product(layer) and is_keras_class(layer)
         is_float = not (layer.quantization_mode or loading.is_quantizing)
-        if is_kernel and is_stock and is_float and not is_read_by_a_parent(layer):
+        if is_kernel and is_stock and is_float:
             return loading.stand_in(layer, functools.partial(proceed, layer), options)
         return proceed(layer, *args, **options)
 
-    with loading.at_exit, intercepting(keras.Layer, Stage.STAND_IN, add_weight=add_weight):
+    building = intercepting(keras.Layer, Stage.STAND_IN, own_thread=True, add_weight=add_weight)
+    with loading.at_exit, building:
         yield
     loading.finish()
 
@@ -122,6 +125,7 @@ class _Loading:
         self._mode, self._block_size, self._embeddings = mode, block_size, embeddings
         self._vocabulary = 0
         self._waiting: dict[keras.Layer, list[_Waiting]] = collections.defaultdict(list)
+        self._read_by_others: set[keras.Layer] = set()
         self._values: dict[int, np.ndarray] = {}
 
     def stand_in(
@@ -133,6 +137,7 @@ class _Loading:
         variable = add_weight(**options | {"shape": (1,) * len(shape), "initializer": "zeros"})
         quantized.set_shape(variable, shape)
         quantized.read_as(variable, shape)
+        intercept(variable, READ, Stage.WATCH, functools.partial(self._note_reader, layer))
         assign = instead(functools.partial(self._assign, layer, variable))
         intercept(variable, "assign", Stage.STAND_IN, assign)
         self._waiting[layer].append(_Waiting(variable, shape, options["initializer"]))
@@ -147,6 +152,11 @@ class _Loading:
                     initializer(shape, variable.dtype) if value is None else value,
                     variable.dtype,
                 )
+
+    def _note_reader(self, layer: keras.Layer, proceed: Any, *args: Any) -> Any:
+        if (scopes := open_scopes()) and scopes[-1] is not layer:
+            self._read_by_others.add(layer)
+        return proceed(*args)
 
     def _quantizer(self, layer: keras.Layer, shape: tuple[int, ...]) -> _Quantizer:
         is_head = len(shape) == 2 and shape[0] < shape[1] == self._vocabulary
@@ -164,7 +174,10 @@ class _Loading:
                 f"{variable.path} has the shape {tuple(variable.shape)}. Received: {value.shape}."
             )
         self._values[id(variable)] = value
-        if all(id(each.variable) in self._values for each in self._waiting[layer]):
+        if layer in self._read_by_others:
+            self._waiting[layer] = [w for w in self._waiting[layer] if w.variable is not variable]
+            _store(variable, self._values.pop(id(variable)), variable.dtype)
+        elif all(id(each.variable) in self._values for each in self._waiting[layer]):
             waiting = self._waiting.pop(layer)
             given = [(w.variable, self._values.pop(id(w.variable))) for w in waiting]
             self.is_quantizing = True
@@ -177,6 +190,7 @@ class _Loading:
                 self.at_exit.enter_context(intercepting(each, Stage.STAND_IN, assign=_refuse))
             for each in waiting:
                 intercept(each.variable, "assign", Stage.STAND_IN, _refuse)
+                intercept(each.variable, READ, Stage.WATCH, _refuse_reader)
 
 
 def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
@@ -184,6 +198,15 @@ def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
         f"{variable.path} is quantized already, and cannot be assigned again. Inside `quantizing`, "
         "load the weights once."
     )
+
+
+def _refuse_reader(proceed: Any, variable: keras.Variable, *args: Any) -> Any:
+    if any(isinstance(owner, keras.Layer) for owner in open_scopes()):
+        raise ValueError(
+            f"A layer has kept the variable {variable.path}, which `quantizing` has replaced. Keep "
+            "the layer that owns it instead, and read its `kernel` or `embeddings` in `call`."
+        )
+    return proceed(variable, *args)
 
 
 def _quantize(
@@ -242,6 +265,7 @@ def _quantize_in_parts(
 def _store(variable: keras.Variable, value: Any, dtype: str) -> None:
     """Makes it an ordinary variable with that value, of any shape."""
     intercept(variable, "assign", Stage.STAND_IN, None)
+    intercept(variable, READ, Stage.WATCH, None)
     quantized.read_as(variable, None)
     quantized.set_shape(variable, tuple(value.shape))
     backend.retype(variable, keras.ops.cast(keras.ops.convert_to_tensor(value), dtype))

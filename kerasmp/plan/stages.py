@@ -13,6 +13,7 @@ from kerasmp._keras.records import LayerRecord, note, record_of
 from kerasmp.backend import trainer
 from kerasmp.transforms import (
     chunks,
+    dequantized_reads,
     factored_product,
     flash_attention,
     lora_entry,
@@ -76,6 +77,8 @@ def follow_record(layer: keras.Layer) -> None:
     record, has_stages = record_of(layer), bool(chains_of(layer))
     if layer.compute_dtype == "float16":
         trainer.prepare_for_float16()
+    if record.is_factored and layer.quantization_mode:
+        dequantized_reads.install()
     for applies, stage, transforms in _TABLE:
         if (is_on := applies(record)) or has_stages:
             for methods, transform in transforms.items():

@@ -85,15 +85,18 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
     becomes float32 takes its master's value, and one that becomes 16-bit leaves it to a master."""
     if not dtypes:
         return
-    built = [o for o in model_optimizers.optimizers_of(model) if inner_of(o).built]
+    optimizers = model_optimizers.optimizers_of(model)
+    built = [o for o in optimizers if inner_of(o).built]
     followers = list(map(_follower, built))
+    will_get_masters = any(not inner_of(o).built and _wants_masters(o) for o in optimizers)
     try:
         # Widening takes memory and can be taken back, so it comes first.
         for weight, dtype in sorted(dtypes, key=lambda pair: formats.is_16_bit(pair[1])):
-            value = backend.read(weight)
+            value = master_weights.precise_value(weight)
             for follower in followers:
-                value = follower.hand_over(weight, value, dtype)
-            value = formats.to_float32(value)
+                follower.hand_over(weight, value, dtype)
+            is_kept = will_get_masters and weight.trainable and formats.is_16_bit(dtype)
+            master_weights.keep_precise(weight, ops.stop_gradient(value) if is_kept else None)
             backend.retype(
                 weight, value if dtype == "float32" else rounding.to_nearest(value, dtype)
             )
@@ -108,6 +111,11 @@ def give_masters(model: keras.Layer) -> None:
     for optimizer in model_optimizers.optimizers_of(model):
         if inner_of(optimizer).built:
             _follower(optimizer).finish()
+
+
+def _wants_masters(optimizer: keras.optimizers.Optimizer) -> bool:
+    is_wrapped = isinstance(optimizer, loss_scale_optimizer.WrappedOptimizer)
+    return not is_wrapped or loss_scale_optimizer.options_of(optimizer)["master_weights"]
 
 
 def _follower(optimizer: keras.optimizers.Optimizer) -> master_weights.Retyping:

@@ -86,7 +86,7 @@ class Batches:
         self._model = model
         self._class_weight = class_weight
         items, self.length = _items({"x": x, "y": y, "sample_weight": sample_weight}, batch_size)
-        self.is_batched = _is_batched(x)
+        self.is_batched = is_batched(x)
         self.most = most or (ENDLESS_BATCHES if self.length is None else self.length)
         self._rest = map(self._batch, itertools.islice(items, self.most))
         if (first := next(self._rest, None)) is None:
@@ -115,7 +115,7 @@ class Batches:
 def without_reading(model: keras.Layer, x: Any, *parts: Any, batch_size: int) -> Batch | None:
     """The first batch of arrays. Any other data may be a stream, or draw as it is read: that gives
     zeros if it tells its shapes, and else None."""
-    if not _is_batched(x):
+    if not is_batched(x):
         return Batches(model, x, *parts, batch_size=batch_size, most=1).first
     if (specs := getattr(x, "element_spec", None)) is None:
         return None
@@ -159,14 +159,14 @@ def _weighted(batch: Batch, class_weight: Any) -> Batch:
     return Batch((batch.x, batch.y, weights_by_class(batch.y, class_weight)))
 
 
-def _is_batched(x: Any) -> bool:
+def is_batched(x: Any) -> bool:
     is_plain = isinstance(x, dict | list | tuple | str | bytes) or hasattr(x, "shape")
     return not is_plain and isinstance(x, keras.utils.PyDataset | Iterable)
 
 
 def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int | None]:
     x = parts["x"]
-    if not _is_batched(x):
+    if not is_batched(x):
         return _slices(parts, batch_size)
     for name in ("y", "sample_weight"):
         if parts[name] is not None:

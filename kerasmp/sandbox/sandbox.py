@@ -1,4 +1,7 @@
-"""Runs a model forward, or through its real `train_step`, and leaves no trace of that."""
+"""Runs a model forward, or through its real `train_step`, and takes back what that run wrote.
+
+To the rest of the user's Python, such as a list that a layer appends to, it is one more call.
+"""
 
 import contextlib
 import functools
@@ -10,9 +13,10 @@ import numpy as np
 
 from kerasmp._internal import formats
 from kerasmp._keras import running
+from kerasmp._keras.foreign_writes import keeping_foreign_writes
 from kerasmp._keras.interception import Stage, has_own, instead, intercepting
 from kerasmp._keras.layers import keeping_losses
-from kerasmp._keras.python_state import PythonState, own_generators
+from kerasmp._keras.python_state import OwnAttributes, own_generators
 from kerasmp._keras.trainer import (
     build_metrics,
     call_model,
@@ -22,7 +26,7 @@ from kerasmp._keras.trainer import (
 )
 from kerasmp._keras.variables import global_seeds
 from kerasmp.backend import Variable, backend, inspector, trainer
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory
 from kerasmp.sandbox.stand_ins import StandIns
@@ -117,13 +121,13 @@ class Sandbox:
         """Builds the model's layers, as `fit` would."""
         is_called = not self.has_own_step or has_own(self.model, "call")
         # A model with its own step may be given data that its `call` does not take.
-        lenient = catching if self.has_own_step else contextlib.nullcontext
+        lenient = attempting if self.has_own_step else contextlib.nullcontext
         if is_called and self._unbuilt_layers:
             with self.entered(seed=None), lenient():
                 self.forward(batch, training=False)
         # Only on TensorFlow may a step build layers. Tracing it makes them, and changes nothing.
         if self.has_own_step and any(layer is not self.model for layer in self._unbuilt_layers):
-            with self.entered(seed=None), inspector.op_by_op(), catching():
+            with self.entered(seed=None), inspector.op_by_op(), attempting():
                 inspector.trace(lambda _: self.train(batch), ())
 
     def use_default_step(self) -> None:
@@ -135,7 +139,7 @@ class Sandbox:
             self.build_metrics(batch)
 
     def build_metrics(self, batch: Batch) -> None:
-        with self.entered(), catching():  # The step will say what is wrong.
+        with self.entered(), attempting():  # The step will say what is wrong.
             build_metrics(self.model, batch.data)
         self._collect()
 
@@ -146,6 +150,8 @@ class Sandbox:
         """With new metrics and idle optimizers. Afterwards `kept` and the losses are as before."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._take_in_what_was_built)
+            own = self._inventory.users_own
+            stack.enter_context(keeping_foreign_writes(own, self.variables, _copy_of))
             stack.enter_context(self._keeping_attributes())
             stack.enter_context(compiled_as(self.model, self._compiled))
             if self._takes_default_step:
@@ -175,17 +181,15 @@ class Sandbox:
     @contextlib.contextmanager
     def _keeping_attributes(self) -> Iterator[None]:
         """Those of the user's layers and losses. What a first call has built stays."""
-        state, unbuilt = PythonState(self._inventory.users_own, shallow=True), self._unbuilt_layers
+        attributes, unbuilt = OwnAttributes(self._inventory.users_own), self._unbuilt_layers
         try:
             yield
         finally:
-            made = [
-                x
-                for x in state.take_changes()
-                if isinstance(x, keras.Layer) or backend.is_variable(x)
-            ]
-            if not (made or any(layer.built for layer in unbuilt)):
-                state.put_back()
+            made = (
+                isinstance(x, keras.Layer) or backend.is_variable(x) for x in attributes.added()
+            )
+            if not (any(made) or any(layer.built for layer in unbuilt)):
+                attributes.put_back(_is_placeholder)
 
     def _take_in_what_was_built(self) -> None:
         """A first call makes variables, which the next must put back too."""
@@ -194,6 +198,15 @@ class Sandbox:
             metric.reset_state()
         if new_metrics or any(layer.built for layer in self._unbuilt_layers):
             self._collect()
+
+
+def _is_placeholder(value: Any) -> bool:
+    is_tensor = inspector.is_dense(value)
+    return isinstance(value, keras.KerasTensor) or (is_tensor and not inspector.has_values(value))
+
+
+def _copy_of(value: Any) -> Any:
+    return None if _is_placeholder(value) else keras.ops.copy(keras.ops.stop_gradient(value))
 
 
 def _is_cross_entropy(loss: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import keras
 from keras.optimizers import Optimizer
@@ -17,9 +17,9 @@ from kerasmp._keras.optimizers import (
     set_option,
     variable_key,
 )
-from kerasmp._keras.records import attach, attached
+from kerasmp._keras.records import attach, attached, detach
 from kerasmp._keras.variables import path_of
-from kerasmp.backend import Gate, Tensor, Variable, backend
+from kerasmp.backend import Gate, Tensor, Variable, backend, trainer
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
 
@@ -70,6 +70,8 @@ class MasterWeights:
             for index in sorted(self.narrow)
             if wanted
         }
+        for index in self.narrow:
+            keep_precise(self.variables[index], self.own.get(index))
         self.targets = [self.own.get(i, variable) for i, variable in enumerate(self.variables)]
         self._replicas = replicas
         self._indices = {variable_key(v): i for i, v in enumerate(self.variables)}
@@ -112,6 +114,32 @@ class MasterWeights:
         variable = self.variables[index]
         rounded = rounding.to_nearest(backend.read(self.own[index], rows), variable.dtype)
         forms.write(variable, rounded, only_if, rows)
+
+
+class _Precise(NamedTuple):
+    """A 16-bit variable's float32 value: its latest master, or a tensor until it has one.
+
+    The variable holds it, and not only its optimizer, so that the next optimizer goes on from it.
+    """
+
+    source: Any
+
+
+def keep_precise(variable: Variable, source: Any) -> None:
+    """Makes that master or tensor the variable's `precise_value`. With None, it is dropped."""
+    if source is None:
+        detach(variable, _Precise)
+    else:
+        attach(variable, _Precise(source))
+
+
+def precise_value(variable: Variable) -> Tensor:
+    """Returns a variable's value in float32, with the digits that rounding it has left out."""
+    value, precise = backend.read(variable), attached(variable, _Precise)
+    if precise is None or not formats.is_16_bit(variable.dtype):
+        return formats.to_float32(value)
+    is_master = isinstance(precise.source, keras.Variable)
+    return refreshed(value, backend.read(precise.source) if is_master else precise.source)
 
 
 def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
@@ -173,18 +201,16 @@ class Retyping:
         self._indices = {id(variable): index for index, variable in enumerate(self._variables)}
         self._is_changed = not old and any(formats.is_16_bit(v.dtype) for v in self._variables)
 
-    def hand_over(self, variable: Variable, value: Tensor, dtype: str) -> Tensor:
-        """Before a variable becomes `dtype`: returns its value, as precisely as that is known."""
+    def hand_over(self, variable: Variable, value: Tensor, dtype: str) -> None:
+        """Before a variable becomes `dtype`, gives its master the variable's `precise_value`."""
         if (index := self._indices.get(id(variable))) is None:
-            return value
+            return
         self._is_changed = True
         if index in self._masters:
-            value = refreshed(backend.read(variable), backend.read(self._masters[index]))
             backend.write(self._masters[index], value)
         elif self._wanted and formats.is_16_bit(dtype):
             with self._replicas.creating():
                 self._masters[index] = _make_master(self._inner, variable)
-        return value
 
     def finish(self) -> bool:
         """Returns whether anything has changed."""
@@ -245,6 +271,7 @@ def require_trainable(variable: Any) -> Variable:
 
 
 def _make_master(inner: Optimizer, variable: Variable) -> keras.Variable:
-    master = backend.new_master(variable)
+    with trainer.outside_of_trace():
+        master = backend.new_master(variable, precise_value(variable))
     inherit_decay_exclusion(inner, variable, master)
     return master

@@ -4,6 +4,8 @@ The first `LossScaleOptimizer` that is made hooks two points of `keras.Model`: t
 and `fit`. A model without such an optimizer passes through both unchanged. One that has it gets
 its step's plan, float32 outputs and penalties, and the guard. `evaluate`, `predict`, the methods
 for one batch and those for its entry in a file are intercepted on such a model alone.
+
+A third hook, on `load_weights`, only explains why Keras cannot load a file with trained LoRA.
 """
 
 import contextlib
@@ -18,7 +20,8 @@ import keras
 from kerasmp._internal import formats
 from kerasmp._keras import contract, running
 from kerasmp._keras.callbacks import swapping_with
-from kerasmp._keras.interception import Stage, Transform, has_own, intercept
+from kerasmp._keras.calls import with_descendants
+from kerasmp._keras.interception import Stage, Transform, has_own, intercept, intercepting
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.stock_layers import has_stock_method
@@ -37,8 +40,7 @@ from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.policy import resolved
 from kerasmp.training import preparation, row_counts
 from kerasmp.training.backup import callback as backup
-from kerasmp.training.guard.callback import NumericsGuard
-from kerasmp.training.guard.rollback import Rollback, rollback_of
+from kerasmp.training.guard.callback import NumericsGuard, guard_one_batch
 from kerasmp.training.model_files import model_entry, rehearsal
 from kerasmp.training.run import (
     Compilation,
@@ -48,6 +50,7 @@ from kerasmp.training.run import (
     current_run,
     model_record,
 )
+from kerasmp.transforms import lora_entry
 
 _FIT_PARAMETERS = list(inspect.signature(own_fit()).parameters)[1:]
 _OUT_OF_MEMORY = (
@@ -59,6 +62,7 @@ _OUT_OF_MEMORY = (
 def install(wrapper: type[WrappedOptimizer]) -> None:
     """`wrapper` is the class in which a converted model's stock optimizer is to be put."""
     intercept(keras.Model, "fit", Stage.ENTRY, _with(_fit, wrapper))
+    intercept(keras.Model, "load_weights", Stage.FILES, _explaining_lora)
     call_after_compile(_with(_after_compile, wrapper))
 
 
@@ -80,9 +84,9 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
     with Run(model).installed() as run, running.setting(running.FITTING, model):
         run.is_verbose = bool(given.get("verbose", "auto"))
         if len(args) > place:
-            args = (*args[:place], _before_fit(model, run, args[place]), *args[place + 1 :])
+            args = (*args[:place], _before_fit(model, run, given), *args[place + 1 :])
         else:
-            kwargs["callbacks"] = _before_fit(model, run, kwargs.get("callbacks"))
+            kwargs["callbacks"] = _before_fit(model, run, given)
         with failures.advising_on_memory(_OUT_OF_MEMORY), trainer.on_all_workers(model):
             return proceed(model, *args, **kwargs)
 
@@ -106,12 +110,12 @@ def _after_compile(wrapper: type, model: keras.Model) -> None:
     preparation.at_compile(model)
 
 
-def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
-    """Returns the callbacks, with the guard among them."""
+def _before_fit(model: keras.Model, run: Run, arguments: dict[str, Any]) -> Any:
+    """Returns the callbacks among the arguments of `fit`, with the guard added."""
+    callbacks: Any = arguments.get("callbacks")
     is_list = isinstance(callbacks, keras.callbacks.CallbackList)
     given = callbacks.callbacks if is_list else keras.tree.flatten(callbacks) if callbacks else []
     optimizers = wrapped_optimizers(model, walks=False)
-    compilation = model_record(model).compilation
     _serve(model)
     preparation.follow_optimizers(model)
     preparation.listen(model, run)
@@ -122,7 +126,7 @@ def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
 
     guard = next((callback for callback in given if isinstance(callback, NumericsGuard)), None)
     if guard is None and _wants_guard(model):
-        guard = attached(compilation, NumericsGuard) or attach(compilation, NumericsGuard())
+        guard = _default_guard(model)
         # In front, so that a callback which ends the run or saves it comes after its checks.
         given.insert(0, guard)
         guard.set_model(model)
@@ -133,8 +137,13 @@ def _before_fit(model: keras.Model, run: Run, callbacks: Any) -> Any:
         run.at_exit.callback(guard.set_model, None)
     run.callbacks = given
     row_counts.listen(model, run)
-    backup.before_fit(model, run, given)
+    backup.before_fit(model, run, given, arguments)
     return callbacks if is_list else given
+
+
+def _default_guard(model: keras.Model) -> NumericsGuard:
+    compilation = model_record(model).compilation
+    return attached(compilation, NumericsGuard) or attach(compilation, NumericsGuard())
 
 
 def _allow_unscaled_steps(model: keras.Model, run: Run) -> None:
@@ -173,6 +182,15 @@ def _load_weights(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
     return proceed(model, *args, **kwargs)
 
 
+def _explaining_lora(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        for layer in with_descendants([model]):
+            if layer.quantization_mode and not record_of(layer).keeps_lora:
+                refusal = lora_entry.refuse_trained_lora
+                stack.enter_context(intercepting(layer, Stage.WATCH, load_own_variables=refusal))
+        return proceed(model, *args, **kwargs)
+
+
 def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     if current_run(model) or not wrapped_optimizers(model, walks=False):
         return proceed(model, *args, **kwargs)
@@ -184,16 +202,19 @@ def _call_outside_fit(
     name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
 ) -> Any:
     given = dict(zip(_parameters(getattr(type(model), name)), args, strict=False)) | kwargs
-    if not model_record(model).compilation.is_prepared:
-        preparation.outside_fit(model, given)
-    if name == "train_on_batch":
+    if name == "train_on_batch":  # Its run shows the batch to `preparation`.
         with Run(model).installed() as run:
             preparation.listen(model, run)
             if has_own(model, "train_step"):
                 _allow_unscaled_steps(model, run)
-            if _wants_guard(model):  # Its caller still gets to see that the loss was not finite.
-                run.listen(Rollback, Listener(step=(Stage.UNDO, rollback_of(model, in_fit=False))))
+            if _wants_guard(model):
+                guard = _default_guard(model)
+                for optimizer in wrapped_optimizers(model, walks=False):
+                    optimizer.guard = guard
+                guard_one_batch(guard, model, run)
             return proceed(model, *args, **kwargs)
+    if not model_record(model).compilation.is_prepared:
+        preparation.outside_fit(model, given)
     if not (callbacks := given.get("callbacks")):
         return proceed(model, *args, **kwargs)
     with _swapping_16_bit_weights(

@@ -1,11 +1,12 @@
 """`merge`: makes plain layers of those with LoRA or quantized weights."""
 
+import glob
 from typing import Any, TypeVar
 
 import keras
 from keras import ops
 
-from kerasmp._internal import validation
+from kerasmp._internal import formats, validation
 from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import layer_tree, quantized
 from kerasmp._keras.calls import Surroundings
@@ -14,7 +15,8 @@ from kerasmp._keras.layers import has_lora, lora_factors, own_weights
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import finish_compile_again
 from kerasmp.backend import backend
-from kerasmp.plan import layer_plan, planner
+from kerasmp.plan import layer_plan, planner, raw_inputs, step_plan
+from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import plan_of
 from kerasmp.policy import Policy, resolved
 from kerasmp.training.comparison.model_copy import renew_optimizers
@@ -34,13 +36,14 @@ def merge(model: M, policy: Policy | str = "float32") -> M:
     Args:
         model: Any Keras model. It is changed in place.
         policy: That of the result. Under a pure 16-bit one, the merged weights are rounded to it.
+            The layers that a cure or `keep_float32` has made float32 stay so.
 
     Returns:
         The model.
 
     Raises:
-        ValueError: As `convert` does, or if a quantized layer has a `build` of its own. The model
-            is then as it was.
+        ValueError: As `convert` does, if a quantized layer has a `build` of its own, or if a cure
+            has moved the whole model out of that format. The model is then as it was.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
     >>> model.set_weights([ops.ones((2, 1))])
@@ -60,7 +63,13 @@ def merge(model: M, policy: Policy | str = "float32") -> M:
         expected = "one whose quantized layers are Keras's own; merge the others yourself"
         raise validation.invalid("model", validation.listed(own), expected)
     planner.give_policy(
-        model, policy, (), None, wrapper=LossScaleOptimizer, cast_frozen=False, lasting=True
+        model,
+        policy,
+        _to_keep(model, policy),
+        None,
+        wrapper=LossScaleOptimizer,
+        cast_frozen=False,
+        lasting=True,
     )
     with uninterrupted(), Surroundings(with_policy=False).entered():
         for layer in parts.values():
@@ -71,6 +80,20 @@ def merge(model: M, policy: Policy | str = "float32") -> M:
         layer_plan.apply(layers, plan_of(layers).served(layers), lasting=True)
     finish_compile_again(model)
     return model
+
+
+def _to_keep(model: keras.Layer, policy: Policy) -> list[str]:
+    """Returns the patterns of the layers that the user, a cure or the data have kept in float32."""
+    if policy.name == "float32":
+        return []
+    plan = step_plan.training_plan(layer_paths(model))
+    former = formats.mixed_policy(plan.settings[layer_tree.ROOT].cured_from or "float32")
+    now = formats.mixed_policy(step_plan.training_policy(model))
+    if formats.mixed_policy(policy.name) == former != now:
+        expected = f'"float32" or {now!r}, since a cure has moved the whole model out of {former}'
+        raise validation.invalid("policy", policy.name, expected)
+    kept = KEPT, raw_inputs.REASON
+    return [glob.escape(path) for path, reason in plan.reasons.items() if reason in kept and path]
 
 
 def _merge(layer: keras.Layer, policy: keras.DTypePolicy) -> None:

@@ -16,7 +16,7 @@ from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import demands_flash_attention, is_under_remat_scope, replace_penalties
 from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis import findings
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting, catching
 from kerasmp.plan import (
     float32_outputs,
     layer_plan,
@@ -61,7 +61,7 @@ def at_compile(model: keras.Model) -> None:
     # A model with its own step may compute with its parts' results, which only a batch shows.
     if not model.built or has_own(model, "train_step"):
         return
-    with catching():
+    with attempting():
         _prepare_layers(model, None)
         # A file is about to bring its own plan, and a loss of the model's own needs a batch.
         waits = model_record(model).compilation.is_loading or has_own(model, "compute_loss")
@@ -72,7 +72,7 @@ def at_compile(model: keras.Model) -> None:
 def outside_fit(model: keras.Model, given: dict[str, Any]) -> None:
     """With the arguments of `evaluate`, `predict` or a method for one batch. If those are at fault,
     Keras will say so."""
-    with catching():
+    with attempting():
         data = map(given.get, ("x", "y", "sample_weight"))
         batch = batches.without_reading(model, *data, batch_size=given.get("batch_size") or 32)
         _prepare_layers(model, batch)

@@ -1,7 +1,7 @@
 """In `fit`, tells an accumulating optimizer how many values each micro-batch's loss is a mean of.
 
 A window then gives the gradient of one large batch, although labels are ignored, values are masked
-or weighted, or a batch is short.
+or weighted, or a batch is short. Where the terms of a loss have different counts, rows count.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from kerasmp._keras.interception import Stage
-from kerasmp._keras.losses import counting_values
+from kerasmp._keras.losses import Term, counting_values
 from kerasmp.backend import inspector
 from kerasmp.optimizers.loss_scale_optimizer import pending_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
@@ -46,9 +46,29 @@ class _Counter:
         for each in self.pending:
             each.add_rows(rows)
 
-        def on_count(count: Any) -> None:
+        def on_terms(terms: list[Term | None]) -> None:
+            weight = _weight([term or Term(rows, rows) for term in terms], rows)
             for each in self.pending:
-                each.add_count(rows if count is None else count)
+                each.add_count(weight)
 
-        with counting_values(self.model, on_count):
+        with counting_values(self.model, on_terms):
             return run()
+
+
+def _weight(terms: list[Term], rows: Any) -> Any:
+    """Returns the count that all terms share, or else a measure of the batch's rows.
+
+    One number weighs the whole gradient, so a count that is right for only some terms would make
+    the others wrong. Terms of one size may share their count in one batch and not in the next.
+    Their size then stands for the rows, so that the weights of a window have one unit.
+    """
+    if len(terms) == 1:
+        return terms[0].count
+    weight = ops.cast(rows, "float32")
+    sizes, counts = [term.size for term in terms], [term.count for term in terms]
+    is_shared: Any = True
+    for numbers in (sizes, counts) if terms else ():
+        values = ops.stack([ops.cast(number, "float32") for number in numbers])
+        is_shared = ops.logical_and(is_shared, ops.all(values == values[0]))
+        weight = ops.where(is_shared, values[0], weight)
+    return weight

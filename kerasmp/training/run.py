@@ -23,7 +23,7 @@ from kerasmp._keras.trainer import (
     with_train_step,
 )
 from kerasmp.backend import trainer
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting, catching
 from kerasmp.backend.interfaces.training import StepWrapper
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.plan import layer_plan, step_plan, step_planner
@@ -67,11 +67,13 @@ class Compilation:
         is_loading: Whether `load_model` has compiled the model, and is yet to read its weights.
         is_prepared: Whether its outputs and penalties have been made float32.
         has_trained: Whether it has met a batch to train on, which settles the plan of its step.
+        writes_weights: Whether its own step writes trainable weights. None until the guard knows.
     """
 
     is_loading: bool = False
     is_prepared: bool = False
     has_trained: bool = False
+    writes_weights: bool | None = None
 
 
 @final
@@ -283,7 +285,7 @@ class Run:
         """As a resumed run may, at once. A graph that finds no batch can still move the seeds.
         This one is not kept, since no listener has seen a batch yet."""
         if not trainer.is_stateless:
-            with catching():
+            with attempting():
                 self._new_function()(*args)
 
     def _steps(self) -> list[int]:

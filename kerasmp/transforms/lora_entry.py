@@ -19,7 +19,7 @@ from kerasmp._keras import int4_layouts
 from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.interception import variant
 from kerasmp._keras.layers import has_lora, in_float32, lora_factors, own_weights, set_attribute
-from kerasmp._keras.records import attached
+from kerasmp._keras.records import attached, record_of
 from kerasmp._keras.saving import entry_beside
 from kerasmp.backend import backend
 
@@ -74,6 +74,17 @@ def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
             set_attribute(layer, "lora_alpha", value)
 
 
+def refuse_trained_lora(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
+    """For a layer that kerasmp does not serve, where Keras would only count the variables."""
+    if _ALPHA in store.keys():  # noqa: SIM118
+        raise ValueError(
+            f"The file has {layer.name} quantized, with trained LoRA, which Keras alone cannot "
+            "load. Build the model inside `kerasmp.quantizing`, or quantize it and compile it with "
+            "`kerasmp.wrap`, before `load_weights`."
+        )
+    proceed(layer, store)
+
+
 def compare_shapes(layer: keras.Layer, store: Any) -> None:
     """Keras's own `load_own_variables`, for any entry, while variables only compare shapes."""
     if _ALPHA in store.keys():  # noqa: SIM118
@@ -84,7 +95,7 @@ def compare_shapes(layer: keras.Layer, store: Any) -> None:
 
 def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any]:
     config = proceed(layer)
-    if "dtype" in config and any(map(_would_be_lost, with_descendants([layer]))):
+    if "dtype" in config and any(map(_needs_kerasmp, with_descendants([layer]))):
         own = {"dtype": config["dtype"]}
         config["dtype"] = {
             "module": "kerasmp",
@@ -120,6 +131,11 @@ def _require_same_rank(layer: keras.Layer, store: Any) -> int:
 def _under_lora(store: Any) -> dict[str, Any]:
     keys = [key for key in list(store.keys()) if key.startswith(_UNDER)]
     return {key.removeprefix(_UNDER): store[key] for key in keys}
+
+
+def _needs_kerasmp(layer: keras.Layer) -> bool:
+    is_read_as_integers = record_of(layer).is_read_directly and layer.quantization_mode
+    return bool(is_read_as_integers) or _would_be_lost(layer)
 
 
 def _would_be_lost(layer: keras.Layer) -> bool:

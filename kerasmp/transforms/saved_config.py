@@ -21,7 +21,7 @@ from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_saved_by_config
 from kerasmp._keras.records import record_of
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting
 
 
 def layers_without_policy(layers: layer_tree.Layers) -> list[keras.Layer]:
@@ -61,7 +61,7 @@ def _comes_back(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.Model):  # A trial copy could be as large as the model.
         return False
     seeds = random.getstate()  # A new initializer draws its seed from here.
-    with contextlib.ExitStack() as stack, catching():
+    with contextlib.ExitStack() as stack, attempting():
         stack.callback(random.setstate, seeds)
         return _policies(type(layer).from_config(type(layer).get_config(layer))) == _policies(layer)
     return False

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasmp._internal import validation
 from kerasmp.analysis.diagnosis.findings import Finding
 from kerasmp.backend import inspector, structures
 from kerasmp.sandbox.batches import Batch
@@ -44,6 +45,22 @@ def finding(batch: Batch, places: list[int], number: int) -> Finding:
     where = f"first in sample {min(rows)}" if rows else "a scalar"
     message = f"{held} NaN or Inf value(s) in batch {number} ({where}). No dtype can help: "
     return Finding("bad_input", None, None, message + "clean the data.", rows=tuple(sorted(rows)))
+
+
+def where(batch: Batch, places: list[int]) -> str:
+    """Names the arrays at these places, and the columns of their last axis that hold NaN or Inf."""
+    leaves, found = keras.tree.flatten(batch.data), []
+    for name, part in batch.parts.items():
+        for path, tensor in keras.tree.flatten_with_path(part):
+            is_guilty = any(tensor is leaves[place] for place in places)
+            if not (is_guilty and (bad := _not_finite(tensor)).any()):
+                continue
+            words = f"`{name}{''.join(f'[{key!r}]' for key in path)}`"
+            if bad.ndim > 1:
+                columns = np.unique(np.nonzero(bad)[-1]).tolist()
+                words += f", {validation.listed(f'column {column}' for column in columns)}"
+            found.append(words)
+    return " and in ".join(found)
 
 
 def without_rows(batch: Batch, bad: tuple[int, ...]) -> tuple[Batch, list[int]]:

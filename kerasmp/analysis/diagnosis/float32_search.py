@@ -15,7 +15,7 @@ from kerasmp.analysis.diagnosis import findings
 from kerasmp.analysis.diagnosis.findings import FindingList
 from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, ScaleOf
 from kerasmp.analysis.diagnosis.run_differences import Fault, PairedRun
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting
 from kerasmp.plan import dtype_mismatches, paying_layers, planner
 from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan
@@ -80,7 +80,7 @@ class Float32Search:
     def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
         keep = self.keep if keep is None else keep
         plan = self.plan_with(keep)
-        with catching():  # If it is not the policy's, it is raised again below.
+        with attempting():  # If it is not the policy's, it is raised again below.
             run = self._runner.run(case, plan, scale_of)
             if not run.adds_narrow_loss:
                 return run

@@ -174,9 +174,9 @@ class Ops(abc.ABC):
         """If each replica has its own value: those of this process. Otherwise just the variable."""
         return [variable]
 
-    def new_master(self, variable: Variable) -> keras.Variable:
-        """A float32 copy with the variable's name, path and sharding."""
-        return float32_twin(variable, self.read(variable))
+    def new_master(self, variable: Variable, value: Tensor) -> keras.Variable:
+        """Returns a float32 variable of that value, with the other's name, path and sharding."""
+        return float32_twin(variable, value)
 
     @abc.abstractmethod
     def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:

@@ -208,7 +208,7 @@ class Training(abc.ABC):
     def rejoin(self, model: keras.Model) -> None:  # noqa: B027
         """On all processes of such a model, after weights have changed their dtypes."""
 
-    def forget_traces(self) -> None:  # noqa: B027
+    def forget_traces(self, model: keras.Model) -> None:  # noqa: B027
         """After a model has changed in place: so that its new functions are really traced anew."""
 
     def endless(self, batches: Sequence[Any]) -> Any:

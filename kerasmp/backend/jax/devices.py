@@ -30,9 +30,10 @@ class JaxDevices(Devices):
         return (current_device().memory_stats() or {}).get("bytes_limit")
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        # JAX has one class for all its runtime's errors. Older versions give them no code.
-        is_ours = getattr(error, "error_code_string", "") == "RESOURCE_EXHAUSTED"
-        return is_ours or super().is_out_of_memory(error)
+        # The message is the only sign. A jitted call that has run before raises a `ValueError`.
+        is_of_runtime = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        is_exhausted = is_of_runtime and str(error).startswith("RESOURCE_EXHAUSTED:")
+        return is_exhausted or super().is_out_of_memory(error)
 
     def planned_step_bytes(self, model: keras.Model, batch: Any) -> int | None:
         state = tuple([v.value for v in group] for group in private.state_variables(model))

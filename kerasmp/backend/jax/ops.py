@@ -16,7 +16,7 @@ from jax import numpy as jnp
 from jax.experimental import multihost_utils
 
 from kerasmp._keras.running import FITTING
-from kerasmp._keras.variables import scope_mapping, scope_with, scoped_value, storage_of
+from kerasmp._keras.variables import layout_of, scope_mapping, scope_with, scoped_value, storage_of
 from kerasmp.backend import stacking, xla_sweep
 from kerasmp.backend.interfaces.ops import Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.jax import arrays, private
@@ -113,7 +113,11 @@ class JaxOps(Ops):
     def sweep(self, work: Sweep) -> Tensor:
         on_cpu = as_on_a_cpu(current_device().platform == "cpu")
         # To cut a slice, XLA would gather an array that is sharded over several devices.
-        may_slice = jax.device_count() == 1
+        distribution = keras.distribution.distribution()
+        may_slice = not (
+            isinstance(distribution, keras.distribution.ModelParallel)
+            or any(map(_is_sharded, work.variables))
+        )
         setup = xla_sweep.Setup(
             work.function, work.shape, work.unit, on_cpu, may_slice, False, self.bitcast
         )
@@ -160,3 +164,10 @@ def _sync_running_fit(variable: Variable) -> None:
 
 
 OPS = JaxOps()
+
+
+def _is_sharded(variable: Variable) -> bool:
+    """Says whether the devices hold different parts of it. A copy on each device does not count."""
+    layout = layout_of(variable).get("layout") or getattr(storage_of(variable), "sharding", None)
+    sharding = getattr(layout, "backend_layout", layout)
+    return sharding is not None and not sharding.is_fully_replicated

@@ -7,7 +7,7 @@ from typing import Any, final
 import jax
 import keras
 
-from kerasmp._keras.interception import Transform
+from kerasmp._keras.interception import Stage, Transform, intercept
 from kerasmp._keras.variables import scope_with, scoped_value
 from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
@@ -100,9 +100,10 @@ class JaxTraining(Training):
         logs = _reading(model, state, lambda: edit(logs))
         return logs, private.take_state(model) if private.has_given_back(model) else state
 
-    def forget_traces(self) -> None:
-        # A new `jit` of `model.train_step` would find the old trace, while anything holds that.
-        jax.clear_caches()
+    def forget_traces(self, model: keras.Model) -> None:
+        # A new `jit` of the same `train_step` would find the old trace, while anything holds that.
+        steps = "train_step", "test_step", "predict_step"
+        intercept(model, steps, Stage.RETRACE, lambda proceed, /, *args: proceed(*args))
 
     def feed(self, model: keras.Model) -> JaxFeed:
         return JaxFeed(model)

@@ -120,8 +120,8 @@ class TensorFlowOps(Ops):
         is_apart = storage_of(variable).synchronization == tf.VariableSynchronization.ON_READ
         return private.copies(variable) if is_apart else [variable]
 
-    def new_master(self, variable: Variable) -> keras.Variable:
-        master = super().new_master(variable)
+    def new_master(self, variable: Variable, value: Tensor) -> keras.Variable:
+        master = super().new_master(variable, value)
         private.name_like(master, variable)
         return master
 

@@ -341,9 +341,9 @@ def graphs_called_by(op: tf.Operation) -> list[Any]:
 
 
 def gpu_bytes(index: int) -> int:
-    return [d for d in device_lib.list_local_devices() if d.device_type == "GPU"][
-        index
-    ].memory_limit
+    """Returns the memory of a logical GPU, as this process has configured its devices."""
+    found = device_lib.list_local_devices(context.context().config)
+    return [device for device in found if device.device_type == "GPU"][index].memory_limit
 
 
 def add_to_message(error: tf.errors.OpError, text: str) -> None:

@@ -21,6 +21,7 @@ from kerasmp.training.backup.backup_file import Backup
 from kerasmp.training.backup.data_position import DataPosition
 from kerasmp.training.backup.folder import Folder
 from kerasmp.training.backup.model_state import MisfitError, ModelState, Variables
+from kerasmp.training.backup.run_identity import RunIdentity
 from kerasmp.training.processes import Processes
 from kerasmp.training.run import Listener, Run
 
@@ -49,10 +50,11 @@ class BackedUpFit:
         callbacks: Sequence[Any],
         folder: Folder,
         every: int | None,
+        identity: RunIdentity,
     ) -> None:
         self.epoch = 0
         self._model, self._run, self._callbacks = model, run, callbacks
-        self._folder, self._every = folder, every
+        self._folder, self._every, self._identity = folder, every, identity
         self._processes = Processes(model)
         self._is_chief, self._thread = self._processes.is_chief, threading.get_ident()
         self._backup = self._open()
@@ -71,9 +73,17 @@ class BackedUpFit:
         backup, self._backup = self._backup, None
         if backup is None:
             self._state.begin()
+            self._identity.begin()
             self._say(params, f"Starting afresh: {self._folder.path} has no backup.")
             return
         state, is_own = self._as_for_this_process(backup)
+        # The first process decides, since each has its own data.
+        if not self._processes.gather(self._identity.adopt(state.get("identity")))[0]:
+            raise ValueError(
+                f"The backup {backup.path} is of another run: that began with other weights or "
+                "other data. It is left as it is, and so is the model. Give each `fit` its own "
+                "`backup_dir`, and rename this folder to that of the `fit` that was cut off."
+            )
         try:
             with self._processes.together():
                 self._state.restore(backup, state["data"]["shapes"], state.get("copies", {}))
@@ -125,7 +135,8 @@ class BackedUpFit:
                 self._save(in_epoch=False)
 
     def delete(self) -> None:
-        if self._is_chief:
+        """At the end of `fit`. A run that was stopped in an epoch has not come to its own end."""
+        if self._is_chief and not self._is_cut_short:
             self._folder.delete()
 
     def _open(self) -> Backup | None:
@@ -211,6 +222,7 @@ class BackedUpFit:
             "logs": self._run.latest_logs(),
             "layer_generators": trainer.generator_states() if sandbox.seeds_of(self._model) else {},
             "model": model,
+            "identity": self._identity.state(),
             "traced": self._traced[1] and list(self._traced[1]),
             "data": self._position.state(),
             "callbacks": callback_state.collect(self._callbacks, changed),

@@ -10,6 +10,7 @@ from kerasmp._internal import validation
 from kerasmp.training.backup import callback_state
 from kerasmp.training.backup.backed_up_fit import BackedUpFit
 from kerasmp.training.backup.folder import Folder
+from kerasmp.training.backup.run_identity import RunIdentity
 from kerasmp.training.run import Run, require_wrapped
 
 
@@ -26,11 +27,12 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         backup_dir: A folder for this `fit` alone, such as one on a mounted Google Drive.
         save_freq: "epoch", or the number of batches between two backups.
         double_checkpoint: As in Keras's callback. Here the backup before the latest always stays.
-        delete_checkpoint: Deletes the backup when `fit` has come to its end.
+        delete_checkpoint: Deletes the backup when `fit` has come to its end. It stays if a callback
+            has stopped the run in the middle of an epoch, as at a time limit.
 
     Raises:
         ValueError: If an argument is not one of the above. From `fit`, if no optimizer is wrapped,
-            or if the backup is damaged or of another model; nothing has changed then.
+            or if the backup is damaged or of another run; nothing has changed then.
         OSError: From `fit`, if the folder cannot be written.
 
     >>> import kerasmp, numpy as np, tempfile
@@ -96,8 +98,11 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
             self._fit.delete()
 
 
-def before_fit(model: keras.Model, run: Run, callbacks: list[Any]) -> None:
-    """If one of the callbacks is ours, it opens its backup and moves behind those that it saves."""
+def before_fit(model: keras.Model, run: Run, callbacks: list[Any], given: dict[str, Any]) -> None:
+    """If one of the callbacks is ours, it opens its backup and moves behind those that it saves.
+
+    `given` has the arguments of `fit`, by name.
+    """
     if not (ours := [each for each in callbacks if isinstance(each, BackupAndRestore)]):
         return
     if sum(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks) > 1:
@@ -108,5 +113,6 @@ def before_fit(model: keras.Model, run: Run, callbacks: list[Any]) -> None:
     run.at_exit.callback(callbacks.__setitem__, slice(None), order)
     folder = Folder(Path(backup.backup_dir).expanduser().absolute())
     every = None if backup.save_freq == "epoch" else backup.save_freq
-    backup._fit = BackedUpFit(model, run, callbacks, folder, every)  # noqa: SLF001
+    identity = RunIdentity(folder.path, model, given)
+    backup._fit = BackedUpFit(model, run, callbacks, folder, every, identity)  # noqa: SLF001
     run.at_exit.callback(setattr, backup, "_fit", None)

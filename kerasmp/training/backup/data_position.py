@@ -194,7 +194,7 @@ class DataPosition:
             execution = self._advance(own)
             if execution and looks and (items := self._feed.take(execution[2])):
                 batch = self._feed.whole(self._feed.first_of(items))
-                epoch.checksum, self.shapes = _checksum(batch), _shapes(batch)
+                epoch.checksum, self.shapes = batch_checksum(batch), _shapes(batch)
                 execution = (*execution[:2], self._feed.again(execution[2], items))
         while execution:
             epoch.executions, self._latest = epoch.executions + 1, execution[:2]
@@ -228,7 +228,7 @@ class DataPosition:
             self._draws[key] = {name: before[name] for name in moved}
 
 
-def _checksum(batch: Any) -> int:
+def batch_checksum(batch: Any) -> int:
     crc = 0
     for leaf in keras.tree.flatten(batch):
         if leaf is not None and not is_sparse(leaf):

@@ -24,7 +24,7 @@ from kerasmp._keras.optimizers import variable_key
 from kerasmp._keras.trainer import build_metrics
 from kerasmp._keras.variables import global_seed_state
 from kerasmp.backend import Variable, backend
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import layer_plan, model_optimizers, saved_plan, step_plan, step_planner
@@ -114,7 +114,7 @@ class ModelState:
         """
         state, model = backup.state["model"], self._model
         if not all(layer.built for layer in layer_paths(model).values()):
-            with catching():  # Then it has too few weights, which is said.
+            with attempting():  # Then it has too few weights, which is said.
                 sandbox.built_sandbox(
                     model, batches.as_batch(keras.tree.map_structure(_blank, batch))
                 )
@@ -140,7 +140,7 @@ class ModelState:
             k: shape for k, (_, shape) in backup.variables.items() if k.startswith("metric.")
         }
         if _shapes(self._of_metrics()) != metrics:
-            with catching():  # A model with its own step may have no `call`.
+            with attempting():  # A model with its own step may have no `call`.
                 build_metrics(model, batch)
         targets = self._of_model() | self._of_optimizers()
         targets |= _global_seed(create="global_seed" in backup.variables)

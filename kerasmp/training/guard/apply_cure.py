@@ -52,6 +52,10 @@ class CureAttempt:
     def undo(self) -> None:
         give_training_plan(self._layers, self._before)
 
+    def was_float32(self, path: str) -> bool:
+        """Says whether that layer computed in float32 before this attempt."""
+        return path in self._before.settings and not self._before.is_narrow(path)
+
     def in_words(self, subject: str | None) -> str:
         """What has changed. `subject` is the layer that the sentence before was about."""
         now = training_plan(self._layers)

@@ -9,17 +9,19 @@ from typing import Any, final
 import keras
 
 from kerasmp._internal import validation
+from kerasmp._keras.records import attach, attached
 from kerasmp.training.guard.guarded_fit import GuardedFit, Settings
 from kerasmp.training.guard.incident_log import Record
 from kerasmp.training.guard.incidents import Incident
-from kerasmp.training.run import current_run, require_wrapped
+from kerasmp.training.run import Run, current_run, model_record, require_wrapped
 
 
 @final
 class NumericsGuard(keras.callbacks.Callback):
     """Keeps a bad batch out of the layers' state and the metrics, and cures or stops a stuck run.
 
-    With a wrapped optimizer, `fit` has one by default. Pass your own to change its arguments.
+    With a wrapped optimizer, `fit` and `train_on_batch` have one by default. Pass your own to
+    `fit` to change its arguments.
 
     State is any variable that the model's attributes or code lead to, whether or not Keras lists
     it. Seeds move on, or a draw that gives NaN would come again. A metric that is not finite on a
@@ -31,7 +33,8 @@ class NumericsGuard(keras.callbacks.Callback):
 
     Args:
         patience: The skipped steps in a row after which it stops the run. The default leaves room
-            for the 29 halvings from the first scale down to the lowest.
+            for the 29 halvings from the first scale down to the lowest. It also stops the run if
+            more than half of so many batches were lost to NaN or Inf that is not the scale's.
         cure: Examines the first batch, later ones at growing intervals, and each incident. For a
             fault of precision it moves the fewest layers to float32, for good, trains on the
             batches that it lost, and goes on.
@@ -49,6 +52,7 @@ class NumericsGuard(keras.callbacks.Callback):
     >>> x, guard = np.array([[1.0], [np.inf]]), NumericsGuard(patience=10)
     >>> _ = model.fit(x, x, verbose=0, shuffle=False, callbacks=[guard])
     Step 0: NaN or Inf in the data, in row 1. The batch was skipped.
+    This `fit` skipped 1 of its 1 batches for NaN or Inf in the data.
     >>> model.layers[0].moving_mean.numpy().tolist()
     [0.0]
     """
@@ -96,13 +100,14 @@ class NumericsGuard(keras.callbacks.Callback):
             self._record.said.clear()
         if self._record.folder:
             self._record.folder.mkdir(parents=True, exist_ok=True)
-        settings = Settings(self.patience, self._cures, self._check_every)
+        settings = Settings(self.patience, self._cures, self._check_every, in_fit=True)
         self._fit = GuardedFit(model, run, self._record, settings, on_recompile=self.on_train_begin)
         run.at_exit.callback(setattr, self, "_fit", None)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._fit:
             self._fit.require_an_update()
+            self._fit.count_bad_data()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None, "_latest_model": _no_model}
@@ -110,6 +115,17 @@ class NumericsGuard(keras.callbacks.Callback):
 
 def _no_model() -> None:
     return None
+
+
+def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: Run) -> None:
+    """For `train_on_batch`. All its calls until the next `compile` count as one `fit`."""
+    compilation = model_record(model).compilation
+    guarded = attached(compilation, GuardedFit)
+    if guarded and guarded.can_go_on():
+        guarded.go_on(run)
+    else:
+        settings = Settings(guard.patience, cures=True, check_every=0, in_fit=False)
+        attach(compilation, GuardedFit(model, run, guard._record, settings))  # noqa: SLF001
 
 
 def state_of(guard: NumericsGuard) -> dict[str, Any]:

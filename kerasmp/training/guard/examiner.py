@@ -13,13 +13,14 @@ from typing import Any, final
 import keras
 
 from kerasmp._internal.progress import after_a_while
+from kerasmp._keras.interception import has_own
 from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import findings
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting, catching
 from kerasmp.plan import lint, step_plan
 from kerasmp.sandbox.batches import Batch
-from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
-from kerasmp.scalers.rules import DEFAULT_SCALE, has_default_scale
+from kerasmp.scalers.base import LossScaler, ScalerVariables, is_dormant, variables_of
+from kerasmp.scalers.rules import DEFAULT_SCALE, has_default_scale, is_unscaled
 from kerasmp.training.guard import explanations
 from kerasmp.training.guard.apply_cure import CureAttempt
 from kerasmp.training.guard.incident_log import IncidentLog
@@ -42,6 +43,7 @@ class Examiner:
     Attributes:
         is_able: False once an examination has raised, in any process.
         processes: All of them call the same methods, and get the same answers.
+        run: The one that it listens to.
         joint: The examinations themselves.
     """
 
@@ -56,7 +58,7 @@ class Examiner:
     ) -> None:
         self.is_able, self.processes = True, Processes(model)
         self.joint = JointCheck(model, self.processes)
-        self._model, self._run, self._scalers, self._log = model, run, scalers, log
+        self._model, self.run, self._scalers, self._log = model, run, scalers, log
         self._cures = cures
         self._checks = 0
         self._futile = 0
@@ -79,9 +81,9 @@ class Examiner:
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
         """An examination that raises must not end a `fit` that would work without it."""
-        job = "kerasmp is comparing a batch with float32" if self._run.is_verbose else None
+        job = "kerasmp is comparing a batch with float32" if self.run.is_verbose else None
         with catching(even_memory=True) as outcome, self.processes.together(), after_a_while(job):
-            self._run.feed.release_state()
+            self.run.feed.release_state()
             yield
         if isinstance(outcome.error, Warning):  # The user's filter has made it an error.
             raise outcome.error
@@ -97,7 +99,7 @@ class Examiner:
         if not (self.can_cure and self._is_mixed):
             return
         with self.trying():
-            batch = self._run.as_batch(data)
+            batch = self.run.as_batch(data)
             is_whole = is_new and not self.joint.may_wait(batch)
             screen = functools.partial(self._screen_step if is_whole else self._screen, batch)
             if (
@@ -108,14 +110,34 @@ class Examiner:
                 low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
                 each.state["scale"].assign(min(max(scale, low), high))
 
+    def writes_weights(self, data: Any) -> bool:
+        """Says whether the model has a step of its own that writes its trainable weights."""
+        if has_own(self._model, "train_step"):
+            with attempting(even_memory=True), self.processes.together():
+                self.run.feed.release_state()
+                return self.joint.writes_weights(self.run.as_batch(data))
+        return False
+
+    def is_unscaled(self) -> bool:
+        """Says whether a model's own step leaves float16 gradients without a loss scale."""
+        has_no_scale = any(is_dormant(each) or is_unscaled(each) for each in self._scalers)
+        is_own = has_own(self._model, "train_step")
+        return has_no_scale and is_own and lint.trains_in(self._model, "float16")
+
+    def check_gradients(self, data: Any) -> None:
+        """Screens the whole step on the latest batch."""
+        if self.can_cure:
+            with self.trying():
+                batch = self.run.as_batch(data)
+                screen = functools.partial(self._screen_step, batch)
+                self._deal_with(batch, self._log.steps() - 1, screen)
+
     def after_first_step_raised(self, data: Any) -> bool:
         """Whether it has cured a model that only the compiler refuses."""
         if self.can_cure and self._is_mixed and would_compile(self._model):
             # The step's own error is the one to report.
-            with catching(even_memory=True), self.processes.together():
-                return self._cure_unasked(
-                    self._run.as_batch(data), self._log.steps(), compiles=True
-                )
+            with attempting(even_memory=True), self.processes.together():
+                return self._cure_unasked(self.run.as_batch(data), self._log.steps(), compiles=True)
         return False
 
     def check(self, data: Any, *, with_headroom: bool, is_first: bool) -> float | None:
@@ -125,8 +147,8 @@ class Examiner:
             return None
         step = self._log.steps() - 1
         with self.trying():
-            batch = self._run.as_batch(data)
-            if is_first and self._cures and self.joint.may_wait(batch):
+            batch = self.run.as_batch(data)
+            if self._cures and (self.is_unscaled() or (is_first and self.joint.may_wait(batch))):
                 screen = functools.partial(self._screen_step, batch)
                 self._cure_if_it_helps(batch, step, screen, screen())
             screen = functools.partial(self._screen, batch, self._checks)
@@ -155,7 +177,8 @@ class Examiner:
                         break
                     self.processes.meet()
                     if works():
-                        self._conclude(incident, attempt, explanations.cause(incident.report))
+                        cause = explanations.cause(incident.report, attempt.was_float32)
+                        self._conclude(incident, attempt, cause)
                         return True
                     has_failed = True
         except BaseException:
@@ -166,9 +189,8 @@ class Examiner:
             incident.action = "The cure failed, and the model is as it was: the batch failed again."
             self._log.say(incident, "", once="failed")
         elif incident.kind == "model" and incident.layer:
-            self._log.say(
-                incident, f"float32 fails too, in {incident.layer}: {_DIVERGED}", once="model"
-            )
+            cause = f"float32 fails too, in {incident.layer}: {_DIVERGED}"
+            self._log.say(incident, f"{cause} {explanations.IF_DIVERGED}", once="model")
         return False
 
     def _deal_with(self, batch: Batch, step: int, screen: Callable[[], Screening]) -> bool:

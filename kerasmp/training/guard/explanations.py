@@ -1,8 +1,14 @@
 """What a report says of an incident."""
 
+from collections.abc import Callable
+
 from kerasmp.analysis.diagnosis.findings import Finding
 from kerasmp.analysis.diagnosis.report import Report
 from kerasmp.training.guard.incidents import Incident
+
+IF_DIVERGED = (
+    "If the loss grew before that, lower the learning rate, warm it up, or set `global_clipnorm`."
+)
 
 
 def advice(incident: Incident) -> str:
@@ -10,6 +16,8 @@ def advice(incident: Incident) -> str:
     report = incident.report
     if report is None or report.ok:
         return ""
+    if incident.kind == "model" and _first(report).kind == "float32_nan":
+        return f"{cause(report)} {IF_DIVERGED}"
     return cause(report) + (f" Cure:\n{report.cure}" if report.cure else "")
 
 
@@ -18,7 +26,8 @@ def _first(report: Report) -> Finding:
     return min(report.findings, key=lambda f: (not f.blocking, f.kind == "bad_input"))
 
 
-def cause(report: Report | None) -> str:
+def cause(report: Report | None, is_float32: Callable[[str], bool] = lambda _: False) -> str:
+    """Returns the first fault in one sentence. A float32 layer only shows what others did."""
     if report is None or report.ok:
         return ""
     finding, dtype = _first(report), report.policy.removeprefix("mixed_")
@@ -26,6 +35,8 @@ def cause(report: Report | None) -> str:
     what = "failed" if finding.kind == "float32_nan" else what
     sentence = finding.message.split(". ")[0].rstrip(".")
     op = f"{finding.op}: " if finding.op and finding.op not in sentence else ""
+    if finding.layer and finding.kind != "float32_nan" and is_float32(finding.layer):
+        return f"A {dtype} layer around {finding.layer} failed, which shows there ({op}{sentence})."
     return f"{finding.layer or 'The model'} {what} ({op}{sentence})."
 
 

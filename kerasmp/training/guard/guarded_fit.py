@@ -1,4 +1,7 @@
-"""One `fit` under the guard: when it looks at the device, when it examines, and when it stops."""
+"""One `fit` under the guard: when it looks at the device, when it examines, and when it stops.
+
+A loop of `train_on_batch` counts as one such `fit`, which goes on from each call's run to the next.
+"""
 
 import dataclasses
 import math
@@ -18,7 +21,7 @@ from kerasmp.step.step_log import log_of
 from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_handler import IncidentHandler
 from kerasmp.training.guard.incident_log import IncidentLog, Record
-from kerasmp.training.guard.nonfinite_error import NonFiniteError, explain
+from kerasmp.training.guard.nonfinite_error import NonFiniteError, explain, explain_most
 from kerasmp.training.guard.rollback import rollback_of
 from kerasmp.training.guard.validation_cure import CuringEvaluate
 from kerasmp.training.run import Listener, Run, model_record
@@ -29,6 +32,9 @@ _MOST_HELD_STEPS = {False: 1024, True: 16}  # By whether it cures.
 # The steps between two examinations. They are primes, so as not to keep meeting the same batch of
 # an epoch; the last three take turns for good.
 _INTERVALS = 61, 89, 127, 181, 257, 367, 521, 743, 1009, 1013, 1019
+# Without a loss scale, float16 gradients are screened after these steps too. Behind a layer that
+# starts from zeros, the first step has none that could be lost.
+_EARLY_STEPS = 1, 4, 16
 _LONG_FIT = 32  # Steps, for each doubling of the number of fits.
 # Version 1 of a backup has the first by these keys, and the second in this order. Neither changes.
 _SAVED_SCHEDULE = "is_new", "examinations", "steps_left"
@@ -36,11 +42,15 @@ _SAVED_COUNTS = "until_look", "until_check", "batch_bytes", "headroom"
 
 
 class Settings(NamedTuple):
-    """Those of `NumericsGuard`. A `check_every` of 0 stands for none."""
+    """Those of `NumericsGuard`. A `check_every` of 0 stands for none.
+
+    Unless it is `in_fit`, the guard serves `train_on_batch`.
+    """
 
     patience: int
     cures: bool
     check_every: int
+    in_fit: bool
 
 
 @dataclasses.dataclass
@@ -72,20 +82,23 @@ class GuardedFit:
         record: Record,
         settings: Settings,
         *,
-        on_recompile: Callable[[], None],
+        on_recompile: Callable[[], None] = lambda: None,
     ) -> None:
         self._model, self._run, self._settings = model, run, settings
-        self._rollback = rollback_of(model, in_fit=True)
+        self._rollback = rollback_of(model, in_fit=settings.in_fit)
         self._rollback.begin_fit()
         run.make_room(self._rollback.logs[0])
         self._scalers = scalers = self._rollback.scalers
         self._log = IncidentLog(model, scalers, record, speaks=settings.cures)
         self._examiner = Examiner(model, run, scalers, self._log, cures=settings.cures)
-        self._handler = IncidentHandler(model, run, scalers, self._log, self._examiner)
+        self._handler = IncidentHandler(
+            model, scalers, self._log, self._examiner, settings.patience
+        )
         compilation = model_record(model).compilation
         self._schedule = attached(compilation, _Schedule) or attach(compilation, _Schedule())
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in scalers]
-        self._per_call = model.steps_per_execution
+        self._per_call = model.steps_per_execution if settings.in_fit else 1
+        self._steps = self._log.steps()
         self._until_look = self._until_check = self._batch_bytes = 0
         self._headroom = math.nan
         self._has_tried_cure = self._is_resumed = False
@@ -102,8 +115,29 @@ class GuardedFit:
             on_recompile=on_recompile,
         )
         run.listen(GuardedFit, self._listener)
-        evaluate = CuringEvaluate(model, self._log, self._examiner, self._handler)
-        run.at_exit.enter_context(intercepting(model, Stage.CURE_VALIDATION, evaluate=evaluate))
+        if settings.in_fit:
+            evaluate = CuringEvaluate(model, self._log, self._examiner, self._handler)
+            run.at_exit.enter_context(intercepting(model, Stage.CURE_VALIDATION, evaluate=evaluate))
+
+    def can_go_on(self) -> bool:
+        """Says whether the model still has the optimizers that this guard was made for."""
+        return rollback_of(self._model, in_fit=self._settings.in_fit) is self._rollback
+
+    def go_on(self, run: Run) -> None:
+        """Listens to the run of the next `train_on_batch`."""
+        self._run = self._examiner.run = run
+        self._handler.pass_over_other_steps()
+        if not self._schedule.is_new:
+            self._listener = self._listener._replace(before_first=None)
+        run.listen(GuardedFit, self._listener)
+
+    def count_bad_data(self) -> None:
+        """At the end, says how many batches were skipped for their data, if any were."""
+        if skipped := self._handler.lost.for_data:
+            self._log.tell(
+                f"This `fit` skipped {skipped:,} of its {self._handler.lost.batches:,} batches for "
+                "NaN or Inf in the data."
+            )
 
     def require_an_update(self) -> None:
         """At the end: a run that is shorter than `patience` can be stuck too."""
@@ -148,7 +182,7 @@ class GuardedFit:
         self._examiner.resume(state["examiner"])
         self._log.resume(state["log"])
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in self._scalers]
-        self._is_resumed = True
+        self._steps, self._is_resumed = self._log.steps(), True
 
     def _screens_first_batch(self) -> bool:
         """A loop of short fits would spend its time there. The periodic checks go on in them."""
@@ -160,6 +194,9 @@ class GuardedFit:
         return is_due
 
     def _before_first(self, data: Any) -> None:
+        compilation = model_record(self._model).compilation
+        if compilation.writes_weights is None:
+            compilation.writes_weights = self._examiner.writes_weights(data)
         if self._is_resumed:  # The run that was cut off would not have examined this batch.
             return
         self._examiner.before_first_step(data, is_new=self._schedule.is_new)
@@ -186,15 +223,23 @@ class GuardedFit:
         return True
 
     def _after_execution(self) -> dict[str, Any]:
+        if not self._settings.in_fit:
+            self._run.feed.release_state()
         # A look waits for the device, so it comes only when something may be due.
         self._until_look -= self._per_call
         self._until_check -= self._per_call
         self._schedule.steps_left -= self._per_call
+        before, self._steps = self._steps, self._steps + self._per_call
+        is_early = self._settings.cures and any(before < n <= self._steps for n in _EARLY_STEPS)
+        if is_early and self._examiner.is_unscaled():
+            self._look(checks=False, is_early=True)
         if self._settings.check_every:
             is_check_due = self._until_check <= 0
         else:
             is_check_due = self._settings.cures and self._schedule.steps_left <= 0
-        if self._until_look <= 0 or is_check_due or self._shows_nan:
+        # `train_on_batch` waits for the device anyway.
+        looks_always = self._shows_nan or not self._settings.in_fit
+        if self._until_look <= 0 or is_check_due or looks_always:
             self._look(checks=is_check_due)
         return {"headroom": self._headroom} if self._settings.check_every else {}
 
@@ -214,9 +259,9 @@ class GuardedFit:
         self._run.feed.release_state()
         return self._rollback.empty_results(self._examiner.processes)
 
-    def _look(self, *, checks: bool) -> None:
+    def _look(self, *, checks: bool, is_early: bool = False) -> None:
         feed, settings = self._run.feed, self._settings
-        count = feed.count() if checks or not self._batch_bytes else 0
+        count = feed.count() if checks or is_early or not self._batch_bytes else 0
         # One of the last execution's, and not always the last, which an epoch's length may fix.
         back = 0 if settings.check_every else self._schedule.examinations % self._per_call
         current = feed.get(max(count - 1 - back, 0)) if count else None
@@ -231,8 +276,12 @@ class GuardedFit:
             scaler, skips = self._worst()  # A cure ends the run of skips.
         if skips >= settings.patience and not (self._shown or self._model.stop_training):
             raise self._error(scaler)
+        if self._handler.lost.are_most and not (self._shown or self._model.stop_training):
+            raise self._error_for_most()
         if checks:
             self._check(current)
+        elif is_early and current is not None:
+            self._examiner.check_gradients(current)
         room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
         self._until_look = min(settings.patience - skips, room, _MOST_HELD_STEPS[settings.cures])
 
@@ -253,4 +302,12 @@ class GuardedFit:
 
     def _error(self, scaler: LossScaler) -> NonFiniteError:
         self._run.feed.release_state()
-        return explain(self._model, scaler, self._handler.explain_stuck_run())
+        incident = self._handler.explain_stuck_run()
+        return explain(self._model, scaler, incident, self._handler.lost.where)
+
+    def _error_for_most(self) -> NonFiniteError:
+        self._run.feed.release_state()
+        lost = self._handler.lost
+        count, size = lost.take_count()
+        self._log.beginning = lost.latest
+        return explain_most(count, size, self._handler.explain_stuck_run(), lost.where)

@@ -11,7 +11,7 @@ import numpy as np
 from kerasmp._internal import validation
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend import backend
-from kerasmp.backend.failures import catching
+from kerasmp.backend.failures import attempting, catching
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory
@@ -22,7 +22,7 @@ from kerasmp.training.guard import explanations
 from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
-from kerasmp.training.run import Run
+from kerasmp.training.guard.lost_batches import LostBatches
 
 _FUTILE_EXAMINATIONS = 3  # Since the last cure.
 _CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
@@ -51,12 +51,13 @@ class IncidentHandler:
     def __init__(
         self,
         model: keras.Model,
-        run: Run,
         scalers: Sequence[LossScaler],
         log: IncidentLog,
         examiner: Examiner,
+        patience: int,
     ) -> None:
-        self._model, self._run, self._scalers = model, run, scalers
+        self.lost = LostBatches(patience)
+        self._model, self._scalers = model, scalers
         self._log, self._examiner, self._joint = log, examiner, examiner.joint
         self._outcomes = log_of(scalers[0])
         self._cursor = self._outcomes.outcomes_written()
@@ -64,18 +65,24 @@ class IncidentHandler:
         self._overflowed: list[Failed] = []  # In the present run: skipped, with a finite loss.
         self._waiting: list[Failed | None] = []  # Taken from the device, and not yet dealt with.
         self._futile = self._false_alarms = 0
-        self._good: Any = None  # A batch that has gone well.
+        self._good: Any = None  # The latest batch that has gone well.
         self._last_lost: Incident | None = (
             None  # That of the last step, if its loss was not finite.
         )
-        run.feed.clear()
+        examiner.run.feed.clear()
+
+    def pass_over_other_steps(self) -> None:
+        """Goes on after the steps that a `fit` or the user's own code has taken meanwhile."""
+        self._cursor = self._outcomes.outcomes_written()
 
     def state(self) -> dict[str, Any]:
         """With the batches that failed, which a cure may yet have trained on."""
 
         def on_host(step: Failed | None) -> list[Any] | None:
             if step and step.batch is not None:
-                step = step._replace(batch=batches.as_numpy(self._run.as_batch(step.batch)))
+                step = step._replace(
+                    batch=batches.as_numpy(self._examiner.run.as_batch(step.batch))
+                )
             return step and [getattr(step, name) for name in _SAVED_STEP]
 
         self._waiting = self._take()
@@ -85,6 +92,7 @@ class IncidentHandler:
             "verdicts": dict(self._verdicts),
             "futile": self._futile,
             "false_alarms": self._false_alarms,
+            "lost": self.lost.state(),
         }
 
     def resume(self, state: dict[str, Any]) -> None:
@@ -100,22 +108,25 @@ class IncidentHandler:
         self._overflowed = list(map(on_device, state["overflowed"]))
         self._verdicts.update(state["verdicts"])
         self._futile, self._false_alarms = state["futile"], state.get("false_alarms", 0)
+        self.lost.resume(state.get("lost", [0, 0, []]))
 
     def catch_up(self) -> bool:
         """Deals with the steps since the last call, and says whether a batch was lost to Inf or
         NaN that is not the scale's. It waits for the device."""
         is_cured = is_lost = False
         for step in self._take():
-            self._last_lost = None
+            lost = None
             if step is None:
                 self._log.beginning, self._overflowed = None, []
             elif is_cured and self._is_clean(step) and self._train_again(step):
-                continue
+                pass
             elif step.is_bad or not self._is_the_scales_fault(step):
                 incident, is_made_up_for = self._on_bad_batch(step)
                 is_cured |= is_made_up_for
-                is_lost |= not is_made_up_for
-                self._last_lost = incident if step.is_bad and not is_made_up_for else None
+                lost = None if is_made_up_for else incident
+            is_lost |= lost is not None
+            self._last_lost = lost if step and step.is_bad else None
+            self.lost.add(lost if step and step.is_skipped else None)
         # A scaler finds a scale of 1 in a few steps. Below that, a layer may be at fault.
         is_lasting = len(self._overflowed) >= 8 and min(float(s.scale) for s in self._scalers) < 1
         if is_lasting and self._examiner.can_cure:
@@ -135,7 +146,7 @@ class IncidentHandler:
         limit = _DIVERGED * max(usual.max(), 0.1) if usual.size else math.inf
         if self._good is not None and self._examiner.is_able:
             with self._examiner.trying():
-                loss = self._joint.loss_of(self._run.as_batch(self._good))
+                loss = self._joint.loss_of(self._examiner.run.as_batch(self._good))
                 return not math.isfinite(loss) or loss > limit
         return self._last_lost is not None and self._last_lost.kind != "data"
 
@@ -162,7 +173,7 @@ class IncidentHandler:
             and incident.batch is not None
             and self._examiner.is_able
         ):
-            self._run.feed.release_state()
+            self._examiner.run.feed.release_state()
             with catching(even_memory=True) as outcome, self._examiner.processes.together():
                 batch = self._joint.own_part(incident.batch)
                 explanations.fill(incident, self._joint.examine(batch).report)
@@ -179,16 +190,22 @@ class IncidentHandler:
         if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
             places = verdicts[0]
         elif self._examiner.is_able:
-            self._run.feed.release_state()
+            self._examiner.run.feed.release_state()
             # After an error, all of them are taken for bad.
-            with catching(even_memory=True), self._examiner.processes.together():
+            with attempting(even_memory=True), self._examiner.processes.together():
                 places = self._joint.bad_arrays(batch)
             verdicts += [places] * bool(places)
-        return self._joint.bad_rows(batch, places) if places else None
+        if not places:
+            return None
+        self.lost.where = self._joint.where(batch, places)
+        return self._joint.bad_rows(batch, places)
 
     def _take(self) -> list[Failed | None]:
         """None stands for a step that went well."""
-        feed, (outcomes, self._cursor) = self._run.feed, self._outcomes.outcomes(self._cursor)
+        feed, (outcomes, self._cursor) = (
+            self._examiner.run.feed,
+            self._outcomes.outcomes(self._cursor),
+        )
         # A `train_function` of the user's own hides its batches.
         get = feed.get if feed.count() == len(outcomes) else lambda _: None
         steps, self._waiting = self._waiting, []
@@ -197,7 +214,7 @@ class IncidentHandler:
             for index, outcome in enumerate(outcomes)
         ]
         good = [index for index, outcome in enumerate(outcomes) if not any(outcome[1:])]
-        if good and (self._good is None or len(good) < len(outcomes)):
+        if good:
             self._good = get(good[-1])
         feed.clear()
         last_writer = max((i for i, step in enumerate(steps) if step is None), default=-1)
@@ -209,7 +226,7 @@ class IncidentHandler:
         is_due = self._futile < _FUTILE_EXAMINATIONS and self._false_alarms < _FALSE_ALARMS
         if is_due and self._examiner.can_cure and step.batch is not None and not self._overflowed:
             with self._examiner.trying():
-                batch = self._run.as_batch(step.batch)
+                batch = self._examiner.run.as_batch(step.batch)
                 if self._joint.overflows_at_any_scale(batch):
                     return False
             self._false_alarms += 1
@@ -220,7 +237,7 @@ class IncidentHandler:
         """Its incident, and whether the batch was trained on after all."""
         incident, is_trained = Incident(step.number), False
         if step.batch is not None:
-            batch = self._run.as_batch(step.batch)
+            batch = self._examiner.run.as_batch(step.batch)
             incident.batch = self._joint.global_batch(batch)
             if (bad := self.bad_rows(batch)) is not None:
                 incident.kind, incident.rows = "data", bad
@@ -255,26 +272,29 @@ class IncidentHandler:
         scale = (incident.report and incident.report.loss_scale) or DEFAULT_SCALE
         for scaler in self._scalers:
             if isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
-                self._run.feed.release_state()
+                self._examiner.run.feed.release_state()
                 # No higher than it has been at a finite step, if there was one.
                 known = float(backend.to_numpy(variables.state["target"])) or DEFAULT_SCALE
                 variables.state["scale"].assign(min(scale, known, scaler.max_scale))
 
     def _is_clean(self, step: Failed) -> bool:
-        return step.batch is not None and self.bad_rows(self._run.as_batch(step.batch)) is None
+        return (
+            step.batch is not None
+            and self.bad_rows(self._examiner.run.as_batch(step.batch)) is None
+        )
 
     def _train_again(self, step: Failed) -> bool:
         """Whether the batch now goes better. One whose update was made is not repeated. If only its
         gradients overflow, the scaler gets a few further tries."""
         if not step.is_skipped or step.batch is None:
             return True
-        self._run.feed.release_state()
+        self._examiner.run.feed.release_state()
         # State such as a stateful RNN's belongs to the latest batch, not to one that comes late.
         state = [] if step.sets_state else Inventory(self._model).forward_state()
         latest = list(map(backend.snapshot, state))
         adapts = len(self._scalers) == 1 and _adapts(self._scalers[0])
         for _ in range(1 + _BACKOFFS if adapts else 1):
-            self._run.train_on(step.batch)
+            self._examiner.run.train_on(step.batch)
             again = [failed for failed in self._take() if failed]
             if not again or again[0].is_bad:
                 break

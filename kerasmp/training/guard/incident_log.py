@@ -64,8 +64,9 @@ class IncidentLog:
         self.save(incident)
 
     def note_cure(self, incident: Incident, keep_float32: list[str]) -> None:
+        """Marks the step from which the cure holds. Its batch may be of an earlier one."""
         self._record.keep_float32[:] = keep_float32
-        self.annotate(incident.step, "cure", 1.0)
+        self.annotate(max(incident.step, self.steps() - 1), "cure", 1.0)
 
     def annotate(self, step: int, name: str, value: float) -> None:
         for scaler in self._scalers:
@@ -81,8 +82,11 @@ class IncidentLog:
     def say(self, incident: Incident, cause: str, once: str = "") -> None:
         """With `once`, only the first time for that topic and layer."""
         if self._speaks and (not once or self.is_news(once, incident.layer)):
-            words = filter(None, [f"Step {incident.step:,}:", cause, incident.action])
-            print(tables.printable(" ".join(words)), flush=True)
+            self.tell(" ".join(filter(None, [f"Step {incident.step:,}:", cause, incident.action])))
+
+    def tell(self, text: str) -> None:
+        if self._speaks:
+            print(tables.printable(text), flush=True)
 
     def say_once(self, topic: str, text: str) -> None:
         if self.is_news(topic, None):

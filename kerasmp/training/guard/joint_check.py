@@ -77,6 +77,12 @@ class JointCheck:
         found = self._by_first_row(batch, bad_data.finding(batch, places, 0))
         return tuple(row for start, each in found.items() for row in _from_row(start, each).rows)
 
+    def where(self, batch: Batch, places: list[int]) -> str:
+        return next(filter(None, self._processes.gather(bad_data.where(batch, places))), "")
+
+    def writes_weights(self, batch: Batch) -> bool:
+        return any(self._each(periodic_check.writes_weights, batch).values())
+
     def global_batch(self, batch: Batch) -> Any:
         """On the host. One that has no rows to join stays this process's own."""
         found = self._processes.gather((own := batches.as_numpy(batch), _shape_of_rows(batch)))

@@ -11,10 +11,13 @@ from kerasmp.step.step_log import log_of
 from kerasmp.training.guard import explanations
 from kerasmp.training.guard.incidents import Incident
 
+_CLEAN = "Fill in those values, or leave their rows out."
+_DIAGNOSE = "`kerasmp.diagnose(model, x, y)` finds the layer."
+
 
 @final
 class NonFiniteError(FloatingPointError):
-    """Training is stuck on skipped steps.
+    """Training is stuck on skipped steps, or skips most of its batches.
 
     Args:
         message: What happened, and what to do next.
@@ -39,7 +42,23 @@ class NonFiniteError(FloatingPointError):
         self.incident = incident
 
 
-def explain(model: keras.Model, scaler: LossScaler, incident: Incident | None) -> NonFiniteError:
+def explain_most(count: int, size: int, incident: Incident | None, where: str) -> NonFiniteError:
+    """Returns the error of a run that has skipped `count` of its last `size` batches.
+
+    `where` names the inputs and the columns of bad data.
+    """
+    message = f"Training drops most of its data: {count} of the last {size} batches were skipped."
+    if incident and incident.kind == "data":
+        found = f"They hold NaN or Inf in {where or 'the data'}. {_CLEAN}"
+    else:
+        found = (explanations.advice(incident) if incident else "") or _DIAGNOSE
+    return NonFiniteError(f"{message} {found}", "loss", (), incident)
+
+
+def explain(
+    model: keras.Model, scaler: LossScaler, incident: Incident | None, where: str
+) -> NonFiniteError:
+    """Returns the error of a run that has skipped too many steps in a row."""
     message = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped"
     message += f", from step {incident.step:,} on." if incident else "."
     cause, variables, general = _from_the_last_step(model, scaler)
@@ -47,6 +66,7 @@ def explain(model: keras.Model, scaler: LossScaler, incident: Incident | None) -
     if incident and incident.kind == "data":
         rows = validation.listed(map(str, incident.rows))
         found = f"That batch holds NaN or Inf, in row {rows}."
+        found += f" Look at {where}. {_CLEAN}" if where else ""
     elif incident and incident.report and incident.report.ok:
         found = "Op by op that batch does not fail, so look at what tracing or compiling changes."
     # Behind a bad loss all gradients are spoiled, so their names say nothing that a layer's does.
@@ -68,7 +88,7 @@ def _from_the_last_step(model: keras.Model, scaler: LossScaler) -> tuple[str, tu
         message = (
             "The loss is not finite before it is scaled, so no scale can help: the data is bad or "
             f"the forward pass overflows. It spoils the gradients of {validation.listed(names)}. "
-            "`kerasmp.diagnose(model, x, y)` finds the layer."
+            f"{_DIAGNOSE}"
         )
         return "loss", names, message
     if (scale := float(scaler.scale)) < 1:

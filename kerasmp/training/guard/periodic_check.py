@@ -25,8 +25,8 @@ from kerasmp.analysis.diagnosis import bad_data, cases, stages
 from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.analysis.diagnosis.stages import Diagnosis
-from kerasmp.backend import inspector, trainer
-from kerasmp.backend.failures import catching
+from kerasmp.backend import Tensor, backend, inspector, trainer
+from kerasmp.backend.failures import attempting, catching
 from kerasmp.plan import layer_plan, lint, recompute, weight_storage
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.sandbox.batches import Batch
@@ -76,7 +76,7 @@ def screen(
             _screen, model, piece, portions, whole_step=whole_step, scale=scale
         )
         if how == "kept program":
-            with catching():  # What only the compiler refuses, the real step will show.
+            with attempting():  # What only the compiler refuses, the real step will show.
                 return screened(how)
         return screened("unwatched")
 
@@ -128,7 +128,7 @@ def _screen(
     if whole_step and not has_room and scale is None and distance <= 1:
         # After an error the real step raises too, and can then be cured.
         with (
-            catching(even_memory=True),
+            attempting(even_memory=True),
             _plain_runner(model, batch, recomputes=portions.recomputes) as runner,
         ):
             found = _fitting_scale(runner, case, has_narrow, how)[0]
@@ -151,6 +151,34 @@ def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
             return portions.with_gradients and any(run.first_bad_gradient for run in runs)
 
     return within_memory(model, batch, attempt)
+
+
+def writes_weights(model: keras.Model, batch: Batch) -> bool:
+    """Says whether the model's own step changes a trainable weight while no optimizer does."""
+    weights, found = model.trainable_weights, list[bool]()
+
+    def attempt(portions: Portions) -> bool:
+        piece = portions.pieces[0]
+        with _plain_runner(model, piece) as runner:
+            runner.sandbox.prepare_step(piece)
+
+            def step(_: Any = None) -> None:
+                before = list(map(backend.snapshot, weights))
+                runner.sandbox.train(piece)
+                found.extend(map(_differs, before, map(backend.read, weights)))
+
+            with runner.sandbox.entered():
+                # A stateless step returns the very arrays that it has left alone.
+                inspector.trace(step, ()) if trainer.is_stateless else step()
+        return any(found)
+
+    return within_memory(model, batch, attempt)
+
+
+def _differs(before: Tensor, after: Tensor) -> bool:
+    if trainer.is_stateless:
+        return before is not after
+    return bool(keras.ops.any(before != after))
 
 
 def loss_of(model: keras.Model, batch: Batch) -> float:

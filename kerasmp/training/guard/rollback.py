@@ -17,10 +17,12 @@ from kerasmp._keras.interception import has_own
 from kerasmp._keras.records import attach, attached
 from kerasmp._keras.trainer import single_metrics
 from kerasmp.backend import Tensor, Variable, backend, trainer
+from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.sandbox.inventory import Inventory
 from kerasmp.scalers.base import LossScaler
 from kerasmp.step import forms
+from kerasmp.step.master_weights import variables_of
 from kerasmp.step.step_log import METRIC_FLAGS, log_of
 from kerasmp.training.processes import Processes
 from kerasmp.training.run import model_record
@@ -32,8 +34,10 @@ class Rollback:
     layer's state.
 
     A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
-    gets each step's outcome. `in_fit`, it undoes any step that made no update, and an undone step's
-    logs are those from before it.
+    gets each step's outcome. It also undoes any step that made no update. `in_fit`, an undone
+    step's logs are those from before it; the caller of `train_on_batch` gets the step's own.
+
+    Trainable weights are left to the optimizers, unless the model's own step writes them too.
     """
 
     def __init__(self, model: keras.Model, scalers: Sequence[LossScaler], *, in_fit: bool) -> None:
@@ -53,6 +57,9 @@ class Rollback:
         before = {id(v): backend.snapshot(v) for v in (*self._state, *self.model.metrics_variables)}
         counts = [(scaler.steps, scaler.skipped_steps) for scaler in self.scalers]
         number = functools.reduce(ops.maximum, [steps for steps, _ in counts])
+        is_written = model_record(self.model).compilation.writes_weights
+        weights = self.model.trainable_weights if is_written else []
+        weights_before = {id(weight): backend.snapshot(weight) for weight in weights}
         logs = run()
 
         metrics = single_metrics(self.model)
@@ -62,6 +69,8 @@ class Rollback:
         if self._looks_first and not any(skips) and self._is_all_finite(groups):
             self.logs[0].write_outcome(number, 0.0, 0.0)
             return logs
+        if weights_before:
+            self._take_back_weights(weights_before, counts)
         made_none = (sum(skips) > 0) & (
             sum(skips) == sum(s.steps - steps for s, (steps, _) in pairs)
         )
@@ -77,9 +86,7 @@ class Rollback:
         for log in self.logs:
             spoiled[0] = spoiled[0] | log.last_loss_was_bad()
         votes = self.logs[0].replicas.on_any(backend.vector(spoiled))
-        undone = ops.unstack(
-            votes | (votes[0] | made_none if self._in_fit else votes[0]), len(groups)
-        )
+        undone = ops.unstack(votes | votes[0] | made_none, len(groups))
         for group, old, is_undone in zip(groups, olds, undone, strict=True):
             forms.take_back(group, old, ~is_undone)
         self.logs[0].write_outcome(number, votes[0], overflowed)
@@ -119,6 +126,18 @@ class Rollback:
     def begin_fit(self) -> None:
         self._state = None  # Layers may have been frozen or thawed since the last.
         backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
+
+    def _take_back_weights(
+        self, before: dict[int, Tensor], counts: Sequence[tuple[Tensor, Tensor]]
+    ) -> None:
+        """Puts back the weights of each optimizer that has skipped all its updates in this step."""
+        optimizers = wrapped_optimizers(self.model, walks=False)
+        for optimizer, (steps, skipped) in zip(optimizers, counts, strict=True):
+            inner, scaler = inner_of(optimizer), optimizer.scaler
+            own = [v for v in variables_of(inner) if id(v) in before] if inner.built else []
+            skips = scaler.skipped_steps - skipped
+            made_none = (skips > 0) & (skips == scaler.steps - steps)
+            forms.take_back(own, [before[id(weight)] for weight in own], ~made_none)
 
     def _is_all_finite(self, groups: Sequence[Sequence[Variable]]) -> bool:
         values = backend.vector([*(backend.read(v) for group in groups for v in group), 0.0])

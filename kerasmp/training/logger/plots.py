@@ -10,6 +10,8 @@ import numpy as np
 from kerasmp._internal import plotting
 from kerasmp.training.logger.history import History
 
+_MOST_LABELS = 5  # On a logarithmic axis. A panel has no room for more.
+
 
 def figure(history: History, feature: str = "`LossScaleLogger.plot`") -> Any:
     """A panel for each column over the steps, with the skipped steps marked on the scale."""
@@ -36,6 +38,8 @@ def figure(history: History, feature: str = "`LossScaleLogger.plot`") -> Any:
             panel.set_ylim(positive.min() / 2.5, positive.max() * 2.5)
         elif len(positive) and not (values < 0).any() and positive.max() > 30 * positive.min():
             panel.set_yscale("log", nonpositive="mask")
+            panel.locator_params(axis="y", numticks=_MOST_LABELS)
+            panel.tick_params(axis="y", which="minor", labelleft=False)
     if skipped.any():
         label = f"skipped ({skipped.sum()} of {len(steps)})"
         marks = steps[skipped], columns["loss_scale"][skipped]

@@ -1,0 +1,95 @@
+"""Tells the backup of this `fit` from that of another one which was given the same folder.
+
+A script without a seed starts from other weights each time, and may split its data otherwise, so a
+difference alone proves nothing. A backup therefore also names the fits that had used its folder
+before it, as the earlier folds of a loop have. It is another run's if this `fit` is more like one
+of those, or if it shares nothing with this one where chance cannot be the reason.
+"""
+
+import collections
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import keras
+
+from kerasmp._internal import formats
+from kerasmp._keras.variables import global_random_seed
+from kerasmp.backend.failures import attempting
+from kerasmp.sandbox import batches
+from kerasmp.training.backup.backup_file import checksum
+from kerasmp.training.backup.data_position import batch_checksum
+
+_ROWS = 32
+_MOST_WEIGHTS = 8  # The last ones, where a new head on a pretrained model has its own.
+
+
+class Start(NamedTuple):
+    """How a `fit` began. A checksum is None where it is not known.
+
+    Attributes:
+        weights: A checksum of the trainable weights.
+        data: A checksum of the first rows of its arrays, before any shuffling.
+        is_seeded: Whether the script had called `keras.utils.set_random_seed`.
+    """
+
+    weights: int | None
+    data: int | None
+    is_seeded: bool
+
+    def likeness(self, other: "Start") -> int:
+        """Returns how many of the two checksums are known, and the same in both."""
+        pairs = (self.weights, other.weights), (self.data, other.data)
+        return sum(ours is not None and ours == theirs for ours, theirs in pairs)
+
+
+_BEGUN: dict[Path, list[Start]] = collections.defaultdict(list)  # In this process, by folder.
+
+
+@final
+class RunIdentity:
+    """For one `fit`. `given` has its arguments, by name."""
+
+    def __init__(self, folder: Path, model: keras.Model, given: dict[str, Any]) -> None:
+        self._folder, self._model = folder, model
+        self._data = _data_checksum(model, given)
+        self._state: dict[str, Any] = {}
+
+    def begin(self) -> None:
+        """For a run that starts afresh."""
+        start, begun = self._start(), _BEGUN[self._folder]
+        earlier = list(map(list, begun))
+        self._state = {"start": list(start), "earlier": earlier, "folder": str(self._folder)}
+        begun += [start] * (start not in begun)
+
+    def adopt(self, state: dict[str, Any] | None) -> bool:
+        """Goes on as the run of a backup's `state`. Returns False if that is another run's."""
+        if not state:  # The backup does not say.
+            return True
+        self._state, ours, theirs = state, self._start(), Start(*state["start"])
+        likeness = ours.likeness(theirs)
+        # To rename the folder is how a user says whose backup it is.
+        earlier = state["earlier"] if state["folder"] == str(self._folder) else ()
+        if any(ours.likeness(Start(*each)) > likeness for each in earlier):
+            return False
+        is_known = None not in (*ours, *theirs)
+        is_no_chance = (ours.is_seeded and theirs.is_seeded) or theirs in _BEGUN[self._folder]
+        return bool(likeness) or not (is_known and is_no_chance)
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def _start(self) -> Start:
+        last = self._model.trainable_weights[-_MOST_WEIGHTS:]
+        found = [checksum(weight, formats.dtype_name(weight.dtype)).crc for weight in last]
+        weights = zlib.crc32(repr(found).encode()) if found else None
+        return Start(weights, self._data, global_random_seed() is not None)
+
+
+def _data_checksum(model: keras.Model, given: dict[str, Any]) -> int | None:
+    """Returns None for a dataset or a generator, which a look could change."""
+    if not batches.is_batched(given.get("x")):
+        with attempting():  # If the data is at fault, Keras will say so.
+            first = batches.Batches(model, given.get("x"), given.get("y"), batch_size=_ROWS, most=1)
+            return batch_checksum(first.first.data)
+    return None

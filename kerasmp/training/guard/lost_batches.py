@@ -1,0 +1,52 @@
+"""Counts the batches that a run has lost to NaN or Inf, other than by its loss scale."""
+
+import collections
+from typing import Any, final
+
+from kerasmp.training.guard.incidents import Incident
+
+
+@final
+class LostBatches:
+    """It remembers which of the last `window` batches were lost.
+
+    Attributes:
+        batches: All that the run has had.
+        for_data: Those that were skipped for NaN or Inf in the data.
+        are_most: Whether more than half of a full window were lost, at any time.
+        latest: The incident of the last lost batch.
+        where: The input and the columns that were at fault in the last batch of bad data.
+    """
+
+    def __init__(self, window: int) -> None:
+        self.batches = self.for_data = 0
+        self.are_most = False
+        self.latest: Incident | None = None
+        self.where = ""
+        self._recent: collections.deque[bool] = collections.deque(maxlen=window)
+        self._most = 0
+
+    def add(self, incident: Incident | None) -> None:
+        """Counts one batch, with its incident if it was lost."""
+        self.batches += 1
+        self._recent.append(incident is not None)
+        if incident:
+            self.latest = incident
+            self.for_data += incident.kind == "data"
+        if self.latest and len(self._recent) == self._recent.maxlen:
+            self._most = max(self._most, sum(self._recent))
+            self.are_most = 2 * self._most > len(self._recent)
+
+    def take_count(self) -> tuple[int, int]:
+        """Returns the most that a window has lost, and its size. Then it starts a new window."""
+        found = self._most, len(self._recent)
+        self._recent.clear()
+        self._most, self.are_most = 0, False
+        return found
+
+    def state(self) -> list[Any]:
+        return [self.batches, self.for_data, list(self._recent)]
+
+    def resume(self, state: list[Any]) -> None:
+        self.batches, self.for_data, recent = state
+        self._recent.extend(recent)

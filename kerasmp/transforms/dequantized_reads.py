@@ -1,0 +1,44 @@
+"""Gives the dequantized weights to model code that reads a quantized layer's kernel or table.
+
+Tied weights and lists of experts do that, as in `matmul(x, self.encoder.kernel)`. Keras would hand
+them the integers without their scales. Outside a call, a loss or a step, the layer is as in Keras.
+"""
+
+from typing import Any
+
+import keras
+from keras import ops
+from keras.layers import Dense, EinsumDense, Embedding
+
+from kerasmp._keras import quantized, views
+from kerasmp._keras.calls import Surroundings
+from kerasmp._keras.interception import Stage, intercept
+from kerasmp._keras.layers import lora_factors
+from kerasmp._keras.records import note, record_of
+from kerasmp._keras.variables import as_autocast, open_scopes
+
+
+def install() -> None:
+    """From now on, this holds for each quantized layer whose product kerasmp computes."""
+    for cls, name in (Dense, "kernel"), (EinsumDense, "kernel"), (Embedding, "embeddings"):
+        intercept(cls, name, Stage.PRODUCT, _read)
+
+
+def _read(proceed: Any, layer: keras.Layer) -> Any:
+    if not (record_of(layer).is_factored and layer.quantization_mode):
+        return proceed(layer)
+    scopes = open_scopes()
+    is_read_by_others = scopes[-1] is not layer if scopes else views.current() is not None
+    if not is_read_by_others:
+        return proceed(layer)
+    note(layer, is_read_directly=True)  # Plain Keras would read its file wrongly.
+    with Surroundings(with_policy=False).entered():  # In float16, a scale may overflow or vanish.
+        if isinstance(layer, Embedding):
+            table = quantized.table_of(layer, reverse=False)
+            weights = quantized.float32_rows(layer, table, slice(None))
+        else:
+            weights = quantized.float32_kernel(layer)
+        if layer.lora_enabled:
+            a, b = (ops.cast(factor, "float32") for factor in lora_factors(layer))
+            weights = weights + layer.lora_alpha / layer.lora_rank * ops.matmul(a, b)
+    return as_autocast(weights)
