@@ -93,6 +93,7 @@ def test_a_notebook_runs_and_shows_its_plots(path, tmp_path):
     notebook = nbformat.read(path, 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace('bench("--suite", "step")', 'bench("--quick")')
+        cell.source = cell.source.replace('"selftest.json"]', '"selftest.json", "--seconds=40"]')
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
     nbformat.write(notebook, tmp_path / path.name)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -141,3 +142,10 @@ def test_the_sixth_notebook_installs_a_keras_with_groups(keras, installs):
         names = {"importlib": importlib, "sys": sys, "subprocess": (pip := mock.Mock())}
         exec(nbformat.read(NOTEBOOKS[5], 4).cells[3].source, names)
     assert ["keras>=3.15,<3.16" in call.args[0] for call in pip.mock_calls] == [True] * installs
+
+
+def test_each_script_for_several_processes_chooses_its_gpu():
+    page = (ROOT / "docs" / "distribution.md").read_text(encoding="utf-8")
+    ways = {"tensorflow": "CUDA_VISIBLE_DEVICES=$i", "jax": "local_device_ids=[rank]"}
+    for backend, way in (ways | {"torch": "torch.cuda.set_device("}).items():
+        assert way in re.search(rf"={backend} train.py\n.*?```sh\n.*?```", page, re.S)[0]

@@ -170,3 +170,8 @@ def test_a_feature_without_its_extra_names_the_extra(monkeypatch, capsys):
         kerasmp.LossScaleLogger().plot()
     assert main(["demo"]) == 2
     assert "kerasmp[demo]" in capsys.readouterr().err
+
+
+def test_no_module_reads_bytecode():
+    sources = (path.read_text(encoding="utf-8") for path in (ROOT / "kerasmp").rglob("*.py"))
+    assert not any(re.search(r"^\s*(import|from) dis\b", text, re.M) for text in sources)

@@ -10,7 +10,15 @@ from keras import ops
 
 from kerasmp._internal import formats
 from kerasmp._keras import contract
-from kerasmp._keras.interception import Stage, for_this_thread, intercept, patched, variant
+from kerasmp._keras.interception import (
+    Stage,
+    Transform,
+    for_this_thread,
+    intercept,
+    intercepting,
+    patched,
+    variant,
+)
 from kerasmp._keras.records import LayerRecord, detach
 from kerasmp._keras.variables import READ
 
@@ -132,6 +140,12 @@ def read_as(variable: keras.Variable, shape: tuple[int, ...] | None) -> None:
         return ops.broadcast_to(proceed(*args), shape)
 
     intercept(variable, READ, Stage.STAND_IN, None if shape is None else read)
+
+
+def around_tracking(transform: Transform) -> contextlib.AbstractContextManager[None]:
+    """Inside, that surrounds the method with which PyTorch's layers read all their variables."""
+    methods = {"_track_variables": transform} if contract.has("_track_variables") else {}
+    return intercepting(keras.Layer, Stage.WATCH, **methods)
 
 
 def with_one_token(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:

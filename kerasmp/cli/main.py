@@ -14,11 +14,13 @@ from kerasmp._internal import tables, validation
 from kerasmp._version import __version__
 from kerasmp.cli import compare, convert, demo, diagnose
 from kerasmp.cli.bench import command as bench
+from kerasmp.cli.selftest import command as selftest
 
 # Each has a docstring, `ARGUMENTS`, `define(flag_values)` and `run(flag_values, *arguments)`.
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "bench": bench,
+    "selftest": selftest,
     "compare": compare,
     "diagnose": diagnose,
     "convert": convert,

@@ -83,8 +83,18 @@ def quantizing(
             return loading.stand_in(layer, functools.partial(proceed, layer), options)
         return proceed(layer, *args, **options)
 
-    building = intercepting(keras.Layer, Stage.STAND_IN, own_thread=True, add_weight=add_weight)
-    with loading.at_exit, building:
+    def set_attribute(proceed: Any, layer: keras.Layer, name: str, value: Any) -> None:
+        proceed(layer, name, value)
+        loading.note_holder(layer, value)
+
+    building = intercepting(
+        keras.Layer,
+        Stage.STAND_IN,
+        own_thread=True,
+        add_weight=add_weight,
+        __setattr__=set_attribute,
+    )
+    with loading.at_exit, building, quantized.around_tracking(loading.without_readers):
         yield
     loading.finish()
 
@@ -125,6 +135,7 @@ class _Loading:
         self._mode, self._block_size, self._embeddings = mode, block_size, embeddings
         self._vocabulary = 0
         self._waiting: dict[keras.Layer, list[_Waiting]] = collections.defaultdict(list)
+        self._owners: dict[int, keras.Layer] = {}  # Of the stand-ins that wait, by their ids.
         self._read_by_others: set[keras.Layer] = set()
         self._values: dict[int, np.ndarray] = {}
 
@@ -140,6 +151,7 @@ class _Loading:
         intercept(variable, READ, Stage.WATCH, functools.partial(self._note_reader, layer))
         assign = instead(functools.partial(self._assign, layer, variable))
         intercept(variable, "assign", Stage.STAND_IN, assign)
+        self._owners[id(variable)] = layer
         self._waiting[layer].append(_Waiting(variable, shape, options["initializer"]))
         return variable
 
@@ -152,6 +164,18 @@ class _Loading:
                     initializer(shape, variable.dtype) if value is None else value,
                     variable.dtype,
                 )
+
+    def note_holder(self, holder: keras.Layer, value: Any) -> None:
+        """A layer that keeps another's variable, as in `self.w = other.kernel`, reads it."""
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if (owner := self._owners.get(id(each), holder)) is not holder:
+                self._read_by_others.add(owner)
+
+    def without_readers(self, proceed: Any, layer: keras.Layer) -> None:
+        """A transform of a method whose reads of a kernel compute nothing with it."""
+        before = set(self._read_by_others)
+        proceed(layer)
+        self._read_by_others = before
 
     def _note_reader(self, layer: keras.Layer, proceed: Any, *args: Any) -> Any:
         if (scopes := open_scopes()) and scopes[-1] is not layer:
@@ -174,6 +198,7 @@ class _Loading:
                 f"{variable.path} has the shape {tuple(variable.shape)}. Received: {value.shape}."
             )
         self._values[id(variable)] = value
+        self._owners.pop(id(variable), None)
         if layer in self._read_by_others:
             self._waiting[layer] = [w for w in self._waiting[layer] if w.variable is not variable]
             _store(variable, self._values.pop(id(variable)), variable.dtype)
@@ -190,7 +215,6 @@ class _Loading:
                 self.at_exit.enter_context(intercepting(each, Stage.STAND_IN, assign=_refuse))
             for each in waiting:
                 intercept(each.variable, "assign", Stage.STAND_IN, _refuse)
-                intercept(each.variable, READ, Stage.WATCH, _refuse_reader)
 
 
 def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
@@ -198,15 +222,6 @@ def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
         f"{variable.path} is quantized already, and cannot be assigned again. Inside `quantizing`, "
         "load the weights once."
     )
-
-
-def _refuse_reader(proceed: Any, variable: keras.Variable, *args: Any) -> Any:
-    if any(isinstance(owner, keras.Layer) for owner in open_scopes()):
-        raise ValueError(
-            f"A layer has kept the variable {variable.path}, which `quantizing` has replaced. Keep "
-            "the layer that owns it instead, and read its `kernel` or `embeddings` in `call`."
-        )
-    return proceed(variable, *args)
 
 
 def _quantize(

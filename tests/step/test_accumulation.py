@@ -158,3 +158,31 @@ def test_a_file_from_the_middle_of_a_weighted_window_resumes(kind, tmp_path):
     fit(again, PADDED[4:6], TOKENS[4:6])
     fit(whole := tagger(SGD(1.0), {}), PADDED[:6], TOKENS[:6])
     assert_close(again.weights, whole.weights, 1e-5)
+
+
+@pytest.mark.parametrize("other", ["unpadded", "a number", "an added loss", "padded alike"])
+def test_a_loss_of_several_terms_is_weighed_so_that_no_term_is_spoilt(other):
+    """The tokens of the first micro-batch are mostly padding."""
+    rng = np.random.default_rng(0)
+    x, whole = rng.normal(size=(8, 4)).astype("float32"), rng.integers(3, size=(8, 5))
+    padded = np.where((np.arange(8) < 4)[:, None] & (np.arange(5) > 0), -1, whole)
+    tokens = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
+    target = {"unpadded": whole, "a number": x[:, :1], "padded alike": padded}.get(other)
+
+    def kernel_after(optimizer, batch_size):
+        keras.utils.set_random_seed(0)
+        inputs, layers = keras.Input((4,)), keras.layers
+        penalty = "l2" if other == "an added loss" else None
+        head = layers.Dense(1 if other == "a number" else 15, activity_regularizer=penalty)
+        first = layers.Reshape((5, 3))(layers.Dense(15)(inputs))
+        second = head(inputs) if other == "a number" else layers.Reshape((5, 3))(head(inputs))
+        model = keras.Model(inputs, [first, second])
+        losses = [tokens, {"a number": "mse", "an added loss": None}.get(other, tokens)]
+        model.compile(optimizer, losses)
+        fit(model, x, [padded, x if target is None else target], batch_size=batch_size)
+        return head.kernel
+
+    found = kernel_after(kerasmp.wrap(SGD(0.1, gradient_accumulation_steps=2)), 4)
+    # How Keras averages an added loss differs between its versions, so its own window is the peer.
+    peer = (SGD(0.1, gradient_accumulation_steps=2), 4) if target is None else (SGD(0.1), 8)
+    assert_close([found], [kernel_after(*peer)], 1e-5)

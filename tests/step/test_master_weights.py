@@ -154,3 +154,24 @@ def test_an_optimizer_with_16_bit_slots_is_refused():
     adam.build(make_variables(dtype="float16"))
     with pytest.raises(ValueError, match="Wrap an unbuilt one"):
         kerasmp.wrap(adam)
+
+
+def test_a_pure_policy_keeps_every_digit_through_wrap_and_a_second_compile():
+    def trained(policy):
+        model = mlp()
+        for _ in range(2):
+            model.compile(kerasmp.wrap(SGD(1e-5), policy=policy), "mse")
+            fit(model, *regression(16))
+        model.compile(kerasmp.wrap("adam", policy=policy), "mse")
+        return values(kerasmp.convert(model, "float32").weights)[0] - values(mlp().weights)[0]
+
+    found, right = trained("bfloat16"), trained("float32")
+    assert np.linalg.norm(found - right) < 0.05 * np.linalg.norm(right)
+
+
+def test_weights_that_are_set_between_two_optimizers_win_over_the_old_masters():
+    model = mlp(kerasmp.wrap("sgd", policy="bfloat16"))
+    fit(model, *regression(8))
+    model.compile(kerasmp.wrap("sgd", policy="bfloat16"), "mse")
+    model.set_weights(ones := [np.ones(weight.shape) for weight in model.weights])
+    assert_same(kerasmp.convert(model, "float32").weights, ones)

@@ -535,3 +535,39 @@ def test_data_of_another_size_is_pointed_out(kind, rows, tmp_path):
         script(40, Disconnect(8))
     with pytest.warns(UserWarning, match="another size"):
         script(rows)
+
+
+@pytest.mark.parametrize("seeds", [(0, 1), (0, 0)])
+def test_the_first_of_two_fits_refuses_the_backup_of_the_second(tmp_path, seeds):
+    def fold(number, folder, *others):
+        model, backup = small(seed=seeds[number]), kerasmp.BackupAndRestore(tmp_path / folder)
+        fit(model, X, Y * (number + 1), backup, *others, epochs=3)
+        return state_of(model)
+
+    expected = fold(1, "alone")
+    fold(0, "shared")
+    with pytest.raises(ConnectionError):
+        fold(1, "shared", Disconnect(8))
+    with pytest.raises(ValueError, match=r"of another run.*its own `backup_dir`"):
+        fold(0, "shared")
+    assert_same(fold(1, "shared", rest := Disconnect()), expected)
+    assert rest.places[0] == (1, 0)
+
+
+def test_a_fit_on_other_data_from_other_weights_refuses_a_backup_that_was_kept(tmp_path):
+    fit(small(), X, Y, kerasmp.BackupAndRestore(tmp_path, delete_checkpoint=False))
+    with pytest.raises(ValueError, match="of another run"):
+        fit(small(seed=1), X, -Y, kerasmp.BackupAndRestore(tmp_path))
+
+
+def test_a_time_limit_in_the_middle_of_an_epoch_keeps_the_backup(tmp_path):
+    def stop(batch, _):
+        model.stop_training = batch == 2
+
+    model, limit = small(), callbacks.LambdaCallback(on_train_batch_end=stop)
+    limit.async_safe = False
+    fit(model, X, Y, limit, kerasmp.BackupAndRestore(tmp_path / "run"), epochs=2)
+    fit(model := small(), X, Y, kerasmp.BackupAndRestore(tmp_path / "run"), rest := Disconnect())
+    fit(whole := small(), X, Y)
+    assert rest.places[0] == (0, 3) and not (tmp_path / "run").exists()
+    assert_same(state_of(model), state_of(whole))

@@ -20,6 +20,12 @@ from tests.helpers import BACKEND, assert_same, fit, mlp, regression, saved_stat
 Adam = keras.optimizers.Adam
 
 
+@pytest.fixture(autouse=True)
+def _no_format_is_too_slow(monkeypatch):
+    """On a CPU that emulates one, the load on the machine would decide that."""
+    monkeypatch.setattr("kerasmp.backend.hardware.slowdown", lambda _: 1.0)
+
+
 def restless(optimizer):
     """It has every kind of state: statistics, seeds and a metric."""
     keras.utils.set_random_seed(0)

@@ -60,7 +60,7 @@ def test_a_fit_cures_itself_and_trains_on_the_batches_that_it_lost(mode, capsys)
     assert (dtypes(model), guard.keep_float32) == (CURED, ["loud", "norm"])
     assert model.optimizer is optimizer and int(optimizer.iterations) == 7
     assert np.flatnonzero(logger.history["skipped"]).tolist() == [1, 5, 7]
-    line = capsys.readouterr().out.splitlines()[-1]
+    line = capsys.readouterr().out.splitlines()[-2]
     assert line.startswith("Step 5: loud overflowed float16 (MatMul reaches")
     assert line.endswith("It now computes in float32, with norm.")
 

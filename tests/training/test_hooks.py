@@ -146,3 +146,10 @@ def test_a_converted_model_that_is_thawed_and_compiled_with_plain_adam_moves_as_
         return np.abs(model.get_weights()[0].astype("float32") - before).mean()
 
     assert movement("mixed_bfloat16") == pytest.approx(movement("float32"), rel=0.1)
+
+
+def test_the_methods_of_a_served_model_pickle_as_stock_ones_do():
+    model, (x, _) = mlp(kerasmp.wrap("sgd", policy="mixed_float16")), regression(8)
+    predict, on_batch = pickle.loads(pickle.dumps([model.predict, model.predict_on_batch]))
+    np.testing.assert_array_equal(predict(x, verbose=0), model.predict(x, verbose=0))
+    np.testing.assert_array_equal(on_batch(x), model.predict_on_batch(x))

@@ -373,3 +373,24 @@ def test_an_optimizer_that_is_not_wrapped_gets_the_remedy(callback):
     kerasmp.set_global_policy("mixed_float16")
     with pytest.raises(ValueError, match=re.escape("compile(optimizer=kerasmp.wrap(")):
         fit(mlp("adam"), *regression(), callback())
+
+
+def test_the_plot_marks_a_cure_where_the_skips_end_and_no_labels_overlap():
+    loud = keras.layers.Dense(8, kernel_initializer=keras.initializers.RandomNormal(0, 100))
+    stack = [keras.Input((4,)), loud, keras.layers.LayerNormalization(), keras.layers.Dense(1)]
+    model, logger, (x, y) = keras.Sequential(stack), kerasmp.LossScaleLogger(), regression(192)
+    model.compile(kerasmp.wrap(SGD(1e-3), policy="mixed_float16", loss_scale=8), "mse")
+    x[32:] *= 1e4
+    y[:8] = 10
+    fit(model, x, y, logger)
+    skipped = logger.history["step"][logger.history["skipped"]]
+    figure = logger.plot()
+    (cure,) = (each for each in figure.axes[0].collections if each.get_label() == "cure")
+    assert skipped[0] == 4 and len(skipped) > 2
+    assert cure.get_segments()[0][0, 0] == skipped[-1] + 1
+    figure.draw_without_rendering()
+    for panel in figure.axes:
+        low, high = panel.get_ylim()
+        labels = [x for x in panel.get_yticklabels(which="both") if x.get_text()]
+        boxes = [x.get_window_extent() for x in labels if low <= x.get_position()[1] <= high]
+        assert boxes and all(box.count_overlaps(boxes) == 1 for box in boxes)

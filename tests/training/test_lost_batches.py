@@ -163,3 +163,48 @@ def test_running_out_of_memory_is_no_fault_of_precision(monkeypatch, capsys):
     fit(model, X, Y)
     assert (int(model.optimizer.iterations), model.layers[0].compute_dtype) == (8, "float16")
     assert "MemoryError" in capsys.readouterr().out
+
+
+def test_a_run_that_loses_most_of_its_batches_names_the_input_and_the_column():
+    inputs = {"age": keras.Input((1,)), "blood": keras.Input((4,))}
+    model = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(list(inputs.values()))))
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    x = X.copy()
+    x[:40:8, 3] = np.nan  # Five of the eight batches.
+    message = r"of the last 50 batches were skipped.*`x\['blood'\]`, column 3"
+    with pytest.raises(kerasmp.NonFiniteError, match=message) as raised:
+        fit(model, {"age": Y, "blood": x}, Y, epochs=9)
+    assert raised.value.incident.kind == "data"
+
+
+def test_a_run_that_loses_a_few_batches_ends_with_their_count(capsys):
+    y = Y.copy()
+    y[[9, 30]] = np.inf
+    fit(mlp(kerasmp.wrap("sgd")), X, y, epochs=8)
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last == "This `fit` skipped 16 of its 64 batches for NaN or Inf in the data."
+
+
+@pytest.mark.parametrize("batches", [17, 18, 19])
+def test_a_bad_last_batch_is_not_taken_for_a_divergence(batches):
+    x, y = regression(8 * batches)
+    y[:8], x[-1] = 40, np.nan  # The first batch's loss is far above the others'.
+    history = fit(mlp(kerasmp.wrap(SGD(1e-4), policy="mixed_float16")), x, y)
+    assert np.isfinite(history["loss"][0])
+
+
+def test_a_run_that_diverges_in_float32_too_is_told_to_lower_its_learning_rate(capsys):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(8), layers.Dense(1)])
+    model.compile(kerasmp.wrap(SGD(50.0), policy="mixed_bfloat16"), "mse")
+    with pytest.raises(kerasmp.NonFiniteError, match="lower the learning rate"):
+        fit(model, X, Y, epochs=20)
+
+
+def test_huge_targets_blame_no_float32_layer_and_get_no_huge_scale(capsys):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(8), layers.Dense(1, name="out")])
+    model.compile(kerasmp.wrap(SGD(1e-30), policy="mixed_float16"), "mse")
+    report = kerasmp.diagnose(model, X, Y * 1e12)
+    assert report.findings[0].kind == "gradient_overflow" and "2**24" not in str(report)
+    assert report.loss_scale is None
+    fit(model, X[:8], Y[:8] * 1e12)
+    assert "That shows in out, which is float32 already" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """The fine-tuning job of the sixth notebook, to its end. Run it with `pytest -m download`."""
 
 import pydoc_data.topics
+from pathlib import Path
 
 import nbformat
 import numpy as np
@@ -16,6 +17,12 @@ WITH_TRANSFORMERS = """
 import numpy as np, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained("tuned")
 np.save("logits.npy", model(torch.tensor(np.load("tokens.npy"))).logits.detach().numpy())
+chat = transformers.pipeline("text-generation", "tuned")
+# Without the template's own system prompt, as in training.
+chat.tokenizer.chat_template = chat.tokenizer.chat_template.replace("loop.first", "false")
+said = chat([{"role": "user", "content": "garden"}], max_new_tokens=60, do_sample=False)
+assert said[0]["generated_text"][-1]["content"] == '{"word": "garden"}', said
+assert (model.config.rms_norm_eps, model.config.eos_token_id) == (1e-5, 2)
 """
 
 
@@ -25,7 +32,7 @@ def test_the_job_is_cut_off_resumes_learns_its_format_and_goes_to_transformers(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     notebook = nbformat.read(ROOT / "notebooks" / "6_fine_tune_with_keras_hub.ipynb", 4)
-    job = {}
+    job = {"Path": Path}
     for cell in [cell for cell in notebook.cells if cell.cell_type == "code"][2:]:  # No installs.
         exec(cell.source, job)
     said = capsys.readouterr().out

@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -427,3 +428,90 @@ def test_a_layer_whose_kernel_its_parent_reads_stays_float():
     tied = model.layers[0]
     assert (tied.table.quantization_mode, tied.dense.quantization_mode) == (None, "int8")
     assert_close([model(x)], [source(x)], 1e-4)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Mixture(keras.Layer):
+    """It reads its experts' kernels, and is not called while the model is built."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.experts = [layers.Dense(8), layers.EinsumDense("ab,bc->ac", 8)]
+        self.table = layers.Embedding(8, 8)
+
+    def build(self, shape):
+        for layer in (*self.experts, self.table):
+            layer.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        tables = [*(expert.kernel for expert in self.experts), self.table.embeddings]
+        return sum(ops.matmul(x, table) for table in tables)
+
+
+def mixture():
+    return keras.Sequential([keras.Input((8,)), Mixture()])
+
+
+@pytest.mark.parametrize(("mode", "limit"), [("int8", 0.03), ("int4", 0.5)])
+def test_code_that_first_reads_a_kernel_later_gets_it_dequantized(mode, limit, tmp_path):
+    source, x = mixture(), np.eye(8, dtype="float32")
+    with kerasmp.quantizing(mode, BLOCK_SIZE):
+        (model := mixture()).set_weights(source.get_weights())
+    assert model.layers[0].experts[0].quantization_mode == mode
+    found = model.predict(x, verbose=0)
+    assert np.abs(found - numpy(source(x))).max() < limit
+    model.save(tmp_path / "m.keras")
+    assert_close([keras.saving.load_model(tmp_path / "m.keras").predict(x, verbose=0)], [found])
+
+
+def test_a_model_that_another_thread_builds_meanwhile_stays_float():
+    def build():
+        model = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
+        model.set_weights([np.eye(2), np.ones(2)])
+        return model
+
+    with kerasmp.quantizing("int8"), ThreadPoolExecutor(1) as pool:
+        models = pool.submit(build).result(), build()
+    assert [model.layers[0].quantization_mode for model in models] == [None, "int8"]
+
+
+def test_trained_lora_names_its_remedy_to_a_layer_that_keras_alone_has_quantized(tmp_path):
+    def build():
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(8)])
+        model.quantize("int8")
+        return model
+
+    (model := build()).layers[0].enable_lora(2, b_initializer="ones")
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    model.save_weights(path := tmp_path / "run.weights.h5")
+    with pytest.raises(ValueError, match=r"with trained LoRA.*`kerasmp\.wrap`"):
+        (other := build()).load_weights(path)
+    other.compile(kerasmp.wrap("sgd"), "mse")
+    other.load_weights(path)
+    assert_close([other(np.eye(8))], [model(np.eye(8))])
+
+
+@pytest.mark.parametrize("one_line", [True, False])
+def test_merge_keeps_the_layers_of_a_cure_in_float32(one_line):
+    stack = [layers.Dense(8, name="first"), layers.LayerNormalization(), layers.Dense(8)]
+    model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1)])
+    stack[2].enable_lora(2)
+    if not one_line:
+        kerasmp.convert(model, "mixed_float16")
+    model.compile(kerasmp.wrap("sgd", policy="mixed_float16"), "mse")
+    x = np.random.default_rng(0).normal(0, 1e6, (8, 4)).astype("float32")
+    fit(model, x, np.ones(8))
+    expected = numpy(model(x))
+    assert_close([kerasmp.merge(model, "float16")(x)], [expected], 0.02)
+    assert [layer.compute_dtype for layer in stack[::2]] == ["float32", "float16"]
+
+
+def test_a_table_whose_variable_another_layer_keeps_stays_float():
+    with kerasmp.quantizing("int8"):
+        (table := layers.Embedding(3, 2)).build()
+        (holder := keras.Layer()).table = table.embeddings
+        table.set_weights([np.full((3, 2), 0.3)])
+    assert_close([holder.table], [np.full((3, 2), 0.3)])

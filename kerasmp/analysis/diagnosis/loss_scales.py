@@ -18,7 +18,10 @@ _HEADROOM = 8  # Between the largest scaled gradient seen and the format's large
 
 
 class LossScales:
-    """A dynamic scaler is taken to have found the `recommended` scale, which only ever falls."""
+    """A dynamic scaler is taken to have found the `recommended` scale.
+
+    That falls with each larger gradient, and may rise when a cure makes a layer float32.
+    """
 
     def __init__(self, model: keras.Layer, format: formats.Format) -> None:
         self.recommended: float | None = None  # None while no step has called `scale_loss`.
@@ -45,8 +48,9 @@ class LossScales:
         ]
         for path, peak in peaks + [(grad.path, grad.peak) for grad in reference.gradients]:
             self._peaks[path] = max(peak, self._peaks.get(path, 0.0))
-        largest = max([1e-30, *(size for p, size in self._peaks.items() if p not in wide)])
-        room = self._format.largest / _HEADROOM / largest
+        narrow = [size for path, size in self._peaks.items() if path not in wide]
+        # With no gradient in 16 bits, there is nothing that a scale could save.
+        room = self._format.largest / _HEADROOM / max(*narrow, 1e-30) if narrow else 1.0
         self.recommended = min(max(2.0 ** math.floor(math.log2(room)), MIN_SCALE), self._ceiling)
 
     def lowering(self) -> Iterator[float]:

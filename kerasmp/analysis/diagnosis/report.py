@@ -19,7 +19,8 @@ class Report:
         findings: What is wrong, first cause first.
         first_nonfinite: The path of the first layer that turns finite input into Inf or NaN.
         keep_float32: The layers to keep in float32, ready for `convert` and checked by a run.
-        loss_scale: The recommended scale, where there is a loss.
+        loss_scale: The recommended scale for the cured model, where there is a loss and the cure
+            keeps to the format.
         layers: The statistics of each layer's activations and gradients, by path.
         notes: How the cure fared, and what was not examined.
         batches: How many batches were examined. A note says so if the data may have more.

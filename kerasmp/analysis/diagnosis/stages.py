@@ -116,7 +116,10 @@ def examine(
         findings=found.blocking_first(),
         first_nonfinite=found.first_nonfinite,
         keep_float32=[] if runs.search.failed else runs.search.entries(),
-        loss_scale=runs.scales.recommended,
+        # A cure that leaves the format needs no scale of that format.
+        loss_scale=None
+        if cure and cure.policy != formats.mixed_policy(policy)
+        else runs.scales.recommended,
         layers=references.tally,
         notes=notes + references.notes,
         batches=count,

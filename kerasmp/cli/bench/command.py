@@ -89,16 +89,14 @@ def run(values: flags.FlagValues) -> int:
         result.ratios = [dataclasses.replace(r, target=None) for r in result.ratios]
         result.footprints = [dataclasses.replace(f, target=None) for f in result.footprints]
     if values.json:
-        print(
-            json.dumps({"machine": _machine(), "results": list(map(dataclasses.asdict, results))})
-        )
+        print(json.dumps({"machine": machine(), "results": list(map(dataclasses.asdict, results))}))
     else:
-        print("\n" + ", ".join(f"{key}: {value}" for key, value in _machine().items()))
+        print("\n" + ", ".join(f"{key}: {value}" for key, value in machine().items()))
         print(*map(_table, results), sep="\n")
     return 0
 
 
-def _machine() -> dict[str, Any]:
+def machine() -> dict[str, Any]:
     versions = {"kerasmp": __version__, "keras": keras.__version__, devices.name: devices.version}
     for package in ("torch", "optax", "torchao", "bitsandbytes"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -62,24 +62,31 @@ _MODELS = {
 
 
 def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
-    """Each has a process of its own, in the policy that the hardware has or emulates best."""
+    return [of_model(name, framework, shrink) for name in names(shrink)]
+
+
+def names(shrink: int) -> list[str]:
+    """Returns those of the models that are timed at this size."""
+    return list(_MODELS)[: None if shrink == 1 else 1]
+
+
+def of_model(name: str, framework: Framework, shrink: int) -> Result:
+    """Times each way in a process of its own, in the policy that suits the hardware best."""
     native = hardware.fastest_policy()[0]
     policy = framework.emulated_policy if native == "float32" else native
     ways = ["kerasmp", "stock", "float32", *["autocast"] * framework.has_autocast]
-    results = []
-    for name in list(_MODELS)[: None if shrink == 1 else 1]:
-        timings = {}
-        for way in ways if shrink == 1 else ways[:2]:
-            found = in_fresh_process(__name__, name, policy, way, shrink, for_peak=False)
-            low, median, high = np.percentile(found["later"], [25, 50, 75]).tolist()
-            timings[way] = Timing(median, high - low, found["first"], found["peak"])
-        results.append(result := Result(f"A whole fit of {name}, in {policy}", timings))
-        allowed = 1.5 * timings["stock"].first + 2
-        what = "to the first step: kerasmp / (1.5 x stock + 2 s)"
-        result.ratios.append(Ratio(what, timings["kerasmp"].first / allowed, 1.0))
-        for peer in ways[1:]:
-            result.compare("kerasmp", peer, 0.95 if peer == "stock" else None)
-    return results
+    timings = {}
+    for way in ways if shrink == 1 else ways[:2]:
+        found = in_fresh_process(__name__, name, policy, way, shrink, for_peak=False)
+        low, median, high = np.percentile(found["later"], [25, 50, 75]).tolist()
+        timings[way] = Timing(median, high - low, found["first"], found["peak"])
+    result = Result(f"A whole fit of {name}, in {policy}", timings)
+    allowed = 1.5 * timings["stock"].first + 2
+    what = "to the first step: kerasmp / (1.5 x stock + 2 s)"
+    result.ratios.append(Ratio(what, timings["kerasmp"].first / allowed, 1.0))
+    for peer in ways[1:]:
+        result.compare("kerasmp", peer, 0.95 if peer == "stock" else None)
+    return result
 
 
 def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result]:

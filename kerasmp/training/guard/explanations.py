@@ -36,7 +36,10 @@ def cause(report: Report | None, is_float32: Callable[[str], bool] = lambda _: F
     sentence = finding.message.split(". ")[0].rstrip(".")
     op = f"{finding.op}: " if finding.op and finding.op not in sentence else ""
     if finding.layer and finding.kind != "float32_nan" and is_float32(finding.layer):
-        return f"A {dtype} layer around {finding.layer} failed, which shows there ({op}{sentence})."
+        return (
+            f"A {dtype} layer failed. That shows in {finding.layer}, which is float32 already "
+            f"({op}{sentence})."
+        )
     return f"{finding.layer or 'The model'} {what} ({op}{sentence})."
 
 

@@ -133,7 +133,8 @@ class GuardedFit:
 
     def count_bad_data(self) -> None:
         """At the end, says how many batches were skipped for their data, if any were."""
-        if skipped := self._handler.lost.for_data:
+        is_terminated = self._shows_nan and self._model.stop_training  # That has been said.
+        if (skipped := self._handler.lost.for_data) and not is_terminated:
             self._log.tell(
                 f"This `fit` skipped {skipped:,} of its {self._handler.lost.batches:,} batches for "
                 "NaN or Inf in the data."
@@ -162,6 +163,8 @@ class GuardedFit:
                     f"to {float(scaler.scale):g}. Train on, or leave the first scale to the guard.",
                     stacklevel=2,
                 )
+        if self._handler.lost.are_most():
+            raise self._error_for_most()
 
     def state(self) -> dict[str, Any]:
         """Plain values and arrays, with which `resume` has the guard do all that it would have."""
@@ -276,7 +279,10 @@ class GuardedFit:
             scaler, skips = self._worst()  # A cure ends the run of skips.
         if skips >= settings.patience and not (self._shown or self._model.stop_training):
             raise self._error(scaler)
-        if self._handler.lost.are_most and not (self._shown or self._model.stop_training):
+        # Skips that are all in a row may yet be cured, and otherwise have an error of their own.
+        if self._handler.lost.are_most(but=skips) and not (
+            self._shown or self._model.stop_training
+        ):
             raise self._error_for_most()
         if checks:
             self._check(current)

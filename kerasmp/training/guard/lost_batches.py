@@ -13,14 +13,12 @@ class LostBatches:
     Attributes:
         batches: All that the run has had.
         for_data: Those that were skipped for NaN or Inf in the data.
-        are_most: Whether more than half of a full window were lost, at any time.
         latest: The incident of the last lost batch.
         where: The input and the columns that were at fault in the last batch of bad data.
     """
 
     def __init__(self, window: int) -> None:
         self.batches = self.for_data = 0
-        self.are_most = False
         self.latest: Incident | None = None
         self.where = ""
         self._recent: collections.deque[bool] = collections.deque(maxlen=window)
@@ -35,13 +33,16 @@ class LostBatches:
             self.for_data += incident.kind == "data"
         if self.latest and len(self._recent) == self._recent.maxlen:
             self._most = max(self._most, sum(self._recent))
-            self.are_most = 2 * self._most > len(self._recent)
+
+    def are_most(self, but: int = 0) -> bool:
+        """Says whether a full window has lost more than half, and more than `but` batches."""
+        return self._most > max(len(self._recent) // 2, but)
 
     def take_count(self) -> tuple[int, int]:
         """Returns the most that a window has lost, and its size. Then it starts a new window."""
         found = self._most, len(self._recent)
         self._recent.clear()
-        self._most, self.are_most = 0, False
+        self._most = 0
         return found
 
     def state(self) -> list[Any]:

@@ -336,3 +336,17 @@ before = megabytes_after(range(5, 9))
 print(megabytes_after(range(9, 17)) - before)
 """
     assert float(python("-c", program).stdout) < 16  # A program for each model would take 64.
+
+
+def test_a_gpus_memory_is_read_under_the_configuration_of_the_process(monkeypatch):
+    """The tests have configured two CPUs. They stand in for the GPUs that a user has chosen."""
+    own = private.device_lib.list_local_devices
+
+    def as_gpus(*config):
+        found = own(*config)
+        for number, device in enumerate(found):
+            device.device_type, device.memory_limit = "GPU", 100 + number
+        return found
+
+    monkeypatch.setattr(private.device_lib, "list_local_devices", as_gpus)
+    assert private.gpu_bytes(1) == 101

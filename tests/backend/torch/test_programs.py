@@ -9,7 +9,7 @@ from torch._inductor import compile_fx
 import kerasmp
 from kerasmp.backend import backend
 from kerasmp.backend.torch import programs, sweep
-from tests.helpers import assert_same, numpy
+from tests.helpers import assert_close, assert_same, fit, mlp, numpy, regression
 
 SHAPES = [(256, 256), (301, 227), (70_000,)]
 RECIPES = {
@@ -77,3 +77,16 @@ def test_the_way_around_int16_keeps_every_finite_bit_pattern(monkeypatch):
     bits = bits[np.isfinite(bits.view("float16"))]
     assert_same([backend.bits_of_half(torch.tensor(bits.view("float16")))], [bits])
     assert_same([backend.as_half(torch.tensor(bits).int()).view(torch.int16)], [bits])
+
+
+def test_a_compiled_fit_runs_the_step_once_and_in_its_plan(monkeypatch):
+    """Dynamo traces the step's chain here. Its graphs are run as they are, which saves a minute."""
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend="eager"))
+
+    def trained(jit_compile):
+        model = mlp(kerasmp.wrap("sgd", policy="mixed_bfloat16"), jit_compile=jit_compile)
+        fit(model, *regression(16))
+        return model.weights
+
+    assert_close(trained(True), trained(False), 1e-6)
