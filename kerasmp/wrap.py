@@ -51,8 +51,8 @@ def wrap(
         master_weights: With False, 16-bit variables get no float32 masters, which saves four bytes
             a parameter. Each update is computed in float32 and rounded stochastically. It needs
             Adam, AdamW, SGD, `CompactAdam` or `HybridAdafactor`.
-        guard: Whether `fit` runs under a `NumericsGuard`, and `train_on_batch` under its undo. A
-            guard among the callbacks takes its place.
+        guard: Whether `fit` and `train_on_batch` run under a `NumericsGuard`. A guard
+            among the callbacks takes its place.
 
     Returns:
         A `LossScaleOptimizer`, for `compile` or a custom loop. One that is given is returned.

@@ -561,7 +561,7 @@ def test_a_fit_on_other_data_from_other_weights_refuses_a_backup_that_was_kept(t
 
 
 def test_a_time_limit_in_the_middle_of_an_epoch_keeps_the_backup(tmp_path):
-    def stop(batch, _):
+    def stop(batch, logs):
         model.stop_training = batch == 2
 
     model, limit = small(), callbacks.LambdaCallback(on_train_batch_end=stop)

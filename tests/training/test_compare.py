@@ -21,9 +21,10 @@ Adam = keras.optimizers.Adam
 
 
 @pytest.fixture(autouse=True)
-def _no_format_is_too_slow(monkeypatch):
+def _no_format_is_too_slow(request, monkeypatch):
     """On a CPU that emulates one, the load on the machine would decide that."""
-    monkeypatch.setattr("kerasmp.backend.hardware.slowdown", lambda _: 1.0)
+    if "too_slowly" not in request.node.name:
+        monkeypatch.setattr(measure, "_TOO_SLOW", float("inf"))
 
 
 def restless(optimizer):

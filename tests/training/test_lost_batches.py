@@ -166,7 +166,7 @@ def test_running_out_of_memory_is_no_fault_of_precision(monkeypatch, capsys):
 
 
 def test_a_run_that_loses_most_of_its_batches_names_the_input_and_the_column():
-    inputs = {"age": keras.Input((1,)), "blood": keras.Input((4,))}
+    inputs = {"age": keras.Input((1,), name="age"), "blood": keras.Input((4,), name="blood")}
     model = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(list(inputs.values()))))
     model.compile(kerasmp.wrap("sgd"), "mse")
     x = X.copy()
@@ -206,5 +206,5 @@ def test_huge_targets_blame_no_float32_layer_and_get_no_huge_scale(capsys):
     report = kerasmp.diagnose(model, X, Y * 1e12)
     assert report.findings[0].kind == "gradient_overflow" and "2**24" not in str(report)
     assert report.loss_scale is None
-    fit(model, X[:8], Y[:8] * 1e12)
+    fit(model, X, Y * 1e12, epochs=7)
     assert "That shows in out, which is float32 already" in capsys.readouterr().out

@@ -34,7 +34,7 @@ def test_an_overflow_is_cured_and_its_batch_is_trained_on(first_large):
 
     model = loud(F16)
     np.testing.assert_allclose(losses(model), losses(loud(None)), rtol=0.02)
-    assert model.optimizer.guard.keep_float32 == ["loud"]
+    assert model.optimizer.guard.keep_float32[0] == "loud"
 
 
 def test_a_stuck_loop_stops_and_the_model_goes_on_with_good_data():

@@ -434,13 +434,16 @@ def test_a_layer_whose_kernel_its_parent_reads_stays_float():
 class Mixture(keras.Layer):
     """It reads its experts' kernels, and is not called while the model is built."""
 
-    def __init__(self, **options):
+    def __init__(self, parts, **options):
         super().__init__(**options)
-        self.experts = [layers.Dense(8), layers.EinsumDense("ab,bc->ac", 8)]
-        self.table = layers.Embedding(8, 8)
+        *self.experts, self.table = keras.saving.deserialize_keras_object(parts)
+
+    def get_config(self):
+        parts = keras.saving.serialize_keras_object([*self.experts, self.table])
+        return super().get_config() | {"parts": parts}
 
     def build(self, shape):
-        for layer in (*self.experts, self.table):
+        for layer in (each for each in (*self.experts, self.table) if not each.built):
             layer.build(shape)
 
     def compute_output_shape(self, shape):
@@ -452,7 +455,10 @@ class Mixture(keras.Layer):
 
 
 def mixture():
-    return keras.Sequential([keras.Input((8,)), Mixture()])
+    parts = [layers.Dense(8), layers.EinsumDense("ab,bc->ac", 8), layers.Embedding(8, 8)]
+    return keras.Sequential(
+        [keras.Input((8,)), Mixture(keras.saving.serialize_keras_object(parts))]
+    )
 
 
 @pytest.mark.parametrize(("mode", "limit"), [("int8", 0.03), ("int4", 0.5)])

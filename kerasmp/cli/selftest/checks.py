@@ -150,7 +150,7 @@ def lora_trains_on_quantized_weights_and_merges() -> None:
 @_check
 def a_run_resumes_and_its_file_loads() -> None:
     def script(folder: Path, cut_at: int | None) -> keras.Model:
-        def cut(batch: int, _logs: Any) -> None:
+        def cut(batch: int, logs: Any) -> None:
             if batch == cut_at:
                 raise ConnectionError
 

@@ -111,12 +111,13 @@ class Examiner:
                 each.state["scale"].assign(min(max(scale, low), high))
 
     def writes_weights(self, data: Any) -> bool:
-        """Says whether the model has a step of its own that writes its trainable weights."""
-        if has_own(self._model, "train_step"):
-            with attempting(even_memory=True), self.processes.together():
-                self.run.feed.release_state()
-                return self.joint.writes_weights(self.run.as_batch(data))
-        return False
+        """Says whether the model's own step writes its trainable weights, or cannot be run."""
+        if not has_own(self._model, "train_step"):
+            return False
+        with attempting(even_memory=True), self.processes.together():
+            self.run.feed.release_state()
+            return self.joint.writes_weights(self.run.as_batch(data))
+        return True
 
     def is_unscaled(self) -> bool:
         """Says whether a model's own step leaves float16 gradients without a loss scale."""

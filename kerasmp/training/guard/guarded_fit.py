@@ -308,6 +308,7 @@ class GuardedFit:
 
     def _error(self, scaler: LossScaler) -> NonFiniteError:
         self._run.feed.release_state()
+        self._handler.lost.take_count()  # A loop that goes on after the error starts a new window.
         incident = self._handler.explain_stuck_run()
         return explain(self._model, scaler, incident, self._handler.lost.where)
 

@@ -25,7 +25,7 @@ from kerasmp.analysis.diagnosis import bad_data, cases, stages
 from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.analysis.diagnosis.stages import Diagnosis
-from kerasmp.backend import Tensor, backend, inspector, trainer
+from kerasmp.backend import inspector, trainer
 from kerasmp.backend.failures import attempting, catching
 from kerasmp.plan import layer_plan, lint, recompute, weight_storage
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
@@ -33,6 +33,7 @@ from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
 from kerasmp.scalers.rules import DEFAULT_SCALE, MAX_SCALE, MIN_SCALE
+from kerasmp.training.guard import written_weights
 from kerasmp.training.guard.portions import Portions, is_quick, is_small, within_memory
 from kerasmp.training.run import model_record
 
@@ -154,31 +155,17 @@ def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
 
 
 def writes_weights(model: keras.Model, batch: Batch) -> bool:
-    """Says whether the model's own step changes a trainable weight while no optimizer does."""
-    weights, found = model.trainable_weights, list[bool]()
+    """Says whether the model's own step can spoil a trainable weight while no optimizer acts."""
 
     def attempt(portions: Portions) -> bool:
         piece = portions.pieces[0]
         with _plain_runner(model, piece) as runner:
             runner.sandbox.prepare_step(piece)
-
-            def step(_: Any = None) -> None:
-                before = list(map(backend.snapshot, weights))
-                runner.sandbox.train(piece)
-                found.extend(map(_differs, before, map(backend.read, weights)))
-
             with runner.sandbox.entered():
-                # A stateless step returns the very arrays that it has left alone.
-                inspector.trace(step, ()) if trainer.is_stateless else step()
-        return any(found)
+                step = functools.partial(runner.sandbox.train, piece)
+                return written_weights.are_written(model.trainable_weights, step)
 
     return within_memory(model, batch, attempt)
-
-
-def _differs(before: Tensor, after: Tensor) -> bool:
-    if trainer.is_stateless:
-        return before is not after
-    return bool(keras.ops.any(before != after))
 
 
 def loss_of(model: keras.Model, batch: Batch) -> float:

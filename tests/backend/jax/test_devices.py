@@ -9,7 +9,6 @@ from keras import distribution
 import kerasmp
 from kerasmp.backend import xla_sweep
 from kerasmp.backend.failures import catching
-from tests.backend.jax.test_distribution import model_parallel
 from tests.helpers import fit, mlp, regression
 
 
@@ -27,6 +26,12 @@ def test_running_out_of_memory_is_known_by_its_message_and_blames_no_layer(kind)
     with catching() as outcome:
         raise kind("INVALID_ARGUMENT: this is not RESOURCE_EXHAUSTED: at all")
     assert isinstance(outcome.error, kind)
+
+
+def model_parallel():
+    layouts = distribution.LayoutMap(distribution.DeviceMesh((2, 2), ["batch", "model"]))
+    layouts[".*hidden/kernel"] = None, "model"
+    return distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
 
 
 @pytest.mark.parametrize("make", [None, distribution.DataParallel, model_parallel])

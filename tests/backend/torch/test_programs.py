@@ -79,6 +79,7 @@ def test_the_way_around_int16_keeps_every_finite_bit_pattern(monkeypatch):
     assert_same([backend.as_half(torch.tensor(bits).int()).view(torch.int16)], [bits])
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
 def test_a_compiled_fit_runs_the_step_once_and_in_its_plan(monkeypatch):
     """Dynamo traces the step's chain here. Its graphs are run as they are, which saves a minute."""
     compile = torch.compile

@@ -1,0 +1,40 @@
+"""Finds out whether a step writes weights by itself, as sharpness-aware training does.
+
+To compare the weights would not tell: such a step adds something and takes it away again, which
+often leaves every bit as it was. The caller has entered a sandbox, whose optimizers are idle.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras import ops
+
+from kerasmp.backend import Variable, backend, inspector, trainer
+
+
+def are_written(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
+    return _are_replaced(weights, step) if trainer.is_stateless else _spreads_nan(weights, step)
+
+
+def _are_replaced(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
+    """A stateless step returns the very arrays that it has left alone, which a trace shows."""
+    before, replaced = list(map(backend.read, weights)), list[bool]()
+
+    def traced(_: Any) -> None:
+        step()
+        replaced.extend(backend.read(w) is not old for w, old in zip(weights, before, strict=True))
+
+    inspector.trace(traced, ())
+    return any(replaced)
+
+
+def _spreads_nan(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
+    """One NaN in each weight spoils the gradients. Only a write can take those to the others."""
+    filled = [weight for weight in weights if all(weight.shape)]
+    for weight in filled:
+        flat = ops.ravel(backend.read(weight))
+        spoilt = ops.concatenate([flat[:1] * math.nan, flat[1:]])
+        weight.assign(ops.reshape(ops.stop_gradient(spoilt), weight.shape))
+    step()
+    return any(bool(ops.any(ops.isnan(ops.ravel(backend.read(w))[1:]))) for w in filled)
