@@ -161,7 +161,8 @@ def writes_weights(model: keras.Model, batch: Batch) -> bool:
         piece = portions.pieces[0]
         with _plain_runner(model, piece) as runner:
             runner.sandbox.prepare_step(piece)
-            with runner.sandbox.entered():
+            # A function that the user has compiled would keep a trace with idle optimizers.
+            with runner.sandbox.entered(), inspector.op_by_op():
                 step = functools.partial(runner.sandbox.train, piece)
                 return written_weights.are_written(model.trainable_weights, step)
 
