@@ -208,3 +208,10 @@ def test_huge_targets_blame_no_float32_layer_and_get_no_huge_scale(capsys):
     assert report.loss_scale is None
     fit(model, X, Y * 1e12, epochs=7)
     assert "That shows in out, which is float32 already" in capsys.readouterr().out
+
+
+def test_a_cure_gives_the_size_of_the_input_and_not_that_of_the_loss(capsys):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(8), layers.Dense(1)])
+    model.compile(kerasmp.wrap(SGD(1e-20), policy="mixed_float16"), "mse")
+    fit(model, np.full((8, 4), 7e6), Y[:8])
+    assert "The input has a magnitude of 7,000,000" in capsys.readouterr().out

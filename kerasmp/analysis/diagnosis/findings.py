@@ -123,7 +123,8 @@ def origin_of_nonfinite(run: Run) -> Event | None:
 def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden: bool) -> Finding:
     """The finding for an op whose result left the range. If `hidden`, the layer's did not."""
     reached = [e for e in reference.events if event.path in e.touched]
-    twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or reached
+    alike = [e for e in reached if e.source == event.source]
+    twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or alike or reached
     size = max((e.peak for e in twins if math.isfinite(e.peak)), default=None)
     beyond = f"beyond {format.name}'s largest number, {format.largest:,.6g}"
     if size:
