@@ -110,6 +110,14 @@ def _fresh_keras(request):
     gc.freeze()
 
 
+@pytest.fixture(autouse=BACKEND == "jax", scope="module")
+def _without_earlier_programs():
+    """Each compiled program maps some memory, and Linux allows a process only 65,530 maps."""
+    import jax
+
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def _the_same_cpu_everywhere(monkeypatch):
     """A test of what depends on it gives both answers itself."""

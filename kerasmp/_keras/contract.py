@@ -67,8 +67,8 @@ CLAUSES = (
     Clause("Model", "", "ddp_model?", "The sandbox; new dtypes", "torch 3.16"),
     Clause("Model", "_get_jax_state _jax_state? _jax_state_synced", only="jax"),
     Clause("Layer", "_build_shapes_dict _call_has_training_arg _convert_input_args _flatten_layers "
-           "_get_own_losses _inbound_nodes _layers _non_trainable_variables _outbound_nodes "
-           "_remat_mode _tracker _trainable _trainable_variables _is_quantized?",
+           "_inbound_nodes _layers _non_trainable_variables _outbound_nodes _remat_mode "
+           "_tracker _trainable _trainable_variables _is_quantized?",
            "call quantized_call rematerialized_call", "Watchers, and the plan's stages"),
     Clause("Layer", "", "get_config save_own_variables load_own_variables load_assets?", "Files"),
     Clause("Model", "", "load_own_variables", "On the class, until a quantized LoRA run is loaded"),

@@ -57,7 +57,8 @@ def counting_values(
         twin = variant(compiled, build=build)
         take_losses()
         loss = proceed(twin, *args, **kwargs)
-        has_added = any(layer._get_own_losses() for layer in model._flatten_layers())
+        penalties = sum(weight.regularizer is not None for weight in model.trainable_weights)
+        has_added = len(model.losses) > penalties
         on_terms([*terms, None] if has_added or has_own(model, "compute_loss") else terms)
         return loss
 

@@ -10,6 +10,9 @@ from kerasmp._keras import interception
 from kerasmp._keras.contract import ContractError
 from kerasmp.backend import devices
 
+# kerasmp raises none of these on purpose, and neither does a framework's runtime.
+_SLIPS = AssertionError, AttributeError, LookupError, NameError, TypeError, ZeroDivisionError
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -57,10 +60,10 @@ def attempting(*, even_memory: bool = False) -> Iterator[None]:
 
 
 def _place_of_own_bug(error: Exception) -> str | None:
-    """Returns the line of kerasmp that raised the error, unless it was raised on purpose."""
+    """Returns the line of kerasmp that raised the error, if that is a slip of programming."""
     *_, first = _causes(error)
     frames = list(traceback.walk_tb(first.__traceback__))
-    if not frames or isinstance(first, ValueError | NotImplementedError | Warning):
+    if not (frames and isinstance(first, _SLIPS)):
         return None
     frame, line = frames[-1]
     module = frame.f_globals.get("__name__", "")

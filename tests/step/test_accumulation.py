@@ -186,3 +186,19 @@ def test_a_loss_of_several_terms_is_weighed_so_that_no_term_is_spoilt(other):
     # How Keras averages an added loss differs between its versions, so its own window is the peer.
     peer = (SGD(0.1, gradient_accumulation_steps=2), 4) if target is None else (SGD(0.1), 8)
     assert_close([found], [kernel_after(*peer)], 1e-5)
+
+
+def test_the_penalty_of_a_weight_does_not_stop_the_counting_of_tokens():
+    x, y = regression(8)[0], np.zeros((8, 5), "int32")
+    y[:4, 1:] = -1
+
+    def kernel_after(optimizer, batch_size):
+        keras.utils.set_random_seed(0)
+        head = keras.layers.Dense(15, kernel_regularizer="l2")
+        model = keras.Sequential([keras.Input((4,)), head, keras.layers.Reshape((5, 3))])
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1))
+        fit(model, x, y, batch_size=batch_size)
+        return head.kernel
+
+    found = kernel_after(kerasmp.wrap(SGD(0.1, gradient_accumulation_steps=2)), 4)
+    assert_close([found], [kernel_after(SGD(0.1), 8)], 1e-5)

@@ -85,6 +85,7 @@ def test_a_check_of_a_large_model_with_few_rows_recomputes_its_blocks(monkeypatc
     model.compile(kerasmp.wrap("sgd", policy="mixed_float16"), "mse")
     fit(model, X[:2], Y[:2])
     assert len(recomputed) >= 2 * len(blocks)  # In float32 and in float16.
+    model.train_on_batch(X[:2], Y[:2])  # Its first call is checked too.
     recomputed.clear()
     model.train_on_batch(X[:2], Y[:2])
     assert (recomputed, model.optimizer.guard.incidents, capsys.readouterr().out) == ([], [], "")
