@@ -72,23 +72,30 @@ def _named_by(function: Any, but: Container[str] = ()) -> list[Any]:
     """Returns the values of its closure, and the globals and modules that its code names."""
     names = names_in(function.__code__)
     found = [function.__globals__.get(name) for name in names if name not in but]
+    # An import inside the function leaves no global behind.
     imported = (sys.modules.get(name) for name in names if name not in function.__globals__)
     modules = [each for each in found if inspect.ismodule(each)]
     modules += [each for each in imported if each and not _is_library_name(each.__name__)]
-    seen = set()
-    while modules:
-        module = modules.pop()
-        if module not in seen:
-            seen.add(module)
-            members = [vars(module).get(name) for name in names]
-            modules += filter(inspect.ismodule, members)
-            found += [member for member in members if not inspect.ismodule(member)]
-    # A module stands for itself only if the code takes nothing from it that is known here.
-    opened = {each for each in seen if not vars(each).keys().isdisjoint(names)}
-    found = [value for value in found if not (inspect.ismodule(value) and value in opened)]
+    # A module stands for itself only if the code names nothing in it.
+    found = [x for x in found if not inspect.ismodule(x) or vars(x).keys().isdisjoint(names)]
+    found += _members(modules, names)
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             found.append(cell.cell_contents)
+    return found
+
+
+def _members(modules: list[types.ModuleType], names: tuple[str, ...]) -> list[Any]:
+    """Returns what has one of those names in the modules, or in the submodules that have one."""
+    found, seen, pending = [], set(modules), list(modules)
+    while pending:
+        table = vars(pending.pop())
+        for member in (table[name] for name in names if name in table):
+            if not inspect.ismodule(member):
+                found.append(member)
+            elif member not in seen:
+                seen.add(member)
+                pending.append(member)
     return found
 
 

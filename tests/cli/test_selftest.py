@@ -23,7 +23,7 @@ for name in sys.argv[3:]:
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[SLOW] * (name != QUICK)) for name in checks.CHECKS]
+    "name", [pytest.param(name, marks=() if name == QUICK else SLOW) for name in checks.CHECKS]
 )
 def test_each_check_passes(name):
     checks.run(name)

@@ -72,3 +72,21 @@ def test_an_error_that_nobody_reads_gives_a_warning_only_if_it_is_a_slip_of_ours
         kerasmp.Policy("no such policy")
     with pytest.warns(RuntimeWarning, match="bug in kerasmp.sandbox.sandbox"), attempting():
         Sandbox(mlp()).forward(None, training=True)
+
+
+GLOBAL_COUNT = None
+
+
+def test_a_global_variable_that_a_layer_writes_is_put_back(monkeypatch):
+    class Counting(layers.Dense):
+        def call(self, x):
+            GLOBAL_COUNT.assign_add(1.0)
+            return super().call(x)
+
+    monkeypatch.setitem(globals(), "GLOBAL_COUNT", keras.Variable(0.0, trainable=False))
+    model = keras.Sequential([keras.Input((4,)), Counting(1)])
+    before = float(numpy(GLOBAL_COUNT))
+    with (sandbox := Sandbox(model)).entered():
+        sandbox.forward(as_batch((X, Y)), training=True)
+        assert float(numpy(GLOBAL_COUNT)) == before + 1
+    assert float(numpy(GLOBAL_COUNT)) == before

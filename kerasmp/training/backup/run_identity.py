@@ -60,7 +60,8 @@ class RunIdentity:
         start, begun = self._start(), _BEGUN[self._folder]
         earlier = list(map(list, begun))
         self._state = {"start": list(start), "earlier": earlier, "folder": str(self._folder)}
-        begun += [start] * (start not in begun)
+        if start not in begun:
+            begun.append(start)
 
     def adopt(self, state: dict[str, Any] | None) -> bool:
         """Goes on as the run of a backup's `state`. Returns False if that is another run's."""
