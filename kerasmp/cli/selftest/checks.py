@@ -117,8 +117,9 @@ def the_compact_optimizers_train() -> None:
     for bits, limit in (16, 0.02), (8, 0.2):
         optimizer = kerasmp.wrap(kerasmp.CompactAdam(epsilon=1e-4, bits=bits), guard=False)
         _require_close(_learnt(_wide, optimizer, _data(8)), right, limit)
-    (model := _wide()).compile(kerasmp.wrap(kerasmp.HybridAdafactor(), guard=False), "mse")
-    first, *_, last = model.fit(*_data(8), 8, 4, verbose=0).history["loss"]
+    # In one batch and with small steps, so that the loss must fall.
+    (model := _wide()).compile(kerasmp.wrap(kerasmp.HybridAdafactor(1e-5), guard=False), "mse")
+    first, *_, last = model.fit(*_data(8), 32, 4, verbose=0).history["loss"]
     _require(last < first, f"With `HybridAdafactor`, the loss went from {first} to {last}.")
 
 
