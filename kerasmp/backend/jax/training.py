@@ -103,7 +103,11 @@ class JaxTraining(Training):
     def forget_traces(self, model: keras.Model) -> None:
         # A new `jit` of the same `train_step` would find the old trace, while anything holds that.
         steps = "train_step", "test_step", "predict_step"
-        intercept(model, steps, Stage.RETRACE, lambda proceed, /, *args: proceed(*args))
+
+        def pass_on(proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return proceed(*args, **kwargs)
+
+        intercept(model, steps, Stage.RETRACE, pass_on)
 
     def feed(self, model: keras.Model) -> JaxFeed:
         return JaxFeed(model)
