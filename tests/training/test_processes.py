@@ -32,6 +32,7 @@ def assert_as_alone(found, job, tolerance=3e-3):
             np.testing.assert_allclose(found[job][key], value, tolerance, tolerance, err_msg=key)
 
 
+@pytest.mark.slow_on("tensorflow")
 def test_they_cure_together_stop_together_and_never_wait_in_vain(tmp_path):
     first, second = run(tmp_path, "cure", "stuck", "failing_examination", "collectives")
     assert first == second
