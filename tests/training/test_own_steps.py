@@ -42,7 +42,7 @@ class Own(keras.Model):
     def train_step(self, *args):
         if BACKEND != "jax":
             self.optimizer.apply(self.step(*args[0]), self.trainable_weights)
-            return {}
+            return {"steps": ops.ones(())}  # Keras 3.12 cannot return empty logs.
         (trained, others, own, metrics), data = args
         mapping = list(zip(self.trainable_variables, trained, strict=True))
         with keras.StatelessScope(mapping) as scope:
