@@ -220,3 +220,11 @@ def drop_functions(layer: keras.Layer) -> None:
 def set_trainable_alone(layer: keras.Layer, is_trainable: bool) -> None:
     """The public setter would also set its weights and its children."""
     vars(layer)["_trainable"] = is_trainable
+
+
+def with_lora_added(layer: keras.Layer, kernel: Any) -> Any:
+    """Returns a float32 kernel or table plus the layer's LoRA update, if the layer has LoRA."""
+    if not layer.lora_enabled:
+        return kernel
+    a, b = (keras.ops.cast(factor, "float32") for factor in lora_factors(layer))
+    return kernel + layer.lora_alpha / layer.lora_rank * keras.ops.matmul(a, b)

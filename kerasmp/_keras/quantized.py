@@ -143,7 +143,10 @@ def read_as(variable: keras.Variable, shape: tuple[int, ...] | None) -> None:
 
 
 def around_tracking(transform: Transform) -> contextlib.AbstractContextManager[None]:
-    """Inside, that surrounds the method with which PyTorch's layers read all their variables."""
+    """Puts `transform` around the method with which a layer registers its variables with PyTorch.
+
+    That method reads each variable's value. Other backends lack it, and there this does nothing.
+    """
     methods = {"_track_variables": transform} if contract.has("_track_variables") else {}
     return intercepting(keras.Layer, Stage.WATCH, **methods)
 

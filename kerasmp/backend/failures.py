@@ -10,8 +10,8 @@ from kerasmp._keras import interception
 from kerasmp._keras.contract import ContractError
 from kerasmp.backend import devices
 
-# kerasmp raises none of these on purpose, and neither does a framework's runtime.
-_SLIPS = AssertionError, AttributeError, LookupError, NameError, TypeError, ZeroDivisionError
+# Raised in kerasmp's own code, these mean a programming mistake, and not bad input.
+_BUGS = AssertionError, AttributeError, LookupError, NameError, TypeError, ZeroDivisionError
 
 
 @dataclasses.dataclass
@@ -44,9 +44,9 @@ def catching(*, even_memory: bool = False) -> Iterator[Outcome]:
 
 @contextlib.contextmanager
 def attempting(*, even_memory: bool = False) -> Iterator[None]:
-    """`catching`, for a caller that has another way on and does not look at the error.
+    """Catches as `catching` does, for a caller that carries on without looking at the error.
 
-    A slip in kerasmp's own code would then go unseen, so it gives a warning.
+    A bug in kerasmp's own code would then go unseen, so it gives a warning.
     """
     with catching(even_memory=even_memory) as outcome:
         yield
@@ -60,10 +60,10 @@ def attempting(*, even_memory: bool = False) -> Iterator[None]:
 
 
 def _place_of_own_bug(error: Exception) -> str | None:
-    """Returns the line of kerasmp that raised the error, if that is a slip of programming."""
+    """Returns the line of kerasmp that raised the error, if it is of a kind that means a bug."""
     *_, first = _causes(error)
     frames = list(traceback.walk_tb(first.__traceback__))
-    if not (frames and isinstance(first, _SLIPS)):
+    if not (frames and isinstance(first, _BUGS)):
         return None
     frame, line = frames[-1]
     module = frame.f_globals.get("__name__", "")

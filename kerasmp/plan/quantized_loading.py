@@ -172,7 +172,7 @@ class _Loading:
                 self._read_by_others.add(owner)
 
     def without_readers(self, proceed: Any, layer: keras.Layer) -> None:
-        """A transform of a method whose reads of a kernel compute nothing with it."""
+        """Runs a method, and does not count the kernels that it reads as read by other layers."""
         before = set(self._read_by_others)
         proceed(layer)
         self._read_by_others = before

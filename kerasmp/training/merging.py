@@ -11,7 +11,7 @@ from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import layer_tree, quantized
 from kerasmp._keras.calls import Surroundings
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.layers import has_lora, lora_factors, own_weights
+from kerasmp._keras.layers import has_lora, own_weights, with_lora_added
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import finish_compile_again
 from kerasmp.backend import backend
@@ -108,9 +108,7 @@ def _merge(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
     else:
         kernel = quantized.float32_kernel(layer)
         others = {} if layer.bias is None else {"bias": _wide(layer.bias)}
-    if layer.lora_enabled:
-        a, b = map(_wide, lora_factors(layer))
-        kernel = kernel + layer.lora_alpha / layer.lora_rank * ops.matmul(a, b)
+    kernel = with_lora_added(layer, kernel)
     if layer.quantization_mode:
         quantized.rebuild_as_float(layer, policy)
     else:

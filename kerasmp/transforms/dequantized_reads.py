@@ -7,13 +7,12 @@ them the integers without their scales. Outside a call, a loss or a step, the la
 from typing import Any
 
 import keras
-from keras import ops
 from keras.layers import Dense, EinsumDense, Embedding
 
 from kerasmp._keras import quantized, views
 from kerasmp._keras.calls import Surroundings
 from kerasmp._keras.interception import Stage, intercept
-from kerasmp._keras.layers import lora_factors
+from kerasmp._keras.layers import with_lora_added
 from kerasmp._keras.records import note, record_of
 from kerasmp._keras.variables import as_autocast, open_scopes
 
@@ -38,7 +37,5 @@ def _read(proceed: Any, layer: keras.Layer) -> Any:
             weights = quantized.float32_rows(layer, table, slice(None))
         else:
             weights = quantized.float32_kernel(layer)
-        if layer.lora_enabled:
-            a, b = (ops.cast(factor, "float32") for factor in lora_factors(layer))
-            weights = weights + layer.lora_alpha / layer.lora_rank * ops.matmul(a, b)
+        weights = with_lora_added(layer, weights)
     return as_autocast(weights)

@@ -47,7 +47,7 @@ def finding(batch: Batch, places: list[int], number: int) -> Finding:
     return Finding("bad_input", None, None, message + "clean the data.", rows=tuple(sorted(rows)))
 
 
-def where(batch: Batch, places: list[int]) -> str:
+def describe_bad_inputs(batch: Batch, places: list[int]) -> str:
     """Names the arrays at these places, and the columns of their last axis that hold NaN or Inf."""
     leaves, found = keras.tree.flatten(batch.data), []
     for name, part in batch.parts.items():

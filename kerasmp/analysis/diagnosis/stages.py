@@ -110,16 +110,15 @@ def examine(
     call = cure and recommendation.as_call(
         cure, needs_x=needs_x, is_pure=is_pure, casts_frozen=casts_frozen
     )
+    # A cure that moves the model to bfloat16 or float32 needs no loss scale for float16.
+    leaves_format = cure is not None and cure.policy != formats.mixed_policy(policy)
     report = Report(
         model=model.name,
         policy=policy,
         findings=found.blocking_first(),
         first_nonfinite=found.first_nonfinite,
         keep_float32=[] if runs.search.failed else runs.search.entries(),
-        # A cure that leaves the format needs no scale of that format.
-        loss_scale=None
-        if cure and cure.policy != formats.mixed_policy(policy)
-        else runs.scales.recommended,
+        loss_scale=None if leaves_format else runs.scales.recommended,
         layers=references.tally,
         notes=notes + references.notes,
         batches=count,

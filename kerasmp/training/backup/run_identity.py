@@ -2,8 +2,11 @@
 
 A script without a seed starts from other weights each time, and may split its data otherwise, so a
 difference alone proves nothing. A backup therefore also names the fits that had used its folder
-before it, as the earlier folds of a loop have. It is another run's if this `fit` is more like one
-of those, or if it shares nothing with this one where chance cannot be the reason.
+before it, such as the earlier folds of a loop. A backup counts as another run's in two cases:
+
+- This `fit` matches one of those earlier fits better than it matches the backup's own.
+- Both the weights and the data differ, and either both scripts had a seed or this very process
+  began the backup's run.
 """
 
 import collections
@@ -21,7 +24,7 @@ from kerasmp.training.backup.backup_file import checksum
 from kerasmp.training.backup.data_position import batch_checksum
 
 _ROWS = 32
-_MOST_WEIGHTS = 8  # The last ones, where a new head on a pretrained model has its own.
+_MOST_WEIGHTS = 8  # The last are used, since fits on one pretrained base differ in their heads.
 
 
 class Start(NamedTuple):
@@ -73,9 +76,11 @@ class RunIdentity:
         earlier = state["earlier"] if state["folder"] == str(self._folder) else ()
         if any(ours.likeness(Start(*each)) > likeness for each in earlier):
             return False
-        is_known = None not in (*ours, *theirs)
-        is_no_chance = (ours.is_seeded and theirs.is_seeded) or theirs in _BEGUN[self._folder]
-        return bool(likeness) or not (is_known and is_no_chance)
+        if likeness > 0 or None in (*ours, *theirs):
+            return True
+        are_both_seeded = ours.is_seeded and theirs.is_seeded
+        began_in_this_process = theirs in _BEGUN[self._folder]
+        return not (are_both_seeded or began_in_this_process)
 
     def state(self) -> dict[str, Any]:
         return self._state

@@ -111,7 +111,10 @@ class Examiner:
                 each.state["scale"].assign(min(max(scale, low), high))
 
     def writes_weights(self, data: Any) -> bool:
-        """Says whether the model's own step writes its trainable weights, or cannot be run."""
+        """Says whether the model's own step writes its trainable weights.
+
+        If the trial run raises, the answer is yes, which only costs a copy of the weights.
+        """
         if not has_own(self._model, "train_step"):
             return False
         with attempting(even_memory=True), self.processes.together():

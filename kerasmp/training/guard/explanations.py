@@ -27,7 +27,10 @@ def _first(report: Report) -> Finding:
 
 
 def cause(report: Report | None, is_float32: Callable[[str], bool] = lambda _: False) -> str:
-    """Returns the first fault in one sentence. A float32 layer only shows what others did."""
+    """Describes the first fault of a report.
+
+    If it shows in a layer that `is_float32` already, the text blames the 16-bit layers instead.
+    """
     if report is None or report.ok:
         return ""
     finding, dtype = _first(report), report.policy.removeprefix("mixed_")

@@ -21,7 +21,7 @@ from kerasmp.step.step_log import log_of
 from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_handler import IncidentHandler
 from kerasmp.training.guard.incident_log import IncidentLog, Record
-from kerasmp.training.guard.nonfinite_error import NonFiniteError, explain, explain_most
+from kerasmp.training.guard.nonfinite_error import NonFiniteError, explain, explain_lost_batches
 from kerasmp.training.guard.rollback import rollback_of
 from kerasmp.training.guard.validation_cure import CuringEvaluate
 from kerasmp.training.run import Listener, Run, model_record
@@ -32,8 +32,8 @@ _MOST_HELD_STEPS = {False: 1024, True: 16}  # By whether it cures.
 # The steps between two examinations. They are primes, so as not to keep meeting the same batch of
 # an epoch; the last three take turns for good.
 _INTERVALS = 61, 89, 127, 181, 257, 367, 521, 743, 1009, 1013, 1019
-# Without a loss scale, float16 gradients are screened after these steps too. Behind a layer that
-# starts from zeros, the first step has none that could be lost.
+# Without a loss scale, float16 gradients are screened after these steps too. If the last layer
+# starts from zeros, the others' gradients are 0 at the first step, so no underflow shows there.
 _EARLY_STEPS = 1, 4, 16
 _LONG_FIT = 32  # Steps, for each doubling of the number of fits.
 # Version 1 of a backup has the first by these keys, and the second in this order. Neither changes.
@@ -133,7 +133,7 @@ class GuardedFit:
 
     def count_bad_data(self) -> None:
         """At the end, says how many batches were skipped for their data, if any were."""
-        is_terminated = self._shows_nan and self._model.stop_training  # That has been said.
+        is_terminated = self._shows_nan and self._model.stop_training  # `TerminateOnNaN` said why.
         if (skipped := self._handler.lost.for_data) and not is_terminated:
             self._log.tell(
                 f"This `fit` skipped {skipped:,} of its {self._handler.lost.batches:,} batches for "
@@ -163,8 +163,8 @@ class GuardedFit:
                     f"to {float(scaler.scale):g}. Train on, or leave the first scale to the guard.",
                     stacklevel=2,
                 )
-        if self._handler.lost.are_most():
-            raise self._error_for_most()
+        if self._handler.lost.has_lost_most():
+            raise self._lost_batches_error()
 
     def state(self) -> dict[str, Any]:
         """Plain values and arrays, with which `resume` has the guard do all that it would have."""
@@ -280,10 +280,9 @@ class GuardedFit:
         if skips >= settings.patience and not (self._shown or self._model.stop_training):
             raise self._error(scaler)
         # Skips that are all in a row may yet be cured, and otherwise have an error of their own.
-        if self._handler.lost.are_most(but=skips) and not (
-            self._shown or self._model.stop_training
-        ):
-            raise self._error_for_most()
+        has_lost_most = self._handler.lost.has_lost_most(more_than=skips)
+        if has_lost_most and not (self._shown or self._model.stop_training):
+            raise self._lost_batches_error()
         if checks:
             self._check(current)
         elif is_early and current is not None:
@@ -310,11 +309,11 @@ class GuardedFit:
         self._run.feed.release_state()
         self._handler.lost.take_count()  # A loop that goes on after the error starts a new window.
         incident = self._handler.explain_stuck_run()
-        return explain(self._model, scaler, incident, self._handler.lost.where)
+        return explain(self._model, scaler, incident, self._handler.lost.bad_inputs)
 
-    def _error_for_most(self) -> NonFiniteError:
+    def _lost_batches_error(self) -> NonFiniteError:
         self._run.feed.release_state()
         lost = self._handler.lost
         count, size = lost.take_count()
         self._log.beginning = lost.latest
-        return explain_most(count, size, self._handler.explain_stuck_run(), lost.where)
+        return explain_lost_batches(count, size, self._handler.explain_stuck_run(), lost.bad_inputs)

@@ -23,6 +23,7 @@ from kerasmp.training.guard.examiner import Examiner
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
 from kerasmp.training.guard.lost_batches import LostBatches
+from kerasmp.training.run import Run
 
 _FUTILE_EXAMINATIONS = 3  # Since the last cure.
 _CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
@@ -71,6 +72,11 @@ class IncidentHandler:
         )
         examiner.run.feed.clear()
 
+    @property
+    def _run(self) -> Run:
+        """The current run. In a loop of `train_on_batch`, each call has a new one."""
+        return self._examiner.run
+
     def pass_over_other_steps(self) -> None:
         """Goes on after the steps that a `fit` or the user's own code has taken meanwhile."""
         self._cursor = self._outcomes.outcomes_written()
@@ -80,9 +86,7 @@ class IncidentHandler:
 
         def on_host(step: Failed | None) -> list[Any] | None:
             if step and step.batch is not None:
-                step = step._replace(
-                    batch=batches.as_numpy(self._examiner.run.as_batch(step.batch))
-                )
+                step = step._replace(batch=batches.as_numpy(self._run.as_batch(step.batch)))
             return step and [getattr(step, name) for name in _SAVED_STEP]
 
         self._waiting = self._take()
@@ -146,7 +150,7 @@ class IncidentHandler:
         limit = _DIVERGED * max(usual.max(), 0.1) if usual.size else math.inf
         if self._good is not None and self._examiner.is_able:
             with self._examiner.trying():
-                loss = self._joint.loss_of(self._examiner.run.as_batch(self._good))
+                loss = self._joint.loss_of(self._run.as_batch(self._good))
                 return not math.isfinite(loss) or loss > limit
         return self._last_lost is not None and self._last_lost.kind != "data"
 
@@ -173,7 +177,7 @@ class IncidentHandler:
             and incident.batch is not None
             and self._examiner.is_able
         ):
-            self._examiner.run.feed.release_state()
+            self._run.feed.release_state()
             with catching(even_memory=True) as outcome, self._examiner.processes.together():
                 batch = self._joint.own_part(incident.batch)
                 explanations.fill(incident, self._joint.examine(batch).report)
@@ -190,22 +194,20 @@ class IncidentHandler:
         if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
             places = verdicts[0]
         elif self._examiner.is_able:
-            self._examiner.run.feed.release_state()
+            self._run.feed.release_state()
             # After an error, all of them are taken for bad.
             with attempting(even_memory=True), self._examiner.processes.together():
                 places = self._joint.bad_arrays(batch)
             verdicts += [places] * bool(places)
         if not places:
             return None
-        self.lost.where = self._joint.where(batch, places)
+        self.lost.bad_inputs = self._joint.describe_bad_inputs(batch, places)
         return self._joint.bad_rows(batch, places)
 
     def _take(self) -> list[Failed | None]:
         """None stands for a step that went well."""
-        feed, (outcomes, self._cursor) = (
-            self._examiner.run.feed,
-            self._outcomes.outcomes(self._cursor),
-        )
+        feed = self._run.feed
+        outcomes, self._cursor = self._outcomes.outcomes(self._cursor)
         # A `train_function` of the user's own hides its batches.
         get = feed.get if feed.count() == len(outcomes) else lambda _: None
         steps, self._waiting = self._waiting, []
@@ -226,7 +228,7 @@ class IncidentHandler:
         is_due = self._futile < _FUTILE_EXAMINATIONS and self._false_alarms < _FALSE_ALARMS
         if is_due and self._examiner.can_cure and step.batch is not None and not self._overflowed:
             with self._examiner.trying():
-                batch = self._examiner.run.as_batch(step.batch)
+                batch = self._run.as_batch(step.batch)
                 if self._joint.overflows_at_any_scale(batch):
                     return False
             self._false_alarms += 1
@@ -237,7 +239,7 @@ class IncidentHandler:
         """Its incident, and whether the batch was trained on after all."""
         incident, is_trained = Incident(step.number), False
         if step.batch is not None:
-            batch = self._examiner.run.as_batch(step.batch)
+            batch = self._run.as_batch(step.batch)
             incident.batch = self._joint.global_batch(batch)
             if (bad := self.bad_rows(batch)) is not None:
                 incident.kind, incident.rows = "data", bad
@@ -272,29 +274,26 @@ class IncidentHandler:
         scale = (incident.report and incident.report.loss_scale) or DEFAULT_SCALE
         for scaler in self._scalers:
             if isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
-                self._examiner.run.feed.release_state()
+                self._run.feed.release_state()
                 # No higher than it has been at a finite step, if there was one.
                 known = float(backend.to_numpy(variables.state["target"])) or DEFAULT_SCALE
                 variables.state["scale"].assign(min(scale, known, scaler.max_scale))
 
     def _is_clean(self, step: Failed) -> bool:
-        return (
-            step.batch is not None
-            and self.bad_rows(self._examiner.run.as_batch(step.batch)) is None
-        )
+        return step.batch is not None and self.bad_rows(self._run.as_batch(step.batch)) is None
 
     def _train_again(self, step: Failed) -> bool:
         """Whether the batch now goes better. One whose update was made is not repeated. If only its
         gradients overflow, the scaler gets a few further tries."""
         if not step.is_skipped or step.batch is None:
             return True
-        self._examiner.run.feed.release_state()
+        self._run.feed.release_state()
         # State such as a stateful RNN's belongs to the latest batch, not to one that comes late.
         state = [] if step.sets_state else Inventory(self._model).forward_state()
         latest = list(map(backend.snapshot, state))
         adapts = len(self._scalers) == 1 and _adapts(self._scalers[0])
         for _ in range(1 + _BACKOFFS if adapts else 1):
-            self._examiner.run.train_on(step.batch)
+            self._run.train_on(step.batch)
             again = [failed for failed in self._take() if failed]
             if not again or again[0].is_bad:
                 break

@@ -77,8 +77,9 @@ class JointCheck:
         found = self._by_first_row(batch, bad_data.finding(batch, places, 0))
         return tuple(row for start, each in found.items() for row in _from_row(start, each).rows)
 
-    def where(self, batch: Batch, places: list[int]) -> str:
-        return next(filter(None, self._processes.gather(bad_data.where(batch, places))), "")
+    def describe_bad_inputs(self, batch: Batch, places: list[int]) -> str:
+        found = self._processes.gather(bad_data.describe_bad_inputs(batch, places))
+        return next(filter(None, found), "")
 
     def writes_weights(self, batch: Batch) -> bool:
         return any(self._each(periodic_check.writes_weights, batch).values())

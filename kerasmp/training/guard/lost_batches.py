@@ -14,13 +14,13 @@ class LostBatches:
         batches: All that the run has had.
         for_data: Those that were skipped for NaN or Inf in the data.
         latest: The incident of the last lost batch.
-        where: The input and the columns that were at fault in the last batch of bad data.
+        bad_inputs: The input and the columns that were at fault in the last batch of bad data.
     """
 
     def __init__(self, window: int) -> None:
         self.batches = self.for_data = 0
         self.latest: Incident | None = None
-        self.where = ""
+        self.bad_inputs = ""
         self._recent: collections.deque[bool] = collections.deque(maxlen=window)
         self._most = 0
 
@@ -34,9 +34,12 @@ class LostBatches:
         if self.latest and len(self._recent) == self._recent.maxlen:
             self._most = max(self._most, sum(self._recent))
 
-    def are_most(self, but: int = 0) -> bool:
-        """Says whether a full window has lost more than half, and more than `but` batches."""
-        return self._most > max(len(self._recent) // 2, but)
+    def has_lost_most(self, more_than: int = 0) -> bool:
+        """Says whether any full window has lost over half of its batches.
+
+        The number lost must also exceed `more_than`.
+        """
+        return self._most > max(len(self._recent) // 2, more_than)
 
     def take_count(self) -> tuple[int, int]:
         """Returns the most that a window has lost, and its size. Then it starts a new window."""

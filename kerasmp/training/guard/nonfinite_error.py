@@ -42,21 +42,23 @@ class NonFiniteError(FloatingPointError):
         self.incident = incident
 
 
-def explain_most(count: int, size: int, incident: Incident | None, where: str) -> NonFiniteError:
+def explain_lost_batches(
+    count: int, size: int, incident: Incident | None, bad_inputs: str
+) -> NonFiniteError:
     """Returns the error of a run that has skipped `count` of its last `size` batches.
 
-    `where` names the inputs and the columns of bad data.
+    `bad_inputs` names the inputs and the columns of bad data.
     """
     message = f"Training drops most of its data: {count} of the last {size} batches were skipped."
     if incident and incident.kind == "data":
-        found = f"They hold NaN or Inf in {where or 'the data'}. {_CLEAN}"
+        found = f"They hold NaN or Inf in {bad_inputs or 'the data'}. {_CLEAN}"
     else:
         found = (explanations.advice(incident) if incident else "") or _DIAGNOSE
     return NonFiniteError(f"{message} {found}", "loss", (), incident)
 
 
 def explain(
-    model: keras.Model, scaler: LossScaler, incident: Incident | None, where: str
+    model: keras.Model, scaler: LossScaler, incident: Incident | None, bad_inputs: str
 ) -> NonFiniteError:
     """Returns the error of a run that has skipped too many steps in a row."""
     message = f"Training is stuck: {int(scaler.consecutive_skips)} steps in a row were skipped"
@@ -66,7 +68,7 @@ def explain(
     if incident and incident.kind == "data":
         rows = validation.listed(map(str, incident.rows))
         found = f"That batch holds NaN or Inf, in row {rows}."
-        found += f" Look at {where}. {_CLEAN}" if where else ""
+        found += f" Look at {bad_inputs}. {_CLEAN}" if bad_inputs else ""
     elif incident and incident.report and incident.report.ok:
         found = "Op by op that batch does not fail, so look at what tracing or compiling changes."
     # Behind a bad loss all gradients are spoiled, so their names say nothing that a layer's does.
