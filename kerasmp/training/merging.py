@@ -89,7 +89,8 @@ def _to_keep(model: keras.Layer, policy: Policy) -> list[str]:
     plan = step_plan.training_plan(layer_paths(model))
     former = formats.mixed_policy(plan.settings[layer_tree.ROOT].cured_from or "float32")
     now = formats.mixed_policy(step_plan.training_policy(model))
-    if formats.mixed_policy(policy.name) == former != now:
+    has_left_format = now != former
+    if has_left_format and formats.mixed_policy(policy.name) == former:
         expected = f'"float32" or {now!r}, since a cure has moved the whole model out of {former}'
         raise validation.invalid("policy", policy.name, expected)
     kept = KEPT, raw_inputs.REASON

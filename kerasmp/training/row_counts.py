@@ -56,19 +56,16 @@ class _Counter:
 
 
 def _weight(terms: list[Term], rows: Any) -> Any:
-    """Returns the count that all terms share, or else a measure of the batch's rows.
+    """Returns the one number by which a micro-batch's whole gradient is weighed.
 
-    One number weighs the whole gradient, so a count that is right for only some terms would make
-    the others wrong. Terms of one size may share their count in one batch and not in the next.
-    Their size then stands for the rows, so that the weights of a window have one unit.
+    - If all terms have the same size and count, it is that count, which is exact.
+    - If they have the same size but other counts, it is that size. Their counts may agree in the
+      window's next batch, and the weights of one window must have the same unit.
+    - Otherwise it is the number of rows.
     """
-    if len(terms) == 1:
-        return terms[0].count
-    weight = ops.cast(rows, "float32")
-    sizes, counts = [term.size for term in terms], [term.count for term in terms]
-    is_shared: Any = True
-    for numbers in (sizes, counts) if terms else ():
-        values = ops.stack([ops.cast(number, "float32") for number in numbers])
-        is_shared = ops.logical_and(is_shared, ops.all(values == values[0]))
-        weight = ops.where(is_shared, values[0], weight)
-    return weight
+    if len(terms) < 2:
+        return terms[0].count if terms else rows
+    sizes = ops.stack([ops.cast(term.size, "float32") for term in terms])
+    counts = ops.stack([ops.cast(term.count, "float32") for term in terms])
+    if_sizes_agree = ops.where(ops.all(counts == counts[0]), counts[0], sizes[0])
+    return ops.where(ops.all(sizes == sizes[0]), if_sizes_agree, ops.cast(rows, "float32"))

@@ -2,8 +2,7 @@
 
 A float32 run that goes op by op needs more memory for each row than the step. So a large batch is
 cut into quarters, and where it has too few rows for that, the model's blocks are recomputed. If
-memory runs out all the same, the pieces are halved, and at last the
-gradients are left out.
+memory runs out all the same, the pieces are halved, and at last the gradients are left out.
 """
 
 import dataclasses

@@ -30,7 +30,11 @@ def _are_replaced(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
 
 
 def _spreads_nan(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
-    """One NaN in each weight spoils the gradients. Only a write can take those to the others."""
+    """Makes the first element of each weight NaN, runs the step, and looks for further NaNs.
+
+    The gradients are then NaN. With idle optimizers, only the step's own writes can carry them
+    into the weights' other elements.
+    """
     filled = [weight for weight in weights if all(weight.shape)]
     for weight in filled:
         flat = ops.ravel(backend.read(weight))
