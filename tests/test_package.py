@@ -20,7 +20,8 @@ MODULES = {
     if not path.stem.startswith("__")
 }
 TIERS = ["_version", "_internal", "_keras", "backend", "scalers", "policy", "regularizer", "step"]
-TIERS += ["optimizers", "transforms", "sandbox", "plan", "analysis", "training", "wrap", "cli"]
+TIERS += ["optimizers", "transforms", "fast_layers", "sandbox", "plan", "analysis", "training"]
+TIERS += ["wrap", "cli"]
 FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "optax", "torch"}
 WITH_EXAMPLES = [module for module, path in MODULES.items() if ">>>" in path.read_text()]
 

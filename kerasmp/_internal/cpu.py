@@ -1,5 +1,6 @@
 """What the CPU does natively, as far as that can be read."""
 
+import functools
 import platform
 from pathlib import Path
 
@@ -13,6 +14,12 @@ def flags() -> set[str] | None:
     return set(_cpuinfo("flags").split()) or None
 
 
+def bfloat16_flags() -> list[str]:
+    """Returns those of the CPU's instruction sets that multiply in bfloat16."""
+    return sorted((flags() or set()) & {"amx_bf16", "avx512_bf16"})
+
+
+@functools.cache
 def _cpuinfo(field: str) -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()

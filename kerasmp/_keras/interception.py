@@ -42,19 +42,22 @@ class Stage(enum.IntEnum):
 
     # On `train_step` and the loss.
     RETRACE = enum.auto()  # Does nothing, but makes the step a function that JAX has not seen.
+    FAST_PRODUCTS = enum.auto()
     TIMING = enum.auto()
     UNDO = enum.auto()
     PARAM_NORM = enum.auto()
     COUNT = enum.auto()
+    LINEAR_MEMORY = enum.auto()  # On `test_step` and `generate_step`.
     VIEW = enum.auto()  # Also on the properties of a layer that read its policy.
     CHUNK_MODEL = enum.auto()
 
     # On a layer's call. Whatever changes its numbers lies inside `RECOMPUTE`, to be repeated.
     CHUNK_HEAD = enum.auto()
-    WIDEN_ATTENTION = enum.auto()  # On JAX's function.
+    WIDEN_ATTENTION = enum.auto()  # Also on JAX's function.
     RECOMPUTE = enum.auto()
     WIDEN = enum.auto()
-    FLASH = enum.auto()
+    FLASH = enum.auto()  # Also on `dot_product_attention`, as is the next.
+    FAST = enum.auto()
     PRODUCT = enum.auto()
     SUM_LOOKUP = enum.auto()
 
@@ -196,8 +199,13 @@ def has_own(layer: keras.Layer, method: str) -> bool:
     """Whether the user's class or object replaces that method of `keras.Model`."""
     base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
     inherited = getattr(base, method, None)
-    is_replaced = _foreign(layer, method) is not None
-    return is_replaced or getattr(type(layer), method, inherited) is not inherited
+    is_overridden = getattr(type(layer), method, inherited) is not inherited
+    return is_overridden or is_replaced(layer, method)
+
+
+def is_replaced(target: Any, method: str) -> bool:
+    """Says whether other code than kerasmp's has replaced that method on the object itself."""
+    return _foreign(target, method) is not None
 
 
 def _chains(target: Any) -> Mapping[str, _Chain]:

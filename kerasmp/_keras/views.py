@@ -27,6 +27,8 @@ class _Thread(threading.local):
 
 _THREAD = _Thread()
 
+NO_GAIN = "no gain"  # The reason of a layer that is float32 since 16 bits would not pay in it.
+
 
 class Precision(NamedTuple):
     """The part of a layer's setting that a view can replace. `LayerSetting` explains each field."""
@@ -44,9 +46,13 @@ class View:
 
     Attributes:
         key: A hashable value that two views share if their layers compute alike.
+        is_trial: Whether it is one in which the planner or the guard tries a plan.
     """
 
-    def __init__(self, precisions: Iterable[tuple[keras.Layer, Precision]] = ()) -> None:
+    def __init__(
+        self, precisions: Iterable[tuple[keras.Layer, Precision]] = (), *, is_trial: bool = False
+    ) -> None:
+        self.is_trial = is_trial
         self._table = {_identity(layer): precision for layer, precision in precisions}
         self.key = frozenset(
             (identity, each.policy.compute_dtype, each.widens_result, each.result_dtype)

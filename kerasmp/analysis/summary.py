@@ -16,7 +16,7 @@ from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_graph, own_weights
 from kerasmp._keras.records import record_of
-from kerasmp._keras.views import precision_of
+from kerasmp._keras.views import NO_GAIN, precision_of
 from kerasmp.analysis import footprint
 from kerasmp.analysis.forecast import Forecast, in_words
 from kerasmp.backend.memory import total_bytes
@@ -187,7 +187,7 @@ def _lines(layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy) -> 
     reasons |= dict.fromkeys(float32_rules.preprocessing(layers), "preprocessing")
     if flow.nodes:
         paying = paying_layers.choose(layers, flow, reasons, ())
-        reasons = dict.fromkeys(layers.keys() - paying, paying_layers.NO_GAIN) | reasons
+        reasons = dict.fromkeys(layers.keys() - paying, NO_GAIN) | reasons
     lines, counted = [], set[int]()
     for path, layer in layers.items():
         weights = [w for w in own_weights(layer) if id(w) not in counted]

@@ -1,4 +1,4 @@
-"""All that differs between the frameworks, behind the four objects below.
+"""All that differs between the frameworks, behind the five objects below.
 
 `interfaces/` says what each does, and each framework's folder has a file for each.
 """
@@ -10,10 +10,21 @@ import keras
 
 from kerasmp.backend.interfaces.devices import Devices
 from kerasmp.backend.interfaces.inspection import Inspector
+from kerasmp.backend.interfaces.layer_kernels import LayerKernels
 from kerasmp.backend.interfaces.ops import Gate, Gradient, Ops, Tensor, Variable
 from kerasmp.backend.interfaces.training import Training
 
-__all__ = ["Gate", "Gradient", "Tensor", "Variable", "backend", "devices", "inspector", "trainer"]
+__all__ = [
+    "Gate",
+    "Gradient",
+    "Tensor",
+    "Variable",
+    "backend",
+    "devices",
+    "inspector",
+    "layer_kernels",
+    "trainer",
+]
 
 if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
     raise ImportError(
@@ -31,3 +42,4 @@ backend: Ops = _file("ops").OPS
 trainer: Training = _file("training").TRAINING
 devices: Devices = _file("devices").DEVICES
 inspector: Inspector = _file("inspection").INSPECTOR
+layer_kernels: LayerKernels = _file("layer_kernels").LAYER_KERNELS

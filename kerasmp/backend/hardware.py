@@ -23,9 +23,9 @@ def fastest_policy() -> tuple[str, str]:
         if capability >= (7, 0):
             return "mixed_float16", f"{name} has tensor cores for float16, but not for bfloat16."
         return "float32", f"{name} has no tensor cores."
-    if (flags := cpu.flags()) is None:
+    if cpu.flags() is None:
         return "float32", "There is no GPU, and it is unknown which formats this CPU does natively."
-    if native := sorted(flags & {"amx_bf16", "avx512_bf16"}):
+    if native := cpu.bfloat16_flags():
         return "mixed_bfloat16", f"There is no GPU, and the CPU does bfloat16 ({native[0]})."
     return "float32", "There is no GPU, and the CPU reports no bfloat16 instructions."
 

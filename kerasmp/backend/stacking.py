@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 _SMALL, _FEWEST_IN_A_STACK = 4096, 32
+_MOST_IN_A_STACK = 2**19  # Elements, for `measure_eagerly`.
 
 Measure = Callable[[list[Any]], Any]  # Returns a vector with a number for each tensor.
 
@@ -31,3 +32,28 @@ def measure(tensors: Sequence[Any], one_by_one: Measure, stacked: Measure) -> An
     if alone := sorted(set(range(len(tensors))).difference(order)):
         parts.append(one_by_one([tensors[index] for index in alone]))
     return ops.take(ops.concatenate(parts), np.argsort(order + alone).astype("int32"))
+
+
+def measure_eagerly(tensors: Sequence[Any], one_by_one: Measure, stacked: Measure) -> Any:
+    """Does what `measure` does where each op is started by Python, so that any stack pays.
+
+    It bounds the size of a stack, and copies nothing from the host to put the numbers in order.
+    """
+    alike = collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        alike[tuple(tensor.shape), tensor.dtype].append(index)
+    numbers: dict[int, Any] = {}
+
+    def take(indices: list[int], function: Measure) -> None:
+        found = ops.unstack(function([tensors[index] for index in indices]))
+        numbers.update(zip(indices, found, strict=True))
+
+    for (shape, _), group in alike.items():
+        size = math.prod(shape)
+        count = _MOST_IN_A_STACK // size if size else 0
+        if count > 2 and len(group) > 2:
+            for start in range(0, len(group), count):
+                take(group[start : start + count], stacked)
+    if alone := [index for index in range(len(tensors)) if index not in numbers]:
+        take(alone, one_by_one)
+    return ops.stack([numbers[index] for index in range(len(tensors))])

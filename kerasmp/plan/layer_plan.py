@@ -283,7 +283,7 @@ def experimenting(
 
 def try_out(layers: Layers, plan: LayerPlan) -> None:
     """Inside `trying_plans`, gives the layers that plan. Other threads see their own dtypes."""
-    views.replace_entered(view_of(layers, plan))
+    views.replace_entered(View(_readied_for_view(layers, plan), is_trial=True))
     for path, layer in layers.items():
         _set_all_but_precision(layer, plan.settings[path])
 
@@ -350,8 +350,6 @@ def _readied_for_view(layers: Layers, plan: LayerPlan) -> list[tuple[keras.Layer
     for path, layer in layers.items():
         setting = plan.settings[path]
         precisions.append((layer, Precision(*(getattr(setting, n) for n in Precision._fields))))
-        if setting.policy.compute_dtype == "float16":
-            trainer.prepare_for_float16()
         is_cast = setting.widens_result or setting.result_dtype
         if is_cast and not record_of(layer).is_cast_in_a_view:
             note(layer, is_cast_in_a_view=True)

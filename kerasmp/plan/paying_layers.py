@@ -13,11 +13,10 @@ from kerasmp._keras import layer_tree
 from kerasmp._keras.layer_tree import Layers
 from kerasmp._keras.layers import casts_inputs, is_graph, is_saved_by_config
 from kerasmp._keras.stock_layers import loses_nothing_in_16_bits
+from kerasmp._keras.views import NO_GAIN
 from kerasmp.plan.float32_rules import ARRANGING_OPS, ONE_PIECE
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox.dataflow import Flow, Node, upstream
-
-NO_GAIN = "no gain"  # The reason of each other layer.
 
 # The `keras.ops` nodes of a graph that may compute on 16-bit values, beside products.
 _FOLLOWING_OPS = ARRANGING_OPS - {"Mean", "Sum"}

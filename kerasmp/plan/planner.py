@@ -13,7 +13,7 @@ from kerasmp._keras import layer_tree, views
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import own_weights
-from kerasmp._keras.views import precision_of
+from kerasmp._keras.views import NO_GAIN, precision_of
 from kerasmp.plan import (
     dtype_mismatches,
     float32_rules,
@@ -142,7 +142,7 @@ def by_rules(
     large = float32_rules.large_outputs(layers, flow) - tied
     reasons = float32_rules.float32_layers(layers, flow, kept, large | tied)
     narrow = paying_layers.choose(layers, flow, reasons, also)
-    reasons = {path: paying_layers.NO_GAIN for path in layers if path not in narrow} | reasons
+    reasons = {path: NO_GAIN for path in layers if path not in narrow} | reasons
 
     def finish(path: str, setting: LayerSetting) -> LayerSetting:
         # Such a layer still has the policy that it was made with, for the next cure too.

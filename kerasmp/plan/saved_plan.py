@@ -8,9 +8,9 @@ from kerasmp._internal import formats
 from kerasmp._keras import quantized
 from kerasmp._keras.layer_tree import ROOT
 from kerasmp._keras.layers import computing_in_float32
+from kerasmp._keras.views import NO_GAIN
 from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
-from kerasmp.plan.paying_layers import NO_GAIN
 
 Record = dict[str, dict[str, Any]]  # By the layer's path.
 # The stored form: each field of a setting that has a key, and that key. With `policy`,

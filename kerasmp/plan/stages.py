@@ -10,7 +10,7 @@ from kerasmp._keras.calls import RUN_GRAPH, last_matmul
 from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, intercept
 from kerasmp._keras.layers import graph_of
 from kerasmp._keras.records import LayerRecord, note, record_of
-from kerasmp.backend import trainer
+from kerasmp.fast_layers import serving
 from kerasmp.transforms import (
     chunks,
     dequantized_reads,
@@ -75,8 +75,7 @@ _TABLE = (
 
 def follow_record(layer: keras.Layer) -> None:
     record, has_stages = record_of(layer), bool(chains_of(layer))
-    if layer.compute_dtype == "float16":
-        trainer.prepare_for_float16()
+    serving.follow_own_dtype(layer)
     if record.is_factored and layer.quantization_mode:
         dequantized_reads.install()
     for applies, stage, transforms in _TABLE:

@@ -18,6 +18,7 @@ from kerasmp._keras.layer_tree import ROOT, Layers
 from kerasmp._keras.records import attach, attached, detach
 from kerasmp._keras.views import View
 from kerasmp.backend import trainer
+from kerasmp.fast_layers import long_attention
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.plan.raw_inputs import Readers
@@ -123,9 +124,11 @@ def _set_stage(model: keras.Layer) -> None:
 
 @contextlib.contextmanager
 def _running(view: View, model: keras.Layer) -> Iterator[None]:
-    if views.is_in_view(model):  # The guard is trying out a plan, or an outer model's step runs.
-        with trainer.float32_sums_and_draws():
-            yield
-    else:
-        with views.entered(view), trainer.traced_apart(view.key), trainer.float32_sums_and_draws():
-            yield
+    with contextlib.ExitStack() as stack:
+        # Otherwise the guard is trying out a plan, or an outer model's step runs.
+        if not views.is_in_view(model):
+            stack.enter_context(views.entered(view))
+            stack.enter_context(trainer.traced_apart(view.key))
+        stack.enter_context(trainer.float32_sums_and_draws())
+        stack.enter_context(long_attention.in_linear_memory())
+        yield

@@ -7,7 +7,7 @@ from typing import Any
 from keras import ops
 
 from kerasmp._internal import formats
-from kerasmp.backend import Gradient, Tensor, backend
+from kerasmp.backend import Gradient, Tensor, backend, stacking, trainer
 from kerasmp.backend.slicing import Slice, Sweep
 from kerasmp.step.forms import Form
 
@@ -64,7 +64,17 @@ def _norms(tensors: Sequence[Tensor], factor: float, jit_compile: bool | str) ->
 
     if not any(formats.is_16_bit(tensor.dtype) for tensor in tensors):
         return backend.norms(tensors, factor)
-    return backend.norms(list(map(shortened, tensors)))
+
+    def one_by_one(some: list[Tensor]) -> Tensor:
+        return backend.norms(list(map(shortened, some)))
+
+    def stacked(alike: list[Tensor]) -> Tensor:
+        rows = formats.to_float32(ops.reshape(ops.stack(alike), (len(alike), -1))) * factor
+        return ops.cast(ops.sqrt(ops.sum(rows * rows, 1)), "float32")
+
+    if trainer.is_eager:  # Each cast would be an op to start.
+        return stacking.measure_eagerly(tensors, one_by_one, stacked)
+    return one_by_one(list(tensors))
 
 
 def _sum_of_squares(part: Slice, factor: float) -> tuple[list[Tensor], Tensor]:

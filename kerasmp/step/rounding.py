@@ -13,9 +13,14 @@ from kerasmp._internal import formats
 from kerasmp.backend import Tensor, backend
 
 
-def seed(step: Tensor, index: int) -> Tensor:
+def seed(step: Tensor, index: Tensor | int) -> Tensor:
     """For the `index`-th variable's noise at a step. It is the same on replicas and on resuming."""
     return ops.cast(step, "int32") * 7919 + index
+
+
+def seeds(step: Tensor, count: int) -> list[Tensor]:
+    """Returns the `seed` of each of that many variables, from a single op."""
+    return ops.unstack(seed(step, ops.arange(count, dtype="int32")), count)
 
 
 def places(shape: tuple[int, ...], start: Tensor | int = 0) -> Tensor:

@@ -27,6 +27,7 @@ from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import call_after_compile, own_fit
 from kerasmp.backend import failures, trainer
+from kerasmp.fast_layers import serving
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
 from kerasmp.plan import (
@@ -97,6 +98,7 @@ def _after_compile(wrapper: type, model: keras.Model) -> None:
         if (record := attached(model, ModelRecord)) and has_own(model, "train_step"):
             record.compilation = Compilation()
         step_plan.release(model)
+        serving.release(model)
         if not has_own(model, "train_step"):  # That may hold further optimizers.
             intercept(model, tuple(_ENTRIES), Stage.ENTRY, None)
         return

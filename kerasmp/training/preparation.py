@@ -17,6 +17,7 @@ from kerasmp._keras.layers import demands_flash_attention, is_under_remat_scope,
 from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend.failures import attempting, catching
+from kerasmp.fast_layers import serving
 from kerasmp.plan import (
     float32_outputs,
     layer_plan,
@@ -91,6 +92,9 @@ def serve_layers(model: keras.Model) -> None:
     ):
         layers = layer_paths(model)
         give_plan(layers, plan_of(layers).served(layers))
+    serving.serve_attention(model)
+    if step_plan.training_policy(model) != "float32":
+        serving.serve_16_bit_step(model)
 
 
 def widen_penalties(layers: Layers) -> None:

@@ -4,13 +4,13 @@ import dataclasses
 
 from kerasmp._internal import formats
 from kerasmp._keras.layers import is_graph
+from kerasmp._keras.views import NO_GAIN
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.analysis.diagnosis.findings import Finding
 from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, ScaleOf
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.backend.failures import catching
 from kerasmp.plan import dtype_mismatches, float32_rules, lint
-from kerasmp.plan.paying_layers import NO_GAIN
 from kerasmp.sandbox.dataflow import Flow
 
 

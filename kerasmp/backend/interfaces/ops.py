@@ -5,6 +5,7 @@ replica's context a variable means that replica's copy, and outside one all its 
 """
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -201,3 +202,8 @@ class Ops(abc.ABC):
     @abc.abstractmethod
     def sweep(self, work: Sweep) -> Tensor:
         """Writes its variables in place, and returns its total."""
+
+    def updating(self) -> contextlib.AbstractContextManager[Callable[[Sweep], Any]]:
+        """Gives a function like `sweep`, for work that returns nothing and may wait until the end
+        of the block. Nothing in the block may read what such work writes."""
+        return contextlib.nullcontext(self.sweep)

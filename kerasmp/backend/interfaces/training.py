@@ -57,9 +57,6 @@ class Training(abc.ABC):
     def prepare(self, variables: Sequence[Variable]) -> None:  # noqa: B027
         """Makes sure that these can be trained and have values, before slots are made for them."""
 
-    def prepare_for_float16(self) -> None:  # noqa: B027
-        """Before a layer runs in it."""
-
     def checkpoint_as(  # noqa: B027
         self, owner: Any, name: str, variable: Variable | None, *, unless_zero: bool = False
     ) -> None:

@@ -15,13 +15,13 @@ from typing import Any
 import jax
 
 from kerasmp._internal import formats
+from kerasmp._keras.interception import Stage
 from kerasmp.backend.jax import private
 from kerasmp.backend.slicing import as_on_a_cpu
 
 
-def widen_what_cannot_compile() -> None:
-    """From now on, and for the process: `generate` enters no method that a model could offer."""
-    private.around_all_attention(_widened)
+def widening_what_cannot_compile() -> contextlib.AbstractContextManager[None]:
+    return private.with_attention(Stage.WIDEN_ATTENTION, _widened)
 
 
 def _widened(
@@ -46,7 +46,7 @@ def narrow_probabilities() -> contextlib.AbstractContextManager[None]:
         with private.attention_softmax(lambda scores, axis: _softmax(scores, axis, key.dtype)):
             return proceed(module, query, key, *args, **options)
 
-    return private.with_attention(attention)
+    return private.with_attention(Stage.RECOMPUTE, attention)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -9,6 +9,8 @@ from jax import numpy as jnp
 from kerasmp._internal import formats
 from kerasmp.backend.interfaces.training import Backward, Pure, Results, Tensors
 from kerasmp.backend.jax import attention
+from kerasmp.backend.jax.devices import current_device
+from kerasmp.backend.slicing import as_on_a_cpu
 
 
 def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
@@ -70,7 +72,17 @@ def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors
 
 
 def scan(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
-    return jax.lax.scan(body, carry, jnp.arange(count))
+    # On a CPU, XLA would widen a whole bfloat16 stack, and narrow it again, for each row it writes.
+    is_on_a_cpu = as_on_a_cpu(current_device().platform == "cpu")
+    dtypes: list[Any] = []
+
+    def advance(carry: Tensors, number: Any) -> Results:
+        carry, outputs = body(carry, number)
+        dtypes[:] = [output.dtype for output in outputs]
+        return carry, list(map(formats.to_float32, outputs)) if is_on_a_cpu else outputs
+
+    carry, stacks = jax.lax.scan(advance, carry, jnp.arange(count))
+    return carry, [stack.astype(dtype) for stack, dtype in zip(stacks, dtypes, strict=True)]
 
 
 def _after(tensors: Any, earlier: Any) -> Any:

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import keras
 from jax._src import core
-from jax._src.interpreters import pxla
+from jax._src.interpreters import ad, pxla
 from jax._src.nn import functions
 
 from kerasmp._keras import contract
-from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercept, intercepting
+from kerasmp._keras.attention import function_module
+from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercepting
 from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.jax import small_ops
 
@@ -43,12 +44,13 @@ def float32_sums() -> Any:
     return intercepting(jax.lax.reduce_sum_p, Stage.VIEW, own_thread=True, bind=widened)
 
 
-def with_attention(transform: Transform) -> Any:
-    return intercepting(jax.nn, Stage.RECOMPUTE, own_thread=True, dot_product_attention=transform)
+def with_attention(stage: Stage, transform: Transform) -> Any:
+    return intercepting(jax.nn, stage, own_thread=True, dot_product_attention=transform)
 
 
-def around_all_attention(transform: Transform) -> None:
-    intercept(jax.nn, "dot_product_attention", Stage.WIDEN_ATTENTION, transform)
+def can_use_flash_attention(query: Any, key: Any, value: Any, bias: Any) -> bool:
+    """Asks what Keras's `dot_product_attention` asks before it takes a fused kernel."""
+    return function_module()._can_use_flash_attention(query, key, value, bias)
 
 
 def attention_softmax(function: Callable[..., Any]) -> Any:
@@ -68,6 +70,11 @@ def is_tracing() -> bool:
 def is_transforming() -> bool:
     """Whether ops are being recorded or differentiated, and not just run."""
     return not isinstance(current_trace(), core.EvalTrace)
+
+
+def is_in_forward_mode() -> bool:
+    """Says whether this runs under `jax.jvp`, which cannot pass through a backward pass of ours."""
+    return any(isinstance(trace, ad.JVPTrace) for trace in _traces_of_this_function())
 
 
 def evaluating() -> Any:

@@ -12,7 +12,7 @@ from kerasmp._keras.variables import scope_with, scoped_value
 from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.ops import T, Tensor, Variable
 from kerasmp.backend.interfaces.training import StepWrapper, Training
-from kerasmp.backend.jax import attention, differentiation, lookups, private
+from kerasmp.backend.jax import differentiation, lookups, private
 from kerasmp.backend.jax.feed import JaxFeed
 from kerasmp.backend.jax.ops import LAST_STATE
 from kerasmp.backend.jax.replicas import Mesh
@@ -45,9 +45,6 @@ class JaxTraining(Training):
 
     def prepare(self, variables: Sequence[Variable]) -> None:
         lookups.sum_in_float32(variables)
-
-    def prepare_for_float16(self) -> None:
-        attention.widen_what_cannot_compile()
 
     def current_trace(self) -> Any:
         return private.current_trace()

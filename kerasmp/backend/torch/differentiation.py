@@ -129,9 +129,17 @@ def with_backward(
 
 
 def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors) -> Results:
+    is_differentiated = torch.is_grad_enabled()  # As in the backward pass for a second derivative.
+
+    def as_source(tensor: torch.Tensor) -> torch.Tensor:
+        if is_differentiated and tensor.requires_grad:
+            return tensor.view_as(tensor)
+        return tensor.detach().requires_grad_()
+
     with torch.enable_grad():
-        results, extras = function(
-            leaves := [tensor.detach().requires_grad_() for tensor in tensors]
+        sources = list(map(as_source, tensors))
+        results, extras = function(sources)
+        found = torch.autograd.grad(
+            results, sources, grads, create_graph=is_differentiated, allow_unused=True
         )
-        found = torch.autograd.grad(results, leaves, grads, allow_unused=True)
     return list(found), [extra.detach() for extra in extras]

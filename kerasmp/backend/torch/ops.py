@@ -1,14 +1,15 @@
 """Tensors, gradients and variables in PyTorch."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import keras
 import torch
 
 from kerasmp._internal import formats
-from kerasmp._keras.variables import replace_storage, scoped_value, storage_of
+from kerasmp._keras.variables import replace_storage, scoped_value, scoped_values, storage_of
 from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.slicing import Sweep
 from kerasmp.backend.torch import kernels, private, programs, sweep
@@ -109,6 +110,11 @@ class TorchOps(Ops):
 
     def sweep(self, work: Sweep) -> Tensor:
         return sweep.run(work, list(map(self.read, work.variables)))
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[Callable[[Sweep], Any]]:
+        with torch.no_grad(), sweep.together(scoped_values) as update:
+            yield update
 
 
 def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ from kerasmp._keras.interception import Stage, for_this_thread, intercept, patch
 from kerasmp.backend.interfaces import inspection
 
 foreach_norm = torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_clamp_min_ = torch._foreach_clamp_min_
@@ -105,6 +106,17 @@ def looked_up_ids(node: Any) -> Any:
 def has_storage(tensor: torch.Tensor) -> bool:
     """False on the meta device, and for the arguments of a function under `vmap`."""
     return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Says whether the tensor's numbers can be read. Under `faking` they cannot."""
+    return has_storage(tensor) and not isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def is_transforming() -> bool:
+    """Says whether this runs under `vmap`, another of `torch.func`, or forward-mode gradients."""
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return is_forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def faking() -> Any:

@@ -1,20 +1,25 @@
 """Runs a `Sweep` on views of PyTorch's tensors: op by op, or a large update as one program."""
 
+import collections
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import torch
 
+from kerasmp.backend.interfaces.training import Tensors
 from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Sweep
-from kerasmp.backend.torch import programs
+from kerasmp.backend.torch import private, programs
 
 _CPU_SLICE = 2**19  # More than for XLA, since Python starts each op.
 # A model without such a variable would not win back the seconds that compiling takes.
 COMPILED_FROM = 2**18
 _SHORTEST_COMPILED = 4096  # A single block, or the part of one at the end, would be compiled anew.
+_TOGETHER_BELOW = 2**18
+_MOST_TOGETHER = 2**22  # On an accelerator.
 
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -35,6 +40,90 @@ def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
         else:
             total = total + _advance(sweep.function, inputs, old, start, sweep.settings)
     return total
+
+
+@contextlib.contextmanager
+def together(read: Callable[[Sequence[Any]], Tensors]) -> Iterator[Callable[[Sweep], Any]]:
+    """Yields a function that runs an update. Small ones wait for the block's end, and run as one.
+
+    To start an op takes longer than to run it on a small tensor, and a GPU cannot hide that.
+    `read` gives the tensors of some variables.
+    """
+    waiting: dict[Hashable, list[_Waiting]] = collections.defaultdict(list)
+
+    def add(sweep: Sweep) -> None:
+        state, size = read(sweep.variables), math.prod(sweep.shape)
+        if not (0 < size < _TOGETHER_BELOW and size % sweep.unit == 0 and _serves_any_shape(sweep)):
+            run(sweep, state)
+            return
+        leaves, structure = private.flatten(sweep.settings)
+        arrays = [*sweep.inputs, *state]
+        # Updates can be joined if they differ only in their arrays and in tensors of one number.
+        fixed = tuple(None if torch.is_tensor(leaf) else (leaf,) for leaf in leaves)
+        kinds = tuple((array.dtype, array.device) for array in arrays)
+        key = sweep.function, sweep.unit, structure, fixed, kinds
+        waiting[key].append(_Waiting(sweep, arrays, leaves))
+
+    yield add
+    for alike in waiting.values():
+        most = _CPU_SLICE if alike[0].arrays[0].is_cpu else _MOST_TOGETHER
+        batch: list[_Waiting] = []
+        size = 0
+        for update in sorted(alike, key=_shapes):
+            batch.append(update)
+            size += math.prod(update.sweep.shape)
+            if size >= most:
+                _run_as_one(batch)
+                batch, size = [], 0
+        if batch:
+            _run_as_one(batch)
+
+
+class _Waiting(NamedTuple):
+    sweep: Sweep
+    arrays: Tensors  # The sweep's inputs, and then its state.
+    leaves: list[Any]  # Of its settings.
+
+
+def _shapes(update: _Waiting) -> list[tuple[int, ...]]:
+    return [tuple(array.shape) for array in update.arrays]
+
+
+def _run_as_one(updates: list[_Waiting]) -> None:
+    """Joins the updates' arrays, and gives each element the settings and the place that it had.
+
+    Arrays of one shape are stacked, which takes one op for all. So they must be next to each other.
+    """
+    first, count = updates[0], len(updates[0].sweep.inputs)
+    groups = [list(group) for _, group in itertools.groupby(updates, _shapes)]
+    columns = [
+        [[update.arrays[index] for update in group] for group in groups]
+        for index in range(len(first.arrays))
+    ]
+    joined = [torch.cat([torch.stack(alike).view(-1) for alike in column]) for column in columns]
+
+    def for_each_element(numbers: torch.Tensor) -> torch.Tensor:
+        parts = zip(numbers.split(list(map(len, groups))), groups, strict=True)
+        sized = ((part, math.prod(group[0].sweep.shape)) for part, group in parts)
+        return torch.cat([part[:, None].expand(-1, size).reshape(-1) for part, size in sized])
+
+    def joined_leaf(leaves: Sequence[Any]) -> Any:
+        is_shared = not torch.is_tensor(leaves[0]) or all(leaf is leaves[0] for leaf in leaves)
+        return leaves[0] if is_shared else for_each_element(torch.stack(list(leaves)))
+
+    leaves = list(map(joined_leaf, zip(*(update.leaves for update in updates), strict=True)))
+    settings = private.unflatten(leaves, private.flatten(first.sweep.settings)[1])
+    # A function numbers its elements from `start`, and each variable's must count from 0.
+    device = joined[0].device
+    sizes = torch.cat(
+        [torch.full((len(g),), math.prod(g[0].sweep.shape), device=device) for g in groups]
+    )
+    start = for_each_element((sizes - sizes.cumsum(0)).int())
+    new, _ = first.sweep.function(Slice(joined[:count], joined[count:], start), settings)
+    for column, values in zip(columns[count:], new, strict=True):
+        parts = values.reshape(-1).split([len(alike) * alike[0].numel() for alike in column])
+        for alike, part in zip(column, parts, strict=True):
+            private.foreach_copy_(alike, part.view(len(alike), *alike[0].shape).unbind())
 
 
 def _advance(function: Any, inputs: Any, state: Any, start: Any, settings: Any) -> Any:

@@ -59,34 +59,35 @@ class SlicedUpdate:
     jit_compile: bool | str = "auto"
     # Shared by a step's updates: the variables that the last large one has written.
     written: list[Variable] = dataclasses.field(default_factory=list)
+    run_update: Callable[[Sweep], Any] | None = (
+        None  # From `backend.updating`, if there are several.
+    )
 
     def total(self, rule: Pass, shape: tuple[int, ...] = ()) -> Tensor:
         """Sums a pass's results, which have that shape. The weight stays as it is."""
-        return self._sweep(_measure, rule, [], ops.zeros(shape, "float32"))
+        return backend.sweep(self._sweep(_measure, rule, [], ops.zeros(shape, "float32")))
 
     def subtract(self, rule: Pass) -> None:
         """Takes a pass's result off the weight."""
         weights = [self.weight] if self.master is None else [self.weight, self.master]
-        self._sweep(_update, rule, weights, 0.0)
+        (self.run_update or backend.sweep)(self._sweep(_update, rule, weights, 0.0))
 
-    def _sweep(self, function: Any, rule: Pass, weights: list[Variable], total: Any) -> Tensor:
+    def _sweep(self, function: Any, rule: Pass, weights: list[Variable], total: Any) -> Sweep:
         shape = tuple(self.weight.shape)
         shared = self.seed, self.factor, self.limit, self.decay, self.only_if
         grad = self.grad
         if math.prod(shape) >= _IN_TURN_FROM and backend.rows_of(grad) is None:
             grad = backend.after_writes(grad, self.written)
             self.written[:] = *rule.slots, *weights
-        return backend.sweep(
-            Sweep(
-                function,
-                [grad, *rule.inputs],
-                shape,
-                [*rule.slots, *weights],
-                _Settings(rule.function, rule.settings, len(rule.slots), *shared),
-                total,
-                rule.unit,
-                math.prod(shape) >= rule.compiles_from and self.jit_compile,
-            )
+        return Sweep(
+            function,
+            [grad, *rule.inputs],
+            shape,
+            [*rule.slots, *weights],
+            _Settings(rule.function, rule.settings, len(rule.slots), *shared),
+            total,
+            rule.unit,
+            math.prod(shape) >= rule.compiles_from and self.jit_compile,
         )
 
 

@@ -142,30 +142,33 @@ class Updater:
         decay = None if inner.weight_decay is None else inner.weight_decay * rate
         rule = functools.cache(lambda: rules.rule_of(inner, rate, step))
         fused, routes, written = [], functools.cache(self.routes), list[Variable]()
-        for index, grad, factor in zip(indices, grads, factors, strict=True):
-            target, is_sparse = masters.targets[index], backend.rows_of(grad) is not None
-            own_decay = decay if decay is not None and is_decayed(inner, target) else None
-            if is_sparse:  # Keras clamps each entry before it sums those of a row.
-                grad, factor = gradients.multiply(grad, factor, limit), None
-            if routes(sparse=is_sparse)[index] is UpdateRoute.FUSED:
-                slots = () if rules.only_descends(inner) else self._slots(index)
-                fused.append((target, slots, grad, factor, own_decay))
-            elif self._is_local(grad):
-                rules.descend_rows(target, grad, rate, rounding.seed(step, index), only_if)
-            else:
-                update = SlicedUpdate(
-                    masters.variables[index],
-                    grad,
-                    rounding.seed(step, index),
-                    masters.own.get(index),
-                    factor,
-                    limit,
-                    own_decay,
-                    only_if,
-                    self._jit_compile,
-                    written,
-                )
-                rule()(update, target)
+        seeds = functools.cache(lambda: rounding.seeds(step, len(masters.variables)))
+        with backend.updating() as run_update:
+            for index, grad, factor in zip(indices, grads, factors, strict=True):
+                target, is_sparse = masters.targets[index], backend.rows_of(grad) is not None
+                own_decay = decay if decay is not None and is_decayed(inner, target) else None
+                if is_sparse:  # Keras clamps each entry before it sums those of a row.
+                    grad, factor = gradients.multiply(grad, factor, limit), None
+                if routes(sparse=is_sparse)[index] is UpdateRoute.FUSED:
+                    slots = () if rules.only_descends(inner) else self._slots(index)
+                    fused.append((target, slots, grad, factor, own_decay))
+                elif self._is_local(grad):
+                    rules.descend_rows(target, grad, rate, seeds()[index], only_if)
+                else:
+                    update = SlicedUpdate(
+                        masters.variables[index],
+                        grad,
+                        seeds()[index],
+                        masters.own.get(index),
+                        factor,
+                        limit,
+                        own_decay,
+                        only_if,
+                        self._jit_compile,
+                        written,
+                        run_update,
+                    )
+                    rule()(update, target)
         if fused:
             weights, slots, grads, factors, decays = zip(*fused, strict=True)
             settings = _kernel_settings(inner, rate, step)

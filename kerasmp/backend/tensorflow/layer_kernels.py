@@ -1,0 +1,126 @@
+"""TensorFlow's kernels for the fast layers, and small XLA programs where it has none.
+
+On a CPU, `fit` does not compile the step, since XLA's convolutions are slow there. Each op then
+takes its own pass through memory. A program for one layer fuses those, and leaves the products to
+TensorFlow's own kernels.
+"""
+
+from collections.abc import Hashable
+from typing import Any, final
+
+import tensorflow as tf
+
+from kerasmp.backend.interfaces.layer_kernels import (
+    Backward,
+    Forward,
+    LayerKernels,
+    Normalized,
+    RowFunction,
+)
+from kerasmp.backend.interfaces.ops import Tensor
+from kerasmp.backend.interfaces.training import Results, Tensors
+from kerasmp.backend.tensorflow import private, programs
+from kerasmp.backend.tensorflow.devices import DEVICES
+
+# In elements. A program takes a tenth of a second to compile, and gains little on less.
+COMPILED_FROM = 2**14
+_USUAL_ROWS = 32  # What is assumed of an axis whose length is not known.
+
+
+@final
+class TensorFlowLayerKernels(LayerKernels):
+    can_compile = True
+
+    def is_compiling(self) -> bool:
+        return private.inside_xla()
+
+    def with_short_backward(
+        self, forward: Forward, backward: Backward, tensors: Tensors, constants: Tensors
+    ) -> Tensors:
+        with private.unrecorded():
+            results, kept = forward(tensors, constants)
+
+        def gradients(*grads: Any) -> Tensors:
+            dense = [tf.convert_to_tensor(grad) for grad in grads]
+            if private.is_recording() and kept:  # A second derivative must pass through those too.
+                return backward(tensors, constants, forward(tensors, constants)[1], dense)
+            return backward(tensors, constants, kept, dense)
+
+        return private.recorded_as(results, tensors, gradients)
+
+    def would_compile(self, rows: Tensor) -> bool:
+        if tf.executing_eagerly() or private.inside_xla() or DEVICES.accelerators():
+            return False
+        row = rows.shape[1:].num_elements()
+        if row is None:  # Each new shape would be compiled anew.
+            return False
+        return (rows.shape[0] or _USUAL_ROWS) * row >= COMPILED_FROM and programs.xla_works()
+
+    def compiled(
+        self, function: RowFunction, rows: Tensors, others: Tensors, settings: Hashable
+    ) -> Results:
+        if private.is_recording() or not self.would_compile(rows[0]):
+            return function(rows, others, settings)
+        if rows[0].shape[0] is not None:
+            return programs.compiled(function, rows, others, settings)
+        count = tf.shape(rows[0])[0]
+        spare = _rounded_up(count) - count
+        padded = [tf.pad(x, [[0, spare]] + [[0, 0]] * (x.shape.rank - 1)) for x in rows]
+        results, further = programs.compiled(function, padded, others, settings)
+        return [result[:count] for result in results], further
+
+    def zeros_after(self, earlier: Tensor, like: Tensor) -> Tensor:
+        zero = tf.zeros(())
+        if private.inside_xla():
+            zero, _ = private.after_barrier([zero, earlier])
+        return tf.fill(tf.shape(like), zero)
+
+    def batch_norm(
+        self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
+    ) -> Normalized | None:
+        images = _as_images(x)
+        outputs, mean, variance = _fused_batch_norm(images, gamma, beta, [], [], epsilon, True)
+        count = tf.cast(tf.size(x, tf.int64) // x.shape[-1], tf.float32)
+        biased = variance * (tf.maximum(count - 1, 1) / count)
+        return Normalized(tf.reshape(outputs, tf.shape(x)), mean, biased)
+
+    def frozen_batch_norm(
+        self, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float
+    ) -> Tensor | None:
+        outputs, _, _ = _fused_batch_norm(
+            _as_images(x), gamma, beta, mean, variance, epsilon, False
+        )
+        return tf.reshape(outputs, tf.shape(x))
+
+
+def _rounded_up(count: Tensor) -> Tensor:
+    """Returns the next number with three significant bits, so that few programs serve all counts.
+
+    The usual batch sizes are such numbers already, and then no rows are added or copied.
+    """
+    units = tf.constant([2**power for power in range(29)])
+    unit = tf.reduce_max(tf.where(units * 4 <= count, units, 1))
+    return (count + unit - 1) // unit * unit
+
+
+def _as_images(x: Tensor) -> Tensor:
+    if x.shape.rank == 4:
+        return x
+    return tf.reshape(x, (1, -1, 1, x.shape[-1]))
+
+
+def _fused_batch_norm(
+    x: Tensor, gamma: Tensor, beta: Tensor, mean: Any, variance: Any, epsilon: float, training: bool
+) -> Tensors:
+    return tf.raw_ops.FusedBatchNormV3(
+        x=x,
+        scale=gamma,
+        offset=beta,
+        mean=mean,
+        variance=variance,
+        epsilon=epsilon,
+        is_training=training,
+    )[:3]
+
+
+LAYER_KERNELS = TensorFlowLayerKernels()

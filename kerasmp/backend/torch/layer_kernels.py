@@ -1,0 +1,139 @@
+"""PyTorch's kernels for the fast layers."""
+
+import itertools
+from typing import Any, final
+
+import torch
+from torch.nn import functional
+
+from kerasmp._internal import cpu
+from kerasmp.backend.interfaces.layer_kernels import Backward, Forward, LayerKernels, Normalized
+from kerasmp.backend.interfaces.ops import Tensor
+from kerasmp.backend.interfaces.training import Results, Tensors
+from kerasmp.backend.slicing import as_on_a_cpu
+from kerasmp.backend.torch import private
+
+# On a CPU, the group norm takes the variance as a difference of two means. From this ratio of the
+# mean to the deviation on, that loses more digits than the rounding of a 16-bit result.
+_LARGEST_MEAN = 16
+
+
+@final
+class TorchLayerKernels(LayerKernels):
+    always_fuses_attention = True
+
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def allows_own_backward(self) -> bool:
+        return not (self.is_compiling() or private.is_transforming())
+
+    def with_short_backward(
+        self, forward: Forward, backward: Backward, tensors: Tensors, constants: Tensors
+    ) -> Tensors:
+        return list(_WithBackward.apply(forward, backward, constants, *tensors))
+
+    def batch_norm(
+        self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
+    ) -> Normalized | None:
+        count = x.numel() // x.shape[-1]
+        if count < 2:
+            return None
+        # With a momentum of 1, these receive the batch's mean and its unbiased variance.
+        mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
+        outputs = functional.batch_norm(
+            x.movedim(-1, 1), mean, variance, gamma, beta, True, 1.0, epsilon
+        )
+        return Normalized(outputs.movedim(1, -1), mean, variance * ((count - 1) / count))
+
+    def frozen_batch_norm(
+        self, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float
+    ) -> Tensor | None:
+        # The kernel keeps the statistics, and the same layer may update them before the backward
+        # pass, as a discriminator's does.
+        statistics = mean.detach().clone(), variance.detach().clone()
+        outputs = functional.batch_norm(x.movedim(-1, 1), *statistics, gamma, beta, eps=epsilon)
+        return outputs.movedim(1, -1)
+
+    def group_norm(
+        self, x: Tensor, groups: int, gamma: Tensor, beta: Tensor, epsilon: float
+    ) -> Tensor | None:
+        if not _is_on_a_cpu(x):  # CUDA's kernel keeps its statistics in 16 bits.
+            return None
+        count, channels = x.shape[0], x.shape[-1]
+        images = x.reshape(count, -1, 1, channels).contiguous().movedim(-1, 1)
+        outputs, mean, scale = torch.native_group_norm(
+            images, gamma, beta, count, channels, images.shape[2], groups, epsilon
+        )
+        if private.has_values(x) and (mean * scale).abs().max() > _LARGEST_MEAN:
+            return None
+        return outputs.movedim(1, -1).reshape(x.shape)
+
+    def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor | None:
+        if not _is_on_a_cpu(x):  # Only the CPU's kernel takes weights of another dtype.
+            gamma, beta = gamma.to(x.dtype), beta.to(x.dtype)
+        return functional.layer_norm(x, gamma.shape, gamma, beta, epsilon)
+
+    def rms_norm(self, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor | None:
+        if _is_on_a_cpu(x) or torch.__version__ < "2.9":  # Those are spelled out in float32.
+            return None
+        return functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), epsilon)
+
+    def lstm(self, x: Tensor, states: Tensors, weights: Tensors) -> Results | None:
+        # Without oneDNN, PyTorch would add up the weights' gradients of all steps in 16 bits.
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        if not (x.is_cpu and x.dtype is torch.bfloat16 and has_onednn and cpu.bfloat16_flags()):
+            return None
+        kernel, recurrent_kernel, *bias = weights
+        parameters = [kernel.T.contiguous(), recurrent_kernel.T.contiguous()]
+        if bias:
+            parameters += [bias[0], torch.zeros_like(bias[0])]
+        outputs, hidden, carry = torch.lstm(
+            x.contiguous(),
+            [state[None] for state in states],
+            parameters,
+            has_biases=bool(bias),
+            num_layers=1,
+            dropout=0.0,
+            train=True,
+            bidirectional=False,
+            batch_first=False,
+        )
+        return [outputs], [hidden[0], carry[0]]
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool, rate: float
+    ) -> Tensor | None:
+        if mask is not None:  # Some of the kernels give NaN to a query that sees no key.
+            mask = mask | ~mask.any(-1, keepdim=True)
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        outputs = functional.scaled_dot_product_attention(query, key, value, mask, rate, causal)
+        return outputs.transpose(1, 2)
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, forward: Forward, backward: Backward, constants: Tensors, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        results, kept = forward(list(tensors), constants)
+        context.save_for_backward(*tensors, *constants, *kept)
+        context.functions = forward, backward
+        context.counts = len(tensors), len(constants), len(kept)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Any, ...]:
+        forward, backward = context.functions
+        saved = iter(context.saved_tensors)
+        tensors, constants, kept = (list(itertools.islice(saved, n)) for n in context.counts)
+        if torch.is_grad_enabled() and kept:  # A second derivative must pass through those too.
+            _, kept = forward(tensors, constants)
+        return None, None, None, *backward(tensors, constants, kept, list(grads))
+
+
+def _is_on_a_cpu(x: Tensor) -> bool:
+    return as_on_a_cpu(x.is_cpu)
+
+
+LAYER_KERNELS = TorchLayerKernels()

@@ -1,0 +1,163 @@
+"""Attention for a block of queries at a time, so that the whole scores never exist.
+
+Each query's result depends on no other query. So a loop can attend block by block, and the backward
+pass can do the same and compute each block's scores again. The loop needs that backward pass of its
+own: a framework would keep the scores of all blocks for it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from kerasmp._internal import formats
+from kerasmp.backend import Tensor, backend, layer_kernels, trainer
+from kerasmp.backend.interfaces.training import Results, Tensors
+
+SHORT = 1024  # Up to this many queries by this many keys, the scores are computed whole.
+BLOCK = 256  # Queries.
+
+
+class Operands(NamedTuple):
+    """The tensors of one attention, or of one block of its queries.
+
+    The first three have the axes (batch, position, head, feature). The others are None, or have the
+    axes (batch, head, query, key), each of which may have the length 1.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None
+    mask: Tensor | None = None
+    query_noise: Tensor | None = None
+    key_noise: Tensor | None = None
+
+
+Attend = Callable[[Operands], Tensor]
+
+_DIFFERENTIABLE = "query", "key", "value", "bias"
+
+
+def may_be_long(query: Tensor, key: Tensor) -> bool:
+    """Says whether the whole scores are large, or have a size that is not known yet."""
+    queries, keys = query.shape[1], key.shape[1]
+    if queries is not None and queries <= BLOCK:
+        return False
+    return queries is None or keys is None or queries * keys > SHORT**2
+
+
+def with_four_axes(x: Tensor) -> Tensor:
+    """Adds leading axes to a mask or a bias, as broadcasting would. None stays None."""
+    return None if x is None else x[(None,) * (4 - len(x.shape))]
+
+
+def with_causal_mask(operands: Operands, positions: Tensor) -> Operands:
+    """Returns the operands with a mask that also hides the keys after each query's position."""
+    keys = ops.arange(ops.shape(operands.key)[1], dtype="int32")
+    mask = (positions[:, None] >= keys)[None, None]
+    return operands._replace(mask=mask if operands.mask is None else operands.mask & mask)
+
+
+def in_blocks(attend: Attend, operands: Operands, is_causal: bool) -> Tensor:
+    """Returns `attend(operands)`. That function must use no tensors but its argument's."""
+    given = {name: tensor for name, tensor in operands._asdict().items() if tensor is not None}
+    floats = [name for name in given if name in _DIFFERENTIABLE]
+    constants = [name for name in given if name not in _DIFFERENTIABLE]
+    loop = _Loop(attend, [*floats, *constants], is_causal)
+    results = layer_kernels.with_short_backward(
+        loop.forward,
+        loop.backward,
+        [given[name] for name in floats],
+        [given[name] for name in constants],
+    )
+    return results[0]
+
+
+class _Blocks:
+    """Cuts the queries into `count` blocks of `rows`. The last block may repeat the last query."""
+
+    def __init__(self, whole: Operands) -> None:
+        self.length, keys = ops.shape(whole.query)[1], ops.shape(whole.key)[1]
+        self.count = (self.length + BLOCK - 1) // BLOCK
+        if not (isinstance(self.length, int) and isinstance(keys, int)):
+            is_short = ops.cast(self.length, "float32") * ops.cast(keys, "float32") <= SHORT**2
+            self.count = ops.where(is_short, 1, self.count)
+        self.rows = (self.length + self.count - 1) // self.count
+
+    def positions(self, number: Any) -> Tensor:
+        return ops.arange(self.rows, dtype="int32") + number * self.rows
+
+    def taken(self, x: Tensor, axis: int, number: Any) -> Tensor:
+        """Returns that block's part of a tensor, which has the queries along `axis`."""
+        last = ops.shape(x)[axis] - 1
+        return ops.take(x, ops.minimum(self.positions(number), last), axis)
+
+    def joined(self, stacked: Tensor, axis: int) -> Tensor:
+        """Turns the blocks, stacked along the first axis, into one tensor."""
+        shape = list(ops.shape(stacked)[1:])
+        shape[axis] = self.count * self.rows
+        whole = ops.reshape(ops.moveaxis(stacked, 0, axis), shape)
+        return whole[(slice(None),) * axis + (slice(self.length),)]
+
+
+class _Loop(NamedTuple):
+    """The two passes. `names` has the fields of `Operands` that their tensors belong to."""
+
+    attend: Attend
+    names: list[str]
+    is_causal: bool
+
+    def forward(self, floats: Tensors, constants: Tensors) -> Results:
+        whole = Operands(**dict(zip(self.names, [*floats, *constants], strict=True)))
+        blocks = _Blocks(whole)
+
+        def advance(_: Tensors, number: Any) -> Results:
+            return [], [self.attend(self._block(whole, blocks, number))]
+
+        _, (stacked,) = trainer.scan(advance, [], blocks.count)
+        return [blocks.joined(stacked, 1)], []
+
+    def backward(self, floats: Tensors, constants: Tensors, _: Tensors, grads: Tensors) -> Tensors:
+        whole = Operands(**dict(zip(self.names, [*floats, *constants], strict=True)))
+        blocks, names = _Blocks(whole), self.names[: len(floats)]
+        axes = _query_axes(whole)
+        summed = [name for name in names if name not in axes]
+        stacked = [name for name in names if name in axes]
+
+        def advance(sums: Tensors, number: Any) -> Results:
+            block = self._block(whole, blocks, number)
+            is_repeated = blocks.positions(number)[:, None, None] >= blocks.length
+            grad = blocks.taken(grads[0], 1, number)
+            grad = backend.where(is_repeated, ops.zeros_like(grad), grad)
+
+            def attend(tensors: Tensors) -> Results:
+                return [self.attend(block._replace(**dict(zip(names, tensors, strict=True))))], []
+
+            found, _ = trainer.vjp(attend, [getattr(block, name) for name in names], [grad])
+            of = dict(zip(names, found, strict=True))
+            pairs = zip(sums, summed, strict=True)
+            sums = [total + formats.to_float32(of[name]) for total, name in pairs]
+            return sums, [of[name] for name in stacked]
+
+        zeros = [layer_kernels.zeros_after(grads[0], getattr(whole, name)) for name in summed]
+        sums, stacks = trainer.scan(advance, zeros, blocks.count)
+        of = {n: ops.cast(x, getattr(whole, n).dtype) for n, x in zip(summed, sums, strict=True)}
+        of |= {n: blocks.joined(x, axes[n]) for n, x in zip(stacked, stacks, strict=True)}
+        return [of[name] for name in names]
+
+    def _block(self, whole: Operands, blocks: _Blocks, number: Any) -> Operands:
+        axes = _query_axes(whole).items()
+        parts = {name: blocks.taken(getattr(whole, name), axis, number) for name, axis in axes}
+        block = whole._replace(**parts)
+        return with_causal_mask(block, blocks.positions(number)) if self.is_causal else block
+
+
+def _query_axes(operands: Operands) -> dict[str, int]:
+    """Returns the operands that differ from query to query, with the axis in which they do."""
+    axes = {"query": 1}
+    for name in ("bias", "mask", "query_noise"):
+        tensor = getattr(operands, name)
+        if tensor is not None and tensor.shape[2] != 1:
+            axes[name] = 2
+    return axes

@@ -1,0 +1,39 @@
+"""When a fast layer takes a call, and when it leaves that to Keras."""
+
+from typing import Any
+
+import keras
+
+from kerasmp._internal import formats
+from kerasmp._keras import running, views
+from kerasmp.backend import inspector
+
+
+def is_in_16_bit_step(layer: keras.Layer) -> bool:
+    """Says whether the layer runs in a 16-bit training step, or in a trial of such a step.
+
+    That includes a layer which is float32 only because 16 bits would gain it nothing. One that a
+    cure has made float32, and any layer of a float32 reference run, is computed by Keras.
+    """
+    if views.current() is None:
+        return False
+    precision = views.precision_of(layer)
+    return formats.is_16_bit(layer.compute_dtype) or precision.reason == views.NO_GAIN
+
+
+def is_in_linear_memory() -> bool:
+    """Says whether long attention is to hold no whole scores now.
+
+    On PyTorch, a recomputed block may run again in another thread, which has only the view.
+    """
+    return views.current() is not None or running.IN_LINEAR_MEMORY.get()
+
+
+def is_plain(x: Any) -> bool:
+    """Says whether it is a dense float tensor of at most 32 bits, whose last axis is known.
+
+    One that is known to be empty is not, since the kernels disagree about those.
+    """
+    if not (inspector.is_dense(x) and formats.dtype_name(x.dtype) in formats.FORMATS):
+        return False
+    return bool(x.ndim) and x.shape[-1] is not None and 0 not in tuple(x.shape)

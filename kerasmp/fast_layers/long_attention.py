@@ -1,0 +1,87 @@
+"""Has a model's long attention run in blocks, where the device has no fused kernel for it.
+
+While the model trains, is evaluated or generates, this thread's `dot_product_attention` is served.
+Each block is computed by the framework's own function, so only the order of some sums changes.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasmp._keras import attention as stock
+from kerasmp._keras import running
+from kerasmp._keras.interception import Stage
+from kerasmp.backend import Tensor, layer_kernels
+from kerasmp.fast_layers import attention_blocks
+from kerasmp.fast_layers.attention_blocks import Operands, may_be_long, with_four_axes
+from kerasmp.fast_layers.attention_dropout import without_empty_rows
+from kerasmp.fast_layers.conditions import is_in_linear_memory
+
+Proceed = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def in_linear_memory() -> Iterator[None]:
+    """Inside, this thread's long attention holds no whole scores."""
+    with contextlib.ExitStack() as stack:
+        if not running.IN_LINEAR_MEMORY.get():
+            stack.enter_context(running.setting(running.IN_LINEAR_MEMORY, True))
+            stack.enter_context(layer_kernels.compilable_attention())
+            if not layer_kernels.always_fuses_attention:
+                stack.enter_context(stock.around_function(Stage.FAST, _in_blocks))
+        yield
+
+
+def take_fused_path(proceed: Proceed, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+    """Has one of KerasHub's layers call `dot_product_attention`, if its sequence is long.
+
+    Those layers ask first whether the device has a fused kernel, and otherwise spell it out.
+    """
+    if not (layer_kernels.allows_own_backward() and is_in_linear_memory()):
+        return proceed(layer, *args, **kwargs)
+    query, key = [*args, *kwargs.values()][:2]
+    if not (len(query.shape) == 4 and may_be_long(query, key) and stock.needs_a_yes(layer, key)):
+        return proceed(layer, *args, **kwargs)
+    with stock.answering_yes(layer), stock.around_function(Stage.FLASH, _as_if_spelled_out):
+        return proceed(layer, *args, **kwargs)
+
+
+def _as_if_spelled_out(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Gives zeros to a query that sees no key. The function would give it the values' mean."""
+    mask = _arguments(args, kwargs).get("mask")
+    return without_empty_rows(proceed(module, *args, **kwargs), with_four_axes(mask))
+
+
+def _in_blocks(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    options = _arguments(args, kwargs)
+    given = {name: options.pop(name, None) for name in ("query", "key", "value", "bias", "mask")}
+    tensors = {name: ops.convert_to_tensor(x) for name, x in given.items() if x is not None}
+    query, key, value, bias, mask = Operands(**tensors)[:5]
+    has_known_axes = all(tensor.ndim is not None for tensor in tensors.values())
+    if not (has_known_axes and query.ndim == key.ndim == 4 and may_be_long(query, key)):
+        return proceed(module, *args, **kwargs)
+    is_fused = options.get("flash_attention")
+    if is_fused is None:
+        is_fused = layer_kernels.fuses_attention(query, key, value, bias, mask)
+    if is_fused or not layer_kernels.allows_own_backward():
+        return proceed(module, *args, **kwargs)
+
+    is_causal = bool(options.pop("is_causal", False))
+    if bias is not None:
+        bias = with_four_axes(ops.cast(bias, ops.dtype(query)))
+        if bias.shape[2] is None:  # It may turn out to be 1.
+            batch, heads, _, keys = ops.shape(bias)
+            bias = ops.broadcast_to(bias, (batch, heads, ops.shape(query)[1], keys))
+    operands = Operands(query, key, value, bias, with_four_axes(mask))
+    call = functools.partial(proceed, module, **options | {"flash_attention": False})
+    return attention_blocks.in_blocks(lambda block: call(*block[:5]), operands, is_causal)
+
+
+def _arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+    """Returns the arguments of `dot_product_attention` by their names."""
+    return inspect.signature(ops.dot_product_attention).bind(*args, **kwargs).arguments
