@@ -92,6 +92,7 @@ CLAUSES = (
     Clause("Dense", "", "kernel", "On the class, as for EinsumDense: dequantized for other code"),
     Clause("Embedding", "", "embeddings", "The same"),
     Clause("Dense", "_quantized_weight", only="3.16"),
+    Clause("QuantizedWeight", "_restore_shape", only="3.16"),
     Clause("EinsumDense", "_adjust_scale_for_dequant?"),
     Clause("Embedding", "_embeddings", "input_dim", "No float table is made"),
     Clause("ReversibleEmbedding", "", "reverse_dtype", "In a variant", "3.13"),

@@ -5,18 +5,14 @@ Since, it is a matrix with the pairs in its rows and a scale for each column. Th
 channels only if the summed axes come first. Any other kernel's codes go into an int8 layer.
 """
 
-import inspect
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasmp._keras.quantized import codes_of, kernel_under_lora
+from kerasmp._keras.quantized import HAS_GROUPS, INT4_CONFIG, codes_of, kernel_under_lora
 from kerasmp._keras.stock_layers import einsum_axes
-
-_CONFIG: Any = getattr(keras.quantizers, "Int4QuantizationConfig", object)
-HAS_GROUPS = "block_size" in inspect.signature(_CONFIG).parameters
 
 
 def quantize(layer: keras.Layer, block_size: int | None) -> None:
@@ -24,7 +20,7 @@ def quantize(layer: keras.Layer, block_size: int | None) -> None:
     if not HAS_GROUPS:
         layer.quantize("int4")
     elif block_size or not _has_kernel(layer) or _sums_first_axes(layer):
-        layer.quantize("int4", config=_CONFIG(block_size=block_size))
+        layer.quantize("int4", config=INT4_CONFIG(block_size=block_size))
     else:
         in_4_bits = keras.quantizers.AbsMaxQuantizer(axis=_summed(layer), value_range=(-8, 7))
         layer.quantize("int8", config=keras.quantizers.Int8QuantizationConfig(in_4_bits))

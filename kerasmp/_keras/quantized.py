@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import inspect
 from typing import Any, NamedTuple
 
 import keras
@@ -24,6 +25,10 @@ from kerasmp._keras.variables import READ
 
 MODES = "int8", "int4"
 KERNELS = "kernel", "embeddings", "reverse_embeddings"  # The weights that get quantized.
+
+# From Keras 3.14 on, int4 can have a scale for each group of a kernel's rows.
+INT4_CONFIG: Any = getattr(keras.quantizers, "Int4QuantizationConfig", object)
+HAS_GROUPS = "block_size" in inspect.signature(INT4_CONFIG).parameters
 
 
 def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:
@@ -66,6 +71,8 @@ def codes_of(layer: keras.Layer) -> Any:
 
 def float32_kernel(layer: keras.Layer) -> Any:
     """Of a quantized `Dense` or `EinsumDense`, without LoRA's product."""
+    if layer.quantization_mode == "int4" and HAS_GROUPS:
+        return _int4_kernel(layer)
     if contract.has("_quantized_weight"):
         view = layer._quantized_weight()
         stored = view.read_tensors()
@@ -73,14 +80,37 @@ def float32_kernel(layer: keras.Layer) -> Any:
         return view.with_tensors(wide).dequantize("float32")
     codes = ops.cast(codes_of(layer), "float32")
     scale = ops.cast(layer.kernel_scale, "float32")
+    if len(scale.shape) == 1:
+        return ops.reshape(ops.reshape(codes, (-1, scale.shape[0])) / scale, codes.shape)
+    return codes / layer._adjust_scale_for_dequant(scale)
+
+
+def _int4_kernel(layer: keras.Layer) -> Any:
+    """Dequantizes a kernel that is stored as a matrix, with pairs of codes in its rows."""
+    scale = ops.cast(layer.kernel_scale, "float32")
+    matrix = ops.cast(_unpacked(layer._kernel, scale.shape[-1]), "float32")
     if hasattr(layer, "kernel_zero"):
-        flat = ops.reshape(codes, (-1, scale.shape[-1]))
-        flat = _from_groups(flat, scale, layer.kernel_zero, layer.g_idx, 0)
-    elif len(scale.shape) == 1:
-        flat = ops.reshape(codes, (-1, scale.shape[0])) / scale
+        matrix = _from_groups(matrix, scale, layer.kernel_zero, layer.g_idx, 0)
     else:
-        flat = codes / layer._adjust_scale_for_dequant(scale)
-    return ops.reshape(flat, codes.shape)
+        matrix /= scale
+    if contract.has("_quantized_weight"):
+        return layer._quantized_weight()._restore_shape(matrix)
+    return ops.reshape(matrix, getattr(layer, "original_kernel_shape", tuple(matrix.shape)))
+
+
+def _unpacked(pairs: Any, length: int) -> Any:
+    """Returns what `keras.quantizers.unpack_int4` does for a matrix's rows, in a few plain passes.
+
+    Each byte becomes 16 bits, with its two codes in the upper halves of their two bytes. Read as
+    bytes again, those are the codes in their order, times 16. Keras transposes the matrix twice.
+    """
+    words = ops.cast(pairs, "int16")
+    first = words * 16
+    first &= 0x00F0
+    words *= 256
+    words &= -0x1000
+    words |= first
+    return ops.right_shift(ops.view(words, "int8"), 4)[:, :length]
 
 
 class Table(NamedTuple):
@@ -115,17 +145,18 @@ def float32_rows(layer: keras.Layer, table: Table, tokens: Any) -> Any:
 
     codes, scale = rows(table.codes), ops.cast(rows(table.scale), "float32")
     if layer.quantization_mode == "int4":
-        codes = keras.quantizers.unpack_int4(codes, layer.output_dim, axis=1)
+        codes = _unpacked(codes, layer.output_dim)
     if table.zero is None:
         return ops.cast(codes, "float32") / scale[:, None]
     return _from_groups(ops.cast(codes, "float32"), scale, rows(table.zero), layer.g_idx, 1)
 
 
 def _from_groups(codes: Any, scale: Any, zero: Any, groups: Any, axis: int) -> Any:
+    """Dequantizes float32 codes. On PyTorch it overwrites them, which spares two copies."""
     groups = ops.cast(groups, "int32")
-    return (codes - ops.cast(ops.take(zero, groups, axis), "float32")) * ops.take(
-        scale, groups, axis
-    )
+    codes -= ops.take(ops.cast(zero, "float32"), groups, axis)
+    codes *= ops.take(scale, groups, axis)
+    return codes
 
 
 def set_shape(variable: keras.Variable, shape: tuple[int, ...]) -> None:

@@ -52,9 +52,16 @@ def take_fused_path(proceed: Proceed, layer: keras.Layer, /, *args: Any, **kwarg
 
 
 def _as_if_spelled_out(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Gives zeros to a query that sees no key. The function would give it the values' mean."""
-    mask = _arguments(args, kwargs).get("mask")
-    return without_empty_rows(proceed(module, *args, **kwargs), with_four_axes(mask))
+    """Makes the function do two things that the layer's own code does.
+
+    That gives zeros to a query that sees no key, where the function gives it the values' mean. And
+    it takes a single head of keys for all queries, which the function cannot on TensorFlow.
+    """
+    given = _arguments(args, kwargs)
+    repeats = given["query"].shape[2] // given["key"].shape[2]
+    if repeats > 1:
+        given |= {name: ops.repeat(given[name], repeats, 2) for name in ("key", "value")}
+    return without_empty_rows(proceed(module, **given), with_four_axes(given.get("mask")))
 
 
 def _in_blocks(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -70,9 +70,25 @@ class TorchLayerKernels(LayerKernels):
         return outputs.movedim(1, -1).reshape(x.shape)
 
     def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor | None:
-        if not _is_on_a_cpu(x):  # Only the CPU's kernel takes weights of another dtype.
-            gamma, beta = gamma.to(x.dtype), beta.to(x.dtype)
-        return functional.layer_norm(x, gamma.shape, gamma, beta, epsilon)
+        if x.dtype is torch.float32 or not _is_on_a_cpu(x):
+            return functional.layer_norm(
+                x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), epsilon
+            )
+
+        def forward(tensors: Tensors, _: Tensors) -> Results:
+            x, gamma, beta = tensors
+            outputs, *statistics = torch.native_layer_norm(x, gamma.shape, gamma, beta, epsilon)
+            return [outputs], statistics
+
+        def backward(tensors: Tensors, _: Tensors, statistics: Tensors, grads: Tensors) -> Tensors:
+            # Given 16 bits, the CPU's kernel would sum the weights' gradients in 16 bits.
+            x, gamma, beta = tensors
+            of_x, *of_weights = torch.ops.aten.native_layer_norm_backward(
+                grads[0].float(), x.float(), gamma.shape, *statistics, gamma, beta, [True] * 3
+            )
+            return [of_x.to(x.dtype), *of_weights]
+
+        return self.with_short_backward(forward, backward, [x.contiguous(), gamma, beta], [])[0]
 
     def rms_norm(self, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor | None:
         if _is_on_a_cpu(x) or torch.__version__ < "2.9":  # Those are spelled out in float32.
