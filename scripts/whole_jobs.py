@@ -37,12 +37,17 @@ def gemma() -> Any:
     return models.GemmaCausalLM(backbone)
 
 
-def in_int4() -> Any:
-    """What `quantizing("int4", 32, "int8")` gives, as a quantized preset's config has it."""
+def llama_8b_in_int4(block_size: int, layers: int = 32) -> Any:
+    """Has the weights that `quantizing` gives, as a quantized preset's config has them.
+
+    Blocks of 128 are its default. Blocks of 32 go with int8 tables, as in the manual.
+    """
+    int4 = f"int4/{block_size}_from_mixed_float16"
     policies = keras.dtype_policies.DTypePolicyMap("float16")
-    policies[".*(query|key|value|attention_output|dense)"] = "int4/32_from_mixed_float16"
-    policies[".*embedding"] = "int8_from_float32"  # Keras refuses float16 here. See `prepared`.
-    return policies
+    policies[".*(query|key|value|attention_output|dense)"] = int4
+    # Keras refuses int8 in float16. See `prepared`.
+    policies[".*embedding"] = int4 if block_size == 128 else "int8_from_float32"
+    return llama(layers, 32, 4096, 14_336, tied=False, dtype=policies)
 
 
 class Job(NamedTuple):
@@ -58,11 +63,10 @@ JOBS = {
     ),
     "Gemma 2 2B": Job(gemma, (4, 1024)),
     "Llama 3.2 3B": Job(lambda: llama(28, 24, 3072, 8192, tied=True), (1, 2048)),
-    "Llama 3.1 8B in int4": Job(
-        lambda: llama(32, 32, 4096, 14_336, tied=False, dtype=in_int4()),
-        (1, 2048),
-        is_quantized=True,
-    ),
+    "Llama 3.1 8B in int4": Job(lambda: llama_8b_in_int4(32), (1, 2048), is_quantized=True),
+    "The same at 16,384 tokens": Job(lambda: llama_8b_in_int4(32), (1, 16_384), is_quantized=True),
+    "Blocks of 128, at 8,192": Job(lambda: llama_8b_in_int4(128), (1, 8192), is_quantized=True),
+    "Blocks of 128, at 16,384": Job(lambda: llama_8b_in_int4(128), (1, 16_384), is_quantized=True),
 }
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kerasmp._internal import formats
 from kerasmp.backend import Tensor, backend, layer_kernels, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 
@@ -93,6 +92,11 @@ class _Blocks:
         last = ops.shape(x)[axis] - 1
         return ops.take(x, ops.minimum(self.positions(number), last), axis)
 
+    def empty_stack(self, shape: Any, axis: int, dtype: Any, earlier: Tensor) -> Tensor:
+        """Returns room for the blocks of a tensor with that shape. It is made after `earlier`."""
+        stack = [self.count, *shape[:axis], self.rows, *shape[axis + 1 :]]
+        return layer_kernels.zeros_after(earlier, stack, dtype)
+
     def joined(self, stacked: Tensor, axis: int) -> Tensor:
         """Turns the blocks, stacked along the first axis, into one tensor."""
         shape = list(ops.shape(stacked)[1:])
@@ -112,20 +116,28 @@ class _Loop(NamedTuple):
         whole = Operands(**dict(zip(self.names, [*floats, *constants], strict=True)))
         blocks = _Blocks(whole)
 
-        def advance(_: Tensors, number: Any) -> Results:
-            return [], [self.attend(self._block(whole, blocks, number))]
+        def advance(stacks: Tensors, number: Any) -> Results:
+            outputs = self.attend(self._block(whole, blocks, number))
+            return [_with_block(stacks[0], number, outputs)], []
 
-        _, (stacked,) = trainer.scan(advance, [], blocks.count)
-        return [blocks.joined(stacked, 1)], []
+        shape = *ops.shape(whole.query)[:3], ops.shape(whole.value)[3]
+        stack = blocks.empty_stack(shape, 1, whole.query.dtype, whole.query)
+        (stack,), _ = trainer.scan(advance, [stack], blocks.count)
+        return [blocks.joined(stack, 1)], []
 
     def backward(self, floats: Tensors, constants: Tensors, _: Tensors, grads: Tensors) -> Tensors:
         whole = Operands(**dict(zip(self.names, [*floats, *constants], strict=True)))
         blocks, names = _Blocks(whole), self.names[: len(floats)]
         axes = _query_axes(whole)
-        summed = [name for name in names if name not in axes]
-        stacked = [name for name in names if name in axes]
 
-        def advance(sums: Tensors, number: Any) -> Results:
+        def start(name: str) -> Tensor:
+            """A gradient is a stack of blocks, or else their sum."""
+            operand = getattr(whole, name)
+            if name in axes:
+                return blocks.empty_stack(ops.shape(operand), axes[name], operand.dtype, grads[0])
+            return layer_kernels.zeros_after(grads[0], ops.shape(operand), "float32")
+
+        def advance(totals: Tensors, number: Any) -> Results:
             block = self._block(whole, blocks, number)
             is_repeated = blocks.positions(number)[:, None, None] >= blocks.length
             grad = blocks.taken(grads[0], 1, number)
@@ -134,23 +146,31 @@ class _Loop(NamedTuple):
             def attend(tensors: Tensors) -> Results:
                 return [self.attend(block._replace(**dict(zip(names, tensors, strict=True))))], []
 
-            found, _ = trainer.vjp(attend, [getattr(block, name) for name in names], [grad])
-            of = dict(zip(names, found, strict=True))
-            pairs = zip(sums, summed, strict=True)
-            sums = [total + formats.to_float32(of[name]) for total, name in pairs]
-            return sums, [of[name] for name in stacked]
+            def added(name: str, total: Tensor, part: Tensor) -> Tensor:
+                if name in axes:
+                    return _with_block(total, number, part)
+                return total + ops.cast(part, "float32")
 
-        zeros = [layer_kernels.zeros_after(grads[0], getattr(whole, name)) for name in summed]
-        sums, stacks = trainer.scan(advance, zeros, blocks.count)
-        of = {n: ops.cast(x, getattr(whole, n).dtype) for n, x in zip(summed, sums, strict=True)}
-        of |= {n: blocks.joined(x, axes[n]) for n, x in zip(stacked, stacks, strict=True)}
-        return [of[name] for name in names]
+            parts, _ = trainer.vjp(attend, [getattr(block, name) for name in names], [grad])
+            return list(map(added, names, totals, parts)), []
+
+        def finish(name: str, total: Tensor) -> Tensor:
+            if name in axes:
+                return blocks.joined(total, axes[name])
+            return ops.cast(total, getattr(whole, name).dtype)
+
+        totals, _ = trainer.scan(advance, list(map(start, names)), blocks.count)
+        return list(map(finish, names, totals))
 
     def _block(self, whole: Operands, blocks: _Blocks, number: Any) -> Operands:
         axes = _query_axes(whole).items()
         parts = {name: blocks.taken(getattr(whole, name), axis, number) for name, axis in axes}
         block = whole._replace(**parts)
         return with_causal_mask(block, blocks.positions(number)) if self.is_causal else block
+
+
+def _with_block(stack: Tensor, number: Any, block: Tensor) -> Tensor:
+    return ops.scatter_update(stack, ops.reshape(number, (1, 1)), block[None])
 
 
 def _query_axes(operands: Operands) -> dict[str, int]:

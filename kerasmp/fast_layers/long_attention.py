@@ -80,10 +80,12 @@ def _in_blocks(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> T
 
     is_causal = bool(options.pop("is_causal", False))
     if bias is not None:
-        bias = with_four_axes(ops.cast(bias, ops.dtype(query)))
+        bias = with_four_axes(bias)
         if bias.shape[2] is None:  # It may turn out to be 1.
             batch, heads, _, keys = ops.shape(bias)
             bias = ops.broadcast_to(bias, (batch, heads, ops.shape(query)[1], keys))
+    dtype = keras.backend.result_type(query.dtype, key.dtype, value.dtype)
+    query, key, value = (ops.cast(tensor, dtype) for tensor in (query, key, value))
     operands = Operands(query, key, value, bias, with_four_axes(mask))
     call = functools.partial(proceed, module, **options | {"flash_attention": False})
     return attention_blocks.in_blocks(lambda block: call(*block[:5]), operands, is_causal)

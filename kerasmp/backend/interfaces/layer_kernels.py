@@ -134,12 +134,12 @@ class LayerKernels(abc.ABC):
         """Inside, this thread's float16 attention is widened where it would not compile."""
         return contextlib.nullcontext()
 
-    def zeros_after(self, earlier: Tensor, like: Tensor) -> Tensor:
-        """Returns float32 zeros in the shape of `like`, which are not made before `earlier` is.
+    def zeros_after(self, earlier: Tensor, shape: Any, dtype: Any) -> Tensor:
+        """Returns zeros that are not made before `earlier` is.
 
         XLA would otherwise make the zeros of all layers at the start of the step.
         """
-        return keras.ops.zeros_like(like, "float32")
+        return keras.ops.zeros(shape, dtype)
 
     def with_fast_products(self) -> Transform | None:
         """Returns a transform of `train_step` that speeds up its products, if this needs one."""

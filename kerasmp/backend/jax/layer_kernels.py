@@ -52,9 +52,9 @@ class JaxLayerKernels(LayerKernels):
     def compilable_attention(self) -> Context:
         return attention.widening_what_cannot_compile()
 
-    def zeros_after(self, earlier: Tensor, like: Tensor) -> Tensor:
-        zero, _ = jax.lax.optimization_barrier((jax.numpy.zeros((), "float32"), earlier))
-        return jax.numpy.broadcast_to(zero, like.shape)
+    def zeros_after(self, earlier: Tensor, shape: Any, dtype: Any) -> Tensor:
+        zero, _ = jax.lax.optimization_barrier((jax.numpy.zeros((), dtype), earlier))
+        return jax.numpy.broadcast_to(zero, shape)
 
     def with_fast_products(self) -> Transform | None:
         is_one_cpu = (

@@ -18,7 +18,8 @@ from kerasmp.backend.jax.ops import LAST_STATE
 from kerasmp.backend.jax.replicas import Mesh
 from kerasmp.backend.replicas import Replicas
 
-_TRACE_KEY = jax.make_user_context()
+# JAX 0.7.0 lacks this. It is too old to train on, but the last that compiles for an absent GPU.
+_TRACE_KEY: Any = getattr(jax, "make_user_context", lambda: contextlib.nullcontext)()
 
 
 @final

@@ -69,11 +69,12 @@ class TensorFlowLayerKernels(LayerKernels):
         results, further = programs.compiled(function, padded, others, settings)
         return [result[:count] for result in results], further
 
-    def zeros_after(self, earlier: Tensor, like: Tensor) -> Tensor:
-        zero = tf.zeros(())
+    def zeros_after(self, earlier: Tensor, shape: Any, dtype: Any) -> Tensor:
         if private.inside_xla():
-            zero, _ = private.after_barrier([zero, earlier])
-        return tf.fill(tf.shape(like), zero)
+            zero, _ = private.after_barrier([tf.zeros((), dtype), earlier])
+        else:  # Grappler would make a constant of the zeros.
+            zero = tf.cast(tf.reduce_sum(tf.reshape(earlier, [-1])[:0]), dtype)
+        return tf.fill(shape, zero)
 
     def batch_norm(
         self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
