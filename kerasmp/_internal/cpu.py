@@ -1,6 +1,5 @@
 """What the CPU does natively, as far as that can be read."""
 
-import functools
 import platform
 from pathlib import Path
 
@@ -19,7 +18,6 @@ def bfloat16_flags() -> list[str]:
     return sorted((flags() or set()) & {"amx_bf16", "avx512_bf16"})
 
 
-@functools.cache
 def _cpuinfo(field: str) -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -27,7 +27,8 @@ class Clause(NamedTuple):
         reads: Private names that kerasmp reads, calls or sets.
         patches: Names that it intercepts, or gives another value for a while.
         purpose: What for.
-        only: The backend that has them, or the first release of Keras, or both.
+        only: The backend that has them, or the first release of Keras, or both. "hub" marks
+            KerasHub's names, which are used only on objects that have them.
     """
 
     owner: str
@@ -78,7 +79,7 @@ CLAUSES = (
     Clause("MultiHeadAttention", "_masked_softmax _dropout_layer? _return_attention_scores?",
            "_compute_attention", "A fast layer, as for GroupQueryAttention and KerasHub's layers"),
     Clause("KerasHub", "_use_fused_attention_op?", "generate_step fused_attention_op_available "
-           "running_on_gpu gpu_supports_fused_attention_op", "Long attention in blocks"),
+           "running_on_gpu gpu_supports_fused_attention_op", "Long attention in blocks", "hub"),
     Clause("backend", "ops", only="3.16"),
     Clause("backend.nn", "", "dot_product_attention", "Long attention in blocks"),
     Clause("backend.nn", "_can_use_flash_attention", only="jax"),

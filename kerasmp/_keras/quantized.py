@@ -89,7 +89,7 @@ def _int4_kernel(layer: keras.Layer) -> Any:
     """Dequantizes a kernel that is stored as a matrix, with pairs of codes in its rows."""
     scale = ops.cast(layer.kernel_scale, "float32")
     matrix = ops.cast(_unpacked(layer._kernel, scale.shape[-1]), "float32")
-    if hasattr(layer, "kernel_zero"):
+    if getattr(layer, "kernel_zero", None) is not None:
         matrix = _from_groups(matrix, scale, layer.kernel_zero, layer.g_idx, 0)
     else:
         matrix /= scale

@@ -132,7 +132,8 @@ def summary(
 
     For a compiled model it adds the memory that training will hold, without taking it. With data
     it forecasts the peak of a step, without taking one, and if that does not fit, it names the
-    calls that would make it fit and the largest batch.
+    calls that would make it fit and the largest batch. It also marks the attention layers whose
+    memory grows with the square of that data's length.
 
     TensorFlow's sparse gradients are counted as dense, since a copy of the table often takes their
     place. Under `jit_compile=True`, the real peak on TensorFlow and PyTorch is often lower.
@@ -174,14 +175,19 @@ def summary(
         if policy.name == "float32" and precision_of(model).reason is None:
             policy = keras.config.dtype_policy()
         flow = lint.flow_if_mixed(model, batch)
-        lines = _lines(layer_paths(model), flow, policy)
+        quadratic = lint.quadratic_layers(model, batch) if batch else flow.quadratic
+        lines = _lines(layer_paths(model), flow, policy, quadratic)
         share = _narrow_share(layer_paths(model), flow)
         advice = lint.before_training(model, flow) + step.pop("advice", [])
+        if quadratic:
+            advice.append(lint.quadratic_advice(quadratic))
     step = step or {"training": footprint.of_training(model)}
     return Summary(policy.name, lines, advice, narrow_share=share, is_for_step=is_for_step, **step)
 
 
-def _lines(layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy) -> list[Line]:
+def _lines(
+    layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy, quadratic: set[str]
+) -> list[Line]:
     # After a reload, the usual reasons can still be seen in the model.
     reasons = dict.fromkeys(float32_rules.output_layers(layers, flow), "output")
     reasons |= dict.fromkeys(float32_rules.preprocessing(layers), "preprocessing")
@@ -197,7 +203,9 @@ def _lines(layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy) -> 
             note = precision_of(layer).reason or (
                 "" if is_graph(layer) else reasons.get(path, _MISSED)
             )
-        note = note if note == _MISSED else ", ".join(filter(None, [note, *_savings(layer)]))
+        if note != _MISSED:
+            growth = "quadratic in the length" if path in quadratic else ""
+            note = ", ".join(filter(None, [note, *_savings(layer), growth]))
         stored = max(weights, key=lambda w: math.prod(w.shape)).dtype if weights else ""
         dtypes = layer.compute_dtype, stored if formats.is_16_bit(stored) else layer.variable_dtype
         size = footprint.bytes_of(weights)

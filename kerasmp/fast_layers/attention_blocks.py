@@ -46,6 +46,12 @@ def may_be_long(query: Tensor, key: Tensor) -> bool:
     return queries is None or keys is None or queries * keys > SHORT**2
 
 
+def are_long_scores(shape: Any) -> bool:
+    """Says whether a product of that shape is as large as the scores that blocks would avoid."""
+    lengths = sorted(length or 1 for length in shape or ())[-2:]
+    return len(lengths) == 2 and lengths[0] > BLOCK and lengths[0] * lengths[1] > SHORT**2
+
+
 def with_four_axes(x: Tensor) -> Tensor:
     """Adds leading axes to a mask or a bias, as broadcasting would. None stays None."""
     return None if x is None else x[(None,) * (4 - len(x.shape))]

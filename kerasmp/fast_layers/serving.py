@@ -11,10 +11,11 @@ from keras import layers
 
 from kerasmp._keras import attention as stock
 from kerasmp._keras.calls import with_descendants
-from kerasmp._keras.interception import FORWARD, Stage, Transform, intercept, is_replaced
+from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, intercept, is_replaced
 from kerasmp._keras.layers import policy_attribute
 from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp.backend import layer_kernels, trainer
+from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.fast_layers import activations, attention_dropout, long_attention, norms, recurrent
 
 _BY_CLASS: dict[type, tuple[str, Transform]] = {
@@ -51,6 +52,12 @@ def serve_attention(model: keras.Model) -> None:
             _add(layer, stock.COMPUTE, attention_dropout.compute_attention)
         elif stock.asks_for_a_kernel(layer):
             _add(layer, stock.COMPUTE, long_attention.take_fused_path)
+
+
+def attention_as_in_steps(model: keras.Layer) -> Context:
+    """Inside, this thread's attention runs as it would in a 16-bit step of that model."""
+    is_served = Stage.LINEAR_MEMORY.name in chains_of(model).get("test_step", ())
+    return long_attention.in_linear_memory() if is_served else layer_kernels.compilable_attention()
 
 
 def release(model: keras.Model) -> None:

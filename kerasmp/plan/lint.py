@@ -1,6 +1,7 @@
 """Common mistakes that show without data."""
 
 import contextlib
+import math
 from collections.abc import Iterable
 
 import keras
@@ -13,6 +14,8 @@ from kerasmp._keras.layers import is_graph, own_weights
 from kerasmp._keras.records import record_of
 from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp.backend import backend
+from kerasmp.backend.failures import attempting
+from kerasmp.fast_layers import attention_blocks
 from kerasmp.plan import float32_rules, step_plan
 from kerasmp.sandbox import probes
 from kerasmp.sandbox.batches import Batch
@@ -28,6 +31,23 @@ def flow_if_mixed(model: keras.Layer, batch: Batch | None = None) -> Flow:
         with contextlib.suppress(probes.NeedsBatchError):
             return probes.survey_as_without_x(Sandbox(model), layers, batch, (False,))[0].flow
     return Flow()
+
+
+def quadratic_layers(model: keras.Layer, batch: Batch) -> set[str]:
+    """Returns the layers that hold a long sequence's whole scores when they train on the batch."""
+    sizes = [math.prod(leaf.shape[1:]) for leaf in keras.tree.flatten(batch.x) if leaf is not None]
+    if max(sizes, default=0) > attention_blocks.SHORT:
+        with attempting():  # A model with a step of its own may not take these inputs.
+            return probes.flow_on_shapes(Sandbox(model), layer_paths(model), batch).quadratic
+    return set()
+
+
+def quadratic_advice(found: Iterable[str]) -> str:
+    return (
+        f"The attention of {validation.listed(sorted(found))} holds its scores for all pairs of "
+        "positions, so its memory grows with the square of the length. With a wrapped optimizer, "
+        "attention that calls `keras.ops.dot_product_attention` does not."
+    )
 
 
 def before_training(model: keras.Model, flow: Flow) -> list[str]:

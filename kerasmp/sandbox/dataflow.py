@@ -16,6 +16,7 @@ from kerasmp._keras import layer_tree
 from kerasmp._keras.layers import is_graph
 from kerasmp.backend import Tensor, inspector, structures
 from kerasmp.backend.interfaces.inspection import Context, elements
+from kerasmp.fast_layers.attention_blocks import are_long_scores
 from kerasmp.sandbox import calls
 
 # Runs a model without changing it, inside the context manager that its argument makes.
@@ -55,6 +56,8 @@ class Flow:
         self.multiplications: Counter[str] = Counter()
         # The layers that were given a float that is no node, such as a table of positions.
         self.given_constants: set[str] = set()
+        # The layers that multiply two long sequences with each other, as whole attention does.
+        self.quadratic: set[str] = set()
         # The nodes of the model's inputs, by their place among the tensors that it was given.
         self.inputs: dict[Node, int] = {}
 
@@ -63,6 +66,7 @@ class Flow:
         self.outputs += other.outputs
         self.multiplications |= other.multiplications
         self.given_constants |= other.given_constants
+        self.quadratic |= other.quadratic
         self.inputs |= other.inputs
         for path, entries in other.entries.items():
             self.entries[path] += entries
@@ -116,6 +120,8 @@ class _Recorder(calls.Watcher):
         if is_product:
             self.flow.multiplications[self.stack[-1]] += math.ceil(multiplications / self._rows)
         sources = self._nodes_of(inputs)
+        if is_product and len(sources) > 1 and are_long_scores(outputs[0].shape):
+            self.flow.quadratic.add(self.stack[-1])
         for output in outputs:
             node = Node(op, tuple(self.stack), sources, _dtype(output), weighted, is_product)
             self._add(output, node)

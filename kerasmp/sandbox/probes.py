@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from kerasmp._internal.formats import dtype_name
 from kerasmp._keras import layer_tree
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layers import build_shapes, symbolic_inputs
@@ -118,6 +119,16 @@ def survey_as_planned(
     if is_for_step:
         return survey_of_step(sandbox, layers, batch), False
     return survey_as_without_x(sandbox, layers, batch)
+
+
+def flow_on_shapes(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch) -> Flow:
+    """Traces a call in training on the shapes of the batch's inputs, and computes nothing."""
+
+    def placeholder(leaf: Any) -> keras.KerasTensor | None:
+        return leaf if leaf is None else keras.KerasTensor(leaf.shape, dtype_name(leaf.dtype))
+
+    x = keras.tree.map_structure(placeholder, batch.x)
+    return dataflow.trace(layers, _call(sandbox, sandbox.model, x, True))
 
 
 def in_sandbox(

@@ -27,7 +27,7 @@ from kerasmp._keras.trainer import (
 from kerasmp._keras.variables import global_seeds
 from kerasmp.backend import Variable, backend, inspector, trainer
 from kerasmp.backend.failures import attempting
-from kerasmp.fast_layers import long_attention
+from kerasmp.fast_layers import serving
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory
 from kerasmp.sandbox.stand_ins import StandIns
@@ -158,7 +158,7 @@ class Sandbox:
             if self._takes_default_step:
                 step = instead(functools.partial(keras.Model.train_step, self.model))
                 stack.enter_context(intercepting(self.model, Stage.STAND_IN, train_step=step))
-            stack.enter_context(long_attention.in_linear_memory())
+            stack.enter_context(serving.attention_as_in_steps(self.model))
             stack.enter_context(inspector.keeping(kept))
             stack.enter_context(stand_ins.replacing(self.optimizers))
             for layer in self._inventory.layers:

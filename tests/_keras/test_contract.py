@@ -11,7 +11,7 @@ import pytest
 from keras import layers
 
 import kerasmp
-from kerasmp._keras import calls, contract, data, trainer
+from kerasmp._keras import attention, calls, contract, data, trainer
 from kerasmp._keras.interception import Stage, intercept, patched
 from tests.helpers import BACKEND, ROOT, mlp
 from tests.programs.patch_table import patch_table
@@ -51,6 +51,12 @@ def store():
     return found
 
 
+def quantized_weight():
+    layer = built(layers.Dense(2))
+    layer.quantize("int8")
+    return layer._quantized_weight()
+
+
 SAMPLES = {
     "Layer": lambda: built(layers.Dense(1)),
     "Dense": lambda: built(layers.Dense(1)),
@@ -58,6 +64,10 @@ SAMPLES = {
     "Embedding": lambda: built(layers.Embedding(2, 2)),
     "ReversibleEmbedding": lambda: layers.ReversibleEmbedding(2, 2),
     "MultiHeadAttention": lambda: layers.MultiHeadAttention(1, 2),
+    "LSTM": lambda: layers.LSTM(1),
+    "QuantizedWeight": quantized_weight,
+    "backend": lambda: module("keras.src.backend"),
+    "backend.nn": attention.function_module,
     "Normalization": lambda: built(layers.Normalization()),
     "Sequential": mlp,
     "Functional": lambda: keras.Model(x := keras.Input((1,)), x + 1),

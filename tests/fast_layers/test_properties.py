@@ -152,7 +152,7 @@ def test_the_lstm_kernel_of_a_cpu_with_bfloat16_computes_the_same(second, monkey
     import torch
 
     calls, kernel = [], torch.lstm
-    monkeypatch.setattr("kerasmp._internal.cpu.flags", lambda: {"avx512_bf16"})
+    monkeypatch.setattr("kerasmp.backend.torch.layer_kernels.has_bfloat16", lambda: True)
     monkeypatch.setattr(torch, "lstm", lambda *a, **k: calls.append(1) or kernel(*a, **k))
     for seed in range(8):
         make, call, inputs = recurrent(random := np.random.default_rng(seed), layers.LSTM)

@@ -121,7 +121,8 @@ def _multiplications(op: str, inputs: Sequence[Any], outputs: Sequence[Any], att
     shapes = [tuple(getattr(x, "shape", None) or ()) for x in inputs]
     result = tuple(outputs[0].shape or ())
     if op == "Einsum":
-        equation = tf.compat.as_str(attrs[attrs.index("equation") + 1])
+        given = attrs[attrs.index("equation") + 1]
+        equation = tf.compat.as_str(given.s if isinstance(given, tf.compat.v1.AttrValue) else given)
         return _of_einsum(equation, shapes[0], result) if len(inputs) == 2 else 0
     if "MatMul" in op:  # Either operand may be transposed.
         return elements(result) * elements(shapes[0][-2:]) // elements(result[-2:-1])

@@ -1,5 +1,6 @@
 """PyTorch's kernels for the fast layers."""
 
+import functools
 import itertools
 from typing import Any, final
 
@@ -42,9 +43,9 @@ class TorchLayerKernels(LayerKernels):
         # With a momentum of 1, these receive the batch's mean and its unbiased variance.
         mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
         outputs = functional.batch_norm(
-            x.movedim(-1, 1), mean, variance, gamma, beta, True, 1.0, epsilon
+            _channels_second(x), mean, variance, gamma, beta, True, 1.0, epsilon
         )
-        return Normalized(outputs.movedim(1, -1), mean, variance * ((count - 1) / count))
+        return Normalized(_shaped_like(outputs, x), mean, variance * ((count - 1) / count))
 
     def frozen_batch_norm(
         self, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float
@@ -52,22 +53,21 @@ class TorchLayerKernels(LayerKernels):
         # The kernel keeps the statistics, and the same layer may update them before the backward
         # pass, as a discriminator's does.
         statistics = mean.detach().clone(), variance.detach().clone()
-        outputs = functional.batch_norm(x.movedim(-1, 1), *statistics, gamma, beta, eps=epsilon)
-        return outputs.movedim(1, -1)
+        outputs = functional.batch_norm(_channels_second(x), *statistics, gamma, beta, eps=epsilon)
+        return _shaped_like(outputs, x)
 
     def group_norm(
         self, x: Tensor, groups: int, gamma: Tensor, beta: Tensor, epsilon: float
     ) -> Tensor | None:
         if not _is_on_a_cpu(x):  # CUDA's kernel keeps its statistics in 16 bits.
             return None
-        count, channels = x.shape[0], x.shape[-1]
-        images = x.reshape(count, -1, 1, channels).contiguous().movedim(-1, 1)
+        images = _channels_second(x)
         outputs, mean, scale = torch.native_group_norm(
-            images, gamma, beta, count, channels, images.shape[2], groups, epsilon
+            images, gamma, beta, *images.shape[:3], groups, epsilon
         )
         if private.has_values(x) and (mean * scale).abs().max() > _LARGEST_MEAN:
             return None
-        return outputs.movedim(1, -1).reshape(x.shape)
+        return _shaped_like(outputs, x)
 
     def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor | None:
         if x.dtype is torch.float32 or not _is_on_a_cpu(x):
@@ -98,7 +98,7 @@ class TorchLayerKernels(LayerKernels):
     def lstm(self, x: Tensor, states: Tensors, weights: Tensors) -> Results | None:
         # Without oneDNN, PyTorch would add up the weights' gradients of all steps in 16 bits.
         has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        if not (x.is_cpu and x.dtype is torch.bfloat16 and has_onednn and cpu.bfloat16_flags()):
+        if not (x.is_cpu and x.dtype is torch.bfloat16 and has_onednn and has_bfloat16()):
             return None
         kernel, recurrent_kernel, *bias = weights
         parameters = [kernel.T.contiguous(), recurrent_kernel.T.contiguous()]
@@ -146,6 +146,26 @@ class _WithBackward(torch.autograd.Function):
         if torch.is_grad_enabled() and kept:  # A second derivative must pass through those too.
             _, kept = forward(tensors, constants)
         return None, None, None, *backward(tensors, constants, kept, list(grads))
+
+
+def _channels_second(x: Tensor) -> Tensor:
+    """Returns images of width 1, in the order in which `x` lies in memory.
+
+    A kernel's result then lies as that of Keras's own ops would. Dropout's mask follows that order.
+    """
+    images = x.reshape(x.shape[0], -1, 1, x.shape[-1]).movedim(-1, 1)
+    is_channels_last = x.stride(-1) == 1
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    return images.contiguous(memory_format=layout)
+
+
+def _shaped_like(images: Tensor, x: Tensor) -> Tensor:
+    return images.movedim(1, -1).reshape(x.shape)
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    return bool(cpu.bfloat16_flags())
 
 
 def _is_on_a_cpu(x: Tensor) -> bool:
