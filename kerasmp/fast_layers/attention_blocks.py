@@ -48,8 +48,10 @@ def may_be_long(query: Tensor, key: Tensor) -> bool:
 
 def are_long_scores(shape: Any) -> bool:
     """Says whether a product of that shape is as large as the scores that blocks would avoid."""
-    lengths = sorted(length or 1 for length in shape or ())[-2:]
-    return len(lengths) == 2 and lengths[0] > BLOCK and lengths[0] * lengths[1] > SHORT**2
+    lengths = [length or 1 for length in shape or ()]
+    if len(lengths) > 2:  # The first axis has the batch, and on PyTorch the heads too.
+        lengths = sorted(lengths[1:])[-2:]
+    return len(lengths) == 2 and min(lengths) > BLOCK and lengths[0] * lengths[1] > SHORT**2
 
 
 def with_four_axes(x: Tensor) -> Tensor:

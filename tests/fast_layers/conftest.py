@@ -28,6 +28,7 @@ def short_blocks(monkeypatch):
     """Makes more than 8 tokens long, and cuts them into blocks of at most 5."""
     monkeypatch.setattr("kerasmp.fast_layers.attention_blocks.SHORT", 8)
     monkeypatch.setattr("kerasmp.fast_layers.attention_blocks.BLOCK", 5)
+    monkeypatch.setattr("kerasmp.fast_layers.attention_dropout.OWN_FROM", 0)
 
 
 @pytest.fixture(params=["cpu", "gpu"] if BACKEND == "torch" else ["cpu"])

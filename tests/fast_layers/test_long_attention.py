@@ -10,6 +10,7 @@ from kerasmp._keras import attention as stock
 from kerasmp.fast_layers import attention_blocks
 from tests.helpers import BACKEND, fit, values
 
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 LENGTH = 13
 DRAWS = np.random.default_rng(0)
 IDS = DRAWS.integers(1, 30, (2, LENGTH), "int32")
