@@ -8,6 +8,7 @@ import keras
 from keras import activations, ops
 
 from kerasmp._keras.interception import variant
+from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp.backend import layer_kernels
 from kerasmp.backend.interfaces.training import Tensors
 from kerasmp.fast_layers.conditions import is_in_16_bit_step, is_plain
@@ -18,7 +19,10 @@ _SPELLED_OUT = activations.gelu, activations.silu, activations.mish, activations
 
 def gains(layer: keras.Layer) -> bool:
     """Says whether the layer has an activation that a program would make faster."""
-    return layer_kernels.can_compile and getattr(layer, "activation", None) in _SPELLED_OUT
+    is_recurrent = isinstance(layer, keras.layers.RNN) or hasattr(layer, "state_size")
+    if not layer_kernels.can_compile or not is_keras_class(layer) or is_recurrent:
+        return False
+    return getattr(layer, "activation", None) in _SPELLED_OUT
 
 
 def call(proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,8 @@ A layer's stage takes a call only where it belongs, such as in a 16-bit training
 any other on. It serves Keras's own classes and not a user's subclass, which may compute anything.
 """
 
+import functools
+import inspect
 from typing import Any
 
 import keras
@@ -32,9 +34,9 @@ def serve_16_bit_step(model: keras.Model) -> None:
     """Adds the stages that make a 16-bit training step faster."""
     intercept(model, "train_step", Stage.FAST_PRODUCTS, layer_kernels.with_fast_products())
     for layer in with_descendants([model]):
-        if type(layer) in _BY_CLASS:
+        if type(layer) in _BY_CLASS and _takes_the_same_arguments(type(layer)):
             _add(layer, *_BY_CLASS[type(layer)])
-        elif activations.gains(layer) and is_keras_class(layer):
+        elif activations.gains(layer):
             for method in FORWARD:
                 _add(layer, method, activations.call)
 
@@ -73,6 +75,15 @@ def follow_own_dtype(layer: keras.Layer) -> None:
         may_attend = is_container or hasattr(layer, stock.COMPUTE) or not is_keras_class(layer)
         is_needed = may_attend and policy_attribute(layer).compute_dtype == "float16"
         intercept(layer, FORWARD, Stage.WIDEN_ATTENTION, _compilable if is_needed else None)
+
+
+@functools.cache
+def _takes_the_same_arguments(cls: type) -> bool:
+    """Says whether the stage knows all of the method's arguments. A later Keras may have more."""
+    method, transform = _BY_CLASS[cls]
+    _, *of_keras = inspect.signature(getattr(cls, method)).parameters
+    _, _, *of_stage = inspect.signature(transform).parameters
+    return of_keras == of_stage
 
 
 def _add(layer: keras.Layer, method: str, transform: Transform) -> None:

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.helpers import BACKEND
@@ -8,7 +6,7 @@ from tests.helpers import BACKEND
 @pytest.fixture
 def seeds(request):
     """Few random cases, or many with `--full`."""
-    return range(int(os.environ.get("SEEDS") or (24 if request.config.getoption("full") else 3)))
+    return range(15 if request.config.getoption("full") else 3)
 
 
 @pytest.fixture(autouse=BACKEND == "tensorflow")

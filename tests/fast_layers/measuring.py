@@ -88,10 +88,13 @@ def measure(layer, inputs, call, *, is_fast, second=False, unknown_axes=()):
     model = served(layer) if is_fast else None
     weights, count = layer.trainable_variables, len(inputs)
 
+    forms = []
+
     def loss(tensors):
         with keras.StatelessScope(list(zip(weights, tensors[count:], strict=True))):
             outputs = keras.tree.flatten(call(layer, *tensors[:count]))
             state = [ops.convert_to_tensor(v) for v in layer.non_trainable_weights]
+        forms[:] = [(tuple(y.shape), ops.dtype(y)) for y in outputs]
         outputs = [ops.cast(output, "float32") for output in outputs]
         return sum(ops.sum(y * (_pattern(y) + y / 16)) for y in outputs), (outputs, state)
 
@@ -106,7 +109,7 @@ def measure(layer, inputs, call, *, is_fast, second=False, unknown_axes=()):
     arrays = [*inputs, *map(numpy, weights)]
     found = as_in_fit(step, arrays, [unknown_axes] * count)
     grads, (outputs, state) = keras.tree.map_structure(numpy, found)
-    return types.SimpleNamespace(outputs=outputs, state=state, gradients=grads)
+    return types.SimpleNamespace(outputs=outputs, state=state, gradients=grads, forms=forms)
 
 
 def _pattern(y):
@@ -151,5 +154,7 @@ def hold_against_stock(make, policy, inputs, call, random, **options):
     fast, stock = pair(make, policy, inputs, call, random)
     found = measure(fast, inputs, call, is_fast=True, **options)
     expected = measure(stock, inputs, call, is_fast=False, second=options.get("second", False))
+    if not options.get("unknown_axes"):  # Later layers may need the sizes while they are traced.
+        assert found.forms == [(shape, fast.compute_dtype) for shape, _ in expected.forms]
     tolerance = TOLERANCES[policy] * (3 if options.get("second") else 1)
     assert_near(found, expected, tolerance, f"{fast.get_config()} on {inputs[0].shape}, {options}")

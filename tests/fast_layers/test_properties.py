@@ -168,7 +168,7 @@ def test_the_recurrent_kernel_s_gradient_is_summed_over_time_in_float32():
         return layers.GRU(2, return_sequences=True, dtype=policy)
 
     def call(layer, x):
-        return ops.mean(ops.cast(layer(x), "float32"), 1)
+        return ops.mean(layer(x), 1)
 
     hold_against_stock(make, "mixed_bfloat16", [x], call, np.random.default_rng(0))
 

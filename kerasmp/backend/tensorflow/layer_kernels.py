@@ -88,6 +88,8 @@ class TensorFlowLayerKernels(LayerKernels):
     def frozen_batch_norm(
         self, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float
     ) -> Tensor | None:
+        if private.determinism_enabled() and DEVICES.accelerators():
+            return None  # The gradient's kernel would raise.
         outputs, _, _ = _fused_batch_norm(
             _as_images(x), gamma, beta, mean, variance, epsilon, False
         )

@@ -25,6 +25,7 @@ from kerasmp.cli.bench import (
     backup,
     fits,
     guard,
+    lengths,
     logger,
     lora,
     memory,
@@ -53,7 +54,9 @@ _SUITES = {
     "growth": steps.growth,
     "8bit": memory.eight_bits,
     "activations": activations.savings,
+    "length": lengths.growth,
     "lora": lora.beside_peft,
+    "int4": lora.in_int4,
     "loading": lora.loading,
     "memory": memory.peaks,
 }

@@ -1,64 +1,30 @@
-"""Whole programs from `compile` on, beside stock Keras: what a user with a stopwatch would find.
+"""Whole programs from `compile` on, beside stock Keras: what a user with a stopwatch would find."""
 
-As a program, it prints the times of one such `fit`.
-"""
-
+import contextlib
+import functools
 import json
+import os
+import statistics
+import subprocess
 import sys
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from kerasmp.backend import devices, hardware, memory
-from kerasmp.cli.bench import peers
-from kerasmp.cli.bench.memory import in_fresh_process
-from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
+from kerasmp.backend import devices, hardware
+from kerasmp.cli.bench import fit_models, fit_worker
+from kerasmp.cli.bench.fit_worker import PLAIN
+from kerasmp.cli.bench.timing import Contender, Ratio, Result, race
 from kerasmp.cli.bench.work import Framework
 from kerasmp.wrap import wrap
 
-_EPOCHS, _LOSS = 7, "sparse_categorical_crossentropy"
+_ROUNDS, _ROUNDS_WITHOUT_PRODUCTS = 5, 3
 
-
-class _Size(NamedTuple):
-    batch: int
-    steps: int  # In an epoch, whose end waits for the device.
-    width: int
-    pixels: int
-
-
-# At a CPU's size, an accelerator would mostly wait for the host.
-_ON_A_CPU, _ON_AN_ACCELERATOR = _Size(16, 1, 512, 64), _Size(64, 8, 1024, 224)
-
-
-def _transformer(size: _Size, shrink: int) -> tuple[keras.Model, np.ndarray]:
-    width, length = size.width // shrink, size.width // 4 // shrink
-    x = layers.Embedding(1000, width)(tokens := keras.Input((length,), dtype="int32"))
-    for _ in range(4 if shrink == 1 else 1):
-        h = layers.LayerNormalization()(x)
-        x = x + layers.MultiHeadAttention(8, width // 8, dropout=0.1)(h, h)
-        h = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
-        x = x + layers.Dropout(0.1)(layers.Dense(width)(h))
-    model = keras.Model(tokens, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
-    return model, np.random.default_rng(0).integers(1000, size=(size.batch, length), dtype="int32")
-
-
-def _application(name: str) -> Callable[[_Size, int], tuple[keras.Model, np.ndarray]]:
-    def build(size: _Size, _shrink: int) -> tuple[keras.Model, np.ndarray]:
-        shape = size.pixels, size.pixels, 3
-        model = getattr(keras.applications, name)(weights=None, input_shape=shape, classes=10)
-        return model, np.random.default_rng(0).random((size.batch, *shape), "float32")
-
-    return build
-
-
-_MODELS = {
-    "a transformer": _transformer,
-    **{name: _application(name) for name in ("ResNet50", "MobileNetV2")},
-}
+Ask = Callable[[str], Any]
 
 
 def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
@@ -67,26 +33,102 @@ def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
 
 def names(shrink: int) -> list[str]:
     """Returns those of the models that are timed at this size."""
-    return list(_MODELS)[: None if shrink == 1 else 1]
+    return list(fit_models.MODELS)[: None if shrink == 1 else 1]
 
 
 def of_model(name: str, framework: Framework, shrink: int) -> Result:
-    """Times each way in a process of its own, in the policy that suits the hardware best."""
+    """Times each way to train in a process of its own, in the policy that suits the hardware."""
     native = hardware.fastest_policy()[0]
     policy = framework.emulated_policy if native == "float32" else native
-    ways = ["kerasmp", "stock", "float32", *["autocast"] * framework.has_autocast]
-    timings = {}
-    for way in ways if shrink == 1 else ways[:2]:
-        found = in_fresh_process(__name__, name, policy, way, shrink, for_peak=False)
-        low, median, high = np.percentile(found["later"], [25, 50, 75]).tolist()
-        timings[way] = Timing(median, high - low, found["first"], found["peak"])
-    result = Result(f"A whole fit of {name}, in {policy}", timings)
-    allowed = 1.5 * timings["stock"].first + 2
+    is_on_a_cpu = not devices.accelerators()
+    is_emulated = is_on_a_cpu and native == "float32" and framework.emulates_slowly
+    size = fit_models.ON_A_CPU if is_on_a_cpu else fit_models.ON_AN_ACCELERATOR
+    ways = ["kerasmp", "stock", "float32"]
+    if framework.has_plain_models:
+        ways.append(PLAIN)
+    if shrink > 1:
+        size, ways = fit_models.QUICK, ways[:2]
+
+    result = Result(f"A whole fit of {name}, in {policy}", {})
+    outside: dict[str, float] = {}
+    activations: dict[str, int] = {}
+    # An accelerator's times are steady, and its memory may not hold all the contenders at once.
+    for together in [ways] if is_on_a_cpu else [[way] for way in ways]:
+        with contextlib.ExitStack() as stack:
+            firsts: dict[str, float] = {}
+            asks: dict[str, Ask] = {}
+            for way in together:
+                asks[way] = stack.enter_context(_worker(name, policy, way, is_emulated, size))
+                firsts[way] = asks[way]("")
+            timings = race(result.title, _contenders(asks), _ROUNDS).timings
+            if is_emulated:
+                outside |= _outside_products(asks)
+            for way, ask in asks.items():
+                memory, timing = ask("memory"), timings[way]
+                timing.first = firsts[way] * size.steps - timing.median * (size.steps - 1)
+                timing.peak_bytes, activations[way] = memory["peak"], memory["activations"]
+            result.timings |= timings
+
+    allowed = 1.5 * result.timings["stock"].first + 2
     what = "to the first step: kerasmp / (1.5 x stock + 2 s)"
-    result.ratios.append(Ratio(what, timings["kerasmp"].first / allowed, 1.0))
+    result.ratios.append(Ratio(what, result.timings["kerasmp"].first / allowed, 1.0))
+    targets = {"stock": framework.targets["fits"].get(name), PLAIN: 1.0}
     for peer in ways[1:]:
-        result.compare("kerasmp", peer, 0.95 if peer == "stock" else None)
+        has_target = is_on_a_cpu and native != "float32"
+        result.compare("kerasmp", peer, targets.get(peer) if has_target else None)
+        if outside and peer != "float32":
+            what = f"outside the products: kerasmp / {peer}"
+            result.ratios.append(Ratio(what, outside["kerasmp"] / outside[peer]))
+    for peer in ways[1:]:
+        ratio = activations["kerasmp"] / activations[peer]
+        target = 1.0 if peer == PLAIN else None
+        result.ratios.append(Ratio(f"activations: kerasmp / {peer}", ratio, target))
+    sizes = ", ".join(f"{way} {total / 1e6:,.0f} MB" for way, total in activations.items())
+    result.notes.append(f"Activations, {framework.activations_are}: {sizes}.")
+    if outside:
+        times = ", ".join(f"{way} {seconds * 1e3:,.0f} ms" for way, seconds in outside.items())
+        result.notes.append(f"This CPU emulates 16-bit products. Outside of those: {times}.")
     return result
+
+
+def _contenders(asks: dict[str, Ask]) -> dict[str, Contender]:
+    steps = {way: functools.partial(ask, "whole") for way, ask in asks.items()}
+    return {way: Contender(step, times_itself=True) for way, step in steps.items()}
+
+
+def _outside_products(asks: dict[str, Ask]) -> dict[str, float]:
+    ways = [way for way in asks if way != "float32"]
+    rounds = [[asks[way]("outside") for way in ways] for _ in range(_ROUNDS_WITHOUT_PRODUCTS)]
+    return dict(zip(ways, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+@contextlib.contextmanager
+def _worker(
+    name: str, policy: str, way: str, is_emulated: bool, size: fit_models.Size
+) -> Iterator[Ask]:
+    """Starts `fit_worker`, and yields a function that sends it any request and gives its answer."""
+    arguments = name, policy, way, is_emulated, *size
+    command = [sys.executable, "-m", fit_worker.__name__, *map(str, arguments)]
+    environment = os.environ | {"KERAS_BACKEND": keras.backend.backend()}
+    if is_emulated:  # TensorFlow would run other ops in the shadow of the slow products.
+        environment["TF_NUM_INTEROP_THREADS"] = "1"
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(command, env=environment, stderr=errors, **pipes) as process,
+    ):
+
+        def ask(request: str) -> Any:
+            if request:
+                print(request, file=process.stdin, flush=True)
+            for line in process.stdout or ():
+                if line.startswith(fit_worker.MARK):
+                    return json.loads(line.removeprefix(fit_worker.MARK))
+            status = process.wait()
+            errors.seek(0)
+            raise OSError(f"{arguments} ended with status {status}: {errors.read()[-2000:]}")
+
+        yield ask
 
 
 def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result]:
@@ -110,37 +152,3 @@ def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result
         results.append(result := race(f"A tiny model's repeated {name}", contenders, rounds))
         result.compare("kerasmp", "stock", 1.3)
     return results
-
-
-def _measure(name: str, policy: str, way: str, shrink: str) -> dict[str, Any]:
-    """The seconds from `compile` to the end of the first step, those of a step in each later
-    epoch, and an accelerator's peak of memory."""
-    keras.utils.set_random_seed(0)
-    keras.config.set_dtype_policy(policy if way == "stock" else "float32")
-    size = _ON_AN_ACCELERATOR if devices.accelerators() else _ON_A_CPU
-    (model, x), y = _MODELS[name](size, int(shrink)), np.arange(size.batch) % 10
-    ends = [time.perf_counter()]
-    if way == "autocast":
-        step = peers.load().autocast_step(model, x, y, policy.removeprefix("mixed_"))
-        for _ in range(_EPOCHS):
-            losses = [step() for _ in range(size.steps)]
-            float(losses[-1])
-            ends.append(time.perf_counter())
-    else:
-        optimizer = keras.optimizers.AdamW(1e-4)
-        model.compile(wrap(optimizer, policy=policy) if way == "kerasmp" else optimizer, _LOSS)
-        # The logs of an epoch are on the host, so its steps have ended.
-        clock = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: ends.append(time.perf_counter())
-        )
-        x, y = (np.concatenate([part] * size.steps) for part in (x, y))
-        model.fit(x, y, size.batch, _EPOCHS, verbose=0, shuffle=False, callbacks=[clock])
-    first, *later = np.diff(ends).tolist()
-    later = [seconds / size.steps for seconds in later]
-    first -= (size.steps - 1) * float(np.median(later))
-    peak = memory.peak_bytes() if devices.accelerators() else None
-    return {"first": first, "later": later, "peak": peak}
-
-
-if __name__ == "__main__":
-    print(json.dumps(_measure(*sys.argv[1:])))

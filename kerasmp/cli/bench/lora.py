@@ -1,9 +1,10 @@
-"""A whole LoRA job beside transformers with peft, and the peak of loading a model into int4.
+"""A whole LoRA job beside transformers with peft, and what int4 costs to train and to load.
 
 As a program, it prints the figures of one of kerasmp's runs.
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import sys
@@ -17,7 +18,7 @@ import numpy as np
 
 from kerasmp._internal import resident
 from kerasmp.analysis import footprint
-from kerasmp.backend import memory
+from kerasmp.backend import hardware, memory
 from kerasmp.cli.bench.memory import in_fresh_process, peak_of_peer
 from kerasmp.cli.bench.peers import process
 from kerasmp.cli.bench.timing import Contender, Ratio, Result, Timing, race
@@ -28,6 +29,7 @@ from kerasmp.plan.recompute import recompute
 from kerasmp.wrap import wrap
 
 _NAME = "distilbert/distilgpt2"
+_SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS, _RANK = 256, 8
 
 
@@ -56,6 +58,34 @@ def _beside_peft(framework: Framework, samples: int, rounds: int, shrink: int) -
             f"{ours['imports'] / 2**20:,.0f} MiB of kerasmp's peak."
         )
     return result
+
+
+def in_int4(_framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    """Times what it costs to dequantize the weights in each pass."""
+    dtype = hardware.fastest_policy()[0].removeprefix("mixed_")
+    title = f"LoRA on SmolLM2-135M in int4, beside its weights in {dtype}"
+    if shrink > 1 or importlib.util.find_spec("keras_hub") is None:
+        return [Result(title, {}, notes=["It needs the extra kerasmp[hub], and no --quick."])]
+    import keras_hub
+
+    def tuned(is_quantized: bool) -> keras.Model:
+        with quantizing("int4") if is_quantized else contextlib.nullcontext():
+            model = keras_hub.models.CausalLM.from_preset(_SMOL, preprocessor=None, dtype=dtype)
+        model.backbone.enable_lora(_RANK)
+        model.compile(wrap(keras.optimizers.AdamW(1e-4), guard=False), weighted_metrics=None)
+        return model
+
+    models, results = {"int4": tuned(True), dtype: tuned(False)}, []
+    for length in 20, 512:
+        ids = np.random.default_rng(0).integers(49_000, size=(1, length))
+        x = {"token_ids": ids, "padding_mask": ids >= 0}
+        contenders = {
+            name: Contender(functools.partial(keras.Model.fit, model, x, ids, verbose=0))
+            for name, model in models.items()
+        }
+        results.append(race(f"{title}, {length} tokens", contenders, min(rounds, 5)))
+        results[-1].compare("int4", dtype)
+    return results
 
 
 def loading(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, final
 import keras
 import numpy as np
 
+from kerasmp.analysis.summary import summary
+from kerasmp.cli.bench.fit_models import Size
 from kerasmp.cli.bench.timing import Contender
 from kerasmp.wrap import wrap
 
@@ -75,8 +77,10 @@ class Framework(abc.ABC):
     always_compiles = False
     has_sparse_gradients = False
     has_checkpoint = False
-    has_autocast = False
+    has_plain_models = False
     emulated_policy = "mixed_bfloat16"  # The faster one on a CPU that has neither format.
+    emulates_slowly = False  # Whether such a CPU's products would hide the rest of a step.
+    activations_are = "as `summary` forecasts them"
 
     @abc.abstractmethod
     def optimizer_step(
@@ -97,10 +101,28 @@ class Framework(abc.ABC):
         """Has the framework's own function recompute them, if it `has_checkpoint`."""
         raise NotImplementedError
 
-    def autocast_step(self, model: keras.Model, x: Any, y: Any, dtype: str) -> Callable[[], Any]:
-        """A step of AdamW on a float32 classifier in the framework's own mixed precision.
-        It returns the loss, and does not wait for it."""
+    def plain_model(self, name: str, size: Size) -> Any:
+        """Returns one of `fit_models` without Keras, if the framework `has_plain_models`."""
         raise NotImplementedError
+
+    def plain_step(self, model: Any, x: Any, y: Any, dtype: str) -> Callable[[], Any]:
+        """Returns a step of AdamW on such a model, in the framework's own mixed precision.
+
+        The step returns the loss, and does not wait for it.
+        """
+        raise NotImplementedError
+
+    def with_bearable_products(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, a CPU that `emulates_slowly` finishes a step in seconds."""
+        return contextlib.nullcontext()
+
+    def start_without_products(self) -> Callable[[], float]:
+        """Starts a clock that leaves out the products, and returns the function that stops it."""
+        raise NotImplementedError
+
+    def activation_bytes(self, model: Any, step: Callable[[], Any], x: Any, y: Any) -> int:
+        """Returns the memory of the activations in `step`, which trains on that batch."""
+        return summary(model, x, y, batch_size=len(x)).training["activations"]
 
     def streams(self, size: int) -> list[Contender]:
         """Ways to run an in-place `a += b` twice, on arrays of that size."""

@@ -51,6 +51,33 @@ def the_one_line_follows_float32() -> None:
 
 
 @_check
+def the_fast_layers_follow_float32() -> None:
+    def build() -> keras.Model:
+        x = layers.Dense(16, "gelu")(sequences := keras.Input((6, 8)))
+        x = layers.GroupNormalization(2)(layers.BatchNormalization(trainable=False)(x))
+        # cuDNN has no kernel for this activation, so kerasmp's own loop runs on a GPU too.
+        x = layers.RMSNormalization()(layers.GRU(8, "softsign", return_sequences=True)(x))
+        x = layers.MultiHeadAttention(2, 8, dropout=1e-6)(x, x, use_causal_mask=True)
+        return keras.Model(sequences, layers.Dense(1)(layers.Flatten()(x)))
+
+    data, optimizer = _data(6, 8), kerasmp.wrap(optimizers.SGD(0.01), policy=F16)
+    _require_close(_learnt(build, optimizer, data), _learnt(build, optimizers.SGD(0.01), data), 0.1)
+
+
+@_check
+def long_attention_is_that_of_stock_keras() -> None:
+    def build() -> keras.Model:
+        x = keras.Input((1030, 4))
+        h = layers.MultiHeadAttention(1, 8)(x, x, use_causal_mask=True)
+        h = layers.MultiHeadAttention(1, 8, dropout=1e-9)(h, x)
+        return keras.Model(x, layers.Dense(1)(layers.GlobalAveragePooling1D()(h)))
+
+    x, y = _data(1030, 4)
+    found = _learnt(build, kerasmp.wrap(optimizers.SGD(0.1)), (x[:2], y[:2]))
+    _require_close(found, _learnt(build, optimizers.SGD(0.1), (x[:2], y[:2])), 0.01)
+
+
+@_check
 def the_update_is_that_of_the_bare_optimizer() -> None:
     def adam() -> optimizers.Optimizer:
         return optimizers.AdamW(0.01, epsilon=1e-3, global_clipnorm=0.5, use_ema=True)

@@ -1,4 +1,4 @@
-"""Large updates as one program of `torch.compile`, against the same ops one by one."""
+"""Large updates as one program of `torch.compile`, and small ones joined, against plain ones."""
 
 import keras
 import numpy as np
@@ -8,8 +8,19 @@ from torch._inductor import compile_fx
 
 import kerasmp
 from kerasmp.backend import backend
-from kerasmp.backend.torch import programs, sweep
-from tests.helpers import assert_close, assert_same, fit, mlp, numpy, regression
+from kerasmp.backend.torch import private, programs, sweep
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    feed,
+    fit,
+    make_gradients,
+    make_variables,
+    mlp,
+    numpy,
+    regression,
+    values,
+)
 
 SHAPES = [(256, 256), (301, 227), (70_000,)]
 RECIPES = {
@@ -91,3 +102,34 @@ def test_a_compiled_fit_runs_the_step_once_and_in_its_plan(monkeypatch):
         return model.weights
 
     assert_close(trained(True), trained(False), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: keras.optimizers.AdamW(clipnorm=0.5), {}),
+        (lambda: keras.optimizers.SGD(momentum=0.9), {"master_weights": False}),
+        (lambda: kerasmp.CompactAdam(bits=8), {"master_weights": False}),
+        (kerasmp.CompactAdam, {}),
+    ],
+)
+def test_small_16_bit_variables_are_updated_together_with_the_same_bits(
+    make, options, form, monkeypatch
+):
+    shapes = [(64, 128), (128, 64), (8200,), (5,), ()] * 12
+
+    def run():
+        variables = make_variables(shapes, "bfloat16")
+        optimizer, ops = kerasmp.wrap(make(), **options), []
+        for grads in make_gradients(2, shapes):
+            grads = [torch.as_tensor(grad).bfloat16() for grad in grads]
+            ops.clear()
+            with private.Dispatching(lambda op, a, k: ops.append(op) or op(*a, **k)):
+                feed(optimizer, grads, variables)
+        return values([*variables, *optimizer.inner_optimizer.variables]), len(ops)
+
+    together, few = run()
+    monkeypatch.setattr("kerasmp.backend.torch.sweep._TOGETHER_BELOW", 0)
+    alone, many = run()
+    assert_same(together, alone)
+    assert few < many / 2

@@ -28,6 +28,7 @@ class Jax(Framework):
         "step": {"stock": 0.40, "optax": 0.40},
         "many": {"stock": 0.70, "optax": 0.85},
         "distilbert": {"stock": 0.8},
+        "fits": {"a transformer": 0.65, "an LSTM": 0.60},
         "8bit": {"peer": 0.5},
     }
     always_compiles = True

@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import os
+import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, final
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from kerasmp.analysis import footprint
 from kerasmp.backend.tensorflow.programs import graph_of
@@ -27,9 +31,16 @@ class TensorFlow(Framework):
         "step": {"stock": 0.40, "bare Adam": 0.50, "stock, XLA": 0.60, "PyTorch": 0.90},
         "many": {"stock": 0.60, "PyTorch": 1.0, "first step": 0.50},
         "distilbert": {"stock": 0.8},
+        "fits": {
+            "a transformer": 0.65,
+            "ResNet50": 0.50,
+            "MobileNetV2": 0.65,
+            "a U-Net": 0.70,
+            "an LSTM": 0.80,
+        },
         "8bit": {"peer": 0.5},
     }
-    has_xla_switch = has_sparse_gradients = True
+    has_xla_switch = has_sparse_gradients = emulates_slowly = True
 
     def optimizer_step(
         self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
@@ -53,6 +64,19 @@ class TensorFlow(Framework):
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
         peer = process.start(stack, "torch", "GradScalerStep", work.times(SCALE), SCALE)
         return peer and peer.contender(same_weights=True)
+
+    def start_without_products(self) -> Callable[[], float]:
+        folder = tempfile.TemporaryDirectory()
+        options = tf.profiler.experimental.ProfilerOptions(2, 0, 0)
+        tf.profiler.experimental.start(folder.name, options)
+
+        def stop() -> float:
+            with folder:
+                tf.profiler.experimental.stop()
+                (path,) = Path(folder.name).rglob("*.xplane.pb")
+                return _outside_products(xplane_pb2.XSpace.FromString(path.read_bytes()))
+
+        return stop
 
     def idle_step(self, work: Work) -> Contender:
         variables = [tf.Variable(grad) for grad in work.grads * 3]
@@ -89,6 +113,29 @@ class TensorFlow(Framework):
         program = hlo_pb2.HloProto.FromString(compiled("optimized_hlo_proto_serialized"))
         frozen = footprint.bytes_of(model.non_trainable_variables)
         return frozen + sum(each.size for each in program.buffer_assignment.buffer_allocations)
+
+
+def _outside_products(profile: Any) -> float:
+    """Returns the seconds in a profile during which some op ran, and no product did."""
+    ops, products = [], []
+    for plane in profile.planes:
+        for line in plane.lines:
+            for event in line.events:
+                found = re.fullmatch(r"\S*[^:]:(\w+)", plane.event_metadata[event.metadata_id].name)
+                if found:
+                    start = line.timestamp_ns * 1000 + event.offset_ps
+                    ops.append((start, start + event.duration_ps))
+                    if re.search("Conv|MatMul|Einsum", found[1]):
+                        products.append(ops[-1])
+    return (_covered(ops) - _covered(products)) / 1e12
+
+
+def _covered(spans: list[tuple[int, int]]) -> int:
+    total = reached = 0
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
 
 
 def _lean(step: Callable[[], Any], xla: bool) -> Callable[[], Any]:
