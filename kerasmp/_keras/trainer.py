@@ -120,7 +120,8 @@ def call_after_compile(function: Callable[[keras.Model], None]) -> None:
 def finish_compile_again(model: keras.Layer) -> None:
     """For a compiled model whose optimizer was replaced: repeats that last assignment."""
     if _is_compiled(model):
-        model._compile_config = model._compile_config
+        # TensorFlow's `__setattr__` would skip the assignment of a value that is there already.
+        object.__setattr__(model, "_compile_config", model._compile_config)
 
 
 def compiled_scores(model: keras.Model, y: Any, y_pred: Any) -> tuple[Any, list[tuple[Any, bool]]]:

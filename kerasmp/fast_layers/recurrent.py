@@ -47,6 +47,8 @@ def inner_loop(
     if mask is not None:
         mask = _in_order_of_time(layer, ops.cast(mask, "bool")[:, :, None])
     states = keras.tree.flatten(initial_state)
+    if layer.stateful:  # The layer overwrites its states, and the backward pass needs these.
+        states = list(map(ops.copy, states))
     weights = [cell.kernel, cell.recurrent_kernel, *([cell.bias] if cell.use_bias else [])]
     weights = [ops.convert_to_tensor(ops.cast(weight, dtype)) for weight in weights]
     kind = _Cell(isinstance(layer, GRU), cell.activation, cell.recurrent_activation)

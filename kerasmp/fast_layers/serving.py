@@ -4,7 +4,6 @@ A layer's stage takes a call only where it belongs, such as in a 16-bit training
 any other on. It serves Keras's own classes and not a user's subclass, which may compute anything.
 """
 
-import functools
 import inspect
 from typing import Any
 
@@ -77,7 +76,6 @@ def follow_own_dtype(layer: keras.Layer) -> None:
         intercept(layer, FORWARD, Stage.WIDEN_ATTENTION, _compilable if is_needed else None)
 
 
-@functools.cache
 def _takes_the_same_arguments(cls: type) -> bool:
     """Says whether the stage knows all of the method's arguments. A later Keras may have more."""
     method, transform = _BY_CLASS[cls]

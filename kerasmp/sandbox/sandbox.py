@@ -81,15 +81,18 @@ class Sandbox:
         """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
         With None they are the user's own, as new layers need them."""
         with self._isolated(self.variables, stand_ins or StandIns()) as stack:
+            stack.enter_context(running.setting(running.READING, True))
             stack.enter_context(running.setting(running.WATCHING_OUTPUTS, self.needs_outputs))
             if seed is not None:
                 stack.enter_context(self._drawing(seed, inspector.drawing))
             stack.enter_context(np.errstate(all="ignore"))
             yield
 
-    def for_tracing(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def for_tracing(self) -> Iterator[None]:
         """Inside, the model's step may be traced as `fit` would, but not run."""
-        return self._isolated([], StandIns())
+        with self._isolated([], StandIns()), running.setting(running.READING, True):
+            yield
 
     @contextlib.contextmanager
     def on_copies(self) -> Iterator[None]:

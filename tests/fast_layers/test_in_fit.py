@@ -189,3 +189,68 @@ def test_on_a_gpu_attention_with_dropout_reaches_the_fused_kernel(selecting, mon
     fit(model := attending(), X, Y, batch_size=5)
     assert rates == [0.4, 0.4]
     assert not model.optimizer.guard.incidents
+
+
+class NormedCell(keras.Layer):
+    """Its norm runs inside the framework's own loop."""
+
+    state_size = 4
+
+    def __init__(self):
+        super().__init__()
+        self.dense, self.norm = layers.Dense(4, "silu"), layers.LayerNormalization()
+
+    def build(self, shape):
+        self.dense.build((None, shape[-1] + 4))
+        self.norm.build((None, 4))
+
+    def call(self, x, states):
+        joined = ops.concatenate([x, ops.cast(states[0], x.dtype)], -1)
+        new = ops.cast(self.norm(self.dense(joined)), x.dtype)
+        return new, [new]
+
+
+def recomputed_norms():
+    stack = [layers.Dense(4, "gelu"), layers.BatchNormalization(), layers.LayerNormalization()]
+    return keras.Sequential([*stack, layers.LSTM(4, return_sequences=True)], name="recomputed")
+
+
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.RNN(NormedCell()),
+        lambda: layers.TimeDistributed(
+            keras.Sequential([layers.Dense(4, "gelu"), layers.GroupNormalization(1)])
+        ),
+        lambda: layers.GRU(4, stateful=True),
+        recomputed_norms,
+    ],
+    ids=["in a cell", "time distributed", "stateful", "recomputed"],
+)
+@pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
+def test_the_layers_train_as_in_float32_wherever_they_are_nested(make, policy):
+    def learnt(optimizer):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Dense(4), inner := make(), layers.Flatten(), layers.Dense(1)]
+        model = keras.Sequential([keras.Input((6, 4), batch_size=5), *stack])
+        start = values(model.trainable_weights)
+        model.compile(optimizer, "mse")
+        if inner.name == "recomputed" and hasattr(optimizer, "guard"):
+            kerasmp.recompute(model, [inner])
+        fit(model, X, Y, batch_size=5)
+        kerasmp.convert(model, "float32")
+        moved = zip(values(model.trainable_weights), start, strict=True)
+        return np.concatenate([(new - old).ravel() for new, old in moved])
+
+    right = learnt(keras.optimizers.SGD(0.02))
+    found = learnt(kerasmp.wrap(keras.optimizers.SGD(0.02), policy=policy, loss_scale=8.0))
+    assert np.linalg.norm(found - right) < 0.03 * np.linalg.norm(right)
+
+
+def test_a_model_that_is_converted_after_compile_gets_them_in_train_on_batch():
+    model = keras.Sequential([keras.Input((6, 4)), gru := layers.GRU(2), layers.Dense(1)])
+    model.compile(kerasmp.wrap("sgd"), "mse")
+    kerasmp.convert(model, "mixed_float16")
+    model.train_on_batch(X, Y)
+    assert chains_of(gru)["inner_loop"] == ["FAST"]

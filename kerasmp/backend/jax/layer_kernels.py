@@ -6,6 +6,7 @@ import jax
 import keras
 
 from kerasmp._internal import cpu
+from kerasmp._keras import running
 from kerasmp._keras.interception import Transform
 from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.layer_kernels import Backward, Forward, LayerKernels
@@ -69,7 +70,7 @@ def _with_fast_products(proceed: Any, model: keras.Model, /, *args: Any, **kwarg
         return proceed(model, *args, **kwargs)
 
     is_compiled = private.is_tracing() and not jax.config.jax_disable_jit
-    return products.call(step) if is_compiled else step()
+    return products.call(step) if is_compiled and not running.READING.get() else step()
 
 
 LAYER_KERNELS = JaxLayerKernels()

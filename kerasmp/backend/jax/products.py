@@ -41,6 +41,8 @@ def _rewritten_equations(program: core.Jaxpr) -> core.Jaxpr:
 
 
 def _rewritten_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
+    if equation.primitive.name == "shard_map":  # Its values have types that a branch would lose.
+        return equation
     if equation.primitive is not lax.dot_general_p:
         params = {name: _rewritten(value) for name, value in equation.params.items()}
         return equation.replace(params=params)

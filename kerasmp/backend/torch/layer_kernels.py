@@ -38,7 +38,7 @@ class TorchLayerKernels(LayerKernels):
         self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
     ) -> Normalized | None:
         count = x.numel() // x.shape[-1]
-        if count < 2:
+        if count < 2 or not _takes_float32_weights(x):
             return None
         # With a momentum of 1, these receive the batch's mean and its unbiased variance.
         mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
@@ -50,6 +50,8 @@ class TorchLayerKernels(LayerKernels):
     def frozen_batch_norm(
         self, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float
     ) -> Tensor | None:
+        if not _takes_float32_weights(x):
+            return None
         # The kernel keeps the statistics, and the same layer may update them before the backward
         # pass, as a discriminator's does.
         statistics = mean.detach().clone(), variance.detach().clone()
@@ -166,6 +168,11 @@ def _shaped_like(images: Tensor, x: Tensor) -> Tensor:
 @functools.cache
 def has_bfloat16() -> bool:
     return bool(cpu.bfloat16_flags())
+
+
+def _takes_float32_weights(x: Tensor) -> bool:
+    """Says whether batch normalization on that device is known to take them beside 16 bits."""
+    return x.is_cpu or x.is_cuda
 
 
 def _is_on_a_cpu(x: Tensor) -> bool:

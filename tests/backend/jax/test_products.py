@@ -42,7 +42,7 @@ def test_a_rewritten_product_and_its_gradients_are_numpy_s(equation):
 def test_no_operand_of_a_transposed_product_is_widened():
     def widened(function):
         program = jax.jit(function).lower(jnp.ones((512, 256), "bfloat16")).compile().as_text()
-        return re.findall(r"f32\[(?:512,256|256,512)\]\S* parameter", program)
+        return re.findall(r"f32\[(?:512,256|256,512)\]", program)
 
     assert widened(lambda a: a.T @ a)
     assert not widened(lambda a: products.call(lambda: a.T @ a))
@@ -61,6 +61,7 @@ def test_a_fit_has_the_same_result_on_both_kinds_of_cpu(monkeypatch):
         start = values(model.weights)
         model.compile(kerasmp.wrap("sgd", policy="mixed_bfloat16"), "mse")
         fit(model, x, x[:, -1, :1], batch_size=16)
+        assert kerasmp.summary(model, x, x[:, -1, :1]).peak_bytes  # It takes tensors from the step.
         moved = zip(values(model.weights), start, strict=True)
         return np.concatenate([(new - old).ravel() for new, old in moved])
 
