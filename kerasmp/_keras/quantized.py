@@ -88,11 +88,11 @@ def float32_kernel(layer: keras.Layer) -> Any:
 def _int4_kernel(layer: keras.Layer) -> Any:
     """Dequantizes a kernel that is stored as a matrix, with pairs of codes in its rows."""
     scale = ops.cast(layer.kernel_scale, "float32")
-    matrix = ops.cast(_unpacked(layer._kernel, scale.shape[-1]), "float32")
+    codes = _unpacked(layer._kernel, scale.shape[-1])
     if getattr(layer, "kernel_zero", None) is not None:
-        matrix = _from_groups(matrix, scale, layer.kernel_zero, layer.g_idx, 0)
+        matrix = _from_groups(codes, scale, layer.kernel_zero, layer.g_idx, 0)
     else:
-        matrix /= scale
+        matrix = ops.cast(codes, "float32") / scale
     if contract.has("_quantized_weight"):
         return layer._quantized_weight()._restore_shape(matrix)
     return ops.reshape(matrix, getattr(layer, "original_kernel_shape", tuple(matrix.shape)))
@@ -148,15 +148,15 @@ def float32_rows(layer: keras.Layer, table: Table, tokens: Any) -> Any:
         codes = _unpacked(codes, layer.output_dim)
     if table.zero is None:
         return ops.cast(codes, "float32") / scale[:, None]
-    return _from_groups(ops.cast(codes, "float32"), scale, rows(table.zero), layer.g_idx, 1)
+    return _from_groups(codes, scale, rows(table.zero), layer.g_idx, 1)
 
 
 def _from_groups(codes: Any, scale: Any, zero: Any, groups: Any, axis: int) -> Any:
-    """Dequantizes float32 codes. On PyTorch it overwrites them, which spares two copies."""
+    """Dequantizes int4 codes, whose zeros have 4 bits too, so that their difference fits int8."""
     groups = ops.cast(groups, "int32")
-    codes -= ops.take(ops.cast(zero, "float32"), groups, axis)
-    codes *= ops.take(scale, groups, axis)
-    return codes
+    values = ops.cast(codes - ops.take(ops.convert_to_tensor(zero), groups, axis), "float32")
+    values *= ops.take(scale, groups, axis)
+    return values
 
 
 def set_shape(variable: keras.Variable, shape: tuple[int, ...]) -> None:
