@@ -104,7 +104,8 @@ def _unpacked(pairs: Any, length: int) -> Any:
     Each byte becomes 16 bits, with its two codes in the upper halves of their two bytes. Read as
     bytes again, those are the codes in their order, times 16. Keras transposes the matrix twice.
     """
-    words = ops.cast(pairs, "int16")
+    # PyTorch can read as bytes only what lies in order, which a transposed table does not.
+    words = ops.cast(ops.reshape(ops.ravel(pairs), (-1, pairs.shape[1])), "int16")
     first = words * 16
     first &= 0x00F0
     words *= 256

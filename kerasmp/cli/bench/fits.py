@@ -22,13 +22,14 @@ from kerasmp.cli.bench.timing import Contender, Ratio, Result, race
 from kerasmp.cli.bench.work import Framework
 from kerasmp.wrap import wrap
 
-_ROUNDS, _ROUNDS_WITHOUT_PRODUCTS = 5, 3
+_MOST_ROUNDS = 7
+_ROUNDS_WITHOUT_PRODUCTS = 3
 
 Ask = Callable[[str], Any]
 
 
-def whole(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
-    return [of_model(name, framework, shrink) for name in names(shrink)]
+def whole(framework: Framework, rounds: int, shrink: int) -> list[Result]:
+    return [of_model(name, framework, shrink, rounds) for name in names(shrink)]
 
 
 def names(shrink: int) -> list[str]:
@@ -36,7 +37,7 @@ def names(shrink: int) -> list[str]:
     return list(fit_models.MODELS)[: None if shrink == 1 else 1]
 
 
-def of_model(name: str, framework: Framework, shrink: int) -> Result:
+def of_model(name: str, framework: Framework, shrink: int, rounds: int = 5) -> Result:
     """Times each way to train in a process of its own, in the policy that suits the hardware."""
     native = hardware.fastest_policy()[0]
     policy = framework.emulated_policy if native == "float32" else native
@@ -60,7 +61,7 @@ def of_model(name: str, framework: Framework, shrink: int) -> Result:
             for way in together:
                 asks[way] = stack.enter_context(_worker(name, policy, way, is_emulated, size))
                 firsts[way] = asks[way]("")
-            timings = race(result.title, _contenders(asks), _ROUNDS).timings
+            timings = race(result.title, _contenders(asks), min(rounds, _MOST_ROUNDS)).timings
             if is_emulated:
                 outside |= _outside_products(asks)
             for way, ask in asks.items():

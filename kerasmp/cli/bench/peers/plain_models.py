@@ -49,7 +49,9 @@ def _lstm(width: int, _blocks: int) -> nn.Module:
     units = width // 2
     lstm = nn.LSTM(units, units, 2, batch_first=True)
     last = _Function(lambda result: result[0][:, -1])
-    return nn.Sequential(nn.Embedding(1000, units), lstm, last, nn.Linear(units, 10))
+    # Given float32, a CPU that lacks the 16-bit format would choose a kernel that it cannot run.
+    narrowed = _Function(lambda x: x.to(torch.get_autocast_dtype(x.device.type)))
+    return nn.Sequential(nn.Embedding(1000, units), narrowed, lstm, last, nn.Linear(units, 10))
 
 
 def _resnet(_width: int, _blocks: int) -> nn.Module:
