@@ -119,14 +119,14 @@ def _outside_products(profile: Any) -> float:
     """Returns the seconds in a profile during which some op ran, and no product did."""
     ops, products = [], []
     for plane in profile.planes:
-        for line in plane.lines:
+        # The threads that run ops, and the parts of XLA's programs.
+        for line in (x for x in plane.lines if x.name.startswith(("tf_Compute", "tf_XLA"))):
             for event in line.events:
-                found = re.fullmatch(r"\S*[^:]:(\w+)", plane.event_metadata[event.metadata_id].name)
-                if found:
-                    start = line.timestamp_ns * 1000 + event.offset_ps
-                    ops.append((start, start + event.duration_ps))
-                    if re.search("Conv|MatMul|Einsum", found[1]):
-                        products.append(ops[-1])
+                start = line.timestamp_ns * 1000 + event.offset_ps
+                ops.append((start, start + event.duration_ps))
+                name = plane.event_metadata[event.metadata_id].name
+                if re.search(r"[^:]:\w*(Conv[23]|Depthwise|MatMul|Einsum)\w*$", name):
+                    products.append(ops[-1])
     return (_covered(ops) - _covered(products)) / 1e12
 
 
