@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 from tests.fast_layers.measuring import hold_against_stock, rounded
+from tests.helpers import BACKEND, KERAS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 POLICIES = "mixed_bfloat16", "float32", "mixed_float16"
@@ -177,6 +178,8 @@ def dot_product_attention(random):
     """Returns the options of a call, and its float inputs."""
     rows, queries, keys = random.integers(1, 3), *random.integers(9, 18, 2)
     heads, key_heads = either(random, (2, 2), (4, 2))
+    if BACKEND == "tensorflow" and KERAS < (3, 16):  # Its function may take no grouped queries.
+        key_heads = heads
     shapes = [(rows, queries, heads, 4), *[(rows, keys, key_heads, 4)] * 2]
     options = {"is_causal": random.random() < 0.5, "scale": either(random, None, 0.3)}
     broadcast = [(rows, heads, queries, keys), (rows, 1, 1, keys), (1, 1, queries, keys)]
