@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kerasmp.backend import Tensor, backend, layer_kernels, trainer
+from kerasmp.backend import Tensor, backend, inspector, layer_kernels, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 
 SHORT = 1024  # Up to this many queries by this many keys, the scores are computed whole.
@@ -159,7 +159,9 @@ class _Loop(NamedTuple):
                     return _with_block(total, number, part)
                 return total + ops.cast(part, "float32")
 
-            parts, _ = trainer.vjp(attend, [getattr(block, name) for name in names], [grad])
+            # If the key and the value are one tensor, each must still get its own gradient.
+            sources = [inspector.identity(getattr(block, name)) for name in names]
+            parts, _ = trainer.vjp(attend, sources, [grad])
             return list(map(added, names, totals, parts)), []
 
         def finish(name: str, total: Tensor) -> Tensor:

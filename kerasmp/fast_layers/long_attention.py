@@ -20,7 +20,7 @@ from kerasmp.backend import Tensor, layer_kernels
 from kerasmp.fast_layers import attention_blocks
 from kerasmp.fast_layers.attention_blocks import Operands, may_be_long, with_four_axes
 from kerasmp.fast_layers.attention_dropout import without_empty_rows
-from kerasmp.fast_layers.conditions import is_in_linear_memory
+from kerasmp.fast_layers.conditions import is_in_linear_memory, is_plain
 
 Proceed = Callable[..., Any]
 
@@ -45,7 +45,8 @@ def take_fused_path(proceed: Proceed, layer: keras.Layer, /, *args: Any, **kwarg
     if not (layer_kernels.allows_own_backward() and is_in_linear_memory()):
         return proceed(layer, *args, **kwargs)
     query, key = [*args, *kwargs.values()][:2]
-    if not (len(query.shape) == 4 and may_be_long(query, key) and stock.needs_a_yes(layer, key)):
+    has_heads = all(is_plain(tensor) and tensor.ndim == 4 for tensor in (query, key))
+    if not (has_heads and may_be_long(query, key) and stock.needs_a_yes(layer, key)):
         return proceed(layer, *args, **kwargs)
     with stock.answering_yes(layer), stock.around_function(Stage.FLASH, _as_if_spelled_out):
         return proceed(layer, *args, **kwargs)
@@ -86,6 +87,11 @@ def _in_blocks(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> T
             bias = ops.broadcast_to(bias, (batch, heads, ops.shape(query)[1], keys))
     dtype = keras.backend.result_type(query.dtype, key.dtype, value.dtype)
     query, key, value = (ops.cast(tensor, dtype) for tensor in (query, key, value))
+    scale = options.get("scale")
+    if ops.is_tensor(scale) or isinstance(scale, keras.Variable):
+        # The blocks may use no tensors but their operands, or a trained scale would not learn.
+        query = ops.cast(ops.cast(query, "float32") * ops.cast(scale, "float32"), dtype)
+        options["scale"] = 1.0
     operands = Operands(query, key, value, bias, with_four_axes(mask))
     call = functools.partial(proceed, module, **options | {"flash_attention": False})
     return attention_blocks.in_blocks(lambda block: call(*block[:5]), operands, is_causal)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from tests.fast_layers.measuring import hold_against_stock, rounded
+from tests.fast_layers.measuring import assert_near, hold_against_stock, measure, rounded
 from tests.helpers import BACKEND, KERAS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
@@ -216,6 +216,19 @@ def test_attention_in_blocks_computes_what_keras_s_function_does(second, seeds, 
             random,
             **measuring,
         )
+
+
+@pytest.mark.backends("tensorflow", "jax")
+def test_in_blocks_a_trained_scale_and_a_key_that_is_the_value_get_their_gradients(short_blocks):
+    def call(_layer, x, scale):
+        return ops.dot_product_attention(x, x, x, scale=scale[0])
+
+    random = np.random.default_rng(0)
+    inputs = [rounded(random.normal(size=(1, 11, 2, 4))), rounded([0.4])]
+    found, right = (
+        measure(layers.Identity(), inputs, call, is_fast=is_fast) for is_fast in (True, False)
+    )
+    assert_near(found, right, 1e-4)
 
 
 @ORDERS
