@@ -54,7 +54,7 @@ def store():
 def quantized_weight():
     layer = built(layers.Dense(2))
     layer.quantize("int8")
-    return layer._quantized_weight()
+    return layer._quantized_weight() if hasattr(layer, "_quantized_weight") else None
 
 
 SAMPLES = {

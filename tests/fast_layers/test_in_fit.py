@@ -116,6 +116,7 @@ def test_on_a_gpu_a_layer_that_may_take_cudnn_is_left_to_keras(selecting, monkey
 
 
 @pytest.mark.backends("jax", "torch")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's own use of it.
 def test_forward_mode_gradients_still_pass_through_the_layers():
     from kerasmp.plan import step_plan
 
