@@ -60,7 +60,7 @@ def asks_for_a_kernel(layer: keras.Layer) -> bool:
     return is_from_hub and hasattr(module, _QUESTIONS[0])
 
 
-def needs_a_yes(layer: keras.Layer, key: Any) -> bool:
+def spells_out_needlessly(layer: keras.Layer, key: Any) -> bool:
     """Says whether such a layer would spell its attention out, although it need not.
 
     Gemma's layers put a sliding window into the mask before they ask. Qwen's apply theirs only when
@@ -76,7 +76,7 @@ def needs_a_yes(layer: keras.Layer, key: Any) -> bool:
     return key.shape[1] is not None and key.shape[1] <= window
 
 
-def answering_yes(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+def claiming_a_fused_kernel(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Inside, the layer hears that the device has a fused kernel.
 
     It may still have reasons of its own against that function, such as a soft cap or dropout.

@@ -37,7 +37,8 @@ WATCHING_LAYERS = contextvars.ContextVar("watching layers", default=False)
 WATCHING_OUTPUTS = contextvars.ContextVar("watching outputs", default=False)
 # Layers are recomputed for a check of the guard's, so the user need not hear which cannot be.
 RECOMPUTING_UNASKED = contextvars.ContextVar("recomputing unasked", default=False)
-# The model runs only to be read. Its tensors may then leave the step by other ways than its result.
+# The sandbox is running the model to inspect it. It keeps tensors from inside the step, such as the
+# gradients, so the step must not be moved into a trace of its own.
 READING = contextvars.ContextVar("reading", default=False)
 # Long attention runs in blocks.
 IN_LINEAR_MEMORY = contextvars.ContextVar("in linear memory", default=False)

@@ -14,7 +14,7 @@ from kerasmp.backend import Tensor, backend, inspector, layer_kernels, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 
 SHORT = 1024  # Up to this many queries by this many keys, the scores are computed whole.
-BLOCK = 256  # Queries.
+BLOCK = 256  # The most queries in one block.
 
 
 class Operands(NamedTuple):
@@ -139,7 +139,11 @@ class _Loop(NamedTuple):
         axes = _query_axes(whole)
 
         def start(name: str) -> Tensor:
-            """A gradient is a stack of blocks, or else their sum."""
+            """Returns zeros for an operand's gradient.
+
+            An operand with a part for each query gets a stack of blocks. One that all queries share
+            gets a float32 sum over the blocks.
+            """
             operand = getattr(whole, name)
             if name in axes:
                 return blocks.empty_stack(ops.shape(operand), axes[name], operand.dtype, grads[0])

@@ -18,15 +18,21 @@ from keras import ops
 
 from kerasmp._keras import attention as stock
 from kerasmp._keras import views
-from kerasmp.backend import Tensor, devices, layer_kernels
+from kerasmp.backend import Tensor, layer_kernels
 from kerasmp.backend.interfaces.inspection import elements
 from kerasmp.backend.interfaces.training import Tensors
-from kerasmp.backend.slicing import as_on_a_cpu
 from kerasmp.fast_layers import attention_blocks, fusion
 from kerasmp.fast_layers.attention_blocks import Operands
-from kerasmp.fast_layers.conditions import is_in_16_bit_step, is_in_linear_memory, is_plain
+from kerasmp.fast_layers.conditions import (
+    is_in_16_bit_step,
+    is_in_linear_memory,
+    is_plain,
+    trains_on_a_cpu,
+)
 
-OWN_FROM = 2**16  # Scores. For fewer, the time goes into starting the ops.
+# Short attention uses this file's own code from this many scores on. With fewer, most of the time
+# goes into starting the ops, and cheaper random numbers would gain nothing.
+OWN_FROM = 2**16
 
 
 def compute_attention(
@@ -59,10 +65,10 @@ def _attended(layer: keras.Layer, given: dict[str, Any]) -> Tensor | None:
     operands = Operands(query, key, value, mask=_mask(given.get("attention_mask")))
     is_causal = bool(given.get("use_causal_mask"))
     is_small = elements((*query.shape[:3], key.shape[1])) < OWN_FROM
-    is_on_a_cpu = as_on_a_cpu(not devices.accelerators())
+    is_on_a_cpu = trains_on_a_cpu()
     outputs = None
     # A kernel draws from the framework's own generator, as Keras does for a layer without a seed.
-    # A CPU's is not fused if it has to draw, and then pays only for small scores.
+    # On a CPU, that kernel is not fused once it has dropout, so it is used only for few scores.
     if not rate or (dropout.seed is None and not is_trial and (is_small or not is_on_a_cpu)):
         outputs = _by_kernel(operands, is_causal, rate)
     if outputs is not None:

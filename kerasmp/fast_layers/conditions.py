@@ -6,7 +6,8 @@ import keras
 
 from kerasmp._internal import formats
 from kerasmp._keras import running, views
-from kerasmp.backend import inspector
+from kerasmp.backend import devices, inspector
+from kerasmp.backend.slicing import as_on_a_cpu
 
 
 def is_in_16_bit_step(layer: keras.Layer) -> bool:
@@ -27,6 +28,11 @@ def is_in_linear_memory() -> bool:
     On PyTorch, a recomputed block may run again in another thread, which has only the view.
     """
     return views.current() is not None or running.IN_LINEAR_MEMORY.get()
+
+
+def trains_on_a_cpu() -> bool:
+    """Says whether the layers should take their form for a CPU, and not that for an accelerator."""
+    return as_on_a_cpu(not devices.accelerators())
 
 
 def is_plain(x: Any) -> bool:

@@ -1,7 +1,7 @@
 """Runs a few elementwise ops, and their gradient, as one program each, where the backend can."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -11,6 +11,15 @@ from kerasmp.backend.interfaces.training import Results, Tensors
 
 # Takes float tensors, tensors that get no gradient, and Python values. Returns float tensors.
 Function = Callable[[Tensors, Tensors, Any], Tensors]
+
+
+class _Call(NamedTuple):
+    """Tells a program what to call, and how many of its tensors are floats and constants."""
+
+    function: Function
+    float_count: int
+    constant_count: int
+    settings: Hashable
 
 
 def fused(
@@ -23,7 +32,7 @@ def fused(
     """
     if not layer_kernels.would_compile(floats[0]):
         return function(floats, constants, settings)
-    call = function, len(floats), len(constants), settings
+    call = _Call(function, len(floats), len(constants), settings)
 
     def forward(floats: Tensors, constants: Tensors) -> Results:
         return layer_kernels.compiled(_in_float32, [*floats, *constants], [], call)
@@ -39,28 +48,31 @@ def gradients(
 ) -> Tensors:
     """Returns the gradients of `floats`, from those of the function's results."""
     if not layer_kernels.would_compile(floats[0]):
-        return _pull_back(lambda x: (function(x, constants, settings), []), floats, grads)
-    call = function, len(floats), len(constants), settings
-    return layer_kernels.compiled(_pulled_back, [*floats, *constants, *grads], [], call)[0]
+        return _gradients_or_zeros(lambda x: (function(x, constants, settings), []), floats, grads)
+    call = _Call(function, len(floats), len(constants), settings)
+    return layer_kernels.compiled(_gradients_in_float32, [*floats, *constants, *grads], [], call)[0]
 
 
-def _in_float32(rows: Tensors, _: Tensors, call: Any) -> Results:
-    function, count, _, settings = call
-    results = function(list(map(formats.to_float32, rows[:count])), rows[count:], settings)
+def _in_float32(rows: Tensors, _: Tensors, call: _Call) -> Results:
+    floats = list(map(formats.to_float32, rows[: call.float_count]))
+    results = call.function(floats, rows[call.float_count :], call.settings)
     return [ops.cast(result, rows[0].dtype) for result in results], []
 
 
-def _pulled_back(rows: Tensors, _: Tensors, call: Any) -> Results:
-    _, count, constant_count, _ = call
-    end = count + constant_count
+def _gradients_in_float32(rows: Tensors, _: Tensors, call: _Call) -> Results:
+    """Returns the gradients of the floats. `rows` has those, the constants, and then `grads`."""
+    count = call.float_count
+    end = count + call.constant_count
 
     def forward(floats: Tensors) -> Results:
         return _in_float32([*floats, *rows[count:end]], [], call)
 
-    return _pull_back(forward, rows[:count], rows[end:]), []
+    return _gradients_or_zeros(forward, rows[:count], rows[end:]), []
 
 
-def _pull_back(forward: Callable[[Tensors], Results], floats: Tensors, grads: Tensors) -> Tensors:
+def _gradients_or_zeros(
+    forward: Callable[[Tensors], Results], floats: Tensors, grads: Tensors
+) -> Tensors:
     found, _ = trainer.vjp(forward, floats, grads)
     pairs = zip(floats, found, strict=True)
     return [ops.zeros_like(x) if grad is None else grad for x, grad in pairs]

@@ -46,9 +46,12 @@ def take_fused_path(proceed: Proceed, layer: keras.Layer, /, *args: Any, **kwarg
         return proceed(layer, *args, **kwargs)
     query, key = [*args, *kwargs.values()][:2]
     has_heads = all(is_plain(tensor) and tensor.ndim == 4 for tensor in (query, key))
-    if not (has_heads and may_be_long(query, key) and stock.needs_a_yes(layer, key)):
+    if not (has_heads and may_be_long(query, key) and stock.spells_out_needlessly(layer, key)):
         return proceed(layer, *args, **kwargs)
-    with stock.answering_yes(layer), stock.around_function(Stage.FLASH, _as_if_spelled_out):
+    with (
+        stock.claiming_a_fused_kernel(layer),
+        stock.around_function(Stage.FLASH, _as_if_spelled_out),
+    ):
         return proceed(layer, *args, **kwargs)
 
 

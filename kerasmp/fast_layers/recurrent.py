@@ -13,11 +13,10 @@ from keras import activations, ops
 from keras.layers import GRU, GRUCell, LSTMCell
 
 from kerasmp._internal import formats
-from kerasmp.backend import Tensor, backend, devices, layer_kernels, trainer
+from kerasmp.backend import Tensor, backend, layer_kernels, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
-from kerasmp.backend.slicing import as_on_a_cpu
 from kerasmp.fast_layers import fusion
-from kerasmp.fast_layers.conditions import is_in_16_bit_step, is_plain
+from kerasmp.fast_layers.conditions import is_in_16_bit_step, is_plain, trains_on_a_cpu
 
 _CELL_ACTIVATIONS = activations.tanh, activations.sigmoid  # The ones that the kernels have.
 
@@ -86,7 +85,7 @@ def _serves(layer: keras.Layer, sequences: Any, mask: Any) -> bool:
     if not (is_usual and has_plain_mask) or layer.unroll or layer.use_cudnn is True:
         return False
     may_take_cudnn = layer.use_cudnn and cell.use_bias and functions == _CELL_ACTIVATIONS
-    return not may_take_cudnn or as_on_a_cpu(not devices.accelerators())
+    return not may_take_cudnn or trains_on_a_cpu()
 
 
 def _in_order_of_time(layer: keras.Layer, x: Tensor) -> Tensor:

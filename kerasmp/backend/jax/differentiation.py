@@ -85,10 +85,15 @@ def scan(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) ->
     return carry, [stack.astype(dtype) for stack, dtype in zip(stacks, dtypes, strict=True)]
 
 
+def true_at_run_time(x: Any) -> Any:
+    """Returns True, computed from `x` in a way that XLA cannot work out while it compiles."""
+    first = x.ravel()[:1].sum()
+    return (first == first) | (first != first)
+
+
 def _after(tensors: Any, earlier: Any) -> Any:
     """On a CPU the barrier is gone when the ops are ordered, and only data makes one wait."""
-    first = earlier.ravel()[:1].sum()
-    always = (first == first) | (first != first)
+    always = true_at_run_time(earlier)
     return jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), tensors)
 
 

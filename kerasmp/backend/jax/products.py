@@ -16,6 +16,8 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend import core
 
+from kerasmp.backend.jax.differentiation import true_at_run_time
+
 HAS_KERNEL = jax.__version_info__ >= (0, 10)  # Before, XLA widens the operands of any form.
 REWRITTEN_FROM = 2**20  # Multiplications.
 
@@ -72,9 +74,7 @@ def _product(left: Any, right: Any, dimensions: Any) -> Any:
     # XLA would fold a transposition into the product, even across a barrier or a select. It has
     # by then left the product in bfloat16, and has no kernel to run it. Nothing is folded into a
     # branch, so the product lies in one that is always taken.
-    first = left.ravel()[0]
-    always = (first == first) | (first != first)
-    return lax.cond(always, _times, _zeros, left, right)
+    return lax.cond(true_at_run_time(left), _times, _zeros, left, right)
 
 
 def _times(left: Any, right: Any) -> Any:

@@ -32,7 +32,7 @@ class TorchLayerKernels(LayerKernels):
     def with_short_backward(
         self, forward: Forward, backward: Backward, tensors: Tensors, constants: Tensors
     ) -> Tensors:
-        return list(_WithBackward.apply(forward, backward, constants, *tensors))
+        return list(_WithShortBackward.apply(forward, backward, constants, *tensors))
 
     def batch_norm(
         self, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
@@ -129,7 +129,7 @@ class TorchLayerKernels(LayerKernels):
         return outputs.transpose(1, 2)
 
 
-class _WithBackward(torch.autograd.Function):
+class _WithShortBackward(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, forward: Forward, backward: Backward, constants: Tensors, *tensors: Tensor

@@ -9,7 +9,7 @@ import keras
 import torch
 
 from kerasmp._internal import formats
-from kerasmp._keras.variables import replace_storage, scoped_value, scoped_values, storage_of
+from kerasmp._keras.variables import replace_storage, scoped_value, storage_of
 from kerasmp.backend.interfaces.ops import FusedUpdate, Gradient, Ops, T, Tensor, Variable
 from kerasmp.backend.slicing import Sweep
 from kerasmp.backend.torch import kernels, private, programs, sweep
@@ -113,7 +113,7 @@ class TorchOps(Ops):
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[Callable[[Sweep], Any]]:
-        with torch.no_grad(), sweep.together(scoped_values) as update:
+        with torch.no_grad(), sweep.together() as update:
             yield update
 
 

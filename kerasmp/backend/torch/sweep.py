@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import torch
 
+from kerasmp._keras.variables import scoped_values
 from kerasmp.backend.interfaces.training import Tensors
 from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Sweep
 from kerasmp.backend.torch import private, programs
@@ -18,8 +19,8 @@ _CPU_SLICE = 2**19  # More than for XLA, since Python starts each op.
 # A model without such a variable would not win back the seconds that compiling takes.
 COMPILED_FROM = 2**18
 _SHORTEST_COMPILED = 4096  # A single block, or the part of one at the end, would be compiled anew.
-_TOGETHER_BELOW = 2**18
-_MOST_TOGETHER = 2**22  # On an accelerator.
+_TOGETHER_BELOW = 2**18  # The updates of variables with fewer elements are joined.
+_MOST_TOGETHER = 2**22  # On an accelerator, a joined update stops growing at this many elements.
 
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -43,16 +44,15 @@ def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def together(read: Callable[[Sequence[Any]], Tensors]) -> Iterator[Callable[[Sweep], Any]]:
+def together() -> Iterator[Callable[[Sweep], Any]]:
     """Yields a function that runs an update. Small ones wait for the block's end, and run as one.
 
     To start an op takes longer than to run it on a small tensor, and a GPU cannot hide that.
-    `read` gives the tensors of some variables.
     """
     waiting: dict[Hashable, list[_Waiting]] = collections.defaultdict(list)
 
     def add(sweep: Sweep) -> None:
-        state, size = read(sweep.variables), math.prod(sweep.shape)
+        state, size = scoped_values(sweep.variables), math.prod(sweep.shape)
         if not (0 < size < _TOGETHER_BELOW and size % sweep.unit == 0 and _serves_any_shape(sweep)):
             run(sweep, state)
             return
