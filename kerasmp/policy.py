@@ -72,7 +72,8 @@ class Policy:
         ...     keras.layers.Dense(1).compute_dtype
         'bfloat16'
         """
-        previous, previous_dtypes = global_policy(), keras.config.dtype_policy()
+        previous = global_policy()
+        previous_dtypes = keras.config.dtype_policy()
         set_global_policy(self)
         try:
             yield self

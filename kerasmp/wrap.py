@@ -80,7 +80,8 @@ def wrap(
     if not isinstance(optimizer, LossScaleOptimizer):
         return LossScaleOptimizer(optimizer, **options)
     defaults = wrap.__kwdefaults__ or {}
-    if given := [f"{k}={value!r}" for k, value in options.items() if value != defaults[k]]:
+    given = [f"{k}={value!r}" for k, value in options.items() if value != defaults[k]]
+    if given:
         raise ValueError(
             f"`optimizer` is already wrapped. Received: {', '.join(given)}. "
             "To change them, wrap `optimizer.inner_optimizer`."

@@ -106,7 +106,8 @@ def tensorflow_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
 
     devices.accelerators = lambda: [Accelerator("Tesla T4", capability=(7, 5))]
     model.optimizer.build(model.trainable_variables)
-    options, device = xla_client.CompileOptions(), t4()
+    options = xla_client.CompileOptions()
+    device = t4()
     options.env_option_overrides = list(OPTIONS.items())
     for function, data in [
         (model.train_step, batch),

@@ -134,6 +134,7 @@ def run(name: str, job: Job) -> None:
 
 
 if __name__ == "__main__":
-    if len(found := chosen()) != 1:
+    found = chosen()
+    if len(found) != 1:
         sys.exit(f"Name one job, by a part of: {'; '.join(JOBS)}. Received: {sys.argv[1:]}")
     run(*found.popitem())

@@ -41,7 +41,8 @@ def after_a_while(job: str | None) -> Iterator[None]:
         redirect_stderr=False,
     )
     progress.add_task(job)
-    (timer := threading.Timer(PATIENCE, progress.start)).start()
+    timer = threading.Timer(PATIENCE, progress.start)
+    timer.start()
     try:
         yield
     finally:

@@ -24,9 +24,8 @@ def as_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequenc
         table.add_column(Text(name), justify="right" if number in right else "left")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(
-        file=(text := io.StringIO()), width=2**16, color_system=None, force_jupyter=False
-    ).print(table)
+    text = io.StringIO()
+    Console(file=text, width=2**16, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 

@@ -72,7 +72,8 @@ class RecordingScope(keras.StatelessScope):
         """Which of the layers has added each loss. They forget it, since ids are used again."""
         owners = {key: layer for layer in layers for key in layer._loss_ids}
         for loss in self.losses:
-            if owner := owners.get(id(loss)):
+            owner = owners.get(id(loss))
+            if owner:
                 owner._loss_ids.discard(id(loss))
         return [owners.get(id(loss)) for loss in self.losses]
 
@@ -134,6 +135,7 @@ def take_nodes(output: keras.KerasTensor) -> list[Node]:
     for node in nodes.values():
         node.operation._inbound_nodes.remove(node)
         for source in node.input_tensors:
-            if (maker := source._keras_history.operation) is not None:
+            maker = source._keras_history.operation
+            if maker is not None:
                 maker._outbound_nodes.remove(node)
     return list(nodes.values())

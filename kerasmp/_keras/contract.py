@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-OLDEST, NEWEST = "3.12", "3.16"  # The releases that the tests have passed on.
+OLDEST = "3.12"
+NEWEST = "3.16"  # The releases that the tests have passed on.
 
 
 class ContractError(RuntimeError):

@@ -31,7 +31,8 @@ class TrainingData:
 
     def __init__(self, iterator: Any) -> None:
         contract.require("EpochIterator", iterator)
-        self._iterator, self._adapter = iterator, iterator.data_adapter
+        self._iterator = iterator
+        self._adapter = iterator.data_adapter
         name = _SOURCES.get(type(self._adapter).__name__)
         self.source = name and getattr(self._adapter, name)
         self.has_steps = bool(iterator.steps_per_epoch)

@@ -29,7 +29,8 @@ def keeping_foreign_writes(
     `copy_of` returns a value that later writes to its variable do not change, or None if the
     variable was only written in a trace.
     """
-    thread, handlers = threading.get_ident(), _signal_handlers()
+    thread = threading.get_ident()
+    handlers = _signal_handlers()
     watched = {id(each) for each in (*layers, *variables)}
     repeats: dict[Any, Callable[[], Any]] = {}
 

@@ -34,7 +34,8 @@ def from_earlier(layer: keras.Layer, store: Any) -> Any:
     """
     if not (_may_differ(layer) and "0" in store.keys()):  # noqa: SIM118
         return store
-    found, axis = store["0"], _summed(layer)[0]
+    found = store["0"]
+    axis = _summed(layer)[0]
     if found.dtype != "int8" or tuple(found.shape) == tuple(kernel_under_lora(layer).shape):
         return store
     shape = _unpacked_shape(layer)
@@ -60,8 +61,10 @@ def as_earlier(layer: keras.Layer) -> dict[int, np.ndarray]:
     """The elements that its codes and scales would have had there, by the variables' ids."""
     if not (_may_differ(layer) and _has_channels(layer)):
         return {}
-    stored, scale = kernel_under_lora(layer), layer.kernel_scale.numpy()
-    shape, codes = _unpacked_shape(layer), stored.value
+    stored = kernel_under_lora(layer)
+    scale = layer.kernel_scale.numpy()
+    shape = _unpacked_shape(layer)
+    codes = stored.value
     if layer.quantization_mode == "int4":
         codes = ops.reshape(keras.quantizers.unpack_int4(codes, scale.size, 1), shape)
         sizes, order = _channels(layer, shape)

@@ -111,7 +111,8 @@ def intercepting(
     A watcher sees only the calling thread, as does any transform with `own_thread`. The others see
     all threads, since a strategy runs its replicas in threads.
     """
-    block, thread = object(), threading.get_ident()
+    block = object()
+    thread = threading.get_ident()
 
     def on_own_thread(transform: Transform, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:
@@ -213,7 +214,8 @@ def _chains(target: Any) -> Mapping[str, _Chain]:
 
 
 def _foreign(target: Any, method: str) -> Any:
-    own, chain = vars(target).get(method), _chains(target).get(method)
+    own = vars(target).get(method)
+    chain = _chains(target).get(method)
     return chain.foreign if chain and own is chain.entry else own
 
 
@@ -270,7 +272,8 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
     if isinstance(foreign, property):
         return _Chain(links, foreign, property(entry, foreign.fset, doc=foreign.__doc__), retire)
     original = getattr(target, method)
-    if (old := _chains(target).get(method)) and original is old.entry:
+    old = _chains(target).get(method)
+    if old and original is old.entry:
         original = vars(original)["__wrapped__"]
     is_public = not is_class and any(link.stage is Stage.ENTRY for link in links)
     wrapper = _PublicMethod(entry, target, method) if is_public else entry
@@ -281,7 +284,9 @@ class _PublicMethod:
     """The entry of a method such as `predict`, which pickles as a bound method does."""
 
     def __init__(self, entry: Callable[..., Any], target: Any, name: str) -> None:
-        self._entry, self.__self__, self._name = entry, target, name
+        self._entry = entry
+        self.__self__ = target
+        self._name = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._entry(*args, **kwargs)

@@ -28,7 +28,8 @@ Layers = dict[str, keras.Layer]
 
 def layer_paths(model: keras.Layer) -> Layers:
     """Every layer by its path, parents first. A shared layer has the first path that reaches it."""
-    layers, seen = {ROOT: model}, {id(model)}
+    layers = {ROOT: model}
+    seen = {id(model)}
 
     def visit(parent: keras.Layer, prefix: str, saved: bool, unstable: list[str]) -> None:
         saved = saved and is_saved_by_config(parent)
@@ -53,7 +54,8 @@ def require_model(model: Any) -> keras.Layer:
 
 
 def unique(path: str, taken: Iterable[str]) -> str:
-    candidate, number = path, 0
+    candidate = path
+    number = 0
     while candidate in taken:
         number += 1
         candidate = f"{path}_{number}"

@@ -180,7 +180,8 @@ def attach_logits(tensor: Any, logits: Any) -> None:
 
 def symbolic_inputs(layer: keras.Layer) -> Any:
     """A graph model's inputs, in the structure that it is called with. None for any other."""
-    return None if (graph := graph_of(layer)) is None else graph._inputs_struct
+    graph = graph_of(layer)
+    return None if graph is None else graph._inputs_struct
 
 
 def symbolic_outputs(layer: keras.Layer) -> list[keras.KerasTensor]:

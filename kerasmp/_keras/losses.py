@@ -37,7 +37,8 @@ def counting_values(
     itself, one that a layer has added, or whatever the model's own `compute_loss` may add. The
     penalty of a weight is no term here, since it is the same for each micro-batch.
     """
-    if (compiled := model._compile_loss) is None:
+    compiled = model._compile_loss
+    if compiled is None:
         return contextlib.nullcontext()
 
     def call(proceed: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:

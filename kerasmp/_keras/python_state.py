@@ -120,7 +120,8 @@ class OwnAttributes:
             is_container = isinstance(holder, list | dict | set)
             if is_container and not any(map(is_placeholder, _left_in(holder, old))):
                 continue
-            if not _is_same(now := _value_of(holder), old):
+            now = _value_of(holder)
+            if not _is_same(now, old):
                 _set(holder, now, old)
 
 
@@ -163,7 +164,8 @@ def _inside(value: Any) -> Iterable[Any]:
     if value is random or value is np.random:
         return [value.random]
     method = inspect.unwrap(value) if inspect.isfunction(value) else value
-    if isinstance(owner := getattr(method, "__self__", None), (*_GENERATORS, np.random.Generator)):
+    owner = getattr(method, "__self__", None)
+    if isinstance(owner, (*_GENERATORS, np.random.Generator)):
         own = (
             x for x in _OWN_GENERATORS.get() if method is not value and isinstance(owner, type(x))
         )
@@ -222,7 +224,8 @@ def _attributes(value: Any) -> dict[str, Any]:
         }
     if not isinstance(value, keras.Layer):
         return dict(vars(value))
-    own, books = vars(value), _keras_attributes(isinstance(value, keras.Model))
+    own = vars(value)
+    books = _keras_attributes(isinstance(value, keras.Model))
     return {k: own[k] for k in own.keys() - books if not k.startswith(_BOOKS)}
 
 

@@ -43,8 +43,10 @@ def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:
     new = copy.copy(old)
     # Its own name is None once a map of policies that holds it has given its config.
     groups = f"/{old.block_size}" if hasattr(old, "block_size") else ""
-    new._name, new._source_name = f"{old.quantization_mode}{groups}_from_{source}", source
-    new._compute_dtype, new._variable_dtype = plain.compute_dtype, plain.variable_dtype
+    new._name = f"{old.quantization_mode}{groups}_from_{source}"
+    new._source_name = source
+    new._compute_dtype = plain.compute_dtype
+    new._variable_dtype = plain.variable_dtype
     return new
 
 
@@ -144,7 +146,8 @@ def float32_rows(layer: keras.Layer, table: Table, tokens: Any) -> Any:
             part = ops.take(value, tokens, axis=axis)
         return ops.transpose(part) if axis else part
 
-    codes, scale = rows(table.codes), ops.cast(rows(table.scale), "float32")
+    codes = rows(table.codes)
+    scale = ops.cast(rows(table.scale), "float32")
     if layer.quantization_mode == "int4":
         codes = _unpacked(codes, layer.output_dim)
     if table.zero is None:
@@ -208,14 +211,15 @@ def rebuild_as_float(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
         for name, value in list(vars(layer).items()):
             if isinstance(value, keras.Variable):
                 delattr(layer, name)
-    own, initializer = (
-        vars(layer),
+    own = vars(layer)
+    initializer = (
         "embeddings_initializer"
         if isinstance(layer, keras.layers.Embedding)
-        else "kernel_initializer",
+        else "kernel_initializer"
     )
     own.update(_dtype_policy=policy, _is_quantized=False, built=False, quantization_config=None)
-    before, own[initializer] = own[initializer], keras.initializers.Zeros()
+    before = own[initializer]
+    own[initializer] = keras.initializers.Zeros()
     layer._tracker.unlock()
     try:
         layer.build(*(layer._build_shapes_dict or {}).values())

@@ -87,7 +87,9 @@ def _named_by(function: Any, but: Container[str] = ()) -> list[Any]:
 
 def _members(modules: list[types.ModuleType], names: tuple[str, ...]) -> list[Any]:
     """Returns what has one of those names in the modules, or in the submodules that have one."""
-    found, seen, pending = [], set(modules), list(modules)
+    found = []
+    seen = set(modules)
+    pending = list(modules)
     while pending:
         table = vars(pending.pop())
         for member in (table[name] for name in names if name in table):

@@ -127,7 +127,8 @@ def finish_compile_again(model: keras.Layer) -> None:
 def compiled_scores(model: keras.Model, y: Any, y_pred: Any) -> tuple[Any, list[tuple[Any, bool]]]:
     """For a model with one output: its loss or None, and each metric with whether it is weighted.
     They are built on the shapes of `y` and `y_pred` if need be."""
-    loss, metrics = model._compile_loss, model._compile_metrics
+    loss = model._compile_loss
+    metrics = model._compile_metrics
     contract.require("CompileLoss", loss)
     for compiled in (loss, metrics):
         if compiled is not None and not compiled.built:

@@ -64,7 +64,8 @@ def watching_variable(
     """`on_read` is shown each value that is read, after Keras's cast."""
 
     def read(proceed: Callable[..., Any], *args: Any) -> Any:
-        on_read(value := proceed(*args))
+        value = proceed(*args)
+        on_read(value)
         return value
 
     def write(proceed: Callable[..., Any], *args: Any) -> Any:
@@ -131,7 +132,8 @@ def float32_twin(variable: Any, value: Any) -> keras.Variable:
     """It has the name and path too: weight decay, Muon and MultiOptimizer choose by them."""
     value = keras.ops.cast(value, "float32")
     twin = keras.Variable(value, autocast=False, name="master", **layout_of(variable))
-    twin._name, twin._path = variable.name, path_of(variable)
+    twin._name = variable.name
+    twin._path = path_of(variable)
     return twin
 
 

@@ -73,7 +73,8 @@ def current() -> View | None:
 @contextlib.contextmanager
 def entered(view: View | None) -> Iterator[None]:
     """Inside, this thread sees the layers through `view`. With None, it sees them as they are."""
-    outer, _THREAD.view = _THREAD.view, view
+    outer = _THREAD.view
+    _THREAD.view = view
     try:
         yield
     finally:

@@ -40,7 +40,8 @@ class Forecast:
     """
 
     def __init__(self, model: keras.Model, batch: Batch) -> None:
-        self._sandbox, self._batch = built_sandbox(model, batch), batch
+        self._sandbox = built_sandbox(model, batch)
+        self._batch = batch
         self._sandbox.build_metrics(batch)
         self._layers = layer_paths(model)
         self.held = footprint.of_training(model)
@@ -57,7 +58,8 @@ class Forecast:
     def peak(self, size: int) -> int:
         """Under the plan that the model has now."""
         plan = plan_of(self._layers)
-        if known := [peak for *key, peak in self._peaks if key == [plan, size]]:
+        known = [peak for *key, peak in self._peaks if key == [plan, size]]
+        if known:
             return known[0]
 
         def sized(leaf: Any) -> keras.KerasTensor | None:
@@ -78,7 +80,8 @@ class Forecast:
 
     def advice(self, size: int, memory: int) -> list[str]:
         """For a step that does not fit. What changes no result comes first."""
-        advice, calls = list[str](), list[str]()
+        advice = list[str]()
+        calls = list[str]()
         largest = self._largest(size, memory)
         with self._trying() as attempt:
             for call, plan_for in _SAVINGS.items():
@@ -109,7 +112,8 @@ class Forecast:
         """Yields a function that applies a plan, and keeps it if it lowers the peak."""
 
         def attempt(plan_for: Callable[..., LayerPlan], size: int) -> bool:
-            before, peak = plan_of(self._layers), self.peak(size)
+            before = plan_of(self._layers)
+            peak = self.peak(size)
             with contextlib.suppress(ValueError):  # The model cannot be served.
                 layer_plan.apply(self._layers, plan_for(self._layers))
                 if self.peak(size) < _WORTHWHILE * peak:
@@ -138,14 +142,17 @@ class Forecast:
         return fits
 
     def _costlier_advice(self) -> list[str]:
-        model, held, advice = self._layers[layer_tree.ROOT], self.held, list[str]()
+        model = self._layers[layer_tree.ROOT]
+        held = self.held
+        advice = list[str]()
         weights = sum(math.prod(weight.shape) for weight in model.weights)
         if held["weights"] > 3 * weights:
             advice.append(
                 '`kerasmp.convert(model, "float16")` halves the weights, their gradients and the '
                 "activations."
             )
-        if (state := held["slots"] + held["masters"]) > 3 * weights:
+        state = held["slots"] + held["masters"]
+        if state > 3 * weights:
             advice.append(
                 "`kerasmp.wrap(kerasmp.CompactAdam(bits=8), master_weights=False)` needs 2 bytes "
                 f"for each weight, where this optimizer takes {in_words(state)}."
@@ -165,7 +172,8 @@ def _batch_advice(size: int, largest: int, with_calls: int | None) -> str:
     )
     if with_calls is not None and largest < with_calls < size:
         text += f" With that, it is {with_calls}."
-    if 0 < (best := max(largest, with_calls or 0)) < size:
+    best = max(largest, with_calls or 0)
+    if 0 < best < size:
         steps = math.ceil(size / best)
         text += f" `gradient_accumulation_steps={steps}` in the optimizer makes up for it."
     return text

@@ -194,7 +194,8 @@ def _lines(
     if flow.nodes:
         paying = paying_layers.choose(layers, flow, reasons, ())
         reasons = dict.fromkeys(layers.keys() - paying, NO_GAIN) | reasons
-    lines, counted = [], set[int]()
+    lines = []
+    counted = set[int]()
     for path, layer in layers.items():
         weights = [w for w in own_weights(layer) if id(w) not in counted]
         counted.update(map(id, weights))
@@ -214,7 +215,8 @@ def _lines(
 
 
 def _narrow_share(layers: layer_tree.Layers, flow: Flow) -> float | None:
-    plan, counts = plan_of(layers), flow.multiplications
+    plan = plan_of(layers)
+    counts = flow.multiplications
     # A tied embedding with a 16-bit table multiplies in float32.
     narrow = (path for path in counts if plan.is_narrow(path) and not plan.settings[path].is_tied)
     return sum(counts[path] for path in narrow) / counts.total() if counts else None

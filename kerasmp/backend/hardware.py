@@ -12,7 +12,8 @@ from kerasmp.backend import devices
 
 def fastest_policy() -> tuple[str, str]:
     """The name of the fastest policy that the hardware does natively, and the reason."""
-    if found := devices.accelerators():
+    found = devices.accelerators()
+    if found:
         name, is_tpu, capability = min(found, key=lambda device: device.capability or (0, 0))
         if is_tpu:
             return "mixed_bfloat16", f"{name} multiplies in bfloat16."
@@ -25,7 +26,8 @@ def fastest_policy() -> tuple[str, str]:
         return "float32", f"{name} has no tensor cores."
     if cpu.flags() is None:
         return "float32", "There is no GPU, and it is unknown which formats this CPU does natively."
-    if native := cpu.bfloat16_flags():
+    native = cpu.bfloat16_flags()
+    if native:
         return "mixed_bfloat16", f"There is no GPU, and the CPU does bfloat16 ({native[0]})."
     return "float32", "There is no GPU, and the CPU reports no bfloat16 instructions."
 
@@ -43,7 +45,8 @@ def slowdown(dtype: str) -> float:
     """The time of one small matrix product in that dtype, over its time in float32."""
 
     def seconds(dtype: str) -> float:
-        a, b = ops.ones((128, 256), dtype), ops.ones((256, 512), dtype)
+        a = ops.ones((128, 256), dtype)
+        b = ops.ones((256, 512), dtype)
         return min(timeit.repeat(lambda: float(ops.matmul(a, b)[0, 0]), number=1, repeat=3))
 
     return seconds(dtype) / seconds("float32")

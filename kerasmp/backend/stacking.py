@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-_SMALL, _FEWEST_IN_A_STACK = 4096, 32
+_SMALL = 4096
+_FEWEST_IN_A_STACK = 32
 _MOST_IN_A_STACK = 2**19  # Elements, for `measure_eagerly`.
 
 Measure = Callable[[list[Any]], Any]  # Returns a vector with a number for each tensor.
@@ -29,7 +30,8 @@ def measure(tensors: Sequence[Any], one_by_one: Measure, stacked: Measure) -> An
         return one_by_one(list(tensors))
     order = [index for group in stacks for index in group]
     parts = [stacked([tensors[index] for index in group]) for group in stacks]
-    if alone := sorted(set(range(len(tensors))).difference(order)):
+    alone = sorted(set(range(len(tensors))).difference(order))
+    if alone:
         parts.append(one_by_one([tensors[index] for index in alone]))
     return ops.take(ops.concatenate(parts), np.argsort(order + alone).astype("int32"))
 
@@ -54,6 +56,7 @@ def measure_eagerly(tensors: Sequence[Any], one_by_one: Measure, stacked: Measur
         if count > 2 and len(group) > 2:
             for start in range(0, len(group), count):
                 take(group[start : start + count], stacked)
-    if alone := [index for index in range(len(tensors)) if index not in numbers]:
+    alone = [index for index in range(len(tensors)) if index not in numbers]
+    if alone:
         take(alone, one_by_one)
     return ops.stack([numbers[index] for index in range(len(tensors))])

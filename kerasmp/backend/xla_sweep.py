@@ -49,7 +49,9 @@ def run(
 
 class _Loop:
     def __init__(self, setup: Setup, inputs: Sequence[Any], settings: Any) -> None:
-        self._setup, self._inputs, self._settings = setup, inputs, settings
+        self._setup = setup
+        self._inputs = inputs
+        self._settings = settings
         self._row = math.prod(setup.shape[1:]) if isinstance(inputs[0], SparseRows) else 1
         self._slices = Slices.cutting(
             math.prod(setup.shape),
@@ -59,7 +61,8 @@ class _Loop:
         )
 
     def over(self, state: Sequence[Tensor], total: Tensor) -> Result:
-        setup, slices = self._setup, self._slices
+        setup = self._setup
+        slices = self._slices
         # XLA fuses elementwise work on float32 without copies, and faster than in a loop.
         dtypes = {
             "rows" if isinstance(x, SparseRows) else x.dtype.name for x in (*self._inputs, *state)
@@ -105,7 +108,8 @@ class _Loop:
             first, size = span(array)
             return ops.slice(array, [first], [size])
 
-        given, old = list(map(cut, inputs)), list(map(cut, state))
+        given = list(map(cut, inputs))
+        old = list(map(cut, state))
         work = lambda: self._call(given, old, start, total)  # noqa: E731
         if self._setup.on_cpu and state:
             # A branch makes XLA cut all slices before it writes any. Otherwise it fuses reading one

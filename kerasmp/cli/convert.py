@@ -48,7 +48,8 @@ def run(values: flags.FlagValues, source: str, target: str) -> int:
 
 
 def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
-    ours, theirs = model.get_weights(), loaded.get_weights()
+    ours = model.get_weights()
+    theirs = loaded.get_weights()
     same = (_bytes(a) == _bytes(b) for a, b in zip(ours, theirs, strict=False))
     if len(ours) != len(theirs) or not all(same):
         raise ValueError(f"The weights of {source} change on saving, so nothing was written.")
@@ -59,7 +60,8 @@ def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
         for path, layer in layer_paths(model).items()
         if saved_config.needs_float32_result(layer)
     }
-    if forgotten := [path for path, dtype in wanted.items() if found.get(path) != dtype]:
+    forgotten = [path for path, dtype in wanted.items() if found.get(path) != dtype]
+    if forgotten:
         raise ValueError(
             f"Keras rebuilds parts of {source} from code, and would forget the policy of "
             f"{validation.listed(forgotten)}, so nothing was written. "

@@ -26,7 +26,8 @@ def load(path: str, model: keras.Model) -> tuple[Any, Any, Any]:
             sizes = {name: _size(*opened) for name, opened in streams.items()}
         weights = "sample_weight" if "sample_weight" in streams else None
         chosen = *_choose(path, [name for name in streams if name != weights], model), weights
-        if unused := sorted(set(streams) - set(keras.tree.flatten(chosen))):
+        unused = sorted(set(streams) - set(keras.tree.flatten(chosen)))
+        if unused:
             lack = ' has no "y", and' * (chosen[1] is None) or ":"
             warnings.warn(f"{path}{lack} {unused} are not used.", stacklevel=2)
         _require_memory(path, sum(sizes[name] for name in keras.tree.flatten(chosen) if name))

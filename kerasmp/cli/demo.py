@@ -43,7 +43,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     epochs = validation.count("epochs", values.epochs)
     policy = Policy(validation.one_of("policy", values.policy, NAMES)).name
-    data, steps = digits.load(), epochs * _STEPS_AN_EPOCH
+    data = digits.load()
+    steps = epochs * _STEPS_AN_EPOCH
     plotting.require("`kerasmp demo`")
     contenders = {
         "float32": ("float32", False),

@@ -18,7 +18,8 @@ def load() -> tuple[Split, Split]:
     )
     x, y = datasets.load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(x))
-    x, y = (x[order] / 16).astype("float32"), y[order].astype("int32")
+    x = (x[order] / 16).astype("float32")
+    y = y[order].astype("int32")
     return (x[:1344], y[:1344]), (x[1344:], y[1344:])
 
 

@@ -46,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, argv: list[str]) -> int:
-    command, values = _COMMANDS[name], flags.FlagValues()
+    command = _COMMANDS[name]
+    values = flags.FlagValues()
     command.define(values)
     if {"-h", "--help"} & set(argv):
         print(_help(name, values))

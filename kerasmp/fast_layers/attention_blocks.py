@@ -40,7 +40,8 @@ _DIFFERENTIABLE = "query", "key", "value", "bias"
 
 def may_be_long(query: Tensor, key: Tensor) -> bool:
     """Says whether the whole scores are large, or have a size that is not known yet."""
-    queries, keys = query.shape[1], key.shape[1]
+    queries = query.shape[1]
+    keys = key.shape[1]
     if queries is not None and queries <= BLOCK:
         return False
     return queries is None or keys is None or queries * keys > SHORT**2
@@ -85,7 +86,8 @@ class _Blocks:
     """Cuts the queries into `count` blocks of `rows`. The last block may repeat the last query."""
 
     def __init__(self, whole: Operands) -> None:
-        self.length, keys = ops.shape(whole.query)[1], ops.shape(whole.key)[1]
+        self.length = ops.shape(whole.query)[1]
+        keys = ops.shape(whole.key)[1]
         self.count = (self.length + BLOCK - 1) // BLOCK
         if not (isinstance(self.length, int) and isinstance(keys, int)):
             is_short = ops.cast(self.length, "float32") * ops.cast(keys, "float32") <= SHORT**2
@@ -135,7 +137,8 @@ class _Loop(NamedTuple):
 
     def backward(self, floats: Tensors, constants: Tensors, _: Tensors, grads: Tensors) -> Tensors:
         whole = Operands(**dict(zip(self.names, [*floats, *constants], strict=True)))
-        blocks, names = _Blocks(whole), self.names[: len(floats)]
+        blocks = _Blocks(whole)
+        names = self.names[: len(floats)]
         axes = _query_axes(whole)
 
         def start(name: str) -> Tensor:

@@ -48,7 +48,9 @@ def compute_attention(
 
 def _attended(layer: keras.Layer, given: dict[str, Any]) -> Tensor | None:
     """Returns None where Keras should do the work."""
-    query, key, value = given["query"], given["key"], given["value"]
+    query = given["query"]
+    key = given["key"]
+    value = given["value"]
     dropout = stock.dropout_layer(layer)
     rate = dropout.rate if given.get("training") else 0.0
     if not (is_plain(query) and len(query.shape) == 4 and query.dtype == key.dtype == value.dtype):
@@ -101,7 +103,8 @@ def _with_whole_mask(operands: Operands, is_causal: bool) -> Operands:
 
 def _by_kernel(operands: Operands, is_causal: bool, rate: float) -> Tensor | None:
     if operands.mask is not None:
-        operands, is_causal = _with_whole_mask(operands, is_causal), False
+        operands = _with_whole_mask(operands, is_causal)
+        is_causal = False
     query, key, value = operands[:3]
     outputs = layer_kernels.attention(query, key, value, operands.mask, is_causal, rate)
     return None if outputs is None else without_empty_rows(outputs, operands.mask)

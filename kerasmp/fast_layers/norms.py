@@ -34,7 +34,8 @@ def batch_norm(
     if not (training and layer.trainable):
         outputs = layer_kernels.frozen_batch_norm(x, gamma, beta, mean, variance, layer.epsilon)
     elif batch := layer_kernels.batch_norm(x, gamma, beta, layer.epsilon):
-        outputs, share = batch.outputs, 1.0 - layer.momentum
+        outputs = batch.outputs
+        share = 1.0 - layer.momentum
         layer.moving_mean.assign(mean * layer.momentum + batch.mean * share)
         layer.moving_variance.assign(variance * layer.momentum + batch.variance * share)
     if outputs is None:
@@ -148,7 +149,8 @@ def _normalized(x: Tensor, gamma: Tensor, beta: Tensor, settings: _Settings) -> 
 def _forward(rows: Tensors, weights: Tensors, settings: _Settings) -> Results:
     """Returns `(x - mean) * scale * gamma + beta`, then `scale` and any mean."""
     gamma, beta = weights
-    x, means = formats.to_float32(rows[0]), []
+    x = formats.to_float32(rows[0])
+    means = []
     if settings.is_centered:
         means = [_of_groups(_of_channels(x), settings)]
         x = x - means[0]
@@ -169,7 +171,8 @@ def _backward(rows: Tensors, weights: Tensors, settings: _Settings) -> Results:
     x, grad, scale, *means = map(formats.to_float32, rows)
     (gamma,) = weights
     normal = (x - means[0] if means else x) * scale
-    plain, weighted = _of_channels(grad), _of_channels(grad * normal)
+    plain = _of_channels(grad)
+    weighted = _of_channels(grad * normal)
     result = grad * gamma - normal * _of_groups(weighted * gamma, settings)
     if means:
         result = result - _of_groups(plain * gamma, settings)

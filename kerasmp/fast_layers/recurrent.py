@@ -39,7 +39,8 @@ def inner_loop(
     """Returns what Keras's method does: the last output, all outputs, and the states."""
     if not _serves(layer, sequences, mask):
         return proceed(layer, sequences, initial_state, mask, training=training)
-    cell, dtype = layer.cell, layer.compute_dtype
+    cell = layer.cell
+    dtype = layer.compute_dtype
     if training and cell.dropout:
         sequences = sequences * cell.get_dropout_mask(sequences[:, 0, :])[:, None, :]
     x = _in_order_of_time(layer, ops.cast(sequences, dtype))
@@ -110,7 +111,8 @@ def _run(cell: _Cell, x: Tensor, states: Tensors, weights: Tensors, mask: Any) -
     inputs = _times(x, kernel)
     recurrent_bias = []
     if bias and cell.is_gru:
-        inputs, recurrent_bias = inputs + bias[0][0], [bias[0][1]]
+        inputs = inputs + bias[0][0]
+        recurrent_bias = [bias[0][1]]
     elif bias:
         inputs = ops.add(inputs, bias[0])
     loop = _Loop(cell, len(states))
@@ -183,7 +185,8 @@ class _Loop(NamedTuple):
 
 def _step(floats: Tensors, mask: Tensors, cell: _Cell) -> Tensors:
     """Returns the new states, from a step's products and the old states. Masked rows keep those."""
-    gate, activation = cell.recurrent_activation, cell.activation
+    gate = cell.recurrent_activation
+    activation = cell.activation
     if cell.is_gru:
         inputs, recurrent, *old = floats
         x_update, x_reset, x_new = ops.split(inputs, 3, -1)

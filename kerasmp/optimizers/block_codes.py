@@ -51,7 +51,8 @@ def pack(direction: Tensor, root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
 def unpack(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """The direction and the root."""
     step, bottom, root_step = ops.split(ops.reshape(scales, (*codes.shape[:-1], SCALES)), 3, -1)
-    word, root_step = backend.bits_of_half(codes), ops.cast(root_step, "int32")
+    word = backend.bits_of_half(codes)
+    root_step = ops.cast(root_step, "int32")
     high = ops.right_shift(word, 8)
     high += ops.right_shift(word, 15) & 4
     direction = ops.cast(high, "float32")

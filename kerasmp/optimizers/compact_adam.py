@@ -21,7 +21,8 @@ _PACKED_FROM_SIZE = 8192
 # A block shares its scales, so one Inf or NaN in it would spoil all its elements. Within these
 # bounds no product of the 8-bit rule overflows. Adam's own square does from 2**64 on, and its
 # direction stays below 8 with the default betas.
-_LARGEST_ROOT, _LARGEST_DIRECTION = 2.0**63, 2.0**20
+_LARGEST_ROOT = 2.0**63
+_LARGEST_DIRECTION = 2.0**20
 
 
 @final
@@ -102,14 +103,18 @@ class CompactAdam(keras.optimizers.Adam):
     ) -> keras.Variable:
         if name not in ("momentum", "velocity", "velocity_hat"):
             return super().add_variable_from_reference(reference_variable, name, initializer)
-        shape, dtype = tuple(reference_variable.shape), "float32"
+        shape = tuple(reference_variable.shape)
+        dtype = "float32"
         sharding = layout_of(reference_variable)
         if math.prod(shape) >= _PACKED_FROM_SIZE:
             if self._bits == 8 and name == "velocity":  # The first slot has both moments' codes.
                 blocks = math.ceil(math.prod(shape) / block_codes.BLOCK)
-                name, shape, sharding = "block_scales", (blocks, block_codes.SCALES), {}
+                name = "block_scales"
+                shape = (blocks, block_codes.SCALES)
+                sharding = {}
             else:
-                name, dtype = f"packed_{name}", "float16"
+                name = f"packed_{name}"
+                dtype = "float16"
         label = slot_name(reference_variable, name)
         # Past the object's own method, which `master_weights=False` has turn float16 to float32.
         return super().add_variable(shape, dtype=dtype, name=label, **sharding)

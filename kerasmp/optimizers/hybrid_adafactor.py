@@ -78,7 +78,8 @@ class HybridAdafactor(keras.optimizers.Optimizer):
             shapes = {"momentum": shape, "velocity": shape}
             options = layout_of(variable)
             if len(shape) >= 2:  # These are too small to be worth sharding.
-                shapes, options = {"rows": (math.prod(shape[:-1]),), "columns": shape[-1:]}, {}
+                shapes = {"rows": (math.prod(shape[:-1]),), "columns": shape[-1:]}
+                options = {}
             names = [slot_name(variable, name) for name in shapes]
             self._slots.append(
                 [
@@ -108,7 +109,8 @@ class HybridAdafactor(keras.optimizers.Optimizer):
         self, update: SlicedUpdate, rows: Any, columns: Any, rate: Tensor, fresh: Tensor
     ) -> None:
         """Three passes: for the moments, for the update's size, and to apply it."""
-        height, width = rows.shape[0], columns.shape[0]
+        height = rows.shape[0]
+        width = columns.shape[0]
         sums = update.total(Pass(_moments, (fresh, self.epsilon), [rows], unit=width), (width,))
         moved = (1 - fresh) * backend.read(columns) + fresh * (sums / height + self.epsilon)
         forms.write(columns, moved, update.only_if)

@@ -64,10 +64,8 @@ class WrappedOptimizer(KerasCompatibleWrapper):
                 expected = "None when `initial_scale` or `dynamic_growth_steps` is given"
                 raise validation.invalid("loss_scale", loss_scale, expected)
             loss_scale = unwrapping.like_stock(initial_scale, dynamic_growth_steps)
-        is_given, policy = (
-            policy is not None,
-            global_policy() if policy is None else as_policy(policy),
-        )
+        is_given = policy is not None
+        policy = global_policy() if policy is None else as_policy(policy)
         inner, former_wrapper = unwrapping.unwrap(inner_optimizer, with_masters=master_weights)
         scaler = unwrapping.choose_scaler(policy, loss_scale, former_wrapper)
         require_usable(scaler)
@@ -163,8 +161,10 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         """
         loss = loss if ops.is_tensor(loss) else ops.convert_to_tensor(loss)
         dtype = "float64" if formats.dtype_name(loss.dtype) == "float64" else "float32"
-        self._scaler_variables.is_dormant, self._has_scaled = False, True
-        loss, scale = ops.cast(loss, dtype), self._current_scale()
+        self._scaler_variables.is_dormant = False
+        self._has_scaled = True
+        loss = ops.cast(loss, dtype)
+        scale = self._current_scale()
         if self._runner is None or self._runner.step.masters.narrow:
             trainer.sum_lookups_in_float32(loss)
         self._pending.add_loss(loss)
@@ -344,7 +344,8 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Makes the averages the weights, if there are any. `fit` calls it at its end."""
-        if runner := self._runner:
+        runner = self._runner
+        if runner:
             self._replicas.together(lambda _: runner.step.average.finalize())
 
     # The spellings of Keras 2.
@@ -495,7 +496,8 @@ def averages_in_place(optimizer: WrappedOptimizer) -> Callable[[], None]:
 
 def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
     """Whether it was made from a config, and has met no model since. This call counts as one."""
-    is_new, optimizer._is_from_config = optimizer._is_from_config, False  # noqa: SLF001
+    is_new = optimizer._is_from_config  # noqa: SLF001
+    optimizer._is_from_config = False  # noqa: SLF001
     return is_new
 
 

@@ -25,7 +25,8 @@ def pack(x: Tensor, noise: Tensor, *, signed: bool) -> Tensor:
         wide = backend.clip(right_shift(bits + (noise & 0x1FFF), 13), 0, 2 * _LARGEST_CODE + 1)
         # A divisor that is too small to hold must not become zero.
         wide = ops.maximum(wide, ops.cast(x > 0, "int32"))
-        code, last = right_shift(wide, 1), wide & 1
+        code = right_shift(wide, 1)
+        last = wide & 1
     return backend.as_half(code - left_shift(last, 15))
 
 

@@ -62,11 +62,14 @@ class StateSerializer:
     def save(self, store: Any) -> None:
         variables = self._scaler
         saved = Saved(type(self._scaler.scaler).__name__, _family(type(self._inner)))
-        saved.scaler, saved.counters = _values(variables.state), _values(variables.counters)
-        saved.spikes, saved.window = _values(variables.spikes), _values(variables.window)
+        saved.scaler = _values(variables.state)
+        saved.counters = _values(variables.counters)
+        saved.spikes = _values(variables.spikes)
+        saved.window = _values(variables.window)
         self._inner.save_own_variables(saved.inner)
         if self._waiting is not None:
-            saved.inner, saved.masters = self._waiting.inner | saved.inner, self._waiting.masters
+            saved.inner = self._waiting.inner | saved.inner
+            saved.masters = self._waiting.masters
         elif self._masters is not None:
             saved.masters = _values(self._masters.own)
         header = json.dumps({"rule": saved.rule, "family": saved.family})
@@ -93,8 +96,11 @@ class StateSerializer:
     def finish_loading(self, masters: MasterWeights) -> None:
         """Puts a state that was loaded before the build into the slots that now exist. If it does
         not fit them, what could be loaded at once is taken back."""
-        self._masters, saved, self._waiting = masters, self._waiting, None
-        replaced, self._replaced = self._replaced, []
+        self._masters = masters
+        saved = self._waiting
+        self._waiting = None
+        replaced = self._replaced
+        self._replaced = []
         if saved is None:
             return
         # A callback may have changed the learning rate since it was loaded.
@@ -103,12 +109,14 @@ class StateSerializer:
         if trouble:
             keys = {id(variable): str(i) for i, variable in enumerate(self._inner.variables[:2])}
             for variable, before in replaced:
-                if (key := keys.get(id(variable))) is None or now[key] == saved.inner[key]:
+                key = keys.get(id(variable))
+                if key is None or now[key] == saved.inner[key]:
                     variable.assign(before)
             _warn_afresh("The optimizer", trouble)
 
     def _load_scaler(self, saved: Saved) -> str:
-        scaler, variables = self._scaler.scaler, self._scaler
+        scaler = self._scaler.scaler
+        variables = self._scaler
         for name, value in saved.counters.items():
             variables.counters[name].assign(value)
         for name, variable in variables.spikes.items():  # Without any, it warms up again.
@@ -155,7 +163,8 @@ class StateSerializer:
                 f"The saved optimizer has {found} variables and this one {len(slots)}: "
                 "its options or its trainable weights differ."
             )
-        if trouble := self._other_family(saved) or _misfit(slots, saved.inner):
+        trouble = self._other_family(saved) or _misfit(slots, saved.inner)
+        if trouble:
             return trouble
         self._inner.load_own_variables(saved.inner)
         _load_masters(saved.masters, masters)
@@ -231,7 +240,8 @@ def _read_stock(arrays: Arrays, store: Any, inner: Optimizer) -> Saved:
 
 def _family(cls: type) -> str:
     """Optimizers of one family give their slots the same meaning: AdamW's family is Adam."""
-    if ours := [own for own in OPTIMIZERS if issubclass(cls, own)]:
+    ours = [own for own in OPTIMIZERS if issubclass(cls, own)]
+    if ours:
         return ours[0].__name__
     lineage = [c for c in cls.__mro__ if issubclass(c, Optimizer) and c is not Optimizer]
     return lineage[-1].__name__ if lineage else ""

@@ -55,7 +55,8 @@ def like_stock(initial_scale: float | None, growth_steps: int | None) -> rules.D
         "initial_scale", rules.DEFAULT_SCALE if initial_scale is None else initial_scale
     )
     steps = validation.count("dynamic_growth_steps", 2000 if growth_steps is None else growth_steps)
-    low, high = min(scale, rules.MIN_SCALE), max(scale, rules.MAX_SCALE)
+    low = min(scale, rules.MIN_SCALE)
+    high = max(scale, rules.MAX_SCALE)
     return rules.DynamicScaler(scale, growth_steps=steps, min_scale=low, max_scale=high)
 
 

@@ -80,7 +80,8 @@ def _checked_head(layers: Layers) -> str:
     model = layers[ROOT]
     if not isinstance(model, keras.Model):
         raise NotRowByRowError("it is a layer, and only a model has a loss")
-    if own := [name for name in _STEP_METHODS if has_own(model, name)]:
+    own = [name for name in _STEP_METHODS if has_own(model, name)]
+    if own:
         raise NotRowByRowError(f"it has its own `{own[0]}`, which would need the whole output")
     try:
         probe = probes.survey(sandbox.Sandbox(model), layers).probes[-1]
@@ -157,7 +158,8 @@ def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
     if tail.output is tail.head.result:
         return
     others = [layer for layer in tail.layers if layer is not tail.head.layer]
-    shape, of_head = tail.head.result.shape, set(map(id, tail.head.args))
+    shape = tail.head.result.shape
+    of_head = set(map(id, tail.head.args))
     if (
         not validation.shapes_agree(tail.output.shape[:-1], tuple(tail.hidden.shape)[:-1])
         or any(set(tuple(t.shape)[:-1]) - {1} for t in tail.tensors if id(t) not in of_head)

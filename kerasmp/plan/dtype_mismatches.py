@@ -54,7 +54,9 @@ class _Resolver:
 
     def resolve(self, probe: Probe) -> None:
         while True:
-            self._makers, self._results, self._narrow_losses = {}, [], []
+            self._makers = {}
+            self._results = []
+            self._narrow_losses = []
             with catching() as outcome:
                 probe(lambda: calls.hooked(self._layers, self._call, self._on_loss))
             if self._resolve_losses():
@@ -118,7 +120,8 @@ class _Resolver:
         """Makes the first attempt that changes anything. False if none does."""
         reason = "adds a loss" if cause == "loss" else "needs float32"
         for attempt in attempts:
-            if moved := list(filter(self.plan.is_narrow, dict.fromkeys(attempt))):
+            moved = list(filter(self.plan.is_narrow, dict.fromkeys(attempt)))
+            if moved:
                 self.plan = self.plan.keeping(dict.fromkeys(moved, reason))
                 if self._casts_results:
                     self.plan = paying_layers.with_result_casts(self._layers, self._flow, self.plan)

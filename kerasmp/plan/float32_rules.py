@@ -26,8 +26,10 @@ _TO_INTEGER_OPS = {"Cast", "Bucketize"}
 ONE_PIECE = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper)
 # An output layer is large if it has such a share of the weights, or of a sample's multiplications,
 # and at least so many of them. Below that, float32 costs nothing that could be measured.
-_SHARE_OF_WEIGHTS, _MANY_WEIGHTS = 0.1, 2**20
-_SHARE_OF_PRODUCTS, _MANY_PRODUCTS = 0.04, 2**26
+_SHARE_OF_WEIGHTS = 0.1
+_MANY_WEIGHTS = 2**20
+_SHARE_OF_PRODUCTS = 0.04
+_MANY_PRODUCTS = 2**26
 
 
 def float32_layers(
@@ -121,7 +123,8 @@ def final_probabilities(flow: Flow) -> list[Node]:
     """Each softmax or sigmoid whose result is only arranged into an output, and that arranging."""
     found = []
     for output in flow.outputs:
-        if any(map(_gives_probabilities, way := list(upstream([output], only_arranges)))):
+        way = list(upstream([output], only_arranges))
+        if any(map(_gives_probabilities, way)):
             found += [node for node in way if only_arranges(node) or _gives_probabilities(node)]
     return found
 

@@ -300,7 +300,8 @@ def policy_of(model: keras.Layer) -> str:
 
 def require_convertible(layers: Layers) -> None:
     known = None, *quantized.MODES
-    if others := [path for path, layer in layers.items() if layer.quantization_mode not in known]:
+    others = [path for path, layer in layers.items() if layer.quantization_mode not in known]
+    if others:
         raise ValueError(
             "Of the quantized layers, only int8 and int4 ones can change their policy. Received: "
             f"{validation.listed(others)}. Convert the float model first, and then quantize it."
@@ -308,14 +309,16 @@ def require_convertible(layers: Layers) -> None:
 
 
 def _with_float32_weights(_: str, own: LayerSetting) -> LayerSetting:
-    if not formats.is_16_bit(name := quantized.plain_name(own.policy)):
+    name = quantized.plain_name(own.policy)
+    if not formats.is_16_bit(name):
         return own
     is_narrow = formats.is_16_bit(own.policy.compute_dtype)
     return own.under(f"mixed_{name}" if is_narrow else "float32", own.reason)
 
 
 def _setting_of(layer: keras.Layer) -> LayerSetting:
-    logits_dtype, record = getattr(layer, "reverse_dtype", None), record_of(layer)
+    logits_dtype = getattr(layer, "reverse_dtype", None)
+    record = record_of(layer)
     dtypes = ((name, formats.dtype_name(t.dtype)) for name, t in _built_tensors(layer).items())
     return LayerSetting(
         **precision_of(layer)._asdict(),

@@ -65,7 +65,8 @@ def asked_policy(model: keras.Layer) -> str | None:
     policy = next(filter(None, asked), None)
     if policy is None:
         return None
-    dtype, layers = formats.of_policy(policy).name, layer_paths(model).values()
+    dtype = formats.of_policy(policy).name
+    layers = layer_paths(model).values()
     computed = {layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)}
     stored = {weight.dtype for weight in model.weights if weight.dtype in computed}
     if policy == "float32":  # 16-bit weights cannot be widened for one step.
@@ -73,7 +74,8 @@ def asked_policy(model: keras.Layer) -> str | None:
     cured_from = formats.mixed_policy(record_of(model).cured_from or "")
     if computed == {dtype} or cured_from == formats.mixed_policy(policy):
         return None
-    if others := stored - {dtype}:
+    others = stored - {dtype}
+    if others:
         raise ValueError(
             f"{model.name!r} stores weights in {min(others)}, so it cannot train in {dtype}. "
             f"Received: policy={policy!r}. Call `kerasmp.convert(model, {policy!r})` first, or "

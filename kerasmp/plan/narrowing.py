@@ -49,7 +49,9 @@ def tables(layers: layer_tree.Layers, *, frozen_only: bool) -> set[str]:
 def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: bool) -> Dtypes:
     """The weights that Keras casts anyway, and that nothing but an optimizer writes, under the
     plan that the layers have now."""
-    dtypes, refused, tables = dict[int, tuple[Variable, str]](), set[int](), set[int]()
+    dtypes = dict[int, tuple[Variable, str]]()
+    refused = set[int]()
+    tables = set[int]()
     for layer in layers.values():
         parameters = set(map(id, own_parameters(layer)))
         for weight in own_weights(layer):

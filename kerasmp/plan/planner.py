@@ -48,9 +48,11 @@ def for_policy(
 
     The model is run on `batch`. If that has few rows, `inputs` may show more of the raw inputs.
     """
-    layers, is_pure = layer_paths(sandbox.model), formats.is_16_bit(policy)
+    layers = layer_paths(sandbox.model)
+    is_pure = formats.is_16_bit(policy)
     layer_plan.require_convertible(layers)
-    kept, narrows = _as_kept(layer_tree.matching(layers, keep_float32)), is_pure or cast_frozen
+    kept = _as_kept(layer_tree.matching(layers, keep_float32))
+    narrows = is_pure or cast_frozen
     already = set(map(id, weight_storage.narrow_weights(layers)))
     # A model's own step needs its weights' gradients.
     copied = sandbox.has_own_step and policy != "float32"
@@ -99,7 +101,8 @@ def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> 
     """Returns the plan of a cure in the middle of `fit`. It moves layers to float32 and makes no
     weight 16-bit, so it can be undone exactly."""
     layers = layer_paths(sandbox.model)
-    kept, also = _as_kept(layer_tree.matching(layers, keep_float32)), narrow_by_choice(layers)
+    kept = _as_kept(layer_tree.matching(layers, keep_float32))
+    also = narrow_by_choice(layers)
     is_pure = formats.is_16_bit(layer_plan.policy_of(sandbox.model))
     stored = {id(weight): weight.dtype for weight in weight_storage.narrow_weights(layers)}
     is_for_step = views.is_in_view(sandbox.model)

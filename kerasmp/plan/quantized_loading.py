@@ -132,7 +132,9 @@ class _Loading:
     def __init__(self, mode: str, block_size: int | None, embeddings: str) -> None:
         self.at_exit = contextlib.ExitStack()
         self.is_quantizing = False
-        self._mode, self._block_size, self._embeddings = mode, block_size, embeddings
+        self._mode = mode
+        self._block_size = block_size
+        self._embeddings = embeddings
         self._vocabulary = 0
         self._waiting: dict[keras.Layer, list[_Waiting]] = collections.defaultdict(list)
         self._owners: dict[int, keras.Layer] = {}  # Of the stand-ins that wait, by their ids.
@@ -168,7 +170,8 @@ class _Loading:
     def note_holder(self, holder: keras.Layer, value: Any) -> None:
         """A layer that keeps another's variable, as in `self.w = other.kernel`, reads it."""
         for each in value if isinstance(value, list | tuple) else [value]:
-            if (owner := self._owners.get(id(each), holder)) is not holder:
+            owner = self._owners.get(id(each), holder)
+            if owner is not holder:
                 self._read_by_others.add(owner)
 
     def without_readers(self, proceed: Any, layer: keras.Layer) -> None:
@@ -178,7 +181,8 @@ class _Loading:
         self._read_by_others = before
 
     def _note_reader(self, layer: keras.Layer, proceed: Any, *args: Any) -> Any:
-        if (scopes := open_scopes()) and scopes[-1] is not layer:
+        scopes = open_scopes()
+        if scopes and scopes[-1] is not layer:
             self._read_by_others.add(layer)
         return proceed(*args)
 
@@ -248,7 +252,8 @@ def _quantize_in_parts(
     layer: keras.Layer, quantize: _Quantizer, given: list[tuple[keras.Variable, np.ndarray]]
 ) -> None:
     """Each token has scales of its own, so Keras can quantize a few tokens at a time."""
-    tokens, count = layer.input_dim, max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
+    tokens = layer.input_dim
+    count = max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
     whole: dict[str, np.ndarray] = {}
 
     def of_tokens(name: str, some: slice) -> Any:
@@ -257,7 +262,8 @@ def _quantize_in_parts(
     for start in range(0, tokens, count):
         some = slice(start, min(start + count, tokens))
         config = {"input_dim": some.stop - start, "embeddings_initializer": "zeros"}
-        (part := type(layer).from_config(layer.get_config() | config)).build(None)
+        part = type(layer).from_config(layer.get_config() | config)
+        part.build(None)
         for weight, (variable, value) in zip(own_weights(part), given, strict=True):
             _store(weight, value[of_tokens(variable.name, some)], "float32")
         quantize(part)

@@ -40,7 +40,8 @@ def readers_of(layers: Layers, flow: Flow) -> Readers:
 
 def at_risk(readers: Readers, x: Any, policy: str) -> set[str]:
     """Returns the layers that first read an input of `x` whose variation the policy would lose."""
-    format, found = formats.of_policy(policy), set[str]()
+    format = formats.of_policy(policy)
+    found = set[str]()
     for place, tensor in enumerate(structures.tensors_in(x)):
         is_read = structures.is_float(tensor) and readers.get(place)
         if is_read and _loses_variation(inspector.as_numpy(tensor), format):

@@ -74,15 +74,18 @@ _TABLE = (
 
 
 def follow_record(layer: keras.Layer) -> None:
-    record, has_stages = record_of(layer), bool(chains_of(layer))
+    record = record_of(layer)
+    has_stages = bool(chains_of(layer))
     serving.follow_own_dtype(layer)
     if record.is_factored and layer.quantization_mode:
         dequantized_reads.install()
     for applies, stage, transforms in _TABLE:
-        if (is_on := applies(record)) or has_stages:
+        is_on = applies(record)
+        if is_on or has_stages:
             for methods, transform in transforms.items():
                 intercept(layer, methods, stage, transform if is_on else None)
-    if (graph := graph_of(layer)) is not None:
+    graph = graph_of(layer)
+    if graph is not None:
         is_cut = record.recomputed == "segments"
         intercept(graph, RUN_GRAPH, Stage.RECOMPUTE, segments.run if is_cut else None)
         if (record.is_chunked_head or has_stages) and (product := last_matmul(graph)):

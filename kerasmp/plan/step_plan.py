@@ -55,7 +55,8 @@ def give(layers: Layers, plan: LayerPlan, origin: Origin) -> bool:
         Whether the step now computes otherwise. The caller must then have it traced again.
     """
     model = layers[ROOT]
-    before, view = _view_of(model), layer_plan.view_of(layers, plan)
+    before = _view_of(model)
+    view = layer_plan.view_of(layers, plan)
     attach(model, _StepPlan(origin, view, layers))
     if view.key == before.key:
         return False

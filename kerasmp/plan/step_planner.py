@@ -38,7 +38,8 @@ def settle(
     if origin is None or origin.readers is None:
         origin = _plan(model, asked, batch, {}, is_settled=False)
     layers = layer_paths(model)
-    plan, policy = step_plan.training_plan(layers), step_plan.training_policy(model)
+    plan = step_plan.training_plan(layers)
+    policy = step_plan.training_policy(model)
     found = agree(raw_inputs.at_risk(origin.readers or {}, batch.x, policy))
     if any(map(plan.is_narrow, found)):
         _plan(model, asked, batch, dict.fromkeys(found, raw_inputs.REASON), is_settled=True)
@@ -89,7 +90,9 @@ def _plan(
     model: keras.Layer, asked: str, batch: Batch | None, kept: Reasons, *, is_settled: bool
 ) -> Origin:
     sandbox = built_sandbox(model, batch)
-    layers, policy, cured_from = layer_paths(model), asked, None
+    layers = layer_paths(model)
+    policy = asked
+    cured_from = None
     if step_plan.origin_of(model):
         former = step_plan.training_plan(layers)
         kept = kept | {path: KEPT for path, reason in former.reasons.items() if reason == KEPT}

@@ -89,7 +89,8 @@ class Batches:
         self.is_batched = is_batched(x)
         self.most = most or (ENDLESS_BATCHES if self.length is None else self.length)
         self._rest = map(self._batch, itertools.islice(items, self.most))
-        if (first := next(self._rest, None)) is None:
+        first = next(self._rest, None)
+        if first is None:
             raise ValueError("`x` is empty. Pass at least one sample.")
         self.first = first
 
@@ -117,7 +118,8 @@ def without_reading(model: keras.Layer, x: Any, *parts: Any, batch_size: int) ->
     zeros if it tells its shapes, and else None."""
     if not is_batched(x):
         return Batches(model, x, *parts, batch_size=batch_size, most=1).first
-    if (specs := getattr(x, "element_spec", None)) is None:
+    specs = getattr(x, "element_spec", None)
+    if specs is None:
         return None
 
     def zeros(spec: Any) -> np.ndarray:
@@ -198,7 +200,8 @@ def _slices(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int]
         cut = lambda array: None if array is None else array[start : start + batch_size]  # noqa: E731
         return keras.utils.pack_x_y_sample_weight(**keras.tree.map_structure(cut, arrays))
 
-    return map(rows, starts := range(0, lengths[0], batch_size)), len(starts)
+    starts = range(0, lengths[0], batch_size)
+    return map(rows, starts), len(starts)
 
 
 def _is_text(value: Any) -> bool:
@@ -239,7 +242,8 @@ def _fitted(model: keras.Layer, x: Any) -> Any:
     wanted = keras.tree.flatten(expected)
     if isinstance(x, dict):
         names = sorted(expected) if isinstance(expected, dict) else [t.name for t in wanted]
-        if missing := [name for name in names if name not in x]:
+        missing = [name for name in names if name not in x]
+        if missing:
             raise ValueError(f"`x` lacks the inputs {missing}. Received the keys {sorted(x)}.")
         x = {name: x[name] for name in names}
         if not isinstance(expected, dict):

@@ -76,7 +76,8 @@ class Flow:
 
 def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator[Node]:
     """The nodes of `start`, and those reached from them by passing only `through` nodes."""
-    pending, seen = list(start), set()
+    pending = list(start)
+    seen = set()
     while pending:
         node = pending.pop()
         if node not in seen:
@@ -127,7 +128,8 @@ class _Recorder(calls.Watcher):
             self._add(output, node)
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        layer, given = self._operations[path], structures.tensors_in((args, kwargs))
+        layer = self._operations[path]
+        given = structures.tensors_in((args, kwargs))
         is_outermost = len(self.stack) == 1
         if is_outermost and given:
             self._rows = elements(tuple(given[0].shape or ())[:1])

@@ -43,7 +43,10 @@ def survey(
 ) -> Survey:
     """Calls the model in each mode of `training`; and with its own `train_step`, also that step
     and each sub-model, whose results the step may use."""
-    model, probes, flow, errors = sandbox.model, list[Probe](), Flow(), list[Exception]()
+    model = sandbox.model
+    probes = list[Probe]()
+    flow = Flow()
+    errors = list[Exception]()
 
     def works(probe: Probe) -> bool:
         with catching() as outcome:
@@ -64,13 +67,15 @@ def survey(
         return False
 
     is_reached = reaches(model, _blank_inputs(model) if batch is None else [batch.x])
-    step, has_loose_layers = None, False
+    step = None
+    has_loose_layers = False
     if sandbox.has_own_step:
         if batch is not None:
             sandbox.prepare_step(batch)
             stand_ins = StandIns()
             if works(in_sandbox(sandbox, lambda: sandbox.train(batch), stand_ins)):
-                is_reached, step = True, stand_ins
+                is_reached = True
+                step = stand_ins
         of_step = [probes.pop()] if step else []
         parts = [
             c for c in layer_tree.children(model) if isinstance(c, keras.Model) or not is_reached
@@ -107,7 +112,8 @@ def survey_as_without_x(
 ) -> tuple[Survey, bool]:
     """The survey that a plain `convert` makes, and whether that needs the batch after all."""
     with contextlib.suppress(NeedsBatchError):
-        if not (found := survey(sandbox, layers, None, modes)).has_loose_layers:
+        found = survey(sandbox, layers, None, modes)
+        if not found.has_loose_layers:
             return found, False
     return survey(sandbox, layers, batch, modes), True
 
@@ -159,7 +165,8 @@ def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe
 
 def _blank_inputs(layer: keras.Layer) -> Iterator[Any]:
     """Placeholders for a graph, which are only traced, and zeros. Known sizes trace much faster."""
-    if (inputs := symbolic_inputs(layer)) is not None:
+    inputs = symbolic_inputs(layer)
+    if inputs is not None:
         is_open = any(None in tensor.shape[1:] for tensor in keras.tree.flatten(inputs))
         for size in _SIZES if is_open else _SIZES[:1]:
             yield keras.tree.map_structure(functools.partial(_sized, size=size), inputs)

@@ -173,7 +173,8 @@ class Sandbox:
             self._inventory = found = Inventory(self.model, self._global_seeds)
         self._unbuilt_layers = [layer for layer in found.layers if not layer.built]
         self._unbuilt_metrics = [metric for metric in found.metrics if not metric.variables]
-        self.optimizers, self.variables = found.optimizers, found.variables
+        self.optimizers = found.optimizers
+        self.variables = found.variables
         self.state = [v for v in found.without_metrics() if formats.is_float(v.dtype)]
 
     @contextlib.contextmanager
@@ -186,7 +187,8 @@ class Sandbox:
     @contextlib.contextmanager
     def _keeping_attributes(self) -> Iterator[None]:
         """Those of the user's layers and losses. What a first call has built stays."""
-        attributes, unbuilt = OwnAttributes(self._inventory.users_own), self._unbuilt_layers
+        attributes = OwnAttributes(self._inventory.users_own)
+        unbuilt = self._unbuilt_layers
         try:
             yield
         finally:

@@ -59,7 +59,8 @@ class StandIns:
             yield
 
     def _methods(self, optimizer: Any) -> dict[str, Callable[..., Any]]:
-        if gradients := inspector.native_gradients(optimizer):
+        gradients = inspector.native_gradients(optimizer)
+        if gradients:
             return {"step": lambda *_: self._on_gradients(gradients(), 1.0)}
         methods: dict[str, Callable[..., Any]] = {
             "scale_loss": self._scale_loss,
@@ -75,7 +76,8 @@ class StandIns:
         }
 
     def _scale_loss(self, optimizer: Optimizer, loss: Any) -> Tensor:
-        self.losses.append(loss := keras.ops.cast(loss, "float32"))
+        loss = keras.ops.cast(loss, "float32")
+        self.losses.append(loss)
         self.scaling.add(id(optimizer))
         self._unscaled.discard(id(optimizer))
         self._waiting[id(optimizer)] = scale = self._scale_of(optimizer)

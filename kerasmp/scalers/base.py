@@ -207,7 +207,8 @@ def require_usable(scaler: LossScaler) -> None:
             f"A scaler serves one optimizer, and this one is taken. Received: {scaler!r}. "
             "Make a new scaler for each optimizer."
         )
-    name, initial = type(scaler).__name__, scaler.initial_state()
+    name = type(scaler).__name__
+    initial = scaler.initial_state()
     if "scale" not in initial or any(np.ndim(value) for value in initial.values()):
         raise ValueError(
             f'`{name}.initial_state()` must return a dict of scalars that includes "scale". '

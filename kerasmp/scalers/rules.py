@@ -23,7 +23,8 @@ DEFAULT_SCALE = 2.0**15
 
 def _bounds(initial: Any, low: Any, high: Any) -> tuple[float, float, float]:
     initial = validation.positive("initial_scale", initial)
-    low, high = validation.positive("min_scale", low), validation.positive("max_scale", high)
+    low = validation.positive("min_scale", low)
+    high = validation.positive("max_scale", high)
     if low > high:
         raise validation.invalid("min_scale", low, f"at most `max_scale`, which is {high:g}")
     if not low <= initial <= high:
@@ -121,7 +122,8 @@ class DynamicScaler(LossScaler):
         }
 
     def next_state(self, state: State, stats: Stats) -> State:
-        finite, scale = stats.finite, state["scale"]
+        finite = stats.finite
+        scale = state["scale"]
         finite_steps = where(finite, state["finite_steps"] + 1, 0)
         overflows = where(finite, 0, state["overflows"] + 1)
         target = where(finite & (scale > state["target"]), scale, state["target"])
@@ -208,7 +210,8 @@ class LogMaxScaler(LossScaler):
         }
 
     def next_state(self, state: State, stats: Stats) -> State:
-        finite, max_abs = stats.finite, stats.max_abs
+        finite = stats.finite
+        max_abs = stats.max_abs
         seen = finite & (max_abs > 0)
         x = ops.log(where(seen, max_abs, 1.0)) / math.log(2)
         observations = state["observations"] + ops.cast(seen, state["observations"].dtype)
@@ -218,7 +221,8 @@ class LogMaxScaler(LossScaler):
             n = backend.clip(ops.cast(observations, "float32"), 1, math.inf)
             return where(seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0)
 
-        fast, slow = backend.clip(weight(0.99), 0, 1), backend.clip(weight(0.999), 0, 1)
+        fast = backend.clip(weight(0.99), 0, 1)
+        slow = backend.clip(weight(0.999), 0, 1)
         mean = state["mean"] + fast * (x - state["mean"])
         # Equal to E[x²] - E[x]², without the cancellation.
         surprise = x - state["slow_mean"]

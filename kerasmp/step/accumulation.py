@@ -68,7 +68,8 @@ class GradientAccumulator:
     def add(self, grads: CheckedGradients, count: Tensor, only_if: Gate) -> None:
         """`count` is NaN if it is not known."""
         self._fed.update(grads.indices)
-        unit, is_known = backend.snapshot(self._window["unit"]), ops.isfinite(count)
+        unit = backend.snapshot(self._window["unit"])
+        is_known = ops.isfinite(count)
         unit = backend.where(is_known & (unit == 0), count, unit)
         weight = backend.where(is_known, ops.divide_no_nan(count, unit), 1.0)
         forms.write(self._window["unit"], unit, only_if)
@@ -100,7 +101,8 @@ class GradientAccumulator:
                 forms.write(total, ops.maximum(backend.read(total), grad), only_if)
 
     def _close(self, indices: Sequence[int]) -> Tensor:
-        size, last = self.size, backend.read(self._count) - 1
+        size = self.size
+        last = backend.read(self._count) - 1
         sums = self._replicas.each(lambda: [backend.read(self._sums[i]) for i in indices])
         total = ops.cast(last % size + 1, "float32") + backend.read(self._window["excess"])
         # In Keras the schedule sees the last micro-batch's number, and the rule the update's.

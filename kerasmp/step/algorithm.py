@@ -63,15 +63,19 @@ class Step:
         log.build([path_of(variable) for variable in masters.variables])
 
     def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
-        scaler, given = self._scaler.scaler, self._pending.take()
-        number, scale, position = scaler.steps, scaler.scale, self._accumulator.filled()
+        scaler = self._scaler.scaler
+        given = self._pending.take()
+        number = scaler.steps
+        scale = scaler.scale
+        position = self._accumulator.filled()
         divisor = (
             backend.where(given.is_unscaled, 1.0, scale) if scaled else ops.ones((), "float32")
         )
 
         if self._accumulator.size == 1:
             raw = self._checker.check(indices, self._replicas.sum(grads), divisor, summed=True)
-            applied = self._apply_if_finite(checked := self._checker.repair(raw, scale))
+            checked = self._checker.repair(raw, scale)
+            applied = self._apply_if_finite(checked)
         else:
             raw = self._checker.check(indices, grads, divisor, summed=False)
             checked = self._checker.repair(raw, scale)
@@ -102,7 +106,8 @@ class Step:
 
     def _apply_if_finite(self, grads: CheckedGradients) -> Tensor:
         def apply(only_if: Gate) -> None:
-            norm, rows = grads.global_norm(), self.updater.rows_touched(grads)
+            norm = grads.global_norm()
+            rows = self.updater.rows_touched(grads)
             with self.masters.editing(rows, only_if), self.average.following(only_if):
                 self.updater(grads, norm, only_if)
             forms.write(self._scaler.counters["grad_norm"], norm, only_if)
@@ -126,7 +131,8 @@ class Step:
                 self.updater.constrain(constrained, only_if)
 
         # Keras applies constraints after every micro-batch, the first of a run included.
-        if constrained := self.updater.constrained(grads.indices):
+        constrained = self.updater.constrained(grads.indices)
+        if constrained:
             self._form.when(grads.finite & ~is_full, constrain)
         return self._accumulator.close_if(is_full, grads.indices, grads.finite)
 

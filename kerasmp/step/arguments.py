@@ -43,7 +43,8 @@ class GradientMatcher:
         return indices, list(map(self._matched, map(backend.as_gradient, grads), indices))
 
     def _matched(self, grad: Gradient, index: int) -> Gradient:
-        values, dtype = backend.values_of(grad), self._dtypes[index]
+        values = backend.values_of(grad)
+        dtype = self._dtypes[index]
         if values is grad and dtype == grad.dtype and grad.shape == self._shapes[index]:
             return grad
         shape = None if values.shape == None else tuple(values.shape)  # noqa: E711  Unknown rank.

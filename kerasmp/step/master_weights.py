@@ -135,7 +135,8 @@ def keep_precise(variable: Variable, source: Any) -> None:
 
 def precise_value(variable: Variable) -> Tensor:
     """Returns a variable's value in float32, with the digits that rounding it has left out."""
-    value, precise = backend.read(variable), attached(variable, _Precise)
+    value = backend.read(variable)
+    precise = attached(variable, _Precise)
     if precise is None or not formats.is_16_bit(variable.dtype):
         return formats.to_float32(value)
     is_master = isinstance(precise.source, keras.Variable)
@@ -156,7 +157,8 @@ def build(
 ) -> MasterWeights:
     """Makes the masters, and builds `inner` on the targets, with float32 slots."""
     # Its slots belong to its masters, so those outlast the wrapper that made them.
-    if (masters := attached(inner, MasterWeights)) is None:
+    masters = attached(inner, MasterWeights)
+    if masters is None:
         masters = MasterWeights(inner, variables, replicas, wanted=wanted)
         if not wanted:
             _require_roundable(masters)
@@ -203,7 +205,8 @@ class Retyping:
 
     def hand_over(self, variable: Variable, value: Tensor, dtype: str) -> None:
         """Before a variable becomes `dtype`, gives its master the variable's `precise_value`."""
-        if (index := self._indices.get(id(variable))) is None:
+        index = self._indices.get(id(variable))
+        if index is None:
             return
         self._is_changed = True
         if index in self._masters:
@@ -232,12 +235,14 @@ class Retyping:
 
 def require_float32_slots(inner: Optimizer, *, wanted: bool) -> None:
     """Raises if `inner` is built in a way that does not go with having masters, or with not."""
-    if masters := attached(inner, MasterWeights):
+    masters = attached(inner, MasterWeights)
+    if masters:
         is_unfit = bool(masters.narrow) and masters.wanted != wanted
         how = f"with `master_weights={masters.wanted}`"
     else:
         trained = built_on(inner) if inner.built else []
-        is_unfit, how = any(formats.is_16_bit(v.dtype) for v in trained), "without masters"
+        is_unfit = any(formats.is_16_bit(v.dtype) for v in trained)
+        how = "without masters"
     if is_unfit:
         raise ValueError(
             f"`optimizer` is already built on 16-bit variables, {how}. Received: "

@@ -83,7 +83,8 @@ class _Sums:
     def _take(self) -> Tensor:
         nothing = ops.zeros(3, "float32")
         if trainer.is_stateless:
-            held, self._held = self._held, None
+            held = self._held
+            self._held = None
             return held if held is not None and trainer.is_usable(held) else nothing
         sums = backend.snapshot(self._sums)
         backend.write(self._sums, nothing)

@@ -27,7 +27,8 @@ class ScalarRecorder:
         self._just_applied_in = _NO_TRACE
 
     def note_applied(self, *, stateless: bool) -> None:
-        self._just_applied_in, self._state_is_gone = trainer.current_trace(), stateless
+        self._just_applied_in = trainer.current_trace()
+        self._state_is_gone = stateless
 
     def record(self, scalars: dict[str, Any]) -> None:
         values = {name: _scalar(name, value) for name, value in scalars.items()}
@@ -46,7 +47,8 @@ class ScalarRecorder:
         self._write(values)
 
     def write_held(self) -> None:
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         self._write({name: value for name, value in held.items() if trainer.is_usable(value)})
 
     def _write(self, values: dict[str, Tensor]) -> None:

@@ -113,7 +113,8 @@ class StepLog:
 
     def outcomes(self, start: int) -> tuple[list[tuple[int, bool, bool]], int]:
         """Those from `start` on, and where the next will be. It waits for the device."""
-        places = np.arange(start, stop := self.outcomes_written())[-self.capacity :] % self.capacity
+        stop = self.outcomes_written()
+        places = np.arange(start, stop)[-self.capacity :] % self.capacity
         rows = self._take(self._outcomes, places).astype(int).tolist() if len(places) else []
         return [(high * _DIGIT + low, bool(bad), bool(skip)) for high, low, bad, skip in rows], stop
 

@@ -46,19 +46,20 @@ def note_loaded(model: keras.Model, states: States, seed: int | None) -> None:
 @contextlib.contextmanager
 def going_on(model: keras.Model) -> Iterator[None]:
     """Around a run's steps. It begins after Keras has built the model, which draws too."""
-    now, own = trainer.generator_states(), attached(model, _Draws)
+    now = trainer.generator_states()
+    own = attached(model, _Draws)
     is_moved = bool(now) and all(
         np.array_equal(_AFTER_A_LOADED_RUN.get(k, ()), now[k]) for k in now
     )
-    if is_resumed := bool(
-        own and (global_seed() in (None, own.seed) if own.is_loaded else is_moved)
-    ):
+    is_resumed = bool(own and (global_seed() in (None, own.seed) if own.is_loaded else is_moved))
+    if is_resumed:
         assert own
         trainer.set_generator_states(own.states)
     attach(model, _Draws({}))
     try:
         yield
     finally:
-        attach(model, _Draws(states := trainer.generator_states()))
+        states = trainer.generator_states()
+        attach(model, _Draws(states))
         _AFTER_A_LOADED_RUN.clear()
         _AFTER_A_LOADED_RUN.update(states if is_resumed else {})

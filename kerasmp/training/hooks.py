@@ -74,14 +74,13 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
     _wrap_if_converted(model, wrapper)
     if not wrapped_optimizers(model):
         return proceed(model, *args, **kwargs)
-    if formats.is_16_bit(policy := model_optimizers.asked_policy(model) or ""):
+    policy = model_optimizers.asked_policy(model) or ""
+    if formats.is_16_bit(policy):
         # Its weights will be 16-bit, and no optimizer can be replaced once the run has begun.
         model_optimizers.wrap_optimizers(model, wrapper, resolved(policy), None)
     contract.require("Model", model, "`fit` with a wrapped optimizer")
-    place, given = (
-        _FIT_PARAMETERS.index("callbacks"),
-        dict(zip(_FIT_PARAMETERS, args, strict=False)) | kwargs,
-    )
+    place = _FIT_PARAMETERS.index("callbacks")
+    given = dict(zip(_FIT_PARAMETERS, args, strict=False)) | kwargs
     with Run(model).installed() as run, running.setting(running.FITTING, model):
         run.is_verbose = bool(given.get("verbose", "auto"))
         if len(args) > place:
@@ -95,7 +94,8 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
 def _after_compile(wrapper: type, model: keras.Model) -> None:
     _wrap_if_converted(model, wrapper)
     if not isinstance(model.optimizer, WrappedOptimizer):
-        if (record := attached(model, ModelRecord)) and has_own(model, "train_step"):
+        record = attached(model, ModelRecord)
+        if record and has_own(model, "train_step"):
             record.compilation = Compilation()
         step_plan.release(model)
         serving.release(model)
@@ -170,7 +170,8 @@ def _save(proceed: Any, model: keras.Model, store: Any) -> None:
 def _load(proceed: Any, model: keras.Model, store: Any) -> None:
     proceed(model, store)
     compilation = model_record(model).compilation
-    is_rebuilt, compilation.is_loading = compilation.is_loading, False
+    is_rebuilt = compilation.is_loading
+    compilation.is_loading = False
     if wrapped_optimizers(model):
         if model_entry.load(model, store, is_rebuilt=is_rebuilt):
             preparation.widen_penalties(layer_paths(model))
@@ -217,7 +218,8 @@ def _call_outside_fit(
             return proceed(model, *args, **kwargs)
     if not model_record(model).compilation.is_prepared:
         preparation.outside_fit(model, given)
-    if not (callbacks := given.get("callbacks")):
+    callbacks = given.get("callbacks")
+    if not callbacks:
         return proceed(model, *args, **kwargs)
     with _swapping_16_bit_weights(
         model, keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))

@@ -51,15 +51,15 @@ def merge(model: M, policy: Policy | str = "float32") -> M:
     >>> [weight.tolist() for weight in merge(model).get_weights()]
     [[[2.0], [2.0]]]
     """
-    policy, layers = resolved(policy), layer_paths(layer_tree.require_model(model))
+    policy = resolved(policy)
+    layers = layer_paths(layer_tree.require_model(model))
     parts = {
         path: layer
         for path, layer in layers.items()
         if has_lora(layer) or (layer.quantization_mode and own_weights(layer))
     }
-    if own := [
-        p for p, x in parts.items() if x.quantization_mode and not has_stock_method(x, "build")
-    ]:
+    own = [p for p, x in parts.items() if x.quantization_mode and not has_stock_method(x, "build")]
+    if own:
         expected = "one whose quantized layers are Keras's own; merge the others yourself"
         raise validation.invalid("model", validation.listed(own), expected)
     planner.give_policy(
@@ -125,9 +125,7 @@ def _wide(weight: keras.Variable) -> Any:
 
 
 def _table(layer: keras.Layer, *, reverse: bool) -> Any:
-    table, count = (
-        quantized.table_of(layer, reverse=reverse),
-        max(_ELEMENTS_AT_ONCE // layer.output_dim, 1),
-    )
+    table = quantized.table_of(layer, reverse=reverse)
+    count = max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
     parts = (slice(start, start + count) for start in range(0, layer.input_dim, count))
     return ops.concatenate([quantized.float32_rows(layer, table, part) for part in parts])

@@ -48,7 +48,8 @@ def listen(model: keras.Model, run: Run) -> None:
 
 def follow_optimizers(model: keras.Model) -> None:
     """Before `fit`: an optimizer may have been replaced since `compile`, with another policy."""
-    origin, policy = step_plan.origin_of(model), model_optimizers.step_policy(model)
+    origin = step_plan.origin_of(model)
+    policy = model_optimizers.step_policy(model)
     if policy != (origin and origin.asked):
         step_plan.drop(model)
         model_record(model).compilation.has_trained = False
@@ -138,7 +139,8 @@ def _prepare_layers(model: keras.Model, batch: Batch | None) -> None:
         is_planned = all(record_of(layer).reason is not None for layer in layers.values())
         unplanned = None if is_planned else built_sandbox(model, batch)
         serve_layers(model)
-        widen_penalties(layers := layer_paths(model))
+        layers = layer_paths(model)
+        widen_penalties(layers)
         if unplanned:
             give_plan(layers, float32_outputs.plan_for(unplanned, batch))
     model_record(model).compilation.is_prepared = True

@@ -105,8 +105,10 @@ class Run:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._record = model, model_record(model)
-        self.feed, self.at_exit = self._record.feed, contextlib.ExitStack()
+        self._model = model
+        self._record = model_record(model)
+        self.feed = self._record.feed
+        self.at_exit = contextlib.ExitStack()
         self.timer: Callable[[Any], None] | None = None
         self.callbacks: Sequence[Any] = ()
         self.is_verbose = False
@@ -115,7 +117,9 @@ class Run:
         self._function: Callable[..., Any] | None = None
         self._listeners: dict[Any, Listener] = {}
         self._optimizers = wrapped_optimizers(model, walks=False)
-        self._is_first, self._keeps_batches, self._adds_to_logs = True, False, False
+        self._is_first = True
+        self._keeps_batches = False
+        self._adds_to_logs = False
         self._last_logs: Any = None
         self._own_logs: Any = None
         self._added: dict[str, Any] = {}
@@ -128,7 +132,8 @@ class Run:
             "make_train_function": self._make_and_stand_in,
             EPOCH_LOGS_METHOD: self._epoch_logs,
         }
-        outer, self._record.run = self._record.run, self
+        outer = self._record.run
+        self._record.run = self
         try:
             with intercepting(self._model, Stage.RUN, **methods), self.at_exit:
                 self.at_exit.callback(self._step_aside)
@@ -138,8 +143,10 @@ class Run:
 
     def __call__(self, *args: Any) -> Any:
         if self._logs_without_step is not None:
-            self._last_logs, self._logs_without_step = self._logs_without_step, None
-            self._own_logs, self._added = self._last_logs, {}
+            self._last_logs = self._logs_without_step
+            self._logs_without_step = None
+            self._own_logs = self._last_logs
+            self._added = {}
             return self.feed.without_a_step(args, self._last_logs)
         result = self._run_first(args) if self._is_first else self._run(*args)
         if self._adds_to_logs:
@@ -150,7 +157,8 @@ class Run:
 
     def listen(self, key: Any, listener: Listener) -> None:
         """It takes the place of an earlier one with that key."""
-        self._listeners[key], self._function = listener, None
+        self._listeners[key] = listener
+        self._function = None
         self._keeps_batches = any(each.keeps_batches for each in self._listeners.values())
         self._adds_to_logs = any(each.after_call for each in self._listeners.values())
 
@@ -158,7 +166,8 @@ class Run:
         """From the next step on, the model is called as it is now."""
         if self._plain is None:  # Keras has yet to make it.
             return set_function(self._model, "train_function", None)
-        self._plain, self._function = self._new_function(), None
+        self._plain = self._new_function()
+        self._function = None
 
     def make_room(self, log: StepLog) -> None:
         """For several optimizer steps in each of an execution's training steps."""
@@ -198,10 +207,14 @@ class Run:
             return
         if self._plain is None and (FITTING.get() is self._model or draws.are_waiting(self._model)):
             self.at_exit.enter_context(draws.going_on(self._model))
-        self._plain, self._function = self._model.train_function, None
+        self._plain = self._model.train_function
+        self._function = None
         set_function(self._model, "train_function", self)
-        if (optimizers := wrapped_optimizers(self._model, walks=False)) != self._optimizers:
-            self._optimizers, listeners, self._listeners = optimizers, self._listeners, {}
+        optimizers = wrapped_optimizers(self._model, walks=False)
+        if optimizers != self._optimizers:
+            self._optimizers = optimizers
+            listeners = self._listeners
+            self._listeners = {}
             self._keeps_batches = False
             for listener in listeners.values() if optimizers else ():
                 listener.on_recompile()
@@ -210,12 +223,15 @@ class Run:
         self.feed.clear()
         if self._model.train_function is self:
             set_function(self._model, "train_function", self._plain)
-        self._listeners, self._keeps_batches, self._function = {}, False, None
+        self._listeners = {}
+        self._keeps_batches = False
+        self._function = None
 
     def _run(self, *args: Any) -> Any:
         if self._function is None:
             stages = [each.step for each in self._listeners.values() if each.step]
-            functions, key = self._record.functions, (self._plain, self._keeps_batches, *stages)
+            functions = self._record.functions
+            key = (self._plain, self._keeps_batches, *stages)
             if stages and trainer.can_wrap_train_step() and key not in functions:
                 # Under a distribution, Keras reads the variables to make the function.
                 arguments = self.feed.set_aside(args)
@@ -246,7 +262,8 @@ class Run:
             if self._keeps_batches:
                 stack.enter_context(self.feed.making())
             self._make(force=True)
-            function, step = model.train_function, model.train_step
+            function = model.train_function
+            step = model.train_step
 
         def call(*args: Any) -> Any:
             # A user's function, or Keras's for PyTorch before 3.16, looks the step up late.
@@ -292,7 +309,8 @@ class Run:
         return [int(optimizer.scaler.steps) for optimizer in self._optimizers]
 
     def _extend(self, logs: Any) -> Any:
-        self._own_logs, self._added = logs, {}
+        self._own_logs = logs
+        self._added = {}
         for listener in self._listeners.values():
             if listener.after_call:
                 self._added.update(listener.after_call())
@@ -328,7 +346,9 @@ def give_plan(layers: Layers, plan: LayerPlan) -> None:
     """For good. If the model is in a run, that goes on with a function for the new plan."""
     if plan == plan_of(layers):
         return
-    if (run := current_run(model := layers[ROOT])) is None:
+    model = layers[ROOT]
+    run = current_run(model)
+    if run is None:
         return layer_plan.apply(layers, plan, lasting=True)
     try:
         with keeping_train_function(model):
@@ -356,7 +376,8 @@ def give_saved_step_plan(model: keras.Model, asked: str, record: Record, *, is_w
 
 def retrace(model: keras.Model) -> None:
     """Has the model's next step, in a run or outside of one, call `train_step` as it is now."""
-    if run := current_run(model):
+    run = current_run(model)
+    if run:
         run.retrace()
     else:
         set_function(model, "train_function", None)
@@ -364,7 +385,8 @@ def retrace(model: keras.Model) -> None:
 
 def require_wrapped(model: keras.Model, callback: str) -> list[WrappedOptimizer]:
     """`wrapped_optimizers`, of which there is at least one."""
-    if not (found := wrapped_optimizers(model)):
+    found = wrapped_optimizers(model)
+    if not found:
         cls = type(getattr(model, "optimizer", None))
         raise ValueError(
             f"`{callback}` needs an optimizer from `kerasmp.wrap`. Received a model compiled with "

@@ -33,7 +33,8 @@ from kerasmp.transforms.second_run import Layout, Weights
 
 # With fewer rows, reading the output layer's weights and summing their gradient takes longer than
 # the products.
-_FEWEST_ROWS, _LOGITS_IN_A_CHUNK = 256, 2**23
+_FEWEST_ROWS = 256
+_LOGITS_IN_A_CHUNK = 2**23
 # In place of the loss scale: float16 then holds a probability of 1e-6, and a slope of 1,000.
 _SLOPES_SCALE = 64.0
 
@@ -45,7 +46,8 @@ class _Chunks:
     def __init__(
         self, tail: Tail, labels: Tensor, weights: Tensor | None, mask: Tensor | None, most: int
     ) -> None:
-        hidden, rank = tail.hidden, len(tail.output.shape) - 1
+        hidden = tail.hidden
+        rank = len(tail.output.shape) - 1
         self.leading = tuple(ops.shape(hidden))[:-1]
         self._tail, self._rows = tail, math.prod(self.leading)
         self._count = (self._rows + most - 1) // most
@@ -54,7 +56,8 @@ class _Chunks:
             given = tuple(ops.shape(weights))[:rank]
             weights = ops.reshape(weights, (*given, *(1,) * (rank - len(given))))
             weights = ops.broadcast_to(weights, self.leading)
-        self.floats, self.others = [reshaped(hidden, (-1,), rank)], list[Tensor]()
+        self.floats = [reshaped(hidden, (-1,), rank)]
+        self.others = list[Tensor]()
         self._tensors = Layout(tail.tensors, self.floats, self.others)
         self._weights = Weights(tail.variables, self.floats, self.others)
         by_row = [reshaped(part, (-1,), rank) for part in (labels, weights, mask)]
@@ -73,7 +76,8 @@ class _Chunks:
             forward, functools.partial(self._backward, loss), floats, self.others
         )
         if takes_slopes:
-            hidden, slopes = formats.to_float32(self.floats[0]), ops.stop_gradient(extras.pop(0))
+            hidden = formats.to_float32(self.floats[0])
+            slopes = ops.stop_gradient(extras.pop(0))
             change = ops.sum((hidden - ops.stop_gradient(hidden)) * slopes, -1)
             values = ops.stop_gradient(values) + ops.reshape(change, self.leading)
         return [values], extras
@@ -96,12 +100,14 @@ class _Chunks:
             return [*added, *loss(rows), *(each(rows)[0] for each in means)]
 
         def chunk(totals: Tensors, number: Any) -> Results:
-            places, slopes = self._places(offsets, number)[0], list[Tensor]()
+            places = self._places(offsets, number)[0]
+            slopes = list[Tensor]()
             hidden = ops.take(floats[0], places, 0)
             if takes_slopes:
 
                 def with_loss(given: Tensors) -> Results:
-                    return [(found := of_rows(given[0], places))[count]], found
+                    found = of_rows(given[0], places)
+                    return [found[count]], found
 
                 scale = ops.cast(ops.ones_like(places), loss.owner.dtype) * _SLOPES_SCALE
                 slopes, found = trainer.vjp(with_loss, [hidden], [scale])
@@ -125,7 +131,8 @@ class _Chunks:
         return [first], [*slopes, *rest, *totals]
 
     def _backward(self, loss: PerRow, floats: Tensors, others: Tensors, grads: Tensors) -> Tensors:
-        offsets, upstream = ops.arange(self._length, dtype="int32"), ops.reshape(grads[0], (-1,))
+        offsets = ops.arange(self._length, dtype="int32")
+        upstream = ops.reshape(grads[0], (-1,))
 
         def chunk(totals: Tensors, number: Any) -> Results:
             places, is_real = self._places(offsets, number)
@@ -182,7 +189,8 @@ def step(proceed: Callable[..., Any], model: keras.Model, /, *args: Any, **kwarg
 def call_model(
     proceed: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if (scoring := _current(model)) is None:
+    scoring = _current(model)
+    if scoring is None:
         return proceed(model, *args, **kwargs)
     scoring.is_calling = True
     try:
@@ -214,9 +222,12 @@ def compute_loss(
     **options: Any,
 ) -> Any:
     """It updates the metrics too: afterwards the weights have changed, or are out of reach."""
-    if (scoring := _current(model)) is None:
+    scoring = _current(model)
+    if scoring is None:
         return proceed(model, x, y, y_pred, sample_weight, **options)
-    tail, scoring.tail, scoring.head = scoring.tail, None, None
+    tail = scoring.tail
+    scoring.tail = None
+    scoring.head = None
     labels, weights = (_only_tensor(part) for part in (y, sample_weight))
     if labels is None:
         raise ValueError("Under `chunk_loss`, a batch needs its targets. Received: y=None.")
@@ -256,7 +267,8 @@ def scores_of(
 ) -> tuple[PerRow, list[tuple[Any, bool]]]:
     """The loss, and each metric with whether it takes weights."""
     loss, metrics = compiled_scores(model, keras.tree.pack_sequence_as(outputs, [labels]), outputs)
-    output, real = keras.tree.flatten(outputs)[0], _seen(model).labels
+    output = keras.tree.flatten(outputs)[0]
+    real = _seen(model).labels
     if (
         real is not None
         and real.shape[len(output.shape) - 1 :] != tuple(labels.shape)[len(output.shape) - 1 :]
@@ -315,9 +327,12 @@ def make_function(
     itself looks at those of its calls number 1, 2, 4 and so on."""
     before = getattr(model, name)
     proceed(model, *args, **kwargs)
-    if (function := getattr(model, name)) is before:
+    function = getattr(model, name)
+    if function is before:
         return
-    feed, seen, calls = trainer.feed(model), _seen(model), itertools.count(1)
+    feed = trainer.feed(model)
+    seen = _seen(model)
+    calls = itertools.count(1)
     seen.kinds = None
     is_due = True
 

@@ -78,7 +78,8 @@ def _product(layer: Dense | EinsumDense, x: Tensor) -> Tensor:
 
 
 def _lookup(layer: Embedding, tokens: Tensor) -> Tensor:
-    mask, tokens = Embedding.compute_mask(layer, tokens), ops.cast(tokens, "int32")
+    mask = Embedding.compute_mask(layer, tokens)
+    tokens = ops.cast(tokens, "int32")
     if layer.quantization_mode:
         with Surroundings(with_policy=False).entered():
             rows = quantized.float32_rows(
@@ -98,7 +99,8 @@ def _lookup(layer: Embedding, tokens: Tensor) -> Tensor:
 
 
 def _logits(layer: Embedding, x: Tensor) -> Tensor:
-    x = ops.cast(x, dtype := layer.reverse_dtype or layer.compute_dtype)
+    dtype = layer.reverse_dtype or layer.compute_dtype
+    x = ops.cast(x, dtype)
     count = max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
     parts = [slice(start, start + count) for start in range(0, layer.input_dim, count)]
 

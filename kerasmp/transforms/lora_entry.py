@@ -24,7 +24,9 @@ from kerasmp._keras.saving import entry_beside
 from kerasmp.backend import backend
 
 _NAME = "_kerasmp_lora"
-_UNDER, _FACTORS, _ALPHA = "needs_kerasmp.", ("lora_a", "lora_b"), "lora_alpha"
+_UNDER = "needs_kerasmp."
+_FACTORS = ("lora_a", "lora_b")
+_ALPHA = "lora_alpha"
 MARK = "kerasmp>LoraOnQuantizedWeights"
 
 
@@ -70,7 +72,8 @@ def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
     }:
         for key, weight in weights.items():
             weight.assign(saved[key].astype(weight.dtype))
-        if (value := float(np.asarray(alpha))) != layer.lora_alpha:
+        value = float(np.asarray(alpha))
+        if value != layer.lora_alpha:
             set_attribute(layer, "lora_alpha", value)
 
 
@@ -107,7 +110,8 @@ def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any
 
 
 def _load_apart(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
-    rank, alpha = _require_same_rank(layer, store), float(np.asarray(store[_ALPHA]))
+    rank = _require_same_rank(layer, store)
+    alpha = float(np.asarray(store[_ALPHA]))
     if not layer.lora_enabled:  # As in a KerasHub model that `load_model` has made.
         layer.enable_lora(rank, a_initializer="zeros")
     proceed(layer, int4_layouts.from_earlier(layer, _under_lora(store)))

@@ -52,7 +52,8 @@ def head_width(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def hold_back(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeadCall:
-    width, kwargs = head_width(layer, args, kwargs), dict(kwargs)
+    width = head_width(layer, args, kwargs)
+    kwargs = dict(kwargs)
     hidden = args[0] if args else kwargs.pop("inputs")
     if is_matmul(layer):
         dtype = keras.backend.result_type(*(each.dtype for each in args))
@@ -80,7 +81,8 @@ class Tail:
     """
 
     def __init__(self, head: HeadCall, outputs: Any) -> None:
-        self.head, self.outputs = head, outputs
+        self.head = head
+        self.outputs = outputs
         (self.output,) = keras.tree.flatten(outputs)
         self.mask = mask_of(self.output)
         self._nodes = take_nodes(self.output)

@@ -50,7 +50,8 @@ class PerRow:
     """
 
     def __init__(self, owner: Any, rank: int) -> None:
-        self.owner, self.has_mask = owner, False
+        self.owner = owner
+        self.has_mask = False
         function, options = function_of(owner)
         name = getattr(function, "__name__", "") if options.get("axis", -1) == -1 else ""
         self.is_known = "categorical" in name and function.__module__.startswith("keras.")
@@ -86,7 +87,8 @@ class Additive:
 
     def __init__(self, owner: keras.Metric, rank: int, *, weighted: bool) -> None:
         self._weighted = weighted
-        self.owner, self._leading = owner, (-1, *(1,) * (rank - 1))
+        self.owner = owner
+        self._leading = (-1, *(1,) * (rank - 1))
         self.averages: list[bool] = []
 
     def __call__(self, rows: Rows) -> list[Tensor]:
@@ -156,7 +158,8 @@ def reshaped(tensor: Tensor | None, leading: tuple[Any, ...], in_place_of: int) 
     if tensor is None:
         return None
     result = ops.reshape(tensor, (*leading, *tuple(tensor.shape)[in_place_of:]))
-    if (logits := logits_of(tensor)) is not None:
+    logits = logits_of(tensor)
+    if logits is not None:
         attach_logits(result, reshaped(logits, leading, in_place_of))
     return result
 
@@ -233,8 +236,11 @@ def _sample(
 ) -> Rows:
     """Probabilities, of which half are right. Unless labels are `given`, the first is 0, which
     often means padding."""
-    draws, count, width = np.random.default_rng(0), math.prod(_SAMPLE), shape[-1]
-    classes, trailing = np.arange(count) % width, tuple(labels.shape)[len(shape) - 1 :]
+    draws = np.random.default_rng(0)
+    count = math.prod(_SAMPLE)
+    width = shape[-1]
+    classes = np.arange(count) % width
+    trailing = tuple(labels.shape)[len(shape) - 1 :]
     if given is not None:
         flat = np.nan_to_num(given.reshape(count, -1))
         classes = flat.argmax(1) if trailing == (width,) else flat[:, 0].astype(int) % width

@@ -37,7 +37,8 @@ from kerasmp.backend.failures import catching
 from kerasmp.backend.interfaces.training import Results, Tensors
 
 _SMALL = 2**12  # Elements.
-_TRIALS, _ROUNDING = 4, 1e-3
+_TRIALS = 4
+_ROUNDING = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Layout:
             if not inspector.is_dense(tensor):
                 return None
             if id(tensor) not in places:
-                group = floats if (is_float := structures.is_float(tensor)) else others
+                is_float = structures.is_float(tensor)
+                group = floats if is_float else others
                 places[id(tensor)] = is_float, len(group)
                 group.append(tensor)
             return places[id(tensor)]
@@ -200,7 +202,8 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
         start_again()
         return found
 
-    draws, obstacle = trainer.generator_states(), ""
+    draws = trainer.generator_states()
+    obstacle = ""
     if python.has_foreign_code and not record_of(operations[0]).repeats:
         native = [
             v for x in python.found for v in backend.state_in(x) or [x] if backend.is_variable(v)

@@ -77,7 +77,8 @@ def _cuts(nodes: list[Node], last_use: dict[int, int]) -> list[int]:
     tensors = [tensor for node in nodes for tensor in node.outputs]
     # Where an image's or a text's size is open, a tensor's width says nothing of its size.
     is_known = all(None not in tensor.shape[1:] for tensor in tensors)
-    crossing, inside = [0] * (len(nodes) + 1), [0]
+    crossing = [0] * (len(nodes) + 1)
+    inside = [0]
     for place, node in enumerate(nodes):
         sizes = {id(t): math.prod(t.shape[1:]) if is_known else 1 for t in node.outputs}
         for key, size in sizes.items():

@@ -35,7 +35,9 @@ def culprits(batch: Batch, fails_in_float32: Callable[[Batch], bool]) -> list[in
 def finding(batch: Batch, places: list[int], number: int) -> Finding:
     """The finding for these `culprits` of the batch of that number."""
     leaves = keras.tree.flatten(batch.data)
-    guilty, counts, rows = [leaves[place] for place in places], dict[str, int](), set[int]()
+    guilty = [leaves[place] for place in places]
+    counts = dict[str, int]()
+    rows = set[int]()
     for name, part in batch.parts.items():
         for tensor in (t for t in structures.floats_in(part) if any(t is leaf for leaf in guilty)):
             bad = _not_finite(tensor)
@@ -49,7 +51,8 @@ def finding(batch: Batch, places: list[int], number: int) -> Finding:
 
 def describe_bad_inputs(batch: Batch, places: list[int]) -> str:
     """Names the arrays at these places, and the columns of their last axis that hold NaN or Inf."""
-    leaves, found = keras.tree.flatten(batch.data), []
+    leaves = keras.tree.flatten(batch.data)
+    found = []
     for name, part in batch.parts.items():
         for path, tensor in keras.tree.flatten_with_path(part):
             is_guilty = any(tensor is leaves[place] for place in places)

@@ -18,12 +18,14 @@ def choose(
     sandbox: Sandbox, flow: Flow, batch: Batch, run: Callable[[Case], Any]
 ) -> tuple[list[Case], list[str]]:
     """A case for inference and one for training, and notes. `run` tries a case in float32."""
-    model, notes = sandbox.model, []
+    model = sandbox.model
+    notes = []
     inference = Case(batch, False, 0, with_loss=False, has_step=False, needs_step=False)
     if sandbox.has_own_step:
         sandbox.prepare_step(batch)
         training = inference._replace(training=True, has_step=True, needs_step=True)
-        error, can_call = _error(run, training), _error(run, inference) is None
+        error = _error(run, training)
+        can_call = _error(run, inference) is None
         if error is None:
             if has_own(model, "test_step"):
                 notes.append("The model's own `test_step` was not run.")

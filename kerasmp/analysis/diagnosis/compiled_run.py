@@ -18,7 +18,9 @@ _CLOSE_IF_COMPILED = (
 
 def confirm(runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingList) -> list[str]:
     """Returns notes. The verdict is on the model without the cure, so that is what runs first."""
-    search, scales, has_fault = runs.search, runs.scales, runs.first_fault is not None
+    search = runs.search
+    scales = runs.scales
+    has_fault = runs.first_fault is not None
 
     def fault_with(keep: set[str]) -> str | None:
         return _fault(runner, last, search.plan_with(keep), scales.converted)
@@ -34,7 +36,8 @@ def confirm(runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingLis
         return [_CLOSE_IF_COMPILED] * (has_fault and fault is not None)
     if has_fault and (fault == _NOT_CLOSE or search.failed or not fault_with(search.keep)):
         return []
-    if in_float32 := _fault(runner, last, runner.float32, scales.converted):
+    in_float32 = _fault(runner, last, runner.float32, scales.converted)
+    if in_float32:
         return [f"No compiled run confirms this: in float32 too, {in_float32}"]
     needed = search.keep_what_it_takes(lambda keep: not fault_with(keep))
     found.add(findings.compiled_differs(fault, needed))

@@ -36,7 +36,8 @@ class ExistingPolicy:
         """Returns the float32 layers that the planner would not keep so without a list."""
         if not self.has_policy:
             return set()
-        layers, own = self._runner.layers, self._runner.own
+        layers = self._runner.layers
+        own = self._runner.own
         return {
             path
             for path in layers.keys() - self.narrow - planned_wide
@@ -48,13 +49,15 @@ class ExistingPolicy:
         self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
     ) -> tuple[list[Finding], Run | None]:
         """The findings, and the run as it stands, if it has the policy and can be run."""
-        case, found = pair.case, self._without_a_run(pair, flow)
+        case = pair.case
+        found = self._without_a_run(pair, flow)
         if self._raises or not self.has_policy or any(f.kind == "regularizer" for f in found):
             return found, None
         with catching() as outcome:
             run = self._runner.run(case, self._runner.own, scale_of)
         if outcome.error:
-            if not (failures := self._failures(pair, flow, scale_of)):
+            failures = self._failures(pair, flow, scale_of)
+            if not failures:
                 raise outcome.error
             self._raises = True
             return found + [findings.fails(f, self._format, blocking=True) for f in failures], None

@@ -79,7 +79,8 @@ class FindingList:
 
     def move_to(self, batch: int | None, rows: Sequence[int] | None = None) -> None:
         """`rows` are those of the user's batch that are examined, if not all."""
-        self._batch, self._rows = batch, rows
+        self._batch = batch
+        self._rows = rows
 
     def add(self, finding: Finding, *, curable: bool = True) -> None:
         key = finding.kind, finding.layer

@@ -43,7 +43,8 @@ class Float32Runs:
         training_only: bool,
     ) -> None:
         self.tally: dict[str, LayerStatistics] = {}
-        self._runner, self._found = runner, found
+        self._runner = runner
+        self._found = found
         self._cases, self.notes = cases.choose(runner.sandbox, flow, first, runner.try_out)
         if training_only:
             self._cases = self._cases[-1:]
@@ -53,10 +54,14 @@ class Float32Runs:
 
     def of_batch(self, batch: Batch, number: int) -> Iterator[PairedRun]:
         """The references of one batch that are sound."""
-        runner, found, last = self._runner, self._found, self._cases[-1]
+        runner = self._runner
+        found = self._found
+        last = self._cases[-1]
         found.move_to(number)
-        if culprits := bad_data.culprits(batch, functools.partial(runner.fails_in_float32, last)):
-            found.add(finding := bad_data.finding(batch, culprits, number), curable=False)
+        culprits = bad_data.culprits(batch, functools.partial(runner.fails_in_float32, last))
+        if culprits:
+            finding = bad_data.finding(batch, culprits, number)
+            found.add(finding, curable=False)
             batch, rows = bad_data.without_rows(batch, finding.rows)
             found.move_to(number, rows)
             if not rows:
@@ -65,7 +70,8 @@ class Float32Runs:
             case = self._cases[mode]._replace(batch=batch, seed=number)
             tally = self.tally if mode == len(self._cases) - 1 else None
             pair = PairedRun.with_reference(case, runner, unit_scale, tally)
-            if op := pair.reference.narrow_loss_op:
+            op = pair.reference.narrow_loss_op
+            if op:
                 found.add(findings.narrow_loss(op), curable=False)
                 self._cases = [c._replace(with_loss=False, has_step=False) for c in self._cases]
                 pair = PairedRun.with_reference(
@@ -81,7 +87,8 @@ class Float32Runs:
             return True
         # Again without a limit, or a value that is merely large would take the blame.
         reference = self._runner.run(pair.case, self._runner.float32, unit_scale)
-        if finding := findings.float32_fails(reference):
+        finding = findings.float32_fails(reference)
+        if finding:
             self._found.add(finding, curable=False)
             self._found.note_nonfinite(None if reference.finite else finding.layer)
         return False

@@ -62,7 +62,8 @@ class Float32Search:
 
     def plan_with(self, keep: set[str]) -> LayerPlan:
         """The plan that `convert` would make, as far as that is known yet."""
-        if (key := frozenset(keep)) not in self._plans:
+        key = frozenset(keep)
+        if key not in self._plans:
             self._plans[key] = planner.by_rules(
                 self._layers,
                 self._runner.own,
@@ -99,12 +100,15 @@ class Float32Search:
         def distance(run: Run) -> float:
             return pair.distance(run, whole_step=scale_of is not None)
 
-        before, self._guess_size, faults = set(self.keep), 1, collections.Counter[str]()
+        before = set(self.keep)
+        self._guess_size = 1
+        faults = collections.Counter[str]()
         while distance(run) > 1:
             fault = pair.fault(run)
             self._found.add(fault.finding)
             attempts = map(self._still_narrow, self._attempts(fault, pair.reference))
-            if not (new := next(filter(None, attempts), None)):
+            new = next(filter(None, attempts), None)
+            if not new:
                 self.failed = True
                 return
             # A kind of fault that comes back at the next layer may do so at each: double the pace.
@@ -199,12 +203,14 @@ class Float32Search:
 
     def entries(self) -> list[str]:
         """`keep` for `convert`, with a pattern in place of three or more numbered layers."""
-        entries, covered = [], set[str]()
+        entries = []
+        covered = set[str]()
         for path in self._layers:
             if path in self.keep - covered:
                 pattern, series = self._series(path)
                 if len(series) < 3 or not series <= self.keep:
-                    pattern, series = path, {path}
+                    pattern = path
+                    series = {path}
                 entries.append(pattern)
                 covered |= series
         return entries
@@ -234,7 +240,8 @@ class Float32Search:
         """The 16-bit layers from the fault on to where its values go, or back to their source."""
         order = [path for path, _ in reference.calls]
         place = order.index(fault.path) if fault.path in order else len(order)
-        earlier, later = order[:place][::-1], order[place:]
+        earlier = order[:place][::-1]
+        later = order[place:]
         nearest = later + earlier if fault.is_backward != onward else earlier + later
         return self._still_narrow(nearest)
 
@@ -259,5 +266,6 @@ def _needed(items: list[T], works: Callable[[list[T]], bool]) -> list[T]:
         count = bisect.bisect_left(
             range(1, len(items)), True, key=lambda n: works(needed + items[:n])
         )
-        needed, items = [*needed, items[count]], items[:count]
+        needed = [*needed, items[count]]
+        items = items[:count]
     return needed

@@ -58,13 +58,15 @@ class LossScales:
 
         A gradient inside a layer can be larger than any that was seen between layers.
         """
-        scale, ceiling = self.recommended, self._ceiling
+        scale = self.recommended
+        ceiling = self._ceiling
         if scale is None or self._format is not formats.FLOAT16:
             return
         for step in (1, 2, 3):
             self.recommended = self._ceiling = max(scale / 16**step, MIN_SCALE)
             yield self.recommended
-        self.recommended, self._ceiling = scale, ceiling
+        self.recommended = scale
+        self._ceiling = ceiling
 
     def findings(self, tally: dict[str, LayerStatistics], wide: set[str]) -> Iterator[Finding]:
         if self.recommended is None or self._format is not formats.FLOAT16:

@@ -18,7 +18,8 @@ from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import model_optimizers, weight_storage
 
 _SAMPLE = 2**16
-_NOTICEABLE, _MOST = 0.1, 0.5
+_NOTICEABLE = 0.1
+_MOST = 0.5
 
 
 class LostUpdates:
@@ -42,7 +43,8 @@ class LostUpdates:
         peaks = dict[str, float]()
         for grad in gradients:
             peaks[grad.path] = max(peaks.get(grad.path, 0.0), grad.peak)
-        lost, sizes = dict[str, float](), dict[str, int]()
+        lost = dict[str, float]()
+        sizes = dict[str, int]()
         for path, weight, dtype in self._narrow():
             if weight.trainable and (size := self._update_size(peaks.get(path))):
                 values = _sample(weight)

@@ -45,7 +45,9 @@ class PolicyRuns:
         self.last: PairedRun | None = None
         self.first_fault: PairedRun | None = None
         self.fails_in_step = False
-        self._runner, self._flow, self._found = runner, survey.flow, found
+        self._runner = runner
+        self._flow = survey.flow
+        self._found = found
         self._loss_errors: list[float] = []
         self._peaks: dict[str, float] = {}  # Of each 16-bit layer.
 
@@ -53,7 +55,8 @@ class PolicyRuns:
         self.last = pair
         self._note_unscaled_steps(pair.reference)
         self.scales.update(pair.reference, self.wide())
-        search, faults = self.search, self._found.curable_count
+        search = self.search
+        faults = self._found.curable_count
         if search.failed:
             return
         run = search.run(pair.case, self.scales.converted)
@@ -66,7 +69,8 @@ class PolicyRuns:
         is_forward_off = pair.distance(as_it_stands or run, whole_step=False) > 1
         self._cure(pair, run)
         if self.first_fault is None and self._found.curable_count > faults:
-            self.first_fault, self.fails_in_step = pair, not is_forward_off
+            self.first_fault = pair
+            self.fails_in_step = not is_forward_off
 
     def wide(self) -> set[str]:
         """The layers whose gradients are float32. A model's output is that of its last layer."""
@@ -75,10 +79,12 @@ class PolicyRuns:
 
     def evidence(self) -> str:
         """What a safe verdict rests on, in words."""
-        format, notes = self._runner.format, []
+        format = self._runner.format
+        notes = []
         if self._loss_errors:
             notes.append(f"The loss is at most {100 * max(self._loss_errors):.2g}% off float32's.")
-        if path := max(self._peaks, key=self._peaks.__getitem__, default=None):
+        path = max(self._peaks, key=self._peaks.__getitem__, default=None)
+        if path:
             room = math.log2(format.largest / self._peaks[path])
             notes.append(
                 f"The least headroom is in {path}: it reaches {self._peaks[path]:,.4g}, and "
@@ -88,13 +94,15 @@ class PolicyRuns:
 
     def _cure(self, pair: PairedRun, run: Run) -> None:
         """First the forward pass, then the loss scale, then the rest of the step."""
-        search, scales = self.search, self.scales
+        search = self.search
+        scales = self.scales
         if pair.distance(run, whole_step=False) > 1:
             search.cure(pair, run, None)
             scales.update(pair.reference, self.wide())
             run = search.run(pair.case, scales.converted)
         for _ in scales.lowering() if run.first_bad_gradient and run.finite else ():
-            if not (lower := search.run(pair.case, scales.converted)).first_bad_gradient:
+            lower = search.run(pair.case, scales.converted)
+            if not lower.first_bad_gradient:
                 run = lower
                 break
         if pair.distance(run) > 1:

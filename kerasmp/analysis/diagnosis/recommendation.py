@@ -35,7 +35,8 @@ def recommend(
         return None, []
     if not (search.keep or search.failed):
         return Cure(search.policy, []), []
-    run, reference = search.run(pair.case), pair.reference
+    run = search.run(pair.case)
+    reference = pair.reference
     narrow, weighted = search.narrow_share()
     notes = ["No choice of float32 layers cures it."]
     if not search.failed:
@@ -64,7 +65,8 @@ def recommend(
 
 def as_call(cure: Cure, *, needs_x: bool, is_pure: bool, casts_frozen: bool) -> str:
     """The flags keep the weights stored as they are, or as the user asked."""
-    policy, keep = cure.policy.removeprefix("mixed_") if is_pure else cure.policy, cure.keep_float32
+    policy = cure.policy.removeprefix("mixed_") if is_pure else cure.policy
+    keep = cure.keep_float32
     entries = "".join(f"    {json.dumps(entry, ensure_ascii=False)},\n" for entry in keep)
     arguments = f", keep_float32=[\n{entries}]" * bool(keep) + ", x=x" * needs_x
     arguments += ", cast_frozen=True" * (casts_frozen and policy.startswith("mixed_"))

@@ -22,9 +22,11 @@ def text(report: Plain) -> str:
         lines += textwrap.wrap(
             finding["message"], 96, initial_indent="   ", subsequent_indent="   "
         )
-    if cure := _cure(report):
+    cure = _cure(report)
+    if cure:
         lines += ["", "Cure:", *(f"    {line}" for line in cure)]
-    if remarks := _remarks(report):
+    remarks = _remarks(report)
+    if remarks:
         lines += ["", *(line for remark in remarks for line in textwrap.wrap(remark, 96))]
     return "\n".join(map(tables.printable, lines))
 
@@ -59,7 +61,9 @@ def fragment(report: Plain) -> str:
 
 
 def figure(report: Plain) -> Any:
-    layers, kinds, format = report["layers"], _kinds(report), _format(report)
+    layers = report["layers"]
+    kinds = _kinds(report)
+    format = _format(report)
     height = 1.8 + 0.19 * min(len(layers), _MOST_LABELS)
     figure = plotting.new_figure(3 + 4 * len(kinds), height, "`Report.plot`")
     panels = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
@@ -128,7 +132,8 @@ def _format(report: Plain) -> formats.Format:
 
 
 def _band(format: formats.Format) -> tuple[float, float]:
-    low, high = math.log2(format.smallest), math.log2(format.largest)
+    low = math.log2(format.smallest)
+    high = math.log2(format.largest)
     return max(low, _EXPONENTS.start), min(high, _EXPONENTS.stop)
 
 

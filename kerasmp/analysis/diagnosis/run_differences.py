@@ -92,10 +92,12 @@ class PairedRun:
         """The first cause in a run that is not close."""
         if self.distance(run, whole_step=False) > 1:
             return self._forward_fault(run)
-        if path := run.first_bad_gradient:
+        path = run.first_bad_gradient
+        if path:
             return Fault(findings.gradient_overflows(path, run.scale), path, is_backward=True)
         off = [key for key, gap in self._gaps(run, self._step_gaps).items() if gap.ratio > 1]
-        if numbers := [int(str(name)) for kind, name in off if kind == "gradient"]:
+        numbers = [int(str(name)) for kind, name in off if kind == "gradient"]
+        if numbers:
             return self._gradient_fault(run, numbers)
         name = str(off[0][1])
         finding = findings.metric_error(name, run.metrics[name], self.reference.metrics[name])
@@ -141,7 +143,8 @@ class PairedRun:
         return tolerances.of_loss_floors(run, self.reference, self._floors)
 
     def _layer_errors(self, run: Run) -> dict[tuple[str, int], float]:
-        expected, limit = self.reference.calls, self._format.largest
+        expected = self.reference.calls
+        limit = self._format.largest
         return {
             key: relative_error(call.samples, expected[key].samples, limit)
             for key, call in run.calls.items()
@@ -166,7 +169,8 @@ class PairedRun:
             suspects = [event for event in call.inside if event.source != "constant"]
             if suspects and errors.get(key, 0) > self._allowed.outputs:
                 return self._at(suspects[0], hidden=True)
-        if event := findings.origin_of_nonfinite(run):
+        event = findings.origin_of_nonfinite(run)
+        if event:
             return self._at(event, hidden=False)
         suspects = [event for event in run.events if event.source != "constant"]
         off = [key for key, gap in self._gaps(run, self._forward_gaps).items() if gap.ratio > 1]
@@ -183,9 +187,11 @@ class PairedRun:
         return self._precision_fault(run, errors)
 
     def _precision_fault(self, run: Run, errors: dict[tuple[str, int], float]) -> Fault:
-        jumps, before = {}, 0.0
+        jumps = {}
+        before = 0.0
         for key, error in errors.items():
-            jumps[key], before = min(error, 1.0) - before, min(error, 1.0)
+            jumps[key] = min(error, 1.0) - before
+            before = min(error, 1.0)
         if not jumps:
             return Fault(findings.precision_loss(LOSS, math.inf, self._format, ()), LOSS)
         # The first large jump, since a later one may only amplify it.
@@ -194,7 +200,8 @@ class PairedRun:
         call = run.calls[key]
         # Such as the NaN with which JAX fills the branch of a `where` that is not taken.
         usual = {(e.path, e.op) for e in self.reference.events if not math.isfinite(e.peak)}
-        if unusual := [event for event in call.inside if (event.path, event.op) not in usual]:
+        unusual = [event for event in call.inside if (event.path, event.op) not in usual]
+        if unusual:
             return self._at(unusual[0], hidden=True)
         finding = findings.precision_loss(call.path, errors[key], self._format, self._rows(run))
         return Fault(finding, call.path, call.makers)
@@ -204,7 +211,8 @@ class PairedRun:
             gradient.path: place for place, gradient in enumerate(run.layer_gradients.values())
         }
         number = min(numbers, key=lambda n: places.get(run.gradients[n].path, len(places)))
-        found, expected = run.gradients[number], self.reference.gradients[number]
+        found = run.gradients[number]
+        expected = self.reference.gradients[number]
         norm = float(np.linalg.norm(expected.sketch)) or 1e-30
         error = float(np.linalg.norm(found.sketch - expected.sketch)) / norm
         left = float(np.linalg.norm(found.sketch)) / norm

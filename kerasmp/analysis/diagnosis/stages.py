@@ -63,10 +63,14 @@ def examine(
             the user has made 16-bit stays so unless it is at fault.
         show: Is told each stage.
     """
-    model, layers, found = sandbox.model, layer_paths(sandbox.model), FindingList()
+    model = sandbox.model
+    layers = layer_paths(sandbox.model)
+    found = FindingList()
     layer_plan.require_convertible(layers)
-    lost, casts_frozen = LostUpdates(model, layers), weight_storage.has_narrow_frozen(layers)
-    is_pure, without_copies = formats.is_16_bit(policy), forward_only and not sandbox.has_own_step
+    lost = LostUpdates(model, layers)
+    casts_frozen = weight_storage.has_narrow_frozen(layers)
+    is_pure = formats.is_16_bit(policy)
+    without_copies = forward_only and not sandbox.has_own_step
     is_for_step = views.is_in_view(model)
     if is_for_cure:
         also = planner.narrow_by_choice(layers)
@@ -98,8 +102,10 @@ def examine(
                     runs.examine(pair)
 
         show("confirming")
-        cure, notes = None, list[str]()
-        if last := runs.last:
+        cure = None
+        notes = list[str]()
+        last = runs.last
+        if last:
             found.move_to(None)
             found.extend(runs.scales.findings(references.tally, runs.wide()), curable=False)
             _find_lost_updates(lost, runner, last, found)
@@ -142,7 +148,8 @@ def _find_lost_updates(
 def _conclude(
     runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingList, *, compiles: bool
 ) -> tuple[Cure | None, list[str]]:
-    model, confirmation = runner.sandbox.model, []
+    model = runner.sandbox.model
+    confirmation = []
     if not runs.search.failed:
         runs.search.finish(last.case, runs.scales.converted)
     if compiles and not found.has_error and isinstance(model, keras.Model) and would_compile(model):

@@ -27,7 +27,8 @@ TOLERANCES = {"float16": _HALF, "float32": _HALF, "bfloat16": Tolerances(0.15, 0
 _NUMBER_FLOOR = 0.1  # A loss or a metric near 0 is held to the tolerance of one of this size.
 # However sensitive a model is, its loss may be no worse than this share. The mean of fewer rows
 # scatters more, with the root of their number.
-_WORSE_LOSS_SHARE, _ENOUGH_ROWS = 0.05, 64
+_WORSE_LOSS_SHARE = 0.05
+_ENOUGH_ROWS = 64
 # Rounding is the floor of a loss once rounding the weights adds this share to it, on average.
 _FLOOR_SHARE = 0.02
 # Such a loss will fall further after its cure, so the cure must come much closer than usual.
@@ -51,7 +52,8 @@ class Gap(NamedTuple):
 Gaps = dict[tuple[str, object], Gap]
 OUTPUTS = "outputs", 0
 # The two kinds for which no sensitivity of the model is an excuse.
-WORSE_LOSS, LOSS_FLOOR = "worse loss", "loss floor"
+WORSE_LOSS = "worse loss"
+LOSS_FLOOR = "loss floor"
 
 
 def of_forward_pass(run: Run, reference: Run, format: formats.Format, rows: int) -> Gaps:
@@ -60,7 +62,8 @@ def of_forward_pass(run: Run, reference: Run, format: formats.Format, rows: int)
     error = relative_error(run.outputs, expected, format.largest)
     gaps: Gaps = {OUTPUTS: Gap(error, allowed.outputs)}
     for name in run.losses.keys() & reference.losses.keys():
-        found, exact = run.losses[name], reference.losses[name]
+        found = run.losses[name]
+        exact = reference.losses[name]
         size = max(abs(exact), _NUMBER_FLOOR)
         gaps["loss", name] = Gap(abs(found - exact), allowed.loss * size)
         scatter = math.sqrt(_ENOUGH_ROWS / min(rows, _ENOUGH_ROWS))
@@ -120,7 +123,8 @@ def allowing_for(gaps: Gaps, movements: Gaps, strict: Container[str] = ()) -> Ga
 
 
 def of_rest_of_step(run: Run, reference: Run, format: formats.Format, rows: int) -> Gaps:
-    allowed, gaps = TOLERANCES[format.name], Gaps()
+    allowed = TOLERANCES[format.name]
+    gaps = Gaps()
     for name, expected in reference.metrics.items():
         if math.isfinite(expected) and name in run.metrics:
             room = allowed.outputs * max(abs(expected), _NUMBER_FLOOR)

@@ -220,7 +220,8 @@ class _Element:
     """One number of a vector, read from the device only when it is made a float."""
 
     def __init__(self, vector: Tensor, index: int) -> None:
-        self._vector, self._index = vector, index
+        self._vector = vector
+        self._index = index
 
     def __float__(self) -> float:
         return float(self._vector.tolist()[self._index])

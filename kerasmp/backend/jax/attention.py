@@ -61,7 +61,8 @@ def _keeping_result(scores: Any, axis: int, dtype: Any) -> tuple[Any, Any]:
 
 
 def _backward(axis: int, _dtype: Any, result: Any, grad: Any) -> tuple[Any]:
-    result, grad = result.astype("float32"), grad.astype("float32")
+    result = result.astype("float32")
+    grad = grad.astype("float32")
     # Once rounded, the probabilities no longer add up to 1.
     mean = (result * grad).sum(axis, keepdims=True) / result.sum(axis, keepdims=True)
     return (result * (grad - mean),)

@@ -19,7 +19,8 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
     with attention.narrow_probabilities():
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(tensors, constants)
     arguments = [*traced.consts, *tensors, *constants]
-    count, wanted = len(traced.consts), len(traced.consts) + len(tensors)
+    count = len(traced.consts)
+    wanted = len(traced.consts) + len(tensors)
     gets_gradient = [
         place < wanted and (place >= count or _is_traced_float(value))
         for place, value in enumerate(arguments)

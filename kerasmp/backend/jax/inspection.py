@@ -84,7 +84,8 @@ class JaxInspector(inspection.Inspector):
 
     def tensor_id(self, tensor: Any) -> int:
         tensor = _primal(tensor)
-        if (key := id(tensor)) not in self._ids:
+        key = id(tensor)
+        if key not in self._ids:
             forget = weakref.ref(tensor, lambda _: self._ids.pop(key))
             self._ids[key] = next(self._numbers), forget
         return self._ids[key][0]

@@ -32,7 +32,8 @@ def sum_in_float32(variables: Sequence[keras.Variable]) -> None:
 
 
 def _look_up(proceed: Any, layer: keras.layers.Embedding, /, inputs: Any) -> Any:
-    rows, table = proceed(layer, inputs), kernel_under_lora(layer)
+    rows = proceed(layer, inputs)
+    table = kernel_under_lora(layer)
     if not isinstance(rows, jax.core.Tracer) or attached(table, _SummedTable) is None:
         return rows
     return _looked_up(rows, jnp.asarray(inputs, "int32"))

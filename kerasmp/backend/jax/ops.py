@@ -124,7 +124,8 @@ class JaxOps(Ops):
         leaves, structure = jax.tree.flatten(work.settings)
         traced = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
         fixed = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-        state, total = list(map(self.read, work.variables)), jnp.asarray(work.total, "float32")
+        state = list(map(self.read, work.variables))
+        total = jnp.asarray(work.total, "float32")
         state, total = _sweep(setup, structure, fixed, traced, work.inputs, state, total)
         for variable, value in zip(work.variables, state, strict=True):
             self.write(variable, value)
@@ -153,7 +154,8 @@ def _sweep(
 
 
 def _sync_running_fit(variable: Variable) -> None:
-    if (model := FITTING.get()) is not None and not private.is_tracing():
+    model = FITTING.get()
+    if model is not None and not private.is_tracing():
         with scope_with(None):
             model.jax_state_sync()
     if storage_of(variable) is None:

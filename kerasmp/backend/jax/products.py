@@ -49,7 +49,8 @@ def _rewritten_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
         params = {name: _rewritten(value) for name, value in equation.params.items()}
         return equation.replace(params=params)
     left, right = (variable.aval for variable in equation.invars)
-    result, dimensions = equation.outvars[0].aval, equation.params["dimension_numbers"]
+    result = equation.outvars[0].aval
+    dimensions = equation.params["dimension_numbers"]
     summed = math.prod(left.shape[axis] for axis in dimensions[0][0])
     if not left.dtype == right.dtype == "bfloat16" or result.size * summed < REWRITTEN_FROM:
         return equation

@@ -37,7 +37,8 @@ class Mesh(Replicas):
     def alone(self, variables: Sequence[Any]) -> Iterator[None]:
         with without_distribution(), contextlib.ExitStack() as stack:
             for variable in variables:
-                if getattr(value := storage_of(variable), "is_fully_addressable", True):
+                value = storage_of(variable)
+                if getattr(value, "is_fully_addressable", True):
                     continue
                 if arrays.is_across_processes(value):
                     raise NotImplementedError(

@@ -36,7 +36,8 @@ def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> An
 
 def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
     summed, batched = dimension_numbers
-    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    left = list(range(a.ndim))
+    right = list(range(a.ndim, a.ndim + b.ndim))
     for i, j in zip((*summed[0], *batched[0]), (*summed[1], *batched[1]), strict=True):
         right[j] = i
     free = [axis for axis in (*left, *right) if axis not in (*summed[0], *batched[0])]
@@ -81,7 +82,8 @@ def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.n
     is_chosen = not isinstance(params.get("precision"), tuple | None)
     if is_sum or is_chosen or not all(map(_is_small, types)) or any(map(is_across_processes, args)):
         return None
-    if not _is_small(result := primitive.abstract_eval(*types, **params)[0]):
+    result = primitive.abstract_eval(*types, **params)[0]
+    if not _is_small(result):
         return None
     arrays = [
         np.asarray(arg).astype(t.dtype, copy=False) for arg, t in zip(args, types, strict=True)

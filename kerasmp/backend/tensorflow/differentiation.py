@@ -51,7 +51,8 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
             results, extras = function(given, constants)
     if first.draws:  # Such a draw cannot be repeated, so its activations are kept.
         return function(tensors, constants)
-    count, others = len(tensors), [*first.closed_over, *variables]
+    count = len(tensors)
+    others = [*first.closed_over, *variables]
 
     def backward(tensors: Tensors, constants: Tensors, grads: Tensors) -> Tensors:
         kept = [

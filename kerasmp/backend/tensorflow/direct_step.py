@@ -28,9 +28,11 @@ class DirectStep:
         is_plain = all(isinstance(tensor, tf.Tensor) for tensor in tensors)
         if not (is_traced and is_plain) or tf.config.functions_run_eagerly():
             return self._step(batch)
-        if (form := keras.tree.map_structure(_kind, batch)) != self._form:
+        form = keras.tree.map_structure(_kind, batch)
+        if form != self._form:
             result = self._step(batch)  # The first call may have variables to make.
-            self._form, self._traced = form, None
+            self._form = form
+            self._traced = None
             return result
         self._traced = self._traced or self._step.get_concrete_function(batch)
         return private.call_flat(self._traced, tensors)

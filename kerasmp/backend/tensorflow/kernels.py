@@ -134,9 +134,11 @@ def _update_one(job: _Job, shared: _Shared, in_branch: bool) -> None:
         if shared.kernel is _adam:
             _adam_on_rows(weight, slots, grad, gate, shared.settings)
             return
-        grad, factor = tf.convert_to_tensor(grad), 1.0
+        grad = tf.convert_to_tensor(grad)
+        factor = 1.0
     elif shared.limit is not None:
-        grad, factor = tf.clip_by_value(grad * factor, -shared.limit, shared.limit), 1.0
+        grad = tf.clip_by_value(grad * factor, -shared.limit, shared.limit)
+        factor = 1.0
     shared.kernel(weight, slots, grad, factor, gate, **shared.settings)
 
 

@@ -20,7 +20,8 @@ _IN_PLACE = {
 def peak_bytes(graph: Any) -> int:
     """Without its variables and its inputs. TensorFlow may run an op as soon as its inputs are
     there, or as late as the code made it, so this is the larger peak of those two orders."""
-    ops, depths = _needed(graph), dict[tf.Operation, int]()
+    ops = _needed(graph)
+    depths = dict[tf.Operation, int]()
     for op in ops:
         sources = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
         depths[op] = max((depths.get(source, 0) + 1 for source in sources), default=0)
@@ -56,9 +57,11 @@ def _peak(graph: Any, ops: list[tf.Operation], inside: dict[tf.Operation, int]) 
 
 def _needed(graph: Any) -> list[tf.Operation]:
     writes = [op for op in graph.get_operations() if op.type.startswith("Assign")]
-    pending, found = [*writes, *(tensor.op for tensor in graph.outputs)], set()
+    pending = [*writes, *(tensor.op for tensor in graph.outputs)]
+    found = set()
     while pending:
-        if (op := pending.pop()) not in found:
+        op = pending.pop()
+        if op not in found:
             found.add(op)
             pending += [tensor.op for tensor in op.inputs]
     return [op for op in graph.get_operations() if op in found]

@@ -64,7 +64,8 @@ class TensorFlowOps(Ops):
             return grad
         # Each row's sum goes to one place among its entries. Unlike `tf.unique`, that keeps the
         # shapes static. XLA would make the search a comparison of all indices with all.
-        rows, count = grad.indices, tf.size(grad.indices)
+        rows = grad.indices
+        count = tf.size(grad.indices)
         if private.inside_xla():
             by_row = tf.math.unsorted_segment_min(tf.range(count), rows, grad.dense_shape[0])
             first_places = tf.gather(by_row, rows)

@@ -71,7 +71,8 @@ def successor(variable: tf.Variable, value: tf.Tensor) -> tf.Variable:
     with tf.init_scope(), strategy.scope() if strategy else tf.device(variable.device):
         new = tf.Variable(value, name="successor", **options)
     for old_copy, new_copy in zip(copies(variable), copies(new), strict=True):
-        new_copy._handle_name, new_copy._unique_id = old_copy.name, old_copy._unique_id
+        new_copy._handle_name = old_copy.name
+        new_copy._unique_id = old_copy._unique_id
     return new
 
 
@@ -267,7 +268,8 @@ class Element(core.Tensor):
     shape = ()
 
     def __init__(self, tensor: tf.Tensor, index: int) -> None:
-        self._tensor, self._index = tensor, index
+        self._tensor = tensor
+        self._index = index
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(float(self), dtype)
@@ -367,7 +369,8 @@ def watching_ops(watch: Callable[[str, Any, Any, Any], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     own = context.context()
-    before, own.invoking_op_callbacks = own.invoking_op_callbacks, True
+    before = own.invoking_op_callbacks
+    own.invoking_op_callbacks = True
     try:
         with record.stop_recording():
             yield

@@ -28,7 +28,8 @@ _SUPPORTED = (
 class OneDevice(Replicas):
     """No strategy."""
 
-    process_index, is_one_process = 0, True
+    process_index = 0
+    is_one_process = True
 
     def require_step_context(self) -> None:
         if tf.distribute.has_strategy():
@@ -132,9 +133,11 @@ class Replicated(Replicas):
         values = self._strategy.experimental_distribute_values_from_function(
             lambda _: tf.constant(next(parts, []), tf.int64)
         )
-        rest, found = self._strategy.gather(values, axis=0).numpy(), {}
+        rest = self._strategy.gather(values, axis=0).numpy()
+        found = {}
         while rest.size:
-            found[rest[0]], rest = pickle.loads(rest[2:].tobytes()), rest[2 + rest[1] :]
+            found[rest[0]] = pickle.loads(rest[2:].tobytes())
+            rest = rest[2 + rest[1] :]
         return [found[index] for index in sorted(found)]
 
     @contextlib.contextmanager

@@ -39,7 +39,8 @@ class TorchDevices(Devices):
         )
 
     def reset_accelerator_peak(self) -> bool:
-        if (device := private.current_device()).type == "cuda":
+        device = private.current_device()
+        if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         return device.type == "cuda"
 

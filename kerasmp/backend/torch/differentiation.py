@@ -36,10 +36,12 @@ def recomputed(
     """
     dropped: list[weakref.ref[_Dropped]] = []
     last_constants: list[tuple[_Dropped, torch.Tensor]] = []
-    draws = (generators := GlobalGenerators()).get()
+    generators = GlobalGenerators()
+    draws = generators.get()
 
     def drop(tensor: torch.Tensor) -> _Dropped:
-        dropped.append(weakref.ref(stand_in := _Dropped()))
+        stand_in = _Dropped()
+        dropped.append(weakref.ref(stand_in))
         if tensor.requires_grad:
             last_constants.clear()
         else:
@@ -50,7 +52,8 @@ def recomputed(
         waiting = collections.deque(dropped)
 
         def fill(tensor: torch.Tensor) -> None:
-            if stand_in := waiting.popleft()():
+            stand_in = waiting.popleft()()
+            if stand_in:
                 stand_in.value = tensor.detach()
             if not waiting:
                 raise _HasAll

@@ -34,7 +34,8 @@ class GlobalGenerators:
         if self._own is not None:
             return {kind: generator.get_state() for kind, generator in self._own.items()}
         found = {"cpu": torch.get_rng_state()}
-        if (kind := self._device.type) not in ("cpu", "meta"):
+        kind = self._device.type
+        if kind not in ("cpu", "meta"):
             found[kind] = torch.get_device_module(kind).get_rng_state(self._device)
         return found
 
@@ -56,7 +57,8 @@ class GlobalGenerators:
 @contextlib.contextmanager
 def own_draws(seed: int) -> Iterator[Callable[..., Any]]:
     """Yields a function that runs a random op as `draw(op, args, kwargs)`, on new generators."""
-    device, shared = private.current_device(), GlobalGenerators()
+    device = private.current_device()
+    shared = GlobalGenerators()
     devices = {"cpu": torch.device("cpu")} | (
         {} if device.type == "meta" else {device.type: device}
     )
@@ -67,7 +69,8 @@ def own_draws(seed: int) -> Iterator[Callable[..., Any]]:
         kind = torch.device(place).type
         if kwargs.get("generator") is not None or kind not in own:
             return op(*args, **kwargs)
-        if overload := _with_generator(op):
+        overload = _with_generator(op)
+        if overload:
             return overload(*args, **kwargs | {"generator": own[kind]})
         before = {kind: shared.get()[kind]}  # A fused kernel knows only the device's generator.
         shared.set({kind: own[kind].get_state()})

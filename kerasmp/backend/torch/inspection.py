@@ -83,7 +83,8 @@ class TorchInspector(inspection.Inspector):
             return self.as_numpy(function(tensor.detach()))
 
     def tensor_id(self, tensor: Any) -> int:
-        if (number := self._ids.get(tensor)) is None:
+        number = self._ids.get(tensor)
+        if number is None:
             number = self._ids[tensor] = next(self._numbers)
         return number
 
@@ -123,7 +124,8 @@ class TorchInspector(inspection.Inspector):
 
         def run(op: Any, args: Any, kwargs: Any) -> Any:
             for tensor in private.written_by(op, args, kwargs):
-                if (memory := waiting.pop(_address(tensor), None)) is not None:
+                memory = waiting.pop(_address(tensor), None)
+                if memory is not None:
                     copies.append((memory, memory.clone()))
             return op(*args, **kwargs)
 
@@ -148,7 +150,8 @@ class TorchInspector(inspection.Inspector):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        before = (generators := GlobalGenerators()).get()
+        generators = GlobalGenerators()
+        before = generators.get()
         try:
             generators.seed(seed)
             yield

@@ -31,14 +31,16 @@ def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
 
 
 def update(work: FusedUpdate) -> None:
-    rule, gate = work.rule, work.only_if
+    rule = work.rule
+    gate = work.only_if
     weights = scoped_values(work.weights)
     slots = [scoped_values(column) for column in zip(*work.slots, strict=True)]
     columns = [weights, work.grads, *slots], [work.factors, work.decays]
     (weights, all_grads, *slots), (factors, decays) = _in_pieces(*columns)
     options: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
     options["found_inf"] = None if gate is None else (~gate).float()
-    if (decay := next((d for d in work.decays if d is not None), None)) is not None:
+    decay = next((d for d in work.decays if d is not None), None)
+    if decay is not None:
         kept = 1 - decay if gate is None else torch.where(gate, 1 - decay, 1.0)
     if isinstance(rule, AdamRule):
         # The kernel adds epsilon after its bias correction, and Keras before. At so late a step
@@ -56,7 +58,8 @@ def update(work: FusedUpdate) -> None:
         grads = _multiplied(all_grads[part], factors[part], work.limit)
         if decay is not None:
             pairs = zip(weights[part], decays[part], strict=True)
-            if decayed := [weight for weight, own in pairs if own is not None]:
+            decayed = [weight for weight, own in pairs if own is not None]
+            if decayed:
                 private.foreach_mul_(decayed, kept)
         state = [column[part] for column in slots]
         if isinstance(rule, AdamRule):
@@ -71,7 +74,8 @@ def _in_pieces(tensors: list[Any], others: list[Any]) -> tuple[list[Any], list[A
 
     A large temporary copy would raise the peak of memory, and on a CPU cost more than the update.
     """
-    weights, most = tensors[0], _most_at_once(tensors[0][0])
+    weights = tensors[0]
+    most = _most_at_once(tensors[0][0])
     if max(map(torch.numel, weights)) <= most:
         return tensors, others
     cut = [[tensor.reshape(-1).split(most) for tensor in column] for column in tensors]
@@ -100,7 +104,8 @@ def _parts(tensors: Sequence[torch.Tensor]) -> Iterator[slice]:
         size += tensor.numel()
         if size >= most or stop == len(tensors):
             yield slice(start, stop)
-            start, size = stop, 0
+            start = stop
+            size = 0
 
 
 def _most_at_once(tensor: torch.Tensor) -> int:

@@ -41,7 +41,8 @@ class TorchLayerKernels(LayerKernels):
         if count < 2 or not _takes_float32_weights(x):
             return None
         # With a momentum of 1, these receive the batch's mean and its unbiased variance.
-        mean, variance = torch.zeros_like(gamma), torch.zeros_like(gamma)
+        mean = torch.zeros_like(gamma)
+        variance = torch.zeros_like(gamma)
         outputs = functional.batch_norm(
             _channels_second(x), mean, variance, gamma, beta, True, 1.0, epsilon
         )

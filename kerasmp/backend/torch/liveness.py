@@ -23,7 +23,9 @@ def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[An
 
     def note(tensor: torch.Tensor, counts: bool) -> None:
         nonlocal peak, total
-        if (key := id(storage := tensor.untyped_storage())) not in live:
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        if key not in live:
             live[key] = storage.nbytes() * counts
             weakref.finalize(storage, free, key)
             total += live[key]

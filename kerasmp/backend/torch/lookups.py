@@ -16,9 +16,11 @@ _GATHERS = {"IndexSelectBackward0", "GatherBackward0", "TakeBackward0"}
 
 def sum_in_float32(loss: torch.Tensor) -> None:
     """Hooks each lookup that `loss` depends on. The hooks go with the graph."""
-    pending, seen = [loss.grad_fn], {loss.grad_fn, None}
+    pending = [loss.grad_fn]
+    seen = {loss.grad_fn, None}
     while pending and (node := pending.pop()) is not None:
-        if (kind := type(node).__name__) == "EmbeddingBackward0":
+        kind = type(node).__name__
+        if kind == "EmbeddingBackward0":
             node.register_prehook(_with_rows_summed)
         elif kind == "IndexBackward0":
             node.register_hook(_indexed_in_float32)
@@ -55,7 +57,8 @@ def _indexed_in_float32(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tup
     """For `table[ids]`, whose own backward function takes no other dtype."""
     if not _is_16_bit(results[0]):
         return None
-    ids, sums = private.looked_up_ids(private.running_node()), torch.zeros_like(results[0].float())
+    ids = private.looked_up_ids(private.running_node())
+    sums = torch.zeros_like(results[0].float())
     return (torch.ops.aten.index_put(sums, ids, grads[0].float(), True).to(results[0].dtype),)
 
 

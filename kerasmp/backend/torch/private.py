@@ -25,7 +25,8 @@ foreach_clamp_max_ = torch._foreach_clamp_max_
 fused_adam_ = torch._fused_adam_
 fused_sgd_ = torch._fused_sgd_
 
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
 CompileError = exc.TorchDynamoException
 
 unwatched = torch._C._DisableTorchDispatch
@@ -41,7 +42,8 @@ def current_device() -> torch.device:
 def set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None) -> None:
     """The same parameter, with other memory. That may have another dtype."""
     tensor.grad = None
-    tensor.data, tensor.grad = data, grad
+    tensor.data = data
+    tensor.grad = grad
 
 
 def without_process_group() -> contextlib.AbstractContextManager[None]:
@@ -164,7 +166,9 @@ class Dispatching(_python_dispatch.TorchDispatchMode):
 def without_tf32() -> Iterator[None]:
     """Whichever of PyTorch's two kinds of setting the user has. Afterwards both read as they did.
     The older raises once the two disagree."""
-    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    cuda = torch.backends.cuda
+    cudnn = torch.backends.cudnn
+    mkldnn = torch.backends.mkldnn
     with contextlib.ExitStack() as stack:
 
         def set_for_now(group: Any, name: str, value: Any, before: Any) -> None:

@@ -25,7 +25,8 @@ _MOST_TOGETHER = 2**22  # On an accelerator, a joined update stops growing at th
 
 def run(sweep: Sweep, state: Sequence[torch.Tensor]) -> torch.Tensor:
     most = _CPU_SLICE if sweep.inputs[0].is_cpu else ACCELERATOR_SLICE
-    slices = Slices.cutting(size := math.prod(sweep.shape), sweep.unit, most)
+    size = math.prod(sweep.shape)
+    slices = Slices.cutting(size, sweep.unit, most)
     compiles = size >= COMPILED_FROM and bool(sweep.jit_compile) and _serves_any_shape(sweep)
     whole_units = size - size % sweep.unit if compiles else size
     cuts = sorted({*range(0, size, slices.length or 1), whole_units, size})
@@ -52,7 +53,8 @@ def together() -> Iterator[Callable[[Sweep], Any]]:
     waiting: dict[Hashable, list[_Waiting]] = collections.defaultdict(list)
 
     def add(sweep: Sweep) -> None:
-        state, size = scoped_values(sweep.variables), math.prod(sweep.shape)
+        state = scoped_values(sweep.variables)
+        size = math.prod(sweep.shape)
         if not (0 < size < _TOGETHER_BELOW and size % sweep.unit == 0 and _serves_any_shape(sweep)):
             run(sweep, state)
             return
@@ -74,7 +76,8 @@ def together() -> Iterator[Callable[[Sweep], Any]]:
             size += math.prod(update.sweep.shape)
             if size >= most:
                 _run_as_one(batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             _run_as_one(batch)
 
@@ -94,7 +97,8 @@ def _run_as_one(updates: list[_Waiting]) -> None:
 
     Arrays of one shape are stacked, which takes one op for all. So they must be next to each other.
     """
-    first, count = updates[0], len(updates[0].sweep.inputs)
+    first = updates[0]
+    count = len(updates[0].sweep.inputs)
     groups = [list(group) for _, group in itertools.groupby(updates, _shapes)]
     columns = [
         [[update.arrays[index] for update in group] for group in groups]

@@ -34,13 +34,15 @@ class ProcessGroup(Replicas):
         return _world_size() == 1
 
     def mean_over_processes(self, value: Any) -> Any:
-        if (size := _world_size()) > 1:
+        size = _world_size()
+        if size > 1:
             value = value / size
             distributed.all_reduce(value)
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        distributed.all_gather_object(found := [None] * _world_size(), value)
+        found = [None] * _world_size()
+        distributed.all_gather_object(found, value)
         return found
 
     def alone(self, variables: Sequence[Any]) -> Any:
@@ -71,7 +73,8 @@ class TorchTraining(Training):
 
     def prepare(self, variables: Sequence[Variable]) -> None:
         tensors = zip(variables, scoped_values(variables), strict=True)
-        if sharded := [variable.path for variable, t in tensors if hasattr(t, "placements")]:
+        sharded = [variable.path for variable, t in tensors if hasattr(t, "placements")]
+        if sharded:
             raise NotImplementedError(
                 "On PyTorch, kerasmp needs each weight whole on one device, for the fused kernels. "
                 f"Received sharded ones: {validation.listed(sharded)}. Use `DataParallel`, or "

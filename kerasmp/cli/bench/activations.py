@@ -29,7 +29,9 @@ from kerasmp.sandbox import batches
 from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
-_TOKENS, _WIDTH, _CLASSES = 128, 128, 32_000
+_TOKENS = 128
+_WIDTH = 128
+_CLASSES = 32_000
 _PEER = "the framework's checkpoint"
 
 
@@ -41,7 +43,8 @@ class Block(keras.Layer):
         self.norms = [layers.LayerNormalization() for _ in range(2)]
         self.attention = layers.MultiHeadAttention(4, _WIDTH // 4)
         self.dropout = layers.Dropout(0.1)
-        self.wide, self.narrow = layers.Dense(4 * _WIDTH, "gelu"), layers.Dense(_WIDTH)
+        self.wide = layers.Dense(4 * _WIDTH, "gelu")
+        self.narrow = layers.Dense(_WIDTH)
 
     def build(self, shape: Any) -> None:
         for layer in (*self.norms, self.wide):
@@ -53,7 +56,8 @@ class Block(keras.Layer):
         return shape
 
     def call(self, x: Any) -> Any:
-        x = x + self.attention(normed := self.norms[0](x), normed)
+        normed = self.norms[0](x)
+        x = x + self.attention(normed, normed)
         return x + self.dropout(self.narrow(self.wide(self.norms[1](x))))
 
 
@@ -98,10 +102,12 @@ def savings(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Result:
-    job, ours = _JOBS[name], _JOBS[name].saving.__name__
+    job = _JOBS[name]
+    ours = _JOBS[name].saving.__name__
     sizes = (1, 2) if shrink > 1 else job.sizes
     ways = ["plain", ours, *[_PEER] * (job.has_blocks and framework.has_checkpoint)]
-    contenders, timed = {}, sizes[0]
+    contenders = {}
+    timed = sizes[0]
     for way in ways:
         model, batch = _compiled(name, way, timed)
         seconds = functools.partial(
@@ -127,7 +133,8 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
 
 
 def _compiled(name: str, way: str, size: int) -> tuple[keras.Model, tuple[np.ndarray, np.ndarray]]:
-    model, draws = _JOBS[name].build(), np.random.default_rng(0)
+    model = _JOBS[name].build()
+    draws = np.random.default_rng(0)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(wrap(keras.optimizers.Adam(1e-6)), loss, metrics=["accuracy"])
     if way == _PEER:

@@ -32,10 +32,12 @@ def backups(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:
         with tempfile.TemporaryDirectory() as folder:
             runs = {w: in_fresh_process(__name__, name, w, 1536 // shrink, folder) for w in _WAYS}
         timings = {w: Timing(r["seconds"], 0.0, r["seconds"], r["peak"]) for w, r in runs.items()}
-        results.append(result := Result(f"A fit of four steps, with two backups: {name}", timings))
+        result = Result(f"A fit of four steps, with two backups: {name}", timings)
+        results.append(result)
         size = runs["saving"]["size"] / runs["saving"]["trained"]
         result.ratios.append(Ratio("size / trainable weights and optimizer state", size, 1.1))
-        for way in _WAYS[1:] if (plain := runs[_WAYS[0]]["peak"]) else ():
+        plain = runs[_WAYS[0]]["peak"]
+        for way in _WAYS[1:] if plain else ():
             result.ratios.append(
                 Ratio(f"peak: {way} / {_WAYS[0]}", runs[way]["peak"] / plain, 1.05)
             )
@@ -47,7 +49,8 @@ def _measure(name: str, way: str, width: str, folder: str) -> dict[str, Any]:
     model, batch = recipes.build(recipes.RECIPES[name], int(width))
     x, y = (np.concatenate([part] * 2) for part in batch)
     callbacks = [BackupAndRestore(folder, 2, delete_checkpoint=False)] * (way != _WAYS[0])
-    start, epochs = time.perf_counter(), 4 if way == _WAYS[2] else 2
+    start = time.perf_counter()
+    epochs = 4 if way == _WAYS[2] else 2
     model.fit(x, y, recipes.BATCH, epochs, verbose=0, callbacks=callbacks)
     seconds = time.perf_counter() - start
     peak = memory.peak_bytes()

@@ -76,7 +76,8 @@ def run(values: flags.FlagValues) -> int:
     rounds = validation.count("rounds", values.rounds)
     if rounds > 1000:  # At 2,000 steps the scale would grow, and the gradients are fixed.
         raise validation.invalid("rounds", rounds, "at most 1000")
-    framework, results = peers.load(), []
+    framework = peers.load()
+    results = []
     possible = [name for name in _SUITES if name != "sparse" or framework.has_sparse_gradients]
     if "sparse" in chosen and "sparse" not in possible:
         raise NotImplementedError(f"Keras has no sparse gradients on {devices.name} to time.")

@@ -19,14 +19,16 @@ class Size(NamedTuple):
 
 
 # At a CPU's size, an accelerator would mostly wait for the host.
-ON_A_CPU, ON_AN_ACCELERATOR = Size(16, 1, 512, 128), Size(64, 8, 1024, 224)
+ON_A_CPU = Size(16, 1, 512, 128)
+ON_AN_ACCELERATOR = Size(64, 8, 1024, 224)
 QUICK = Size(16, 1, 16, 32, 1)
 
 Built = tuple[keras.Model, np.ndarray]
 
 
 def _transformer(size: Size) -> Built:
-    width, length = size.width, size.width // 4
+    width = size.width
+    length = size.width // 4
     tokens = keras.Input((length,), dtype="int32")
     x = layers.Embedding(1000, width)(tokens)
     for _ in range(size.blocks):
@@ -38,7 +40,8 @@ def _transformer(size: Size) -> Built:
 
 
 def _lstm(size: Size) -> Built:
-    width, length = size.width // 2, size.width // 8
+    width = size.width // 2
+    length = size.width // 8
     tokens = keras.Input((length,), dtype="int32")
     x = layers.LSTM(width, return_sequences=True)(layers.Embedding(1000, width)(tokens))
     return _classifier(tokens, layers.LSTM(width)(x)), _tokens(4 * size.batch, length)

@@ -54,7 +54,8 @@ def _answer(value: Any) -> None:
 
 
 def _main(name: str, policy: str, way: str, is_emulated: str, *numbers: str) -> None:
-    framework, size = peers.load(), fit_models.Size(*map(int, numbers))
+    framework = peers.load()
+    size = fit_models.Size(*map(int, numbers))
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy(policy if way == "stock" else "float32")
     model, x = fit_models.MODELS[name](size)

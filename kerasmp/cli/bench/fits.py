@@ -48,7 +48,8 @@ def of_model(name: str, framework: Framework, shrink: int, rounds: int = 5) -> R
     if framework.has_plain_models:
         ways.append(PLAIN)
     if shrink > 1:
-        size, ways = fit_models.QUICK, ways[:2]
+        size = fit_models.QUICK
+        ways = ways[:2]
 
     result = Result(f"A whole fit of {name}, in {policy}", {})
     outside: dict[str, float] = {}
@@ -65,9 +66,11 @@ def of_model(name: str, framework: Framework, shrink: int, rounds: int = 5) -> R
             if is_emulated:
                 outside |= _outside_products(asks)
             for way, ask in asks.items():
-                memory, timing = ask("memory"), timings[way]
+                memory = ask("memory")
+                timing = timings[way]
                 timing.first = firsts[way] * size.steps - timing.median * (size.steps - 1)
-                timing.peak_bytes, activations[way] = memory["peak"], memory["activations"]
+                timing.peak_bytes = memory["peak"]
+                activations[way] = memory["activations"]
             result.timings |= timings
 
     allowed = 1.5 * result.timings["stock"].first + 2
@@ -133,7 +136,8 @@ def _worker(
 
 
 def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result]:
-    x, y = np.ones((32, 8), "float32"), np.ones((32, 1), "float32")
+    x = np.ones((32, 8), "float32")
+    y = np.ones((32, 1), "float32")
 
     def contender(optimizer: Any, call: Callable[[keras.Model], Any]) -> Contender:
         stack = [layers.Dense(8, "relu", dtype="mixed_float16"), layers.Dense(1)]
@@ -150,6 +154,7 @@ def short_calls(_framework: Framework, rounds: int, _shrink: int) -> list[Result
         stock = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(1e-6))
         optimizers = {"kerasmp": wrap(keras.optimizers.Adam(1e-6)), "stock": stock}
         contenders = {way: contender(optimizer, call) for way, optimizer in optimizers.items()}
-        results.append(result := race(f"A tiny model's repeated {name}", contenders, rounds))
+        result = race(f"A tiny model's repeated {name}", contenders, rounds)
+        results.append(result)
         result.compare("kerasmp", "stock", 1.3)
     return results

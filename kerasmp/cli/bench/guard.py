@@ -30,7 +30,8 @@ _TURNS = 10  # That the long runs take, so that whatever else the machine does h
 
 
 def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    rng, count = np.random.default_rng(0), 160 // shrink
+    rng = np.random.default_rng(0)
+    count = 160 // shrink
     batch = rng.standard_normal((128, 256), "float32"), rng.standard_normal((128, 10), "float32")
 
     models = {way: _small_model(guard) for way, guard in _WAYS.items()}
@@ -39,7 +40,8 @@ def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     )
     short.compare("default", "guard=False", 1.03)
 
-    models, count = {way: _small_model(guard) for way, guard in _WAYS.items()}, 1000 // shrink
+    models = {way: _small_model(guard) for way, guard in _WAYS.items()}
+    count = 1000 // shrink
     seconds: dict[str, list[float]] = {way: [] for way in _WAYS}
     for _ in range(_TURNS):
         for way, model in models.items():
@@ -85,7 +87,8 @@ def starts(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
             way: Timing(found["first"], 0.0, found["first"], found["peak"])
             for way, found in zip(_WAYS, (ours, plain), strict=True)
         }
-        results.append(result := Result(f"To the end of the first step of fit: {name}", timings))
+        result = Result(f"To the end of the first step of fit: {name}", timings)
+        results.append(result)
         result.compare("default", "guard=False", 2.0 if "distilbert" in name else None)
         if ours["peak"] and plain["peak"]:
             result.ratios.append(
@@ -124,7 +127,9 @@ def _measure(name: str, way: str, width: str) -> dict[str, Any]:
         compact = CompactAdam(global_clipnorm=1.0, bits=8)
         optimizer = wrap(compact, master_weights=False, guard=_WAYS[way])
         model, batch = recipes.build(recipes.Recipe("bfloat16", lambda: optimizer), int(width))
-    data, clock, start = [batches.as_batch(batch).data], _Clock(), time.perf_counter()
+    data = [batches.as_batch(batch).data]
+    clock = _Clock()
+    start = time.perf_counter()
     for _ in range(2):  # The second begins with an examination like the later ones.
         stopwatch.fit(model, data, 2, clock, hooked=True)
     return {"first": clock.ends[0] - start, "peak": memory.peak_bytes()}

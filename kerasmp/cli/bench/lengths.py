@@ -19,7 +19,8 @@ from kerasmp.cli.bench.timing import Contender, Ratio, Result, race
 from kerasmp.cli.bench.work import Framework
 from kerasmp.wrap import wrap
 
-_SHORT, _LONG = 2048, 8192
+_SHORT = 2048
+_LONG = 8192
 _WAYS = "kerasmp", "stock"
 
 

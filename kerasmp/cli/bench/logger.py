@@ -25,7 +25,8 @@ def overhead(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     added = race(f"fit: {steps} steps of a small dense model", contenders, rounds)
     added.compare("with the logger", "without", 1.03)
 
-    long_fit, few = _small_fit(framework.steps_per_execution), 50 * max(40 // shrink, 1)
+    long_fit = _small_fit(framework.steps_per_execution)
+    few = 50 * max(40 // shrink, 1)
     contenders = {
         "1x": Contender(lambda: long_fit(few, logged=True)),
         "10x": Contender(lambda: long_fit(10 * few, logged=True)),

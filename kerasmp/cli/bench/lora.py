@@ -30,7 +30,8 @@ from kerasmp.wrap import wrap
 
 _NAME = "distilbert/distilgpt2"
 _SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
-_TOKENS, _RANK = 256, 8
+_TOKENS = 256
+_RANK = 8
 
 
 def beside_peft(framework: Framework, rounds: int, shrink: int) -> list[Result]:
@@ -43,12 +44,15 @@ def _beside_peft(framework: Framework, samples: int, rounds: int, shrink: int) -
     job = "peft", "PeftTraining", _NAME, _RANK, _tokens(samples)
     with contextlib.ExitStack() as stack:
         is_wanted = shrink == 1 and importlib.util.find_spec("keras_hub")
-        if not (peer := is_wanted and process.start(stack, *job)):
+        peer = is_wanted and process.start(stack, *job)
+        if not peer:
             return Result(title, {}, notes=["It needs kerasmp[hub], peft, and no --quick."])
         contenders = {"kerasmp": Contender(_fit(samples, 1))}
         result = race(title, contenders | {"peft": peer.contender(same_weights=False)}, rounds)
-    result.compare("kerasmp", "peft", target := 1.0 if framework.has_checkpoint else None)
-    ours, theirs = in_fresh_process(__name__, "train", samples), peak_of_peer(*job)[1]
+    target = 1.0 if framework.has_checkpoint else None
+    result.compare("kerasmp", "peft", target)
+    ours = in_fresh_process(__name__, "train", samples)
+    theirs = peak_of_peer(*job)[1]
     if ours["peak"] and theirs:
         result.timings["kerasmp"].peak_bytes = ours["peak"]
         result.timings["peft"].peak_bytes = theirs
@@ -75,7 +79,8 @@ def in_int4(_framework: Framework, rounds: int, shrink: int) -> list[Result]:
         model.compile(wrap(keras.optimizers.AdamW(1e-4), guard=False), weighted_metrics=None)
         return model
 
-    models, results = {"int4": tuned(True), dtype: tuned(False)}, []
+    models = {"int4": tuned(True), dtype: tuned(False)}
+    results = []
     for length in 20, 512:
         ids = np.random.default_rng(0).integers(49_000, size=(1, length))
         x = {"token_ids": ids, "padding_mask": ids >= 0}
@@ -135,12 +140,14 @@ def _load(way: str, folder: str) -> dict[str, Any]:
         ).save_to_preset(folder)
         return {}
     resident.reset_peak()
-    before, start = resident.peak_bytes() or 0, time.perf_counter()
+    before = resident.peak_bytes() or 0
+    start = time.perf_counter()
     with quantizing("int4") if way == "quantizing" else contextlib.nullcontext():
         model = keras_hub.models.Backbone.from_preset(folder, dtype="float16")
     if way == "quantize":
         model.quantize("int4")
-    seconds, peak = time.perf_counter() - start, (resident.peak_bytes() or 0) - before
+    seconds = time.perf_counter() - start
+    peak = (resident.peak_bytes() or 0) - before
     return {"seconds": seconds, "peak": peak, "weights": footprint.bytes_of(model.weights)}
 
 

@@ -62,7 +62,8 @@ def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     with contextlib.ExitStack() as stack:
         contenders = {"kerasmp": work.with_optimizer(recipes.in_8_bits(), 1.0)}
         for package in _PEERS if shrink == 1 else ():
-            if peer := process.start(stack, package, "LowBitStep", package, work.grads):
+            peer = process.start(stack, package, "LowBitStep", package, work.grads)
+            if peer:
                 contenders[package] = peer.contender(same_weights=False)
         size = sum(grad.size for grad in work.grads) / 2**20
         title = f"8-bit Adam step without masters: {size:g}M bfloat16 parameters"

@@ -16,7 +16,8 @@ from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
 from kerasmp.policy import Policy
 from kerasmp.wrap import convert, wrap
 
-LAYERS, BATCH = 24, 2
+LAYERS = 24
+BATCH = 2
 
 
 class Recipe(NamedTuple):

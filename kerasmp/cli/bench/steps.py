@@ -20,7 +20,8 @@ import keras
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework, Work
 
-Adam, SGD = keras.optimizers.Adam, keras.optimizers.SGD
+Adam = keras.optimizers.Adam
+SGD = keras.optimizers.SGD
 
 
 def large(framework: Framework, rounds: int, shrink: int) -> list[Result]:
@@ -54,7 +55,8 @@ def many(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     """On TensorFlow without XLA, which needs many minutes to compile the stock step there."""
     work = Work(framework, [(32, 32)] * (framework.small_tensors // shrink))
     contenders = {"kerasmp": work.ours(Adam), "stock": work.stock(Adam)}
-    if idle := framework.idle_step(work):
+    idle = framework.idle_step(work)
+    if idle:
         contenders["passing the arguments"] = idle
     title = f"Adam step: {len(work.shapes)} tensors of 32x32"
     result = _race_with_peer(title, framework, work, contenders, rounds)
@@ -96,7 +98,8 @@ def _many_ids(framework: Framework, rounds: int, ids: int) -> Result:
 
 def growth(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     """Both sizes of the first pair are beyond the caches, which would flatter the smaller."""
-    results, few = [], max(framework.small_tensors // 10 // shrink, 1)
+    results = []
+    few = max(framework.small_tensors // 10 // shrink, 1)
     for title, small, big in [
         ("parameters", [(512 // shrink, 512)] * 32, [(5120 // shrink, 512)] * 32),
         ("tensors", [(32, 32)] * few, [(32, 32)] * few * 10),

@@ -105,7 +105,8 @@ def _training_step(
     make: Callable[..., Any],
 ) -> Contender:
     rng = np.random.default_rng(0)
-    x, y = rng.standard_normal(shape, "float32"), rng.integers(10, size=shape[0])
+    x = rng.standard_normal(shape, "float32")
+    y = rng.integers(10, size=shape[0])
     keras.utils.set_random_seed(0)
     with Policy(policy).scope():
         inputs = keras.Input(shape[1:])
@@ -140,7 +141,9 @@ def _contender(model: keras.Model, batch: Any) -> Contender:
         """What its variables hold, and what a step adds. The other contenders are in memory too."""
         meter = memory.MemoryMeter(idle=0)
         meter.begin_peak()
-        before, _, peak = memory.peak_bytes(), step(), meter.peak()
+        before = memory.peak_bytes()
+        _ = step()
+        peak = meter.peak()
         held = footprint.bytes_of([*model.variables, *model.optimizer.variables])
         return held + peak - before if peak and before else None
 

@@ -19,7 +19,8 @@ from kerasmp.backend import devices, hardware
 
 CHECKS: dict[str, Callable[[], None]] = {}
 F16 = "mixed_float16"
-_TOKENS, _CLASSES = 40, 4
+_TOKENS = 40
+_CLASSES = 4
 
 
 def run(name: str) -> None:
@@ -60,7 +61,8 @@ def the_fast_layers_follow_float32() -> None:
         x = layers.MultiHeadAttention(2, 8, dropout=1e-6)(x, x, use_causal_mask=True)
         return keras.Model(sequences, layers.Dense(1)(layers.Flatten()(x)))
 
-    data, optimizer = _data(6, 8), kerasmp.wrap(optimizers.SGD(0.01), policy=F16)
+    data = _data(6, 8)
+    optimizer = kerasmp.wrap(optimizers.SGD(0.01), policy=F16)
     _require_close(_learnt(build, optimizer, data), _learnt(build, optimizers.SGD(0.01), data), 0.1)
 
 
@@ -116,7 +118,8 @@ def an_overflow_is_diagnosed_and_cured() -> None:
 def train_on_batch_follows_float32() -> None:
     def losses(optimizer: optimizers.Optimizer) -> list[float]:
         keras.utils.set_random_seed(0)
-        (model := _mlp()).compile(optimizer, "mse")
+        model = _mlp()
+        model.compile(optimizer, "mse")
         return [float(model.train_on_batch(*_data(8))) for _ in range(3)]
 
     wrapped = kerasmp.wrap(optimizers.SGD(0.05), policy=F16)
@@ -145,7 +148,8 @@ def the_compact_optimizers_train() -> None:
         optimizer = kerasmp.wrap(kerasmp.CompactAdam(epsilon=1e-4, bits=bits), guard=False)
         _require_close(_learnt(_wide, optimizer, _data(8)), right, limit)
     # In one batch and with small steps, so that the loss must fall.
-    (model := _wide()).compile(kerasmp.wrap(kerasmp.HybridAdafactor(1e-5), guard=False), "mse")
+    model = _wide()
+    model.compile(kerasmp.wrap(kerasmp.HybridAdafactor(1e-5), guard=False), "mse")
     first, *_, last = model.fit(*_data(8), 32, 4, verbose=0).history["loss"]
     _require(last < first, f"With `HybridAdafactor`, the loss went from {first} to {last}.")
 
@@ -165,7 +169,8 @@ def lora_trains_on_quantized_weights_and_merges() -> None:
     source, (x, y) = _language_model(), _text()
     for mode, limit in ("int8", 0.05), ("int4", 0.4):
         with kerasmp.quantizing(mode, block_size=None):
-            (model := _language_model()).set_weights(source.get_weights())
+            model = _language_model()
+            model.set_weights(source.get_weights())
         _require_close(model.predict(x, verbose=0), source.predict(x, verbose=0), limit)
         model.layers[-1].enable_lora(2)
         model.compile(kerasmp.wrap(optimizers.Adam(0.02), policy=F16), _loss_for(y))
@@ -183,7 +188,8 @@ def a_run_resumes_and_its_file_loads() -> None:
                 raise ConnectionError
 
         keras.utils.set_random_seed(0)
-        (model := _mlp()).compile(kerasmp.wrap(optimizers.Adam(0.01), policy=F16), "mse")
+        model = _mlp()
+        model.compile(kerasmp.wrap(optimizers.Adam(0.01), policy=F16), "mse")
         cutting = keras.callbacks.LambdaCallback(on_train_batch_begin=cut)
         with contextlib.suppress(ConnectionError):
             backup = kerasmp.BackupAndRestore(folder, save_freq=1)
@@ -202,7 +208,8 @@ def a_run_resumes_and_its_file_loads() -> None:
 
 @_check
 def a_model_is_forecast_and_compared() -> None:
-    (model := _mlp()).compile("adam", "mse")
+    model = _mlp()
+    model.compile("adam", "mse")
     peak = kerasmp.summary(model, *_data(8)).peak_bytes
     _require(bool(peak and peak > 4 * model.count_params()), f"`summary` gives {peak} bytes.")
     found = kerasmp.compare(model, *_data(8), policies=["float32", F16], batch_size=8, steps=2)

@@ -42,7 +42,8 @@ def update(
         by_index = dict(zip(grads.indices, ready, strict=True))
         if parts_of(inner) != [inner]:  # A MultiOptimizer wants every variable.
             by_index = {index: by_index.get(index) for index in range(len(masters.targets))}
-        ready, targets = list(by_index.values()), [masters.targets[i] for i in by_index]
+        ready = list(by_index.values())
+        targets = [masters.targets[i] for i in by_index]
         if overrides(inner, "apply_gradients"):
             inner.apply_gradients(list(zip(ready, targets, strict=True)))
         else:

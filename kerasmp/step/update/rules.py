@@ -55,7 +55,8 @@ def update_step(
 ) -> None:
     """`Optimizer.update_step`, where Keras's own `apply` does the rest of the step."""
     # A rule writes in place, and Keras's `stateless_apply` only lends its values.
-    if mapping := scope_mapping():
+    mapping = scope_mapping()
+    if mapping:
         mapping.update({id(each): backend.snapshot(each) for each in (variable, *slots)})
     step = optimizer.iterations + 1
     seed = rounding.seed(step, slot_index(optimizer, variable))
@@ -80,7 +81,8 @@ class AdamSettings(NamedTuple):
 
     @classmethod
     def for_step(cls, optimizer: Any, rate: Tensor, step: Tensor, epsilon: Any) -> "AdamSettings":
-        beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
+        beta_1 = optimizer.beta_1
+        beta_2 = optimizer.beta_2
         size = adam_step_size(optimizer, rate, step)
         return cls(*ops.unstack(backend.vector([size, 1 - beta_1, 1 - beta_2, epsilon * 1.0]), 4))
 
@@ -89,7 +91,8 @@ def moments(
     grad: Tensor, square: Tensor, m: Tensor, v: Tensor, settings: AdamSettings
 ) -> tuple[Tensor, Tensor]:
     """The moving averages of the gradient and of its square."""
-    new_m, new_v = grad - m, square - v
+    new_m = grad - m
+    new_v = square - v
     new_m *= settings.share_1
     new_m += m
     new_v *= settings.share_2

@@ -126,7 +126,8 @@ def _update(part: Slice, settings: _Settings) -> tuple[list[Tensor], float]:
 
 
 def _piece(part: Slice, settings: _Settings) -> Piece:
-    grad, made = ops.cast(part.inputs[0], "float32"), list[Tensor]()
+    grad = ops.cast(part.inputs[0], "float32")
+    made = list[Tensor]()
     if settings.factor is not None:
         grad = gradients.multiply(grad, settings.factor, settings.limit)
 

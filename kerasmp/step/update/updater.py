@@ -60,7 +60,8 @@ class Updater:
 
     def rows_touched(self, grads: CheckedGradients) -> TouchedRows:
         """What the step reads or changes of the masters, other than in a `SlicedUpdate`."""
-        masters, parts = self._masters, parts_of(self._inner)
+        masters = self._masters
+        parts = parts_of(self._inner)
         averaged = [part for part in parts if part.use_ema]
         rows = {**masters.everything()} if averaged else {}
         if not masters.own or UpdateRoute.OWN in self.routes():
@@ -117,7 +118,8 @@ class Updater:
         self, grads: CheckedGradients, norm: Tensor
     ) -> tuple[list[Tensor], float | None]:
         """One factor for all gradients or one for each, and the limit for their elements."""
-        inner, unscale = self._inner, 1 / grads.divisor
+        inner = self._inner
+        unscale = 1 / grads.divisor
         if inner.clipnorm and inner.clipnorm > 0:
             factors = unscale * gradients.clip_factor(grads.norms, inner.clipnorm)
             return list(ops.unstack(factors)), None
@@ -136,19 +138,24 @@ class Updater:
         limit: float | None,
         only_if: Gate,
     ) -> None:
-        inner, masters = self._inner, self._masters
+        inner = self._inner
+        masters = self._masters
         rate = ops.cast(ops.convert_to_tensor(inner.learning_rate), "float32")
         step = backend.read(micro_batches(inner)) + 1
         decay = None if inner.weight_decay is None else inner.weight_decay * rate
         rule = functools.cache(lambda: rules.rule_of(inner, rate, step))
-        fused, routes, written = [], functools.cache(self.routes), list[Variable]()
+        fused = []
+        routes = functools.cache(self.routes)
+        written = list[Variable]()
         seeds = functools.cache(lambda: rounding.seeds(step, len(masters.variables)))
         with backend.updating() as run_update:
             for index, grad, factor in zip(indices, grads, factors, strict=True):
-                target, is_sparse = masters.targets[index], backend.rows_of(grad) is not None
+                target = masters.targets[index]
+                is_sparse = backend.rows_of(grad) is not None
                 own_decay = decay if decay is not None and is_decayed(inner, target) else None
                 if is_sparse:  # Keras clamps each entry before it sums those of a row.
-                    grad, factor = gradients.multiply(grad, factor, limit), None
+                    grad = gradients.multiply(grad, factor, limit)
+                    factor = None
                 if routes(sparse=is_sparse)[index] is UpdateRoute.FUSED:
                     slots = () if rules.only_descends(inner) else self._slots(index)
                     fused.append((target, slots, grad, factor, own_decay))

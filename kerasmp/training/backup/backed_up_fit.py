@@ -53,10 +53,15 @@ class BackedUpFit:
         identity: RunIdentity,
     ) -> None:
         self.epoch = 0
-        self._model, self._run, self._callbacks = model, run, callbacks
-        self._folder, self._every, self._identity = folder, every, identity
+        self._model = model
+        self._run = run
+        self._callbacks = callbacks
+        self._folder = folder
+        self._every = every
+        self._identity = identity
         self._processes = Processes(model)
-        self._is_chief, self._thread = self._processes.is_chief, threading.get_ident()
+        self._is_chief = self._processes.is_chief
+        self._thread = threading.get_ident()
         self._backup = self._open()
         self._state = ModelState(model)
         self._position: DataPosition
@@ -70,7 +75,8 @@ class BackedUpFit:
 
     def begin(self, params: dict[str, Any]) -> None:
         """After the other callbacks have reset their counters."""
-        backup, self._backup = self._backup, None
+        backup = self._backup
+        self._backup = None
         if backup is None:
             self._state.begin()
             self._identity.begin()
@@ -98,8 +104,11 @@ class BackedUpFit:
         ):
             self._traced = self._run.plain_function, frozen.Trainable(*state["traced"])
             self._run.listen(frozen, Listener(step=(Stage.BACKUP, self._as_traced)))
-        in_epoch, logs, draws = state["in_epoch"], state["logs"], state["layer_generators"]
-        self._unsaved, epoch = state["unsaved"], state["epoch"] + (not in_epoch)
+        in_epoch = state["in_epoch"]
+        logs = state["logs"]
+        draws = state["layer_generators"]
+        self._unsaved = state["unsaved"]
+        epoch = state["epoch"] + (not in_epoch)
         if not in_epoch and callback_state.has_stopped_early(self._callbacks):
             epoch = params["epochs"]
         self._run.at_exit.enter_context(starting_at(self._model, epoch))
@@ -156,7 +165,8 @@ class BackedUpFit:
 
     def _as_for_this_process(self, backup: Backup) -> tuple[dict[str, Any], bool]:
         """Its state, and whether that is this process's own. A new one gets the first one's."""
-        state, index = backup.state, self._processes.index
+        state = backup.state
+        index = self._processes.index
         if not 0 < index <= len(others := state.get("others", [])):
             return state, index == 0
         own = others[index - 1]

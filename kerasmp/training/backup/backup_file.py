@@ -23,7 +23,8 @@ from kerasmp.backend import Variable, backend
 
 FORMAT_VERSION = 1
 _SLICE = 2**19  # Elements.
-_UNFINISHED, _FINISHED = b"writing\n", b"kerasmp\n"
+_UNFINISHED = b"writing\n"
+_FINISHED = b"kerasmp\n"
 
 
 class Checksum(NamedTuple):
@@ -44,7 +45,8 @@ class DamagedError(ValueError):
 
 def slices(variable: Variable, dtype: str) -> Iterator[np.ndarray]:
     """A variable's elements on the host, in order, as flat arrays."""
-    value, shape = backend.read(variable), tuple(variable.shape)
+    value = backend.read(variable)
+    shape = tuple(variable.shape)
     rows = max(_SLICE // max(math.prod(shape[1:]), 1), 1)
     is_whole = math.prod(shape) <= _SLICE
     for start in [0] if is_whole else range(0, shape[0], rows):
@@ -65,7 +67,8 @@ def is_finite(array: np.ndarray) -> bool:
 
 
 def checksum(variable: Variable, dtype: str) -> Checksum:
-    crc, are_finite = 0, True
+    crc = 0
+    are_finite = True
     for part in slices(variable, dtype):
         crc = zlib.crc32(part.view(np.uint8).data, crc)
         are_finite = are_finite and is_finite(part)
@@ -137,7 +140,8 @@ class Backup:
             try:
                 with zipfile.ZipFile(file) as archive:
                     head = json.loads(archive.read("state.json"))
-                    if is_known := head["format_version"] <= FORMAT_VERSION:
+                    is_known = head["format_version"] <= FORMAT_VERSION
+                    if is_known:
                         with archive.open("variables") as entry:
                             while entry.read(_SLICE):  # At its end, zipfile checks the sum.
                                 pass

@@ -103,11 +103,13 @@ def before_fit(model: keras.Model, run: Run, callbacks: list[Any], given: dict[s
 
     `given` has the arguments of `fit`, by name.
     """
-    if not (ours := [each for each in callbacks if isinstance(each, BackupAndRestore)]):
+    ours = [each for each in callbacks if isinstance(each, BackupAndRestore)]
+    if not ours:
         return
     if sum(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks) > 1:
         raise ValueError("`fit` can resume from one backup only. Leave out one `BackupAndRestore`.")
-    backup, order = ours[0], list(callbacks)
+    backup = ours[0]
+    order = list(callbacks)
     last = max(i for i, x in enumerate(order) if x is backup or isinstance(x, callback_state.KINDS))
     callbacks.insert(last, callbacks.pop(order.index(backup)))
     run.at_exit.callback(callbacks.__setitem__, slice(None), order)

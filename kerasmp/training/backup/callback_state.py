@@ -27,7 +27,8 @@ def of_each_process(states: dict[str, Any]) -> dict[str, Any]:
 def restore(callbacks: Sequence[Any], states: dict[str, Any], model: keras.Model) -> None:
     """After their `on_train_begin`. One that the backup does not know starts afresh."""
     for key, callback in _by_key(callbacks).items():
-        if (state := states.get(key)) is None:
+        state = states.get(key)
+        if state is None:
             continue
         if isinstance(callback, guard.NumericsGuard):
             guard.resume(callback, state)
@@ -35,7 +36,8 @@ def restore(callbacks: Sequence[Any], states: dict[str, Any], model: keras.Model
             logger.history_of(callback).resume(state)
         else:
             set_counters(callback, state)
-        if best := state.get("best_weights"):
+        best = state.get("best_weights")
+        if best:
             pairs = zip(best, model.weights, strict=True)
             best = [w.numpy() if value is None else value for value, w in pairs]
             set_counters(callback, {"best_weights": best})
@@ -51,7 +53,8 @@ def _state_of(callback: Any, changed: Container[int]) -> dict[str, Any]:
     if isinstance(callback, logger.LossScaleLogger):
         return logger.history_of(callback).state()
     state = counters_of(callback, _kind(callback))
-    if best := getattr(callback, "best_weights", None):
+    best = getattr(callback, "best_weights", None)
+    if best:
         state["best_weights"] = [w if index in changed else None for index, w in enumerate(best)]
     return state
 

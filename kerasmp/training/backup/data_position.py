@@ -64,7 +64,9 @@ class DataPosition:
         self.after_execution: Callable[[], None] = lambda: None
         self.around_empty_call: Callable[[], Any] = contextlib.nullcontext
         self._latest = 0, 0
-        self._data, self._feed, self._saved = data, feed, saved or {}
+        self._data = data
+        self._feed = feed
+        self._saved = saved or {}
         self._generators = Generators(data.source)
         self._at_start = self._generators.states()
         self._epochs: list[Epoch] = []
@@ -91,7 +93,8 @@ class DataPosition:
             self._generators.set(self._for_validation or {})
 
     def after_validation_was_made(self, *, is_made: bool) -> None:
-        before, self._before_validation = self._before_validation, None
+        before = self._before_validation
+        self._before_validation = None
         self._has_validated |= is_made
         if before is not None and self._for_validation is not None:
             self._generators.set(
@@ -175,7 +178,8 @@ class DataPosition:
     ) -> None:
         is_read = True
         for number, (_, _, source) in enumerate(itertools.islice(executions, saved.executions), 1):
-            if is_read := is_read and (self._data.spans_epochs or reads()):
+            is_read = is_read and (self._data.spans_epochs or reads())
+            if is_read:
                 count = self._feed.count_in(self._feed.take(source))
                 # Data that cannot tell its size shows it by where it ends.
                 is_short = count < self._feed.steps_per_execution
@@ -187,17 +191,20 @@ class DataPosition:
 
     def _executions(self, *, looks: bool) -> Iterator[Execution]:
         """Keras's own for one epoch. If it `looks`, the first's batches are taken beforehand."""
-        self._epochs.append(epoch := Epoch())
+        epoch = Epoch()
+        self._epochs.append(epoch)
         self._data.drop_unused_iterator()
         own = self._data.own_epoch()
         with self._asking("first"):
             execution = self._advance(own)
             if execution and looks and (items := self._feed.take(execution[2])):
                 batch = self._feed.whole(self._feed.first_of(items))
-                epoch.checksum, self.shapes = batch_checksum(batch), _shapes(batch)
+                epoch.checksum = batch_checksum(batch)
+                self.shapes = _shapes(batch)
                 execution = (*execution[:2], self._feed.again(execution[2], items))
         while execution:
-            epoch.executions, self._latest = epoch.executions + 1, execution[:2]
+            epoch.executions = epoch.executions + 1
+            self._latest = execution[:2]
             yield execution
             execution = self._advance(own)
         epoch.is_finished = True
@@ -219,12 +226,14 @@ class DataPosition:
         self._asked[len(self._epochs), what] += 1
         key = len(self._epochs), what, self._asked[len(self._epochs), what]
         self._generators.set(self._draws.get(key, {}))
-        before, self._is_asking = self._generators.states(), True
+        before = self._generators.states()
+        self._is_asking = True
         try:
             yield
         finally:
             self._is_asking = False
-        if moved := self._generators.moved_since(before):
+        moved = self._generators.moved_since(before)
+        if moved:
             self._draws[key] = {name: before[name] for name in moved}
 
 

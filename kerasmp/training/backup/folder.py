@@ -23,11 +23,13 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._files = [path / name for name in (*_SLOTS, *_UNNUMBERED)]
-        self._number, self._free_slot = 0, 0
+        self._number = 0
+        self._free_slot = 0
 
     def open(self) -> Backup | None:
         """The newest whole backup, or None if the folder has none at all."""
-        errors, found = list[DamagedError](), list[Backup]()
+        errors = list[DamagedError]()
+        found = list[Backup]()
         for path in filter(Path.exists, self._files):
             if path.name in _SLOTS and not was_finished(path):
                 continue
@@ -39,7 +41,8 @@ class Folder:
             backup = max(found, key=lambda each: each.number)
             if errors:
                 warnings.warn(f"{errors[0]} The run resumes from {backup.path.name}.", stacklevel=2)
-            self._number, self._free_slot = backup.number, int(backup.path.name == _SLOTS[0])
+            self._number = backup.number
+            self._free_slot = int(backup.path.name == _SLOTS[0])
             return backup
         if errors:
             raise ValueError(
@@ -68,7 +71,8 @@ class Folder:
     def add(self, write: Callable[[Path, int], None]) -> None:
         """It takes the older backup's place. If `write` raises, the newer one is still there."""
         write(self._files[self._free_slot], self._number + 1)
-        self._number, self._free_slot = self._number + 1, 1 - self._free_slot
+        self._number = self._number + 1
+        self._free_slot = 1 - self._free_slot
 
     def delete(self) -> None:
         """Other files stay, and with them the folder."""

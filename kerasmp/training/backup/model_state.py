@@ -69,7 +69,8 @@ class ModelState:
 
     def collect(self) -> tuple[dict[str, Any], Variables, dict[str, str]]:
         """Its state, the variables to write, and the names of those that must be finite."""
-        own, trained = self._of_model(), self._trained()
+        own = self._of_model()
+        trained = self._trained()
         # These may first change after this backup, and are then no sign of another model.
         small = {variable_key(v) for v in Inventory(self._model).forward_state() if _is_small(v)}
         changed = {
@@ -112,7 +113,8 @@ class ModelState:
         Raises:
             MisfitError: Before any value has changed.
         """
-        state, model = backup.state["model"], self._model
+        state = backup.state["model"]
+        model = self._model
         if not all(layer.built for layer in layer_paths(model).values()):
             with attempting():  # Then it has too few weights, which is said.
                 sandbox.built_sandbox(
@@ -121,9 +123,12 @@ class ModelState:
         self._at_start = {key: Checksum(*found) for key, found in state["checksums"].items()}
         repacked = self._adopt_earlier_int4(state)
         self._require_same_model(state, backup)
-        self._policy, layers = state["policies"][0], layer_paths(model)
-        before, flags = plan_of(layers), frozen.flags_of(model)
-        saved_step, asked = state.get("step_plan"), model_optimizers.step_policy(model)
+        self._policy = state["policies"][0]
+        layers = layer_paths(model)
+        before = plan_of(layers)
+        flags = frozen.flags_of(model)
+        saved_step = state.get("step_plan")
+        asked = model_optimizers.step_policy(model)
         record = saved_step["layers"] if saved_step else state["plan"]
         if asked is None:
             self._give(saved_plan.precision(before, record))
@@ -148,7 +153,8 @@ class ModelState:
         trained = self._trained()
         with uninterrupted():
             for key, value in backup.values():
-                if (variable := of_metrics.get(key, targets.get(key))) is None or key in repacked:
+                variable = of_metrics.get(key, targets.get(key))
+                if variable is None or key in repacked:
                     continue
                 values = copies.get(key, [value])
                 _assign(variable, values)
@@ -181,23 +187,28 @@ class ModelState:
     def _adopt_earlier_int4(self, state: dict[str, Any]) -> set[str]:
         """The keys of the weights that an earlier Keras held with the same values in another
         layout. From here on, the backup counts as having them in this one."""
-        ours, theirs, found = self._outline(), state["weights"], set[str]()
+        ours = self._outline()
+        theirs = state["weights"]
+        found = set[str]()
         pairs = list(zip(self._weights(), ours, theirs, strict=False))
         for layer in {layer for (layer, _), our, their in pairs if our != their}:
             earlier = int4_layouts.as_earlier(layer)
             for number, ((_, weight), our, _) in enumerate(pairs):
-                known = self._at_start.get(key := f"weight.{number}")
+                key = f"weight.{number}"
+                known = self._at_start.get(key)
                 if (
                     known
                     and id(weight) in earlier
                     and known.crc == zlib.crc32(earlier[id(weight)].data)
                 ):
-                    self._at_start[key], theirs[number] = checksum(weight, known.dtype), our
+                    self._at_start[key] = checksum(weight, known.dtype)
+                    theirs[number] = our
                     found.add(key)
         return found
 
     def _require_same_model(self, state: dict[str, Any], backup: Backup) -> None:
-        ours, theirs = self._outline(), state["weights"]
+        ours = self._outline()
+        theirs = state["weights"]
         if len(ours) != len(theirs):
             raise MisfitError(f"it has {len(theirs)} weights, and this model {len(ours)}")
         own = self._of_model()
@@ -208,12 +219,13 @@ class ModelState:
                 raise MisfitError(f"{_name(variable)} is {our} here, and {their} there")
         if self._policy not in state["policies"]:
             raise MisfitError(f"its policy is {state['policies'][0]}, and not {self._policy}")
-        if others := [
+        others = [
             _name(variable)
             for key, variable in own.items()
             if key.startswith("weight.") and key not in backup.variables
             if not self._is_as_at_start(key, variable)
-        ]:
+        ]
+        if others:
             raise MisfitError(f"the frozen weights {validation.listed(others)} have other values")
 
     def _freeze_as(self, state: dict[str, Any]) -> None:
@@ -229,13 +241,15 @@ class ModelState:
             if our != their
         }
         for layer in layer_paths(self._model).values():
-            if (own := own_parameters(layer)) and all(id(weight) in changed for weight in own):
+            own = own_parameters(layer)
+            if own and all(id(weight) in changed for weight in own):
                 set_trainable_alone(layer, changed[id(own[0])])
             for weight in own:
                 weight.trainable = changed.get(id(weight), weight.trainable)
 
     def _build_optimizers(self, saved: dict[str, Any], backup: Backup) -> None:
-        optimizers, own = self._optimizers(), self._of_model()
+        optimizers = self._optimizers()
+        own = self._of_model()
         self._static = {
             name
             for name, (kind, _) in saved.items()
@@ -243,7 +257,8 @@ class ModelState:
             and is_dormant(getattr(optimizers.get(name), "scaler", None))
         }
         ours = [_kind(optimizer, name in self._static) for name, optimizer in optimizers.items()]
-        if ours != (theirs := [kind for kind, _ in saved.values()]):
+        theirs = [kind for kind, _ in saved.values()]
+        if ours != theirs:
             raise MisfitError(f"its optimizer is {' and '.join(theirs)}, not {' and '.join(ours)}")
         for name, (_, keys) in saved.items():
             if keys and not optimizers[name].built and set(keys) <= own.keys():
@@ -314,7 +329,8 @@ def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool)
     log: list[Variable] = []
     window: list[Variable] = []
     if isinstance(optimizer, WrappedOptimizer) and (found := variables_of(optimizer.scaler)):
-        scaler, log = found.all(), log_of(optimizer.scaler).variables
+        scaler = found.all()
+        log = log_of(optimizer.scaler).variables
         window = list(found.window.values())
     apart = set(map(id, scaler + log + window))
     rest = [variable for variable in optimizer.variables if id(variable) not in apart]
@@ -329,7 +345,8 @@ def _built_on(optimizer: keras.optimizers.Optimizer) -> list[Variable]:
 
 
 def _kind(optimizer: keras.optimizers.Optimizer, as_static: bool) -> str:
-    inner, scaler = inner_of(optimizer), getattr(optimizer, "scaler", None)
+    inner = inner_of(optimizer)
+    scaler = getattr(optimizer, "scaler", None)
     bits = f" in {inner.bits} bits" if hasattr(inner, "bits") else ""
     rule = "StaticScaler" if as_static else type(scaler).__name__
     return type(inner).__name__ + bits + (f" with a {rule}" if scaler else "")

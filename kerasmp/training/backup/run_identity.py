@@ -54,13 +54,15 @@ class RunIdentity:
     """For one `fit`. `given` has its arguments, by name."""
 
     def __init__(self, folder: Path, model: keras.Model, given: dict[str, Any]) -> None:
-        self._folder, self._model = folder, model
+        self._folder = folder
+        self._model = model
         self._data = _data_checksum(model, given)
         self._state: dict[str, Any] = {}
 
     def begin(self) -> None:
         """For a run that starts afresh."""
-        start, begun = self._start(), _BEGUN[self._folder]
+        start = self._start()
+        begun = _BEGUN[self._folder]
         earlier = list(map(list, begun))
         self._state = {"start": list(start), "earlier": earlier, "folder": str(self._folder)}
         if start not in begun:

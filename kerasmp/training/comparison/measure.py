@@ -87,7 +87,8 @@ def compare(
     if not (isinstance(model, keras.Model) and model.compiled):
         expected = "a compiled Keras model; call `model.compile(optimizer, loss)` first"
         raise validation.invalid("model", model, expected)
-    chosen, steps = _policies(policies), validation.count("steps", steps)
+    chosen = _policies(policies)
+    steps = validation.count("steps", steps)
     size = validation.count("batch_size", batch_size)
     batches = list(Batches(model, x, y, sample_weight, class_weight, batch_size=size, most=steps))
     sandbox = built_sandbox(model, batches[0])
@@ -141,7 +142,8 @@ class _Measurements:
         """The real `fit` stands in for the diagnosis's compiled run, unless it raises."""
         result = Trial(policy.name)
         with catching(even_memory=True) as outcome:
-            if problem := _slowness(formats.of_policy(policy.name).name):
+            problem = _slowness(formats.of_policy(policy.name).name)
+            if problem:
                 return Trial(policy.name, problem=problem)
             self._memory.begin_run()
             with model_copy.on_copies(self._model):
@@ -153,7 +155,8 @@ class _Measurements:
                 if timed:
                     self._show(f"{policy.name}, timing")
                     self._measure(result)
-        if error := outcome.error:
+        error = outcome.error
+        if error:
             lead = "It ran out of memory" if is_out_of_memory(error) else "It cannot be trained"
             result.problem = f"{lead}: {findings.raises(error)}"
             is_curable = not (compiles or policy.name == "float32" or is_out_of_memory(error))
@@ -162,7 +165,9 @@ class _Measurements:
         return result
 
     def _convert(self, policy: Policy, result: Trial, compiles: bool) -> None:
-        model, needs_x, scale = self._model, False, None
+        model = self._model
+        needs_x = False
+        scale = None
         if policy.name != "float32":
             self._show(f"{policy.name}, diagnosing")
             needs_x, scale = self._diagnose(policy.name, result, compiles)
@@ -195,7 +200,8 @@ class _Measurements:
             report, cure, needs_x = examine(
                 built_sandbox(self._model, first), name, first, self._batches, compiles=compiles
             )
-        if error := outcome.error:  # The policy may fit where the float32 reference does not.
+        error = outcome.error
+        if error:  # The policy may fit where the float32 reference does not.
             self.notes.append(f"{name} ran without a diagnosis: {findings.raises(error)}")
             return False, None
         if report.ok or (cure and cure.policy == formats.mixed_policy(name)):

@@ -28,7 +28,8 @@ def on_copies(model: keras.Model) -> Iterator[None]:
 
     The originals are not touched, so no error and no interruption can spoil them.
     """
-    sandbox, layers = Sandbox(model), layer_paths(model)
+    sandbox = Sandbox(model)
+    layers = layer_paths(model)
     with contextlib.ExitStack() as stack:
         stack.callback(layer_plan.apply, layers, plan_of(layers))
         for layer in layers.values():
@@ -65,6 +66,7 @@ def _new_like(optimizer: Optimizer) -> Optimizer:
         scaler = fresh(optimizer.scaler)
         new = LossScaleOptimizer(new, policy="float32", loss_scale=scaler, **options_of(optimizer))
     forget_policy(new)
-    if state := variables_of(scaler):
+    state = variables_of(scaler)
+    if state:
         state.is_dormant = is_dormant(optimizer.scaler)
     return new

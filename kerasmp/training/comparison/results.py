@@ -116,7 +116,8 @@ class Comparison:
         return f"Training {self.model} with {self.setting}."
 
     def _rows(self) -> list[list[str]]:
-        base, tied = self.results.get("float32"), self._tied()
+        base = self.results.get("float32")
+        tied = self._tied()
 
         def verdict(name: str, r: Trial) -> str:
             if not r.ok:

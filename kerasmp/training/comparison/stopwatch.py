@@ -95,4 +95,5 @@ class _Stopwatch:
             else:
                 self._round *= math.ceil(wanted / self._round)
             self._is_sized = True
-        self._calls_left, self._start = self._round, time.perf_counter()
+        self._calls_left = self._round
+        self._start = time.perf_counter()

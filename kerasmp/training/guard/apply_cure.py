@@ -27,7 +27,9 @@ class CureAttempt:
 
     def __init__(self, model: keras.Model, processes: Processes) -> None:
         self.keep_float32: list[str] = []
-        self._model, self._layers, self._processes = model, layer_paths(model), processes
+        self._model = model
+        self._layers = layer_paths(model)
+        self._processes = processes
         self._before = training_plan(self._layers)
 
     def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
@@ -72,7 +74,8 @@ class CureAttempt:
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         plan = self._agreed_plan(cure, batch)
         now = training_plan(self._layers)
-        if is_changed := bool(self._differences(now, plan)):
+        is_changed = bool(self._differences(now, plan))
+        if is_changed:
             former = now.settings[ROOT].cured_from or training_policy(self._model)
             give_training_plan(self._layers, plan.cured(former))
             self.keep_float32 = cure.keep_float32
@@ -80,7 +83,8 @@ class CureAttempt:
 
     def _agreed_plan(self, cure: Cure, batch: Batch) -> LayerPlan:
         """That of the first process with rows, in case their data takes other ways."""
-        plan, own = training_plan(self._layers), None
+        plan = training_plan(self._layers)
+        own = None
         if batch.size:
             with self._processes.alone(), as_in_step(self._model):
                 sandbox = Sandbox(self._model)

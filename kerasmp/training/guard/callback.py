@@ -90,7 +90,8 @@ class NumericsGuard(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         require_wrapped(model, "NumericsGuard")
-        if (run := current_run(model)) is None:
+        run = current_run(model)
+        if run is None:
             raise ValueError(
                 "`NumericsGuard` works inside Keras's `fit` only. Leave it out of a custom loop."
             )

@@ -56,9 +56,13 @@ class Examiner:
         *,
         cures: bool,
     ) -> None:
-        self.is_able, self.processes = True, Processes(model)
+        self.is_able = True
+        self.processes = Processes(model)
         self.joint = JointCheck(model, self.processes)
-        self._model, self.run, self._scalers, self._log = model, run, scalers, log
+        self._model = model
+        self.run = run
+        self._scalers = scalers
+        self._log = log
         self._cures = cures
         self._checks = 0
         self._futile = 0
@@ -76,7 +80,8 @@ class Examiner:
         return self._checks, [None] * self._futile
 
     def resume(self, state: tuple[int, list[Any]]) -> None:
-        self._checks, self._futile = state[0], len(state[1])
+        self._checks = state[0]
+        self._futile = len(state[1])
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
@@ -102,9 +107,8 @@ class Examiner:
             batch = self.run.as_batch(data)
             is_whole = is_new and not self.joint.may_wait(batch)
             screen = functools.partial(self._screen_step if is_whole else self._screen, batch)
-            if (
-                scale := self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
-            ) is None:
+            scale = self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
+            if (scale) is None:
                 return
             for each in self._unset_scales():
                 low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
@@ -170,7 +174,8 @@ class Examiner:
         is_asked: bool = True,
     ) -> bool:
         """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
-        attempt, has_failed = CureAttempt(self._model, self.processes), False
+        attempt = CureAttempt(self._model, self.processes)
+        has_failed = False
         try:
             with self.processes.together():
                 for _ in range(_ROUNDS):
@@ -260,7 +265,8 @@ class Examiner:
     ) -> bool:
         """For a batch that no step has failed on. It is an incident only if there was a cure."""
         incident = Incident(step, batch=self.joint.global_batch(batch))
-        if is_cured := self.cure(incident, batch, helps, compiles=compiles, is_asked=False):
+        is_cured = self.cure(incident, batch, helps, compiles=compiles, is_asked=False)
+        if is_cured:
             self._log.note(incident)
         return is_cured
 

@@ -33,7 +33,8 @@ def cause(report: Report | None, is_float32: Callable[[str], bool] = lambda _: F
     """
     if report is None or report.ok:
         return ""
-    finding, dtype = _first(report), report.policy.removeprefix("mixed_")
+    finding = _first(report)
+    dtype = report.policy.removeprefix("mixed_")
     what = f"overflowed {dtype}" if finding.kind.endswith("overflow") else f"failed in {dtype}"
     what = "failed" if finding.kind == "float32_nan" else what
     sentence = finding.message.split(". ")[0].rstrip(".")
@@ -54,4 +55,6 @@ def fill(incident: Incident, report: Report) -> None:
         incident.kind = {"bad_input": "data", "float32_nan": "model"}.get(
             finding.kind, incident.kind
         )
-        incident.layer, incident.op, incident.rows = finding.layer, finding.op, finding.rows
+        incident.layer = finding.layer
+        incident.op = finding.op
+        incident.rows = finding.rows

@@ -84,7 +84,9 @@ class GuardedFit:
         *,
         on_recompile: Callable[[], None] = lambda: None,
     ) -> None:
-        self._model, self._run, self._settings = model, run, settings
+        self._model = model
+        self._run = run
+        self._settings = settings
         self._rollback = rollback_of(model, in_fit=settings.in_fit)
         self._rollback.begin_fit()
         run.make_room(self._rollback.logs[0])
@@ -134,7 +136,8 @@ class GuardedFit:
     def count_bad_data(self) -> None:
         """At the end, says how many batches were skipped for their data, if any were."""
         is_terminated = self._shows_nan and self._model.stop_training  # `TerminateOnNaN` said why.
-        if (skipped := self._handler.lost.for_data) and not is_terminated:
+        skipped = self._handler.lost.for_data
+        if skipped and not is_terminated:
             self._log.tell(
                 f"This `fit` skipped {skipped:,} of its {self._handler.lost.batches:,} batches for "
                 "NaN or Inf in the data."
@@ -145,7 +148,8 @@ class GuardedFit:
         if self._model.stop_training:  # A callback has ended the run, for a reason of its own.
             return
         for scaler, (steps, skipped) in zip(self._scalers, self._at_start, strict=True):
-            steps, skipped = int(scaler.steps) - steps, int(scaler.skipped_steps) - skipped
+            steps = int(scaler.steps) - steps
+            skipped = int(scaler.skipped_steps) - skipped
             if not 1 < steps == skipped <= int(scaler.consecutive_skips):
                 continue
             is_stuck = (
@@ -185,14 +189,17 @@ class GuardedFit:
         self._examiner.resume(state["examiner"])
         self._log.resume(state["log"])
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in self._scalers]
-        self._steps, self._is_resumed = self._log.steps(), True
+        self._steps = self._log.steps()
+        self._is_resumed = True
 
     def _screens_first_batch(self) -> bool:
         """A loop of short fits would spend its time there. The periodic checks go on in them."""
-        schedule, steps = self._schedule, max(steps for steps, _ in self._at_start)
+        schedule = self._schedule
+        steps = max(steps for steps, _ in self._at_start)
         schedule.fits += 1
         is_long_ago = steps - schedule.last_start >= _LONG_FIT * schedule.fits.bit_length()
-        if is_due := schedule.is_new or is_long_ago or schedule.fits.bit_count() == 1:
+        is_due = schedule.is_new or is_long_ago or schedule.fits.bit_count() == 1
+        if is_due:
             schedule.last_start = steps
         return is_due
 
@@ -232,7 +239,8 @@ class GuardedFit:
         self._until_look -= self._per_call
         self._until_check -= self._per_call
         self._schedule.steps_left -= self._per_call
-        before, self._steps = self._steps, self._steps + self._per_call
+        before = self._steps
+        self._steps = self._steps + self._per_call
         is_early = self._settings.cures and any(before < n <= self._steps for n in _EARLY_STEPS)
         if is_early and self._examiner.is_unscaled():
             self._look(checks=False, is_early=True)
@@ -255,7 +263,8 @@ class GuardedFit:
                     "leaves such batches out, and is NaN if all are. Training is not affected.",
                     stacklevel=2,
                 )
-        shown, self._shown = self._shown, []
+        shown = self._shown
+        self._shown = []
         # Its good batches say nothing of the weights that the epoch ends with.
         if shown or self._handler.has_diverged():
             return shown or self._run.spoil_logs()
@@ -263,7 +272,8 @@ class GuardedFit:
         return self._rollback.empty_results(self._examiner.processes)
 
     def _look(self, *, checks: bool, is_early: bool = False) -> None:
-        feed, settings = self._run.feed, self._settings
+        feed = self._run.feed
+        settings = self._settings
         count = feed.count() if checks or is_early or not self._batch_bytes else 0
         # One of the last execution's, and not always the last, which an epoch's length may fix.
         back = 0 if settings.check_every else self._schedule.examinations % self._per_call

@@ -29,7 +29,8 @@ _FUTILE_EXAMINATIONS = 3  # Since the last cure.
 _CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
 _FALSE_ALARMS = 8  # Between two periodic checks: overflows that are examined, and are the scale's.
 _BACKOFFS = 4  # For a cured batch whose gradients overflow.
-_DIVERGED, _USUAL_STEPS = 10, 4  # A loss so many times the largest of so many steps.
+_DIVERGED = 10
+_USUAL_STEPS = 4  # A loss so many times the largest of so many steps.
 _MOST_LOST = 32  # The batches of a run of overflows that are kept, to train on after a cure.
 # Version 1 of a backup has these of a failed step, in this order.
 _SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
@@ -58,8 +59,11 @@ class IncidentHandler:
         patience: int,
     ) -> None:
         self.lost = LostBatches(patience)
-        self._model, self._scalers = model, scalers
-        self._log, self._examiner, self._joint = log, examiner, examiner.joint
+        self._model = model
+        self._scalers = scalers
+        self._log = log
+        self._examiner = examiner
+        self._joint = examiner.joint
         self._outcomes = log_of(scalers[0])
         self._cursor = self._outcomes.outcomes_written()
         self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
@@ -111,7 +115,8 @@ class IncidentHandler:
         self._waiting = [saved and on_device(saved) for saved in state["waiting"]]
         self._overflowed = list(map(on_device, state["overflowed"]))
         self._verdicts.update(state["verdicts"])
-        self._futile, self._false_alarms = state["futile"], state.get("false_alarms", 0)
+        self._futile = state["futile"]
+        self._false_alarms = state.get("false_alarms", 0)
         self.lost.resume(state.get("lost", [0, 0, []]))
 
     def catch_up(self) -> bool:
@@ -121,7 +126,8 @@ class IncidentHandler:
         for step in self._take():
             lost = None
             if step is None:
-                self._log.beginning, self._overflowed = None, []
+                self._log.beginning = None
+                self._overflowed = []
             elif is_cured and self._is_clean(step) and self._train_again(step):
                 pass
             elif step.is_bad or not self._is_the_scales_fault(step):
@@ -188,7 +194,8 @@ class IncidentHandler:
 
     def bad_rows(self, batch: Batch) -> tuple[int, ...] | None:
         """Those with NaN or Inf. None if the batch has no such value, or float32 copes with it."""
-        if not (places := self._joint.suspects(batch)):
+        places = self._joint.suspects(batch)
+        if not places:
             return None
         verdicts = self._verdicts[tuple(places)]
         if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
@@ -210,7 +217,8 @@ class IncidentHandler:
         outcomes, self._cursor = self._outcomes.outcomes(self._cursor)
         # A `train_function` of the user's own hides its batches.
         get = feed.get if feed.count() == len(outcomes) else lambda _: None
-        steps, self._waiting = self._waiting, []
+        steps = self._waiting
+        self._waiting = []
         steps += [
             Failed(*outcome, get(index), False) if any(outcome[1:]) else None
             for index, outcome in enumerate(outcomes)
@@ -237,12 +245,15 @@ class IncidentHandler:
 
     def _on_bad_batch(self, step: Failed) -> tuple[Incident, bool]:
         """Its incident, and whether the batch was trained on after all."""
-        incident, is_trained = Incident(step.number), False
+        incident = Incident(step.number)
+        is_trained = False
         if step.batch is not None:
             batch = self._run.as_batch(step.batch)
             incident.batch = self._joint.global_batch(batch)
-            if (bad := self.bad_rows(batch)) is not None:
-                incident.kind, incident.rows = "data", bad
+            bad = self.bad_rows(batch)
+            if bad is not None:
+                incident.kind = "data"
+                incident.rows = bad
                 rows = validation.listed(map(str, bad))
                 self._log.say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
             elif self._examiner.can_cure and self._futile < _FUTILE_EXAMINATIONS:

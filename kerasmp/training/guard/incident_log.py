@@ -34,7 +34,10 @@ class IncidentLog:
         self, model: keras.Model, scalers: Sequence[LossScaler], record: Record, *, speaks: bool
     ) -> None:
         self.beginning: Incident | None = None
-        self._model, self._scalers, self._record, self._speaks = model, scalers, record, speaks
+        self._model = model
+        self._scalers = scalers
+        self._record = record
+        self._speaks = speaks
         self._stems: dict[int, str] = {}
 
     def steps(self) -> int:
@@ -73,7 +76,8 @@ class IncidentLog:
             log_of(scaler).annotate(step, name, value)
 
     def save(self, incident: Incident) -> None:
-        if (folder := self._record.folder) and log_of(self._scalers[0]).replicas.is_chief:
+        folder = self._record.folder
+        if folder and log_of(self._scalers[0]).replicas.is_chief:
             stem = self._stems.get(incident.step) or incidents.free_stem(folder, incident.step)
             if self.beginning in (None, incident):  # Only that one is saved a second time.
                 self._stems = {incident.step: stem}

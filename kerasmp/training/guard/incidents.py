@@ -89,7 +89,8 @@ def _named_arrays(batch: Batch, model: keras.Model) -> dict[str, Any]:
     for part, value in batch.parts.items():
         leaves = keras.tree.flatten(value)
         if isinstance(value, dict) and len(value) == len(leaves) and part in known:
-            names, leaves = list(value), list(value.values())
+            names = list(value)
+            leaves = list(value.values())
         elif len(leaves) == 1:
             names = [part]
         else:

@@ -31,7 +31,8 @@ class JointCheck:
     """A `batch` has this process's rows."""
 
     def __init__(self, model: keras.Model, processes: Processes) -> None:
-        self._model, self._processes = model, processes
+        self._model = model
+        self._processes = processes
 
     def screen(self, batch: Batch, turn: int = 0, **options: Any) -> Screening:
         found = self._each(periodic_check.screen, batch, turn, **options).values()
@@ -50,7 +51,8 @@ class JointCheck:
 
     def headroom(self, batch: Batch) -> dict[str, float]:
         """The fullest layer comes first."""
-        found, least = self._each(periodic_check.headroom, batch).values(), dict[str, float]()
+        found = self._each(periodic_check.headroom, batch).values()
+        least = dict[str, float]()
         for path, left in (pair for each in found for pair in each.items()):
             least[path] = min(left, least.get(path, math.inf))
         return dict(sorted(least.items(), key=lambda pair: pair[1]))
@@ -86,7 +88,8 @@ class JointCheck:
 
     def global_batch(self, batch: Batch) -> Any:
         """On the host. One that has no rows to join stays this process's own."""
-        found = self._processes.gather((own := batches.as_numpy(batch), _shape_of_rows(batch)))
+        own = batches.as_numpy(batch)
+        found = self._processes.gather((own, _shape_of_rows(batch)))
         if len(found) == 1 or any(form is None or form != found[0][1] for _, form in found):
             return own
         join = lambda *parts: None if parts[0] is None else np.concatenate(parts)  # noqa: E731
@@ -94,7 +97,8 @@ class JointCheck:
 
     def own_part(self, data: Any) -> Batch:
         """Of a `global_batch`."""
-        batch, count = batches.as_batch(data), len(self._processes.gather(None))
+        batch = batches.as_batch(data)
+        count = len(self._processes.gather(None))
         if count == 1 or not batch.has_rows:
             return batch
         return batch.rows(np.array_split(np.arange(batch.size), count)[self._processes.index])
@@ -108,7 +112,8 @@ class JointCheck:
 
     def _by_first_row(self, batch: Batch, value: Any) -> dict[int, Any]:
         """The values of the processes that have rows. A short last batch may leave one none."""
-        found, start = {}, 0
+        found = {}
+        start = 0
         for size, each in self._processes.gather((batch.size, value)):
             if size:
                 found[start] = each

@@ -79,7 +79,8 @@ def explain(
 
 def _from_the_last_step(model: keras.Model, scaler: LossScaler) -> tuple[str, tuple[str, ...], str]:
     log = log_of(scaler)
-    if weights := tuple(weight.path for weight in lint.nonfinite(model, model.weights)):
+    weights = tuple(weight.path for weight in lint.nonfinite(model, model.weights))
+    if weights:
         message = (
             f"The weights are not finite: {validation.listed(weights)}. No batch can undo that. "
             "Load a checkpoint from before, and check where these weights came from."
@@ -93,7 +94,8 @@ def _from_the_last_step(model: keras.Model, scaler: LossScaler) -> tuple[str, tu
             f"{_DIAGNOSE}"
         )
         return "loss", names, message
-    if (scale := float(scaler.scale)) < 1:
+    scale = float(scaler.scale)
+    if scale < 1:
         advice = (
             f"at any scale, down to {scale:g}. Look for an op with an infinite derivative, such as "
             "the root or the norm of 0."

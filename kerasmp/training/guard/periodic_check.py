@@ -72,7 +72,8 @@ def screen(
     scale, or for None at one that it looks for."""
 
     def attempt(portions: Portions) -> Screening:
-        piece, how = portions.pieces[turn % len(portions.pieces)], _way_to_run(model)
+        piece = portions.pieces[turn % len(portions.pieces)]
+        how = _way_to_run(model)
         screened = functools.partial(
             _screen, model, piece, portions, whole_step=whole_step, scale=scale
         )
@@ -107,7 +108,8 @@ def _screen(
         screens=True,
         recomputes=gradients and portions.recomputes,
     ) as runner:
-        case, run = _training_case(runner, batch), None
+        case = _training_case(runner, batch)
+        run = None
         pair = PairedRun.with_reference(case, runner, unit_scale if gradients else None, how=how)
         if not pair.reference.finite:
             return Screening(math.inf if whole_step and not bad_data.suspects(batch) else 0, None)
@@ -200,7 +202,8 @@ def headroom(model: keras.Model, batch: Batch) -> dict[str, float]:
 
 def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diagnosis:
     """`diagnose`, by default without its compiled run: the caller is about to make a real one."""
-    sandbox, policy = _sandbox(model, batch), layer_plan.policy_of(model)
+    sandbox = _sandbox(model, batch)
+    policy = layer_plan.policy_of(model)
 
     def diagnosed(pieces: list[Batch], *, forward_only: bool) -> Diagnosis:
         found = stages.examine(
@@ -274,7 +277,8 @@ def _runner(
     screens: bool = False,
     recomputes: bool = False,
 ) -> Iterator[Runner]:
-    sandbox, layers = _sandbox(model, batch, screens=screens), layer_paths(model)
+    sandbox = _sandbox(model, batch, screens=screens)
+    layers = layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
     copied = gradients or sandbox.has_own_step
     layer_plan.require_convertible(layers)
@@ -291,7 +295,8 @@ def _plain_runner(
     model: keras.Model, batch: Batch, *, recomputes: bool = False
 ) -> Iterator[Runner]:
     """For the model as it is, with its own weights."""
-    sandbox, layers = _sandbox(model, batch, screens=True), layer_paths(model)
+    sandbox = _sandbox(model, batch, screens=True)
+    layers = layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
     with (
         layer_plan.trying_plans(layers),
@@ -312,14 +317,17 @@ def _recomputing(layers: Layers, own: LayerPlan, *, is_wanted: bool) -> Iterator
 
 
 def _sandbox(model: keras.Model, batch: Batch, *, screens: bool = False) -> Sandbox:
-    compilation, layers = model_record(model).compilation, layer_paths(model)
+    compilation = model_record(model).compilation
+    layers = layer_paths(model)
     trains = [layer.trainable for layer in layers.values()], list(map(id, model.trainable_weights))
-    kept, key = attached(compilation, _Kept), (plan_of(layers), trains)
+    kept = attached(compilation, _Kept)
+    key = (plan_of(layers), trains)
     if screens and kept and kept.key == key:
         sandbox = kept.sandbox
     else:
         sandbox = built_sandbox(model, batch)
-        sandbox.is_exact, sandbox.needs_outputs = False, not screens
+        sandbox.is_exact = False
+        sandbox.needs_outputs = not screens
         if screens:
             attach(compilation, _Kept(sandbox, key))
     if not sandbox.has_own_step:  # Its own step may add to them.

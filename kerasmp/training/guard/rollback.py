@@ -99,7 +99,8 @@ class Rollback:
 
     def empty_results(self, processes: Processes) -> list[str]:
         """The keys of the metrics that have counted no batch, since all were undone."""
-        flagged, metrics = self.restored_metrics(), single_metrics(self.model)
+        flagged = self.restored_metrics()
+        metrics = single_metrics(self.model)
         if not (
             flagged
             or any(int(s.skipped_steps) for s in self.scalers)
@@ -133,7 +134,8 @@ class Rollback:
         """Puts back the weights of each optimizer that has skipped all its updates in this step."""
         optimizers = wrapped_optimizers(self.model, walks=False)
         for optimizer, (steps, skipped) in zip(optimizers, counts, strict=True):
-            inner, scaler = inner_of(optimizer), optimizer.scaler
+            inner = inner_of(optimizer)
+            scaler = optimizer.scaler
             own = [v for v in variables_of(inner) if id(v) in before] if inner.built else []
             skips = scaler.skipped_steps - skipped
             made_none = (skips > 0) & (skips == scaler.steps - steps)
@@ -192,7 +194,8 @@ def _as_before(
     is_bad: Tensor,
 ) -> dict[str, Any]:
     """With no batch before it, a bad batch's result is NaN, and any other's is its own."""
-    logs, is_empty = dict(logs), _is_empty(old)
+    logs = dict(logs)
+    is_empty = _is_empty(old)
     for key, value in _results(metric).items():
         own: Any = logs.get(key)
         if ops.is_tensor(own) or isinstance(own, float):  # An eager step may have read it.

@@ -22,7 +22,10 @@ class CuringEvaluate:
     def __init__(
         self, model: keras.Model, log: IncidentLog, examiner: Examiner, handler: IncidentHandler
     ) -> None:
-        self._model, self._log, self._examiner, self._handler = model, log, examiner, handler
+        self._model = model
+        self._log = log
+        self._examiner = examiner
+        self._handler = handler
         self._is_futile = False
 
     def __call__(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,8 @@ def are_written(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
 
 def _are_replaced(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
     """A stateless step returns the very arrays that it has left alone, which a trace shows."""
-    before, replaced = list(map(backend.read, weights)), list[bool]()
+    before = list(map(backend.read, weights))
+    replaced = list[bool]()
 
     def traced(_: Any) -> None:
         step()

@@ -121,7 +121,8 @@ class LossScaleLogger(keras.callbacks.Callback):
             write_csv(self.history, path)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model, run = self.model, current_run(self.model)
+        model = self.model
+        run = current_run(self.model)
         log = self._follow(self._given or self._find_scaler())
         self._plot = plots.LivePlot(self._history) if self._live else None
         if run is None:
@@ -180,7 +181,8 @@ class LossScaleLogger(keras.callbacks.Callback):
         if self._log_dir is not None and log.replicas.is_chief:
             _WRITING[self._history] = ScalarWriter(os.fspath(self._log_dir), self._prefix)
             write = _WRITING[self._history].write
-        self._scaler, self._log = scaler, log
+        self._scaler = scaler
+        self._log = log
         log.wants_param_norm |= self._param_norm and not current_run(self.model)
         self._history.follow(log, write, log.written() if start is None else start)
         return log
@@ -250,7 +252,8 @@ _WRITING: dict[History, ScalarWriter] = {}
 
 def _finish(history: History) -> None:
     history.stop()
-    if writer := _WRITING.pop(history, None):
+    writer = _WRITING.pop(history, None)
+    if writer:
         writer.close()
 
 

@@ -45,7 +45,9 @@ class History:
     def follow(self, log: StepLog, on_steps: Callable[[Columns], None] | None, start: int) -> None:
         """Starts collecting the rows of `log`, beginning with that one."""
         self.stop()
-        self._log, self._on_steps, self._cursor = log, on_steps, start
+        self._log = log
+        self._on_steps = on_steps
+        self._cursor = start
         self._executions = self._due_after = 0
         log.readers.add(self)
 
@@ -91,11 +93,15 @@ class History:
                 means = values if name == "param_norm" else self._window_means(name, values, rows)
                 is_new = name not in self._unwanted and not np.isnan(values).all()
                 if is_new or name in self.last_scalars:
-                    chunk[name], self.last_scalars[name] = means.astype("float32"), float(means[-1])
-            lost, self._cursor, self._next_step = start - self._cursor, stop, chunk["step"][-1] + 1
+                    chunk[name] = means.astype("float32")
+                    self.last_scalars[name] = float(means[-1])
+            lost = start - self._cursor
+            self._cursor = stop
+            self._next_step = chunk["step"][-1] + 1
             self._chunks.append(chunk)
             pace = max(1.0, (stop - start + lost) / max(self._executions, 1))
-            self._executions, self._due_after = 0, int(log.capacity / 8 / pace)
+            self._executions = 0
+            self._due_after = int(log.capacity / 8 / pace)
             if self._on_steps:
                 self._on_steps(chunk)
             if lost:
@@ -117,7 +123,8 @@ class History:
                 columns["spike"] = np.concatenate(parts)
             self._chunks = [columns]
             copies = {name: column.copy() for name, column in columns.items()}
-            if found := self.annotations.get("headroom"):
+            found = self.annotations.get("headroom")
+            if found:
                 steps = columns["step"].tolist()
                 copies["headroom"] = np.array([found.get(s, np.nan) for s in steps], "float32")
             return copies
@@ -147,9 +154,11 @@ class History:
         means = []
         for value, position, skipped in zip(values, rows.position, rows.skipped, strict=True):
             if position == 0:
-                total, count = 0.0, 0
+                total = 0.0
+                count = 0
             if not (skipped or np.isnan(value)):
-                total, count = total + value, count + 1
+                total = total + value
+                count = count + 1
             means.append(total / count if count else value)
         self._window[name] = total, count
         return np.array(means)

@@ -19,13 +19,15 @@ def figure(history: History, feature: str = "`LossScaleLogger.plot`") -> Any:
     names = [name for name in columns if name not in ("step", "skipped", "spike")]
     figure = plotting.new_figure(7.5, 1.7 * len(names) + 0.4, feature)
     panels = dict(zip(names, figure.subplots(len(names), sharex=True), strict=True))
-    steps, spikes = columns["step"], columns.get("spike", np.zeros_like(columns["skipped"]))
+    steps = columns["step"]
+    spikes = columns.get("spike", np.zeros_like(columns["skipped"]))
     skipped = columns["skipped"] & ~spikes
     for name, panel in panels.items():
         values = np.where(np.isfinite(columns[name]), columns[name], np.nan)
         is_scale = name == "loss_scale"
         style = {"drawstyle": "steps-post" if is_scale else "default", "linewidth": 1.1}
-        if is_rare := name == "headroom":
+        is_rare = name == "headroom"
+        if is_rare:
             panel.plot(steps[~np.isnan(values)], values[~np.isnan(values)], ".-", **style)
             panel.set_ylim(bottom=0)
         else:

@@ -20,7 +20,8 @@ class ScalarWriter:
 
         self._files = compat.tf.io.gfile
         self._files.makedirs(folder)
-        self._folder, self._prefix = folder, prefix
+        self._folder = folder
+        self._prefix = prefix
         self._writer: Any = None
         self._next_step = 0
 
@@ -60,7 +61,8 @@ class ScalarWriter:
                 for e in LegacyEventFileLoader(f"{self._folder}/{name}").Load()
             )
             ours = (e.step for e in events if any(value.tag == tag for value in e.summary.value))
-            if found := max(ours, default=-1) + 1:
+            found = max(ours, default=-1) + 1
+            if found:
                 # TensorBoard reads files by name, and names of the same second sort at random.
                 time.sleep(min(max(second + 1 - time.time(), 0), 1))
                 return found

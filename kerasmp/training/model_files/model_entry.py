@@ -29,7 +29,8 @@ _NAME = "_kerasmp"
 
 def save(model: keras.Model, store: Any) -> None:
     """After the model's own `save_own_variables`, with the same `store`."""
-    if (entry := entry_beside(store, _NAME)) is None:
+    entry = entry_beside(store, _NAME)
+    if entry is None:
         return
     layers = layer_paths(model)
     attach(store, lora_entry.WholeModel())
@@ -40,7 +41,8 @@ def save(model: keras.Model, store: Any) -> None:
     }
     entry["format_version"] = np.int64(FORMAT_VERSION)
     entry["plan"] = np.frombuffer(json.dumps(plan).encode(), np.uint8)
-    if seeds := sandbox.seeds_of(model):
+    seeds = sandbox.seeds_of(model)
+    if seeds:
         entry["seeds"] = np.stack([seed.numpy() for seed in seeds]).astype("uint32")
         entry["global_seed"] = np.frombuffer(json.dumps(global_seed()).encode(), np.uint8)
         for name, state in draws.to_save(model).items():
@@ -53,7 +55,8 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
     A model that `is_rebuilt` from this file gets the whole plan. One that the user has built keeps
     its policy, and gets only the cure that the file has for the same 16-bit format.
     """
-    if (entry := entry_beside(store, _NAME)) is None or "format_version" not in entry:
+    entry = entry_beside(store, _NAME)
+    if entry is None or "format_version" not in entry:
         return False
     saved = {key: np.asarray(entry[key]) for key in list(entry.keys())}
     if saved["format_version"] > FORMAT_VERSION:
@@ -61,7 +64,8 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
             f"The model's state has format version {saved['format_version']}, and this kerasmp "
             f"reads up to {FORMAT_VERSION}. Upgrade kerasmp, or load with `compile=False`."
         )
-    layers, theirs = layer_paths(model), json.loads(saved["plan"].tobytes())
+    layers = layer_paths(model)
+    theirs = json.loads(saved["plan"].tobytes())
     # The plan under which the file's model trained.
     trained = theirs.get("step") or theirs
     plan = before = plan_of(layers)
@@ -69,7 +73,8 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
         plan = saved_plan.whole(before, theirs["layers"])
     elif not model_optimizers.step_policy(model):
         plan = _with_saved_precision(model, before, trained)
-    if is_changed := saved_plan.to_json(plan) != saved_plan.to_json(before):
+    is_changed = saved_plan.to_json(plan) != saved_plan.to_json(before)
+    if is_changed:
         give_plan(layers, plan)
     _load_step_plan(model, trained)
     _load_seeds(model, saved)
@@ -80,7 +85,8 @@ def _with_saved_precision(model: keras.Model, own: LayerPlan, trained: dict[str,
     """Returns the plan for a model that trains under its layers' own policies."""
     # A model that waits for its first batch to be converted counts as converted.
     awaited = model_optimizers.asked_policy(model)
-    ours, record = formats.mixed_policy(awaited or layer_plan.policy_of(model)), trained["layers"]
+    ours = formats.mixed_policy(awaited or layer_plan.policy_of(model))
+    record = trained["layers"]
     if ours == formats.mixed_policy(trained["policy"]):
         return saved_plan.precision(own, record) if awaited else saved_plan.with_cure(own, record)
     if ours == formats.mixed_policy(saved_plan.cured_from(record)):
@@ -102,7 +108,8 @@ def _load_step_plan(model: keras.Model, trained: dict[str, Any]) -> None:
 
 
 def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
-    if len(seeds := sandbox.seeds_of(model)) != len(saved.get("seeds", ())):
+    seeds = sandbox.seeds_of(model)
+    if len(seeds) != len(saved.get("seeds", ())):
         return  # The same weights, in a model with other random layers.
     theirs = json.loads(saved["global_seed"].tobytes()) if "global_seed" in saved else global_seed()
     if global_seed() not in (None, theirs):

@@ -46,7 +46,8 @@ def _idle(*_: Any) -> None:
 
 
 def _compare(_proceed: Any, variable: keras.Variable, value: Any) -> None:
-    if (shape := tuple(getattr(value, "shape", variable.shape))) != tuple(variable.shape):
+    shape = tuple(getattr(value, "shape", variable.shape))
+    if shape != tuple(variable.shape):
         raise ValueError(
             f"{variable.path} has the shape {tuple(variable.shape)}, and the file's value {shape}. "
             "Nothing was loaded. To load what fits, pass `skip_mismatch=True`."

@@ -110,7 +110,8 @@ class RangeWatcher(calls.Watcher):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        was_paused, self._paused = self._paused, True
+        was_paused = self._paused
+        self._paused = True
         try:
             yield
         finally:
@@ -118,7 +119,8 @@ class RangeWatcher(calls.Watcher):
 
     def mark_inputs(self, x: Any) -> None:
         for tensor in structures.tensors_in(x):
-            size, missing = 0.0, frozenset[str]()
+            size = 0.0
+            missing = frozenset[str]()
             if structures.is_float(tensor):
                 size, missing = statistics.peak_without(tensor, statistics.NOT_FINITE)
             events = []
@@ -153,7 +155,8 @@ class RangeWatcher(calls.Watcher):
                 self.tiny_constants.setdefault(path, constant)
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        given, first = structures.floats_in((args, kwargs)), len(self.events)
+        given = structures.floats_in((args, kwargs))
+        first = len(self.events)
         dtype = getattr(self._operations[path], "compute_dtype", None)
         for tensor in given:
             self._fill(path, tensor, self._mark(tensor).size)
@@ -201,7 +204,8 @@ class RangeWatcher(calls.Watcher):
             size, missing = statistics.peak_without(output, excused)
             if not self._within(size):
                 events = inherited or (self._blame(path, op, read, output),)
-            if is_masked := is_masked and not size < _MASK / 2:
+            is_masked = is_masked and not size < _MASK / 2
+            if is_masked:
                 size = statistics.highest(output)
         size = size if is_float and source in ("activation", "input") else 0.0
         return _Mark(
@@ -216,7 +220,8 @@ class RangeWatcher(calls.Watcher):
 
     def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> Event:
         """The event of a result that is out of range, where the operands were not."""
-        mark, limit = read.mark, min(self._limit, _largest(output))
+        mark = read.mark
+        limit = min(self._limit, _largest(output))
         is_activation = mark.source == "activation"
         if op == "Cast":
             is_constant = is_activation and mark.is_masked and _is_mask(output, limit)
@@ -233,7 +238,8 @@ class RangeWatcher(calls.Watcher):
     def _note_call(
         self, path: str, outputs: Any, inside: list[Event], makers: frozenset[str]
     ) -> None:
-        tensors, escaped = structures.floats_in(outputs), self.events_of(outputs)
+        tensors = structures.floats_in(outputs)
+        escaped = self.events_of(outputs)
         harmful = any(
             event.source != "constant" or not _is_mask(tensor, _largest(tensor))
             for tensor in tensors
@@ -247,7 +253,8 @@ class RangeWatcher(calls.Watcher):
             self.reaching_outputs += escaped
 
     def _pass_on(self, path: str, tensor: Tensor) -> Tensor:
-        mark, operation = self._mark(tensor), self._operations[path]
+        mark = self._mark(tensor)
+        operation = self._operations[path]
         self._casts.pop(inspector.tensor_id(tensor), None)  # That one was the layer's own.
         if isinstance(operation, keras.Layer) and not layer_tree.children(operation):
             mark = mark._replace(makers=frozenset([path]))

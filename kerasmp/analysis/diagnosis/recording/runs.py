@@ -141,8 +141,11 @@ class Runner:
     def __init__(
         self, sandbox: Sandbox, layers: layer_tree.Layers, own: LayerPlan, format: formats.Format
     ) -> None:
-        self.sandbox, self.layers, self.format = sandbox, layers, format
-        self.own, self.float32 = own, own.float32()
+        self.sandbox = sandbox
+        self.layers = layers
+        self.format = format
+        self.own = own
+        self.float32 = own.float32()
         self.operations: dict[str, keras.Operation] = dict(layers)
         for path, layer in layers.items():
             prefix = "" if path == layer_tree.ROOT else f"{path}/"
@@ -183,8 +186,11 @@ class Runner:
     def _op_by_op(
         self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, how: How, *, shake: int
     ) -> Run:
-        is_reference, watcher = plan is self.float32, None
-        gradients, scales, outputs = list[WeightGradient](), list[float](), list[np.ndarray]()
+        is_reference = plan is self.float32
+        watcher = None
+        gradients = list[WeightGradient]()
+        scales = list[float]()
+        outputs = list[np.ndarray]()
 
         def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
             scales.append(scale)
@@ -193,7 +199,8 @@ class Runner:
                     gradients.append(_weight_gradient(path, len(scales), grad))
 
         def on_call(_path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            outputs.extend(_samples(result := call(*args, **kwargs), case))
+            result = call(*args, **kwargs)
+            outputs.extend(_samples(result, case))
             return result
 
         stand_ins = (
@@ -266,10 +273,12 @@ class Runner:
     def _compiled(
         self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, *, is_kept: bool, shake: int
     ) -> Run:
-        programs, steps = self.sandbox.programs if is_kept else {}, _steps(case, scale_of)
+        programs = self.sandbox.programs if is_kept else {}
+        steps = _steps(case, scale_of)
         state = self._statistics() if is_kept else list(self._written.values())
         self._note_values(state)
-        if (key := (plan is self.float32, steps, case.training)) not in programs:
+        key = (plan is self.float32, steps, case.training)
+        if key not in programs:
             programs[key] = self._program(case, steps, state, is_kept)
         program, traced = programs[key]
         scales = [np.float32((scale_of or unit_scale)(each)) for each in self.sandbox.optimizers]
@@ -296,7 +305,9 @@ class Runner:
 
         def program(data: Any) -> Any:
             scales = dict(zip(map(id, self.sandbox.optimizers), data[1], strict=True))
-            grads, places, seen = list[Tensor](), list[tuple[str, int]](), list[Tensor]()
+            grads = list[Tensor]()
+            places = list[tuple[str, int]]()
+            seen = list[Tensor]()
 
             def on_gradients(pairs: list[tuple[Gradient, Any]], scale: float) -> None:
                 update = len(places)
@@ -305,10 +316,11 @@ class Runner:
                     grads.append(grad)
 
             def on_call(_path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+                result = call(*args, **kwargs)
                 seen.extend(
                     map(
                         keras.ops.stop_gradient,
-                        structures.floats_in(result := call(*args, **kwargs)),
+                        structures.floats_in(result),
                     )
                 )
                 return result
@@ -325,7 +337,8 @@ class Runner:
             # What `scale_loss` was given may belong to an inner trace. The logs have the loss too.
             losses = [] if steps else losses
             shown = StandIns()
-            shown.scaling, shown.unaware = stand_ins.scaling, stand_ins.unaware
+            shown.scaling = stand_ins.scaling
+            shown.unaware = stand_ins.unaware
             traced.update(places=places, stand_ins=shown if steps else None)
             return outputs, losses, logs, grads, [backend.read(v) for v in state]
 
@@ -369,7 +382,8 @@ class Runner:
         owners = {id(v): path for path, variables in self._owned.items() for v in variables}
         changes = {}
         for variable, value in zip(variables, values, strict=True):
-            key, after = id(variable), statistics.sketch(value)
+            key = id(variable)
+            after = statistics.sketch(value)
             if key in self._written or not np.array_equal(after, self._before[key], True):
                 self._written[key] = variable
                 changes[key] = StateChange(

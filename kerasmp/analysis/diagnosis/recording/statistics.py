@@ -17,7 +17,8 @@ from kerasmp.backend import Tensor, backend, inspector
 from kerasmp.backend.slicing import as_on_a_cpu
 
 _SKETCH = 4093  # A prime, so that no layer's width lines up with it.
-_FEW, _PIECE = 2**14, 2**23  # Elements. float32 can count those of a piece.
+_FEW = 2**14
+_PIECE = 2**23  # Elements. float32 can count those of a piece.
 _ROW_SAMPLES = 2**16
 _KINDS: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
 NOT_FINITE = frozenset(_KINDS)
@@ -56,7 +57,8 @@ def peak(tensor: Tensor) -> float:
 
 def peak_without(tensor: Tensor, kinds: frozenset[str]) -> tuple[float, frozenset[str]]:
     """`peak`, where values of these kinds of `NOT_FINITE` do not count; and those that it has."""
-    if (size := peak(tensor)) < math.inf or not kinds:
+    size = peak(tensor)
+    if size < math.inf or not kinds:
         return size, frozenset()
     values, found = without(inspector.as_numpy(tensor), kinds)
     return float(np.abs(values).max()), found
@@ -64,9 +66,11 @@ def peak_without(tensor: Tensor, kinds: frozenset[str]) -> tuple[float, frozense
 
 def without(values: np.ndarray, kinds: frozenset[str]) -> tuple[np.ndarray, frozenset[str]]:
     """With zeros in place of the values of those kinds; and the kinds that it had."""
-    values, found = values.astype(np.float32, copy=bool(kinds)), set()
+    values = values.astype(np.float32, copy=bool(kinds))
+    found = set()
     for kind in kinds:
-        if (places := _KINDS[kind](values)).any():
+        places = _KINDS[kind](values)
+        if places.any():
             values[places] = 0
             found.add(kind)
     return values, frozenset(found)
@@ -87,7 +91,8 @@ def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
         return _columns(tensor, rows, max(_ROW_SAMPLES // rows, 1))
     values = inspector.as_numpy(tensor)
     values = values.reshape(rows if values.shape[:1] == (rows,) else 1, -1)
-    most, size = max(_ROW_SAMPLES // len(values), 1), values.shape[1]
+    most = max(_ROW_SAMPLES // len(values), 1)
+    size = values.shape[1]
     found = (values if size <= most else values[:, _places(size, most)]).astype(np.float64)
     if not peak(tensor) < math.inf:  # The sample must not miss that.
         found[:, 0] = np.where((values < math.inf).all(1), found[:, 0], math.nan)
@@ -147,7 +152,8 @@ def relative_error(found: list[np.ndarray], reference: list[np.ndarray], limit: 
     worst = 0.0
     for a, b in zip(found, reference, strict=True):
         counted = np.isfinite(b) & ~((b <= -limit) & (a == -np.inf))
-        a, b = a[counted], b[counted]
+        a = a[counted]
+        b = b[counted]
         if not np.isfinite(a).all():
             return math.inf
         worst = max(worst, float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1e-30)))
@@ -206,7 +212,8 @@ class Distribution:
     def _add_far(self, tensor: Tensor, part: slice, format: Format) -> None:
         def measure(x: Tensor) -> Tensor:
             x = ops.cast(ops.ravel(x)[part], "float32")
-            is_finite, sizes = ops.isfinite(x), ops.abs(x)
+            is_finite = ops.isfinite(x)
+            sizes = ops.abs(x)
             exponents = ops.where(
                 is_finite & (x != 0), backend.bitcast(sizes, "int32") // 2**23, 255
             )
@@ -221,10 +228,8 @@ class Distribution:
         low, high, too_large, too_small, *counts = inspector.reduced(tensor, measure).tolist()
         self.min, self.max = min(self.min, low), max(self.max, high)
         self.count += int(sum(counts))
-        self.too_large, self.too_small = (
-            self.too_large + int(too_large),
-            self.too_small + int(too_small),
-        )
+        self.too_large = self.too_large + int(too_large)
+        self.too_small = self.too_small + int(too_small)
         self.histogram.update({e - 127: int(n) for e, n in enumerate(counts[:255]) if n})
 
     def to_dict(self) -> dict[str, Any]:

@@ -71,12 +71,14 @@ class LayerTaps:
         note = weakref.WeakMethod(self._note)
 
         def hook(grad: Any) -> None:
-            if method := note():
+            method = note()
+            if method:
                 method(path, grad)
 
         tapped = inspector.with_gradient_hook(tensor, hook)
         # Cross-entropy reads the logits, so a softmax's own output gets no gradient.
-        if (logits := logits_of(tensor)) is not None:
+        logits = logits_of(tensor)
+        if logits is not None:
             attach_logits(tapped, inspector.with_gradient_hook(logits, hook))
         return tapped
 
@@ -88,7 +90,8 @@ class LayerTaps:
             return
         self._in_backward_of = path
         scale = self._stand_ins.scale_now
-        peak, sample = statistics.peak(values), statistics.sample(values, SAMPLE)
+        peak = statistics.peak(values)
+        sample = statistics.sample(values, SAMPLE)
         self.layer_gradients[path, self._counts[path]] = LayerGradient(
             path, peak / (scale or 1), sample / (scale or 1), scale is not None
         )

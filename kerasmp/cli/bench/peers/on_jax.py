@@ -69,7 +69,8 @@ class Jax(Framework):
         return Contender(idle.step)
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
-        optimizer, weights = model.optimizer, model.trainable_variables
+        optimizer = model.optimizer
+        weights = model.trainable_variables
         optimizer.build(weights)
         state, values = ([v.value for v in group] for group in (optimizer.variables, weights))
 
@@ -87,7 +88,8 @@ class Jax(Framework):
 
 
 def _contender(step: Callable[..., Any], state: Any, grads: list[np.ndarray]) -> Contender:
-    held, loss = list(map(jnp.asarray, grads)), jnp.ones(())
+    held = list(map(jnp.asarray, grads))
+    loss = jnp.ones(())
     values = [jnp.zeros(grad.shape, grad.dtype) for grad in grads]
     compiled = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
 

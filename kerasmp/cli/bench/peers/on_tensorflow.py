@@ -47,11 +47,13 @@ class TensorFlow(Framework):
     ) -> Contender:
         # Captured, since passing hundreds of arguments would hide the step. TensorFlow feeds a
         # captured tensor of this size at run time, so nothing is folded.
-        held, loss = list(map(tf.constant, grads)), tf.Variable(1.0)
+        held = list(map(tf.constant, grads))
+        loss = tf.Variable(1.0)
         indices = None if rows is None else tf.Variable(rows)
 
         def step() -> tf.Tensor:
-            scaled_loss, given = optimizer.scale_loss(loss.value()), list(held)
+            scaled_loss = optimizer.scale_loss(loss.value())
+            given = list(held)
             if indices is not None:
                 given = [
                     tf.IndexedSlices(held[0], indices.value(), tf.constant(tuple(weights[0].shape)))
@@ -101,7 +103,8 @@ class TensorFlow(Framework):
         return [stream(False), stream(True)]
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
-        optimizer, weights = model.optimizer, model.trainable_variables
+        optimizer = model.optimizer
+        weights = model.trainable_variables
         optimizer.build(weights)
 
         def step(grads: list[tf.Tensor]) -> None:
@@ -117,7 +120,8 @@ class TensorFlow(Framework):
 
 def _outside_products(profile: Any) -> float:
     """Returns the seconds in a profile during which some op ran, and no product did."""
-    ops, products = [], []
+    ops = []
+    products = []
     for plane in profile.planes:
         # The threads that run ops, and the parts of XLA's programs.
         for line in (x for x in plane.lines if x.name.startswith(("tf_Compute", "tf_XLA"))):

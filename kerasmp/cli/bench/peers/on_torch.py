@@ -43,7 +43,8 @@ class PyTorch(Framework):
     def optimizer_step(
         self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
     ) -> Contender:
-        held, loss = list(map(keras.ops.convert_to_tensor, grads)), keras.ops.ones(())
+        held = list(map(keras.ops.convert_to_tensor, grads))
+        loss = keras.ops.ones(())
 
         @torch.no_grad()
         def step() -> None:
@@ -129,7 +130,8 @@ class _Products:
         yield
 
     def _run(self, own: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        start, dtype = time.perf_counter(), args[0].dtype
+        start = time.perf_counter()
+        dtype = args[0].dtype
         if dtype is torch.float32:
             return own.call_boxed(keys, *args, **kwargs)
         wide = [arg.float() if torch.is_tensor(arg) else arg for arg in args]

@@ -55,7 +55,8 @@ def _lstm(width: int, _blocks: int) -> nn.Module:
 
 
 def _resnet(_width: int, _blocks: int) -> nn.Module:
-    stack, given = [*_normed(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    stack = [*_normed(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    given = 64
     for inner, count, first_stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
         for stride in [first_stride] + [1] * (count - 1):
             body = [*_normed(given, inner, 1, stride), nn.ReLU(True)]
@@ -118,7 +119,8 @@ class _LayerScale(nn.Module):
 
 def _convnext(_width: int, _blocks: int) -> nn.Module:
     def by_pixel(*modules: nn.Module) -> nn.Module:
-        last, second = _Function(lambda x: x.movedim(1, -1)), _Function(lambda x: x.movedim(-1, 1))
+        last = _Function(lambda x: x.movedim(1, -1))
+        second = _Function(lambda x: x.movedim(-1, 1))
         return nn.Sequential(last, *modules, second)
 
     stack = [nn.Conv2d(3, 96, 4, 4), by_pixel(nn.LayerNorm(96))]
@@ -126,7 +128,8 @@ def _convnext(_width: int, _blocks: int) -> nn.Module:
         if width > 96:
             stack += [by_pixel(nn.LayerNorm(width // 2)), nn.Conv2d(width // 2, width, 2, 2)]
         for _ in range(count):
-            wide, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+            wide = nn.Linear(width, 4 * width)
+            narrow = nn.Linear(4 * width, width)
             mixing = by_pixel(nn.LayerNorm(width), wide, nn.GELU(), narrow, _LayerScale(width))
             spatial = nn.Conv2d(width, width, 7, 1, 3, groups=width)
             stack.append(_Residual(nn.Sequential(spatial, mixing)))
