@@ -1,1 +1,1 @@
-"""Helpers that know nothing of the rest of the package."""
+"""Holds small helpers that import nothing from the rest of the package."""

@@ -1,4 +1,4 @@
-"""What the CPU does natively, as far as that can be read."""
+"""Reads the CPU's name and its instruction sets, where the operating system tells them."""
 
 import platform
 from pathlib import Path
@@ -9,7 +9,7 @@ def name() -> str:
 
 
 def flags() -> set[str] | None:
-    """The instruction sets of an x86 CPU under Linux. None for any other, which is unknown."""
+    """Returns the instruction sets of an x86 CPU under Linux, or None on any other machine."""
     return set(_cpuinfo("flags").split()) or None
 
 

@@ -1,4 +1,4 @@
-"""A key that changes whenever an object is changed in place."""
+"""Computes cache keys that change whenever an object is modified in place."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,7 +7,10 @@ import numpy as np
 
 
 def of_value(value: Any) -> Hashable:
-    """Numbers, strings, arrays and containers count by their contents, and the rest by identity.
+    """Returns a hashable key for a value.
+
+    Numbers, strings, arrays and containers count by their contents. Other objects count by their
+    identity.
 
     >>> steps = [1, 2]
     >>> before = of_value({"steps": steps})
@@ -27,8 +30,7 @@ def of_value(value: Any) -> Hashable:
 
 
 def of_options(holder: Any) -> Hashable:
-    """`of_value` for an object's class and public attributes."""
-    options = getattr(holder, "__dict__", {})
-    return id(type(holder)), of_value(
-        {name: v for name, v in options.items() if not name.startswith("_")}
-    )
+    """Returns a hashable key for an object's class and its public attributes."""
+    attributes = getattr(holder, "__dict__", {})
+    public = {name: value for name, value in attributes.items() if not name.startswith("_")}
+    return id(type(holder)), of_value(public)

@@ -1,4 +1,4 @@
-"""Number formats: their ranges, and casts between them."""
+"""Describes the floating-point formats, and tells dtypes apart on every backend."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import keras
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """The range and the precision of a floating-point dtype."""
+    """Holds the range and the precision of a floating-point dtype."""
 
     name: str
     largest: float
@@ -19,25 +19,28 @@ class Format:
 
 
 FLOAT16 = Format("float16", 65504.0, 2.0**-14, 2.0**-24, 2.0**-10)
-# TensorFlow flushes the subnormal numbers of these two to zero.
+# TensorFlow flushes the subnormal numbers of bfloat16 and float32 to zero, so they do not count.
 BFLOAT16 = Format("bfloat16", (2 - 2.0**-7) * 2.0**127, 2.0**-126, 2.0**-126, 2.0**-7)
 FLOAT32 = Format("float32", (2 - 2.0**-23) * 2.0**127, 2.0**-126, 2.0**-126, 2.0**-23)
 FORMATS = {format.name: format for format in (FLOAT16, BFLOAT16, FLOAT32)}
 
 
 def of_policy(name: str) -> Format:
-    """The format that a policy computes in."""
+    """Returns the format that the policy with this name computes in."""
     return FORMATS[name.removeprefix("mixed_")]
 
 
 def mixed_policy(name: str) -> str:
-    """The policy with float32 weights that computes as this one does."""
+    """Returns the mixed counterpart of a pure 16-bit policy, and any other name unchanged."""
     return f"mixed_{name}" if is_16_bit(name) else name
 
 
-@functools.lru_cache(typed=True)  # NumPy works a name out anew each time.
+@functools.lru_cache(typed=True)
 def dtype_name(dtype: Any) -> str:
-    """The name of a dtype of NumPy, Keras or any framework, even one that Keras does not know."""
+    """Returns the name of a dtype of NumPy, Keras or any framework, even one that Keras lacks.
+
+    The result is cached, because NumPy works the name out again at each access.
+    """
     return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
 
 
@@ -50,5 +53,5 @@ def is_float(dtype: Any) -> bool:
 
 
 def to_float32(x: Any) -> Any:
-    """Casts 16-bit floats to float32, and leaves the rest."""
+    """Casts a 16-bit float tensor to float32, and returns any other tensor unchanged."""
     return keras.ops.cast(x, "float32") if is_16_bit(x.dtype) else x

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while something is changed that must not be left half done."""
+"""Delays Ctrl-C during a change that must not be left half done."""
 
 import contextlib
 import signal
@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A Ctrl-C inside the block takes effect at its end. Only the main thread ever gets one."""
-    if threading.current_thread() is not threading.main_thread() or not signal.getsignal(
-        signal.SIGINT
-    ):
+    """Delays a Ctrl-C that arrives inside the block until the block ends."""
+    # Python delivers signals to the main thread alone.
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not (is_main_thread and signal.getsignal(signal.SIGINT)):
         yield
         return
     received = []

@@ -1,4 +1,4 @@
-"""Figures that need no pyplot: they open no window, and show once in a notebook."""
+"""Makes Matplotlib figures without pyplot, so they open no window and show once in a notebook."""
 
 import functools
 import io
@@ -15,7 +15,8 @@ def require(feature: str) -> ModuleType:
 
 def new_figure(width: float, height: float, feature: str) -> Any:
     figure = require(feature).Figure(figsize=(width, height), layout="constrained")
-    # A notebook learns to show figures only when pyplot starts.
+    # A notebook only learns to display figures when pyplot is imported, so the figure displays
+    # itself.
     figure._repr_png_ = functools.partial(_png, figure)
     return figure
 

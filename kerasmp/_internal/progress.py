@@ -1,4 +1,4 @@
-"""One line on stderr that says what a long job is doing, on a terminal or in a notebook."""
+"""Shows what a long job is doing in one line on stderr, in a terminal or a notebook."""
 
 import contextlib
 import threading
@@ -7,26 +7,30 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-PATIENCE = 2.0  # Seconds.
+_SECONDS_BEFORE_SHOWING = 2.0
 
 
 @contextlib.contextmanager
 def progress_line(job: str | None) -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows a stage. The line goes when the job ends. None shows nothing."""
+    """Yields a function that shows the job's current phase, and removes the line at the end.
+
+    If `job` is None, or if the output goes to a file, nothing is shown.
+    """
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     if job is None or not (console.is_terminal or console.is_jupyter):
         yield lambda _: None
         return
-    # A thread that redraws would disturb what `compare` times.
+    # The line is only redrawn on request, since a refresh thread would disturb the timings of
+    # `compare`.
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
         task = progress.add_task(job)
-        yield lambda stage: progress.update(task, description=f"{job}: {stage}", refresh=True)
+        yield lambda phase: progress.update(task, description=f"{job}: {phase}", refresh=True)
 
 
 @contextlib.contextmanager
 def after_a_while(job: str | None) -> Iterator[None]:
-    """The same line with its time running, once the job has taken two seconds."""
+    """Shows the job's name and its elapsed time, but only once it has run for two seconds."""
     console = Console(stderr=True)
     if job is None or not (console.is_terminal or console.is_jupyter):
         yield
@@ -41,7 +45,7 @@ def after_a_while(job: str | None) -> Iterator[None]:
         redirect_stderr=False,
     )
     progress.add_task(job)
-    timer = threading.Timer(PATIENCE, progress.start)
+    timer = threading.Timer(_SECONDS_BEFORE_SHOWING, progress.start)
     timer.start()
     try:
         yield

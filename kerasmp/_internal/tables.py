@@ -1,4 +1,4 @@
-"""Tables as text and as HTML. Whatever is in a cell stays text."""
+"""Formats tables as text and as HTML, and escapes the contents of their cells."""
 
 import html
 import io
@@ -9,16 +9,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_RULED_HEADER = Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
+# In the notation of `rich`, this draws a rule under the header and no other border.
+_RULED_HEADER = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
 
 
 def printable(text: str) -> str:
-    """A name can hold control characters, which a terminal would obey."""
+    """Escapes the control characters in a user's text, which a terminal would otherwise obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def as_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """The columns numbered in `right` are aligned to the right."""
+    """Returns a plain-text table. `right` has the indices of the right-aligned columns."""
     table = Table(box=_RULED_HEADER, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for number, name in enumerate(header):
         table.add_column(Text(name), justify="right" if number in right else "left")
@@ -30,7 +31,7 @@ def as_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequenc
 
 
 class Markup(str):
-    """A cell that is already HTML."""
+    """Marks a cell that is already HTML, so that it is not escaped."""
 
 
 def as_html(
@@ -39,6 +40,15 @@ def as_html(
     right: Sequence[int] = (),
     marked: Sequence[bool] = (),
 ) -> str:
+    """Returns an HTML table.
+
+    Args:
+        header: The titles of the columns.
+        rows: The cells of each row.
+        right: The indices of the right-aligned columns.
+        marked: For each row, whether it is highlighted in red. By default none is.
+    """
+
     def line(row: Sequence[str], tag: str, mark: bool) -> str:
         cells = "".join(
             f'<{tag} style="text-align:{"right" if i in right else "left"};padding:2px 8px">'
@@ -55,7 +65,7 @@ def as_html(
 
 
 def as_page(title: str, body: str) -> str:
-    """A page that needs no other file. `body` is already HTML."""
+    """Returns a self-contained HTML page around `body`, which must already be HTML."""
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'

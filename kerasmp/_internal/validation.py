@@ -1,4 +1,4 @@
-"""Argument checks whose messages give the argument, the value received and the remedy."""
+"""Checks arguments, with messages that give the argument, the value received and the remedy."""
 
 import difflib
 import importlib
@@ -13,7 +13,7 @@ _FLOAT32_RANGE = (2.0**-126, 3.4e38)
 
 
 def invalid(name: str, value: Any, expected: str, choices: Iterable[str] = ()) -> ValueError:
-    """The error for a bad argument, with the nearest of `choices` as a suggestion."""
+    """Returns the error for a bad argument, and suggests the nearest of `choices` in it."""
     hint = suggestion(value, choices) if isinstance(value, str) else ""
     return ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}.{hint}")
 
@@ -33,6 +33,10 @@ def listed(names: Iterable[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
+    def plural(count: int, singular: str, several: str) -> str:
+        """Returns the form of a noun that suits the count."""
+        return singular if count == 1 else several
+
 
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
     choices = list(choices)
@@ -46,7 +50,7 @@ def is_number(value: Any) -> bool:
 
 
 def between(name: str, value: Any, low: float, high: float = math.inf) -> float:
-    """`value` as a float, if it lies strictly between the bounds."""
+    """Returns `value` as a float, and raises unless it lies strictly between the bounds."""
     if not is_number(value) or not low < value < high:
         upper = f" and below {high:g}" if high < math.inf else ""
         raise invalid(name, value, f"a finite number above {low:g}{upper}")
@@ -72,8 +76,10 @@ def flag(name: str, value: Any) -> bool:
 
 
 def shapes_agree(a: Sequence[int | None], b: Sequence[int | None]) -> bool:
-    """None stands for any size."""
-    return len(a) == len(b) and all(None in pair or pair[0] == pair[1] for pair in zip(a, b))  # noqa: B905
+    """Says whether two shapes can be the same, where None stands for any size."""
+    if len(a) != len(b):
+        return False
+    return all(x is None or y is None or x == y for x, y in zip(a, b, strict=True))
 
 
 def optional_import(module: str, *, extra: str, feature: str) -> ModuleType:
@@ -87,7 +93,7 @@ def optional_import(module: str, *, extra: str, feature: str) -> ModuleType:
 
 
 def plain_message(error: BaseException) -> str:
-    """An error's own text, without the configs and arguments that Keras puts around it."""
+    """Returns an error's own text, without the configs and arguments that Keras adds to it."""
     text = re.split(r"Exception encountered(?:: | when calling .*\n)", str(error))[-1]
     text = re.split(r"Full object config|\n\nconfig=|\n\nArguments received by", text)[0]
     return re.sub(r"\x1b\[\dm|\{\{.*?\}\} ?", "", text).strip()

@@ -1,4 +1,5 @@
-"""All that reads Keras's private names or changes its objects. Start at `interception.py`.
+"""Holds all code that reads Keras's private names or changes Keras's objects.
 
-When a Keras release moves a name, this is the folder to mend, and `contract.py` lists them all.
+Start at `interception.py`. `contract.py` lists every private name, so when a release of Keras moves
+one, this is the only folder to change.
 """

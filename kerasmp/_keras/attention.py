@@ -1,4 +1,4 @@
-"""What kerasmp relies on in the attention of Keras and KerasHub."""
+"""Reads and patches the internals of the attention layers of Keras and KerasHub."""
 
 import contextlib
 import sys
@@ -12,9 +12,10 @@ from kerasmp._keras import contract
 from kerasmp._keras.interception import Stage, Transform, for_this_thread, intercepting
 from kerasmp._keras.stock_layers import has_stock_call
 
-COMPUTE = "_compute_attention"  # The method that takes the projected query, key and value.
+# This method of an attention layer takes the projected query, key and value.
+COMPUTE = "_compute_attention"
 
-# The functions with which one of KerasHub's modules asks whether the device has a fused kernel.
+# KerasHub's attention modules call these functions to ask whether the device has a fused kernel.
 _QUESTIONS = "fused_attention_op_available", "running_on_gpu", "gpu_supports_fused_attention_op"
 
 
@@ -30,7 +31,11 @@ def around_function(stage: Stage, transform: Transform) -> contextlib.AbstractCo
 
 
 def spells_out_for_dropout(layer: keras.Layer) -> bool:
-    """Says whether it is one of Keras's attention layers, has dropout, and computes as they do."""
+    """Says whether the layer is a stock attention layer of Keras with dropout.
+
+    Such a layer does not call `dot_product_attention`. It spells the attention out, which means
+    that it computes the scores, the softmax and the weighted sum as separate ops.
+    """
     for cls in MultiHeadAttention, GroupQueryAttention:
         if isinstance(layer, cls) and layer.dropout and has_stock_call(layer):
             methods = COMPUTE, "_masked_softmax"
@@ -43,7 +48,10 @@ def dropout_layer(layer: keras.Layer) -> keras.layers.Dropout:
 
 
 def returns_scores(layer: keras.Layer, arguments: dict[str, Any]) -> bool:
-    """Says whether the running call is to return its scores. Some layers keep that as a flag."""
+    """Says whether the running call must return its attention scores.
+
+    Some layers get that as an argument, and others store it in an attribute before they attend.
+    """
     noted = contract.once_made(layer, "_return_attention_scores")
     return bool(arguments.get("return_attention_scores") or noted)
 
@@ -54,17 +62,20 @@ def masked_score(dtype: Any) -> float:
 
 
 def asks_for_a_kernel(layer: keras.Layer) -> bool:
-    """Says whether it is one of KerasHub's layers that ask before they take the fused function."""
+    """Says whether the layer is a KerasHub layer that asks for a fused kernel before using one."""
     module = _module_of(layer)
     is_from_hub = module is not None and module.__name__.startswith("keras_hub.")
     return is_from_hub and hasattr(module, _QUESTIONS[0])
 
 
 def spells_out_needlessly(layer: keras.Layer, key: Any) -> bool:
-    """Says whether such a layer would spell its attention out, although it need not.
+    """Says whether a KerasHub layer would spell out attention that the fused function can do.
 
-    Gemma's layers put a sliding window into the mask before they ask. Qwen's apply theirs only when
-    they spell the attention out, so that must stay as it is if the window hides any key.
+    A sliding window decides the cases:
+
+    - Gemma's layers put the window into the mask first, so the fused function is right for them.
+    - Qwen's layers apply the window only when they spell the attention out. They must go on doing
+      that, unless the window is so large that it hides no key.
     """
     own_question = contract.once_made(layer, "_use_fused_attention_op")
     if (own_question or getattr(_module_of(layer), _QUESTIONS[0]))():
@@ -77,9 +88,9 @@ def spells_out_needlessly(layer: keras.Layer, key: Any) -> bool:
 
 
 def claiming_a_fused_kernel(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Inside, the layer hears that the device has a fused kernel.
+    """Tells a KerasHub layer, in this thread and for one block, that there is a fused kernel.
 
-    It may still have reasons of its own against that function, such as a soft cap or dropout.
+    The layer may still avoid the fused function for other reasons, such as a soft cap or dropout.
     """
     module = _module_of(layer)
     asked = [name for name in _QUESTIONS if hasattr(module, name)]
@@ -87,5 +98,6 @@ def claiming_a_fused_kernel(layer: keras.Layer) -> contextlib.AbstractContextMan
 
 
 def _module_of(layer: keras.Layer) -> Any:
-    """Returns the module that defines the layer's way to attend, or None if it has none."""
-    return sys.modules.get(getattr(getattr(type(layer), COMPUTE, None), "__module__", ""))
+    """Returns the module that defines the layer's `_compute_attention`, or None if it has none."""
+    method = getattr(type(layer), COMPUTE, None)
+    return sys.modules.get(getattr(method, "__module__", ""))

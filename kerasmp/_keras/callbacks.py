@@ -1,4 +1,4 @@
-"""What Keras's own callbacks keep to themselves."""
+"""Reads and changes the private state of Keras's own callbacks."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from keras.callbacks import EarlyStopping, ModelCheckpoint, ReduceLROnPlateau, S
 from kerasmp._keras import contract
 from kerasmp._keras.interception import Stage, instead, intercepting
 
-# The attributes in which each counts. They are also the keys of its state in a backup.
+# These are the attributes in which each callback keeps its progress. They are also the keys of its
+# state in a backup.
 COUNTERS = {
     EarlyStopping: ("best", "best_epoch", "wait", "stopped_epoch"),
     ReduceLROnPlateau: ("best", "cooldown_counter", "wait"),
@@ -29,17 +30,23 @@ def set_counters(callback: Any, counters: dict[str, Any]) -> None:
 def swapping_with(
     callback: SwapEMAWeights, swap_in: Callable[[], Callable[[], None]]
 ) -> contextlib.AbstractContextManager[None]:
-    """Inside, it calls `swap_in` for the averages, and what that returns to take them out."""
+    """Has a `SwapEMAWeights` callback swap the weights through `swap_in`, for one block.
+
+    `swap_in` puts the averages into the model, and returns a function that takes them out again.
+    """
     contract.require("SwapEMAWeights", callback)
-    waiting: list[Callable[[], None]] = []
+    pending_swap_out: list[Callable[[], None]] = []
 
     def swap() -> None:
         if not callback._ema_weights_in_model:
-            waiting[:] = [swap_in()]
-        elif waiting:
-            waiting.pop()()
+            pending_swap_out[:] = [swap_in()]
+        elif pending_swap_out:
+            pending_swap_out.pop()()
 
-    methods = {"_swap_variables": instead(swap), "_finalize_ema_values": instead(waiting.clear)}
+    methods = {
+        "_swap_variables": instead(swap),
+        "_finalize_ema_values": instead(pending_swap_out.clear),
+    }
     return intercepting(callback, Stage.STAND_IN, **methods)
 
 

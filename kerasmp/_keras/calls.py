@@ -1,4 +1,4 @@
-"""What Keras keeps around a layer's call and on its tensors, and the nodes of its graphs."""
+"""Reads the state that Keras keeps around a layer's call, on its tensors and in its graphs."""
 
 import contextlib
 import copy
@@ -12,23 +12,28 @@ from kerasmp._keras.interception import patched
 
 mask_of = contract.imported("keras.src.backend.common.masking", "get_keras_mask")
 attach_mask = contract.imported("keras.src.backend.common.masking", "set_keras_mask")
-# `clear_session` gives it a new tracker.
+# This is the module and not its tracker, because `clear_session` replaces the tracker.
 _STATE = contract.imported("keras.src.backend.common", "global_state")
 _MATMUL = contract.imported("keras.src.ops.numpy", "Matmul")
 _GET_ITEM = contract.imported("keras.src.ops.numpy", "GetItem")
-RUN_GRAPH = "_run_through_graph"  # The method with which a graph runs its nodes.
+# A Functional model runs its nodes with this method.
+RUN_GRAPH = "_run_through_graph"
 
-Node = Any  # One call of an operation on `KerasTensor`s, with `arguments` and `outputs`.
+# A node is one call of an operation on `KerasTensor`s. It has `arguments` and `outputs`.
+Node = Any
 
 _SETTINGS = "autocast_scope", "distribution", "dtype_policy", "flash_attention", "torch_device"
 
 
 @final
 class Surroundings:
-    """Those of the running call: its policy, its view, its `training` flag and its device.
+    """Captures the context of the running call, so that the call can be repeated elsewhere.
 
-    A backward pass runs outside of them, and on a GPU under PyTorch in another thread. It holds
-    none of the layers around the call: JAX's caches keep it for as long as the model lives.
+    The context is the autocast policy, the view, the `training` flag and the device. A backward
+    pass runs outside of it, and under PyTorch on a GPU even in another thread.
+
+    The object refers to none of the calling layers, because JAX's caches keep it alive for as long
+    as the model lives.
     """
 
     def __init__(self, *, with_policy: bool = True) -> None:
@@ -38,10 +43,12 @@ class Surroundings:
         self._context = copy.copy(self._thread.get("current_call_ctx"))
         if self._context is not None:
             self._context.entry_layer = None
-        self._saved |= {} if with_policy else {"autocast_scope": None}
+        if not with_policy:
+            self._saved["autocast_scope"] = None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Restores the captured context in the calling thread, for one block."""
         own: dict[str, Any] = self._saved | {
             "current_call_ctx": copy.copy(self._context),
             "name_scope_stack": [],
@@ -53,7 +60,10 @@ class Surroundings:
 
 @final
 class RecordingScope(keras.StatelessScope):
-    """Reads `values`, by the variables' ids, and keeps all writes and added losses to itself.
+    """Gives variables other values for one block, and collects all writes and added losses.
+
+    Args:
+        values: The values to read, by the ids of their variables.
 
     Attributes:
         written: The variables that were assigned, by their ids.
@@ -69,7 +79,10 @@ class RecordingScope(keras.StatelessScope):
         self.written[id(update[0])] = update[0]
 
     def take_losses(self, layers: Iterable[keras.Layer]) -> list[keras.Layer | None]:
-        """Which of the layers has added each loss. They forget it, since ids are used again."""
+        """Returns the layer that added each collected loss, and has the layers forget those losses.
+
+        A layer remembers a loss by its id, and Python would soon give that id to another tensor.
+        """
         owners = {key: layer for layer in layers for key in layer._loss_ids}
         for loss in self.losses:
             owner = owners.get(id(loss))
@@ -79,12 +92,13 @@ class RecordingScope(keras.StatelessScope):
 
 
 def with_descendants(operations: Iterable[keras.Operation]) -> list[keras.Layer]:
+    """Returns the layers among the operations and all layers inside those, each once."""
     layers = (each for each in operations if isinstance(each, keras.Layer))
     return list({id(x): x for layer in layers for x in layer._flatten_layers()}.values())
 
 
 def nodes_of(graph: Any) -> list[Node]:
-    """In the order in which Keras runs them."""
+    """Returns a Functional model's nodes in the order in which Keras runs them."""
     contract.require("Functional", graph, "`recompute`")
     depths = sorted(graph._nodes_by_depth, reverse=True)
     nodes = (node for depth in depths for node in graph._nodes_by_depth[depth])
@@ -96,7 +110,7 @@ def is_matmul(operation: keras.Operation) -> bool:
 
 
 def last_matmul(graph: Any) -> keras.Operation | None:
-    """Its last `keras.ops.matmul` by a matrix that no input changes, such as a tied table."""
+    """Returns the graph's last `keras.ops.matmul` with a constant matrix, such as a tied table."""
     for node in reversed(nodes_of(graph)):
         if is_matmul(node.operation) and len(node.input_tensors) == 1:
             _, matrix = node.arguments.args
@@ -106,7 +120,7 @@ def last_matmul(graph: Any) -> keras.Operation | None:
 
 
 def picks_rows(node: Node) -> bool:
-    """Whether it is an indexing that leaves the last axis as it is, such as `x[:, 256:]`."""
+    """Says whether a node is an indexing that leaves the last axis whole, such as `x[:, 256:]`."""
     if not isinstance(node.operation, _GET_ITEM) or len(node.input_tensors) > 1:
         return False
     x, key = node.arguments.args
@@ -121,12 +135,18 @@ def outputs_of(graph: Any) -> Any:
 
 
 def take_nodes(output: keras.KerasTensor) -> list[Node]:
-    """Those that it comes from, in an order to run them in. Their layers forget these calls."""
+    """Returns the nodes that lead to `output` in running order, and unlinks them from Keras.
+
+    Afterwards their layers no longer remember those symbolic calls.
+    """
     nodes: dict[int, Node] = {}
 
     def visit(tensor: keras.KerasTensor) -> None:
         operation, index, _ = contract.once_made(tensor, "_keras_history") or (None, 0, 0)
-        if operation is not None and id(node := operation._inbound_nodes[index]) not in nodes:
+        if operation is None:
+            return
+        node = operation._inbound_nodes[index]
+        if id(node) not in nodes:
             for source in node.input_tensors:
                 visit(source)
             nodes[id(node)] = node

@@ -1,35 +1,39 @@
-"""All that kerasmp needs of Keras beyond its public interface, and all that it patches, as data.
+"""Lists every private name of Keras that kerasmp uses, and every name that it patches.
 
-A name that a release of Keras lacks stops the feature that needs it, and no other.
+If a release of Keras lacks a name, only the feature that needs the name stops working.
 """
 
 import functools
 import importlib
 import inspect
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import keras
+from packaging.version import Version
 
+# The tests have passed on the releases of Keras from the first of these to the second.
 OLDEST = "3.12"
-NEWEST = "3.16"  # The releases that the tests have passed on.
+NEWEST = "3.16"
 
 
 class ContractError(RuntimeError):
-    """Keras, or a framework, lacks a name that kerasmp needs."""
+    """Reports that Keras, or a framework, lacks a name that kerasmp needs."""
 
 
 class Clause(NamedTuple):
-    """Names are separated by spaces. One that ends in `?` is made only when it is first needed.
+    """Lists the names that kerasmp needs of one class or module, for one purpose.
+
+    Names are separated by spaces. A name that ends in `?` may be missing from an object, because
+    Keras creates it only when it is first needed.
 
     Attributes:
-        owner: The class or the module that has them.
-        reads: Private names that kerasmp reads, calls or sets.
-        patches: Names that it intercepts, or gives another value for a while.
-        purpose: What for.
-        only: The backend that has them, or the first release of Keras, or both. "hub" marks
-            KerasHub's names, which are used only on objects that have them.
+        owner: The class or the module that has the names.
+        reads: The private names that kerasmp reads, calls or sets.
+        patches: The names that kerasmp intercepts, or gives another value.
+        purpose: The feature that needs them.
+        only: The backend that has the names, the first release of Keras that has them, or both.
+            "hub" marks KerasHub's names, which are used only on objects that have them.
     """
 
     owner: str
@@ -40,12 +44,8 @@ class Clause(NamedTuple):
 
     @property
     def applies(self) -> bool:
-        return all(
-            _release(keras.__version__) >= _release(word)
-            if word[0].isdigit()
-            else word == keras.backend.backend()
-            for word in self.only.split()
-        )
+        """Says whether the installed Keras and the chosen backend must have these names."""
+        return all(map(_is_met, self.only.split()))
 
 
 # fmt: off
@@ -86,13 +86,14 @@ CLAUSES = (
     Clause("backend.nn", "_can_use_flash_attention", only="jax"),
     Clause("LSTM", "", "inner_loop", "A fast layer, as for GRU"),
     Clause("Layer", "", "add_loss _losses _loss_ids _losses_override", "The sandbox"),
-    Clause("Layer", "", "__setattr__", "On the class, during a check: what others write stays"),
-    Clause("Variable", "", "_direct_assign", "The same"),
+    Clause("Layer", "", "__setattr__",
+           "On the class, during a check: to keep other threads' writes"),
+    Clause("Variable", "", "_direct_assign", "To keep other threads' writes"),
     Clause("Layer", "", "add_weight __setattr__", "On the class, inside `quantizing`"),
-    Clause("Layer", "", "_track_variables", "The same: its reads do not count", "torch"),
+    Clause("Layer", "", "_track_variables", "Inside `quantizing`, to ignore its reads", "torch"),
     Clause("Dense", "_kernel", "activation lora_enabled _dtype_policy", "In a variant"),
     Clause("Dense", "", "kernel", "On the class, as for EinsumDense: dequantized for other code"),
-    Clause("Embedding", "", "embeddings", "The same"),
+    Clause("Embedding", "", "embeddings", "On the class: dequantized for other code"),
     Clause("Dense", "_quantized_weight", only="3.16"),
     Clause("QuantizedWeight", "_restore_shape", only="3.16"),
     Clause("EinsumDense", "_adjust_scale_for_dequant?"),
@@ -115,14 +116,14 @@ CLAUSES = (
            "_trainable_variables _use_weight_decay _var_key",
            "clipnorm clipvalue global_clipnorm use_ema weight_decay gradient_accumulation_steps "
            "loss_scale_factor _learning_rate add_variable",
-           "The step has done these; float32 slots"),
+           "To turn off what the step does itself; float32 slots"),
     Clause("Optimizer", "_distribution_strategy", only="tensorflow"),
     Clause("LossScaleOptimizer", "", "apply stateless_apply scale_loss build flush record unscale "
            "get_unscaled_gradients", "The sandbox"),
     Clause("Adam", "_momentums _velocities _velocity_hats?"),
     Clause("CompileLoss", "_flat_losses", "call build", "To weigh micro-batches"),
     Clause("CompileMetrics", "_flat_metrics _flat_weighted_metrics"),
-    Clause("LossFunctionWrapper", "_fn_kwargs", "call", "Chunks, and the same"),
+    Clause("LossFunctionWrapper", "_fn_kwargs", "call", "Chunks; to weigh micro-batches"),
     Clause("MeanMetricWrapper", "_fn_kwargs", "_fn", "In a variant"),
     Clause("EpochIterator", "_current_iterator _num_batches", "_enumerate_iterator _get_iterator",
            "To resume"),
@@ -161,8 +162,9 @@ CLAUSES = (
            "tensorflow"),
     Clause("trainer", "", "reduce_per_replica", "The logs of several workers", "tensorflow"),
     Clause("Graph._thread_local", "", "_variable_creator_stack _distribution_strategy_stack",
-           "One process examines alone", "tensorflow"),
-    Clause("torch.distributed", "", "is_initialized", "One process examines alone", "torch"),
+           "To check a batch in one process alone", "tensorflow"),
+    Clause("torch.distributed", "", "is_initialized", "To check a batch in one process alone",
+           "torch"),
     Clause("Function", "", "__call__", "Op by op", "tensorflow"),
     Clause("eager_function_run", "", "functions_run_eagerly", "Op by op", "tensorflow"),
     Clause("eval_frame", "", "_callback_from_stance", "Op by op", "torch"),
@@ -176,7 +178,11 @@ _PATCHED = {word.rstrip("?") for clause in CLAUSES for word in clause.patches.sp
 
 
 def imported(module: str, name: str) -> Any:
-    """A private name of a module. If that is gone, a class that raises when it is used."""
+    """Returns a private name from a module.
+
+    If the name is gone, this returns a placeholder that raises a `ContractError` when it is used.
+    So the import of kerasmp still works, and only the feature that needs the name fails.
+    """
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
@@ -190,7 +196,7 @@ def imported(module: str, name: str) -> Any:
 
 @functools.cache
 def has(name: str) -> bool:
-    """For a name that only some releases or backends have: whether this one must."""
+    """Says whether this release and backend have a name that only some of them have."""
     clauses = [clause for clause, word in _NAMES if word.rstrip("?") == name]
     if not clauses:
         raise KeyError(name)
@@ -198,26 +204,32 @@ def has(name: str) -> bool:
 
 
 def once_made(owner: Any, name: str) -> Any:
-    """An attribute that Keras makes when it is first needed. None until then."""
+    """Returns an attribute that Keras creates when it is first needed, or None until then."""
     if name not in _MADE_LATE:
         raise KeyError(name)
     return getattr(owner, name, None)
 
 
 def require(owner: str, instance: Any, feature: str = "this feature") -> None:
-    """Checks on an object of that class the names that kerasmp reads. A patch checks its own."""
-    for name in () if instance is None else names_of(owner):
+    """Raises unless the instance has all the names that kerasmp reads from its class.
+
+    Patched names are left out, because `require_patchable` checks each one when it is patched.
+    """
+    if instance is None:
+        return
+    for name in names_of(owner):
         if not (name in _PATCHED or hasattr(instance, name)):
             raise broken(owner, name, feature)
 
 
 @functools.cache
 def names_of(owner: str) -> list[str]:
-    """Those that it must have here, from the start."""
+    """Returns the names that the owner must have from the start, on this release and backend."""
     return [word for c, word in _NAMES if c.owner == owner and c.applies and word[-1] != "?"]
 
 
 def require_patchable(target: Any, names: Iterable[str]) -> None:
+    """Raises unless the target has each name, and the contract lists it as a patch point."""
     if inspect.ismodule(target) and target.__name__ in ("gc", "random", "numpy.random"):
         return
     for name in names:
@@ -236,5 +248,9 @@ def broken(owner: Any, name: str, feature: str = "this feature") -> ContractErro
     )
 
 
-def _release(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)[:2]]
+def _is_met(condition: str) -> bool:
+    """Says whether one word of a clause's `only` holds: a backend's name, or a first release."""
+    if condition[0].isdigit():
+        # A pre-release counts as the release that it leads to.
+        return Version(keras.__version__).release >= Version(condition).release
+    return condition == keras.backend.backend()

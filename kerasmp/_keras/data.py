@@ -1,4 +1,4 @@
-"""Keras's data adapters, which read batches for `fit`, and its conversions of sparse matrices."""
+"""Uses Keras's private data adapters to cut batches and to convert sparse matrices."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,14 +19,17 @@ def is_sparse(value: Any) -> bool:
 
 
 def array_batches(**arguments: Any) -> tuple[Iterator[Any], int]:
-    """The batches that `fit` would cut from arrays, and their number. Sparse ones stay sparse."""
+    """Returns the batches that `fit` would cut from arrays, and how many there are.
+
+    Sparse matrices stay sparse.
+    """
     adapter = ArrayDataAdapter(**arguments)
     arrays = _sliceable(adapter._inputs)
     return adapter._get_iterator(lambda array, indices: array[indices], arrays), adapter.num_batches
 
 
 def as_sparse(value: Any, kind: str) -> Any:
-    """A sparse matrix as one of the kind "tf" or "jax", or as "dense". Other values stay."""
+    """Converts a sparse matrix to the kind "tf", "jax" or "dense". Other values are unchanged."""
     own = _sparse_kind(value)
     if own in (None, kind):
         return value

@@ -1,4 +1,4 @@
-"""The iterator with which `fit` goes through its training data, and its first epoch."""
+"""Controls the iterator with which `fit` goes through its training data."""
 
 import contextlib
 import functools
@@ -12,7 +12,8 @@ from kerasmp._keras import contract
 from kerasmp._keras.data import ArrayDataAdapter
 from kerasmp._keras.interception import Stage, instead, intercept, intercepting, patched
 
-# The numbers of its first and its last batch, and the iterator to take them from.
+# An execution is one call of the train function. It has the numbers of its first and its last
+# batch, and the iterator that supplies them.
 Execution = tuple[int, int, Any]
 
 
@@ -21,12 +22,14 @@ _SOURCES = {"PyDatasetAdapter": "py_dataset", "TorchDataLoaderAdapter": "_datalo
 
 @final
 class TrainingData:
-    """The `EpochIterator` of one `fit`. What is changed on it ends with it.
+    """Wraps the `EpochIterator` of one `fit`.
+
+    The patches that it makes need no undoing, since Keras drops the iterator when `fit` ends.
 
     Attributes:
-        source: The `PyDataset` or `DataLoader` behind it, if there is one.
+        source: The `PyDataset` or `DataLoader` behind the iterator, or None.
         has_steps: Whether `fit` was given `steps_per_epoch`.
-        own_epoch: Keras's own executions of the next epoch.
+        own_epoch: Yields the executions of the next epoch, as Keras would without any patch.
     """
 
     def __init__(self, iterator: Any) -> None:
@@ -34,13 +37,13 @@ class TrainingData:
         self._iterator = iterator
         self._adapter = iterator.data_adapter
         name = _SOURCES.get(type(self._adapter).__name__)
-        self.source = name and getattr(self._adapter, name)
+        self.source = getattr(self._adapter, name) if name else None
         self.has_steps = bool(iterator.steps_per_epoch)
         self.own_epoch: Callable[[], Iterator[Execution]] = iterator._enumerate_iterator
 
     @property
     def size(self) -> list[int] | None:
-        """Its batches, and the rows of a short last one, if it can tell."""
+        """Returns the number of batches and the rows of a short last batch, or None if unknown."""
         count = self._adapter.num_batches
         rows = (
             self._adapter.partial_batch_size if isinstance(self._adapter, ArrayDataAdapter) else 0
@@ -49,12 +52,15 @@ class TrainingData:
 
     @property
     def spans_epochs(self) -> bool:
-        """Whether an epoch goes on with the iterator of the one before."""
+        """Says whether an epoch continues with the iterator of the epoch before it."""
         return self.has_steps and self._iterator.steps_per_epoch != self._iterator._num_batches
 
     @property
     def shuffles_arrays_unseeded(self) -> bool:
-        """Later versions of Keras take the order of arrays from the number of the epoch."""
+        """Says whether this Keras shuffles arrays with a global random generator.
+
+        Later releases derive the order from the number of the epoch instead.
+        """
         is_shuffled = isinstance(self._adapter, ArrayDataAdapter) and self._adapter._shuffle
         return is_shuffled and not contract.has("_epoch")
 
@@ -62,8 +68,10 @@ class TrainingData:
         intercept(self._iterator, "_enumerate_iterator", Stage.BACKUP, instead(epoch))
 
     def remake_tf_dataset(self, before_each_pass: Callable[[], None]) -> None:
+        """Builds the `tf.data.Dataset` again, and calls `before_each_pass` whenever it restarts."""
         iterator = self._iterator
-        iterator._distributed_dataset = None  # It has a copy of the arrays.
+        # The old dataset is dropped first, because it holds a copy of the arrays.
+        iterator._distributed_dataset = None
         dataset = self._adapter.get_tf_dataset()
         dataset = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
 
@@ -74,7 +82,10 @@ class TrainingData:
         intercept(iterator, "_get_iterator", Stage.RUN, instead(for_next_pass))
 
     def surround_calls(self, around: Callable[[str], AbstractContextManager[None]]) -> None:
-        """Each call that begins or ends a pass through the data runs inside `around(its name)`."""
+        """Runs each call that begins or ends a pass through the data inside `around(name)`.
+
+        The name is "iter", "on_epoch_begin" or "on_epoch_end".
+        """
 
         def call(name: str, proceed: Callable[[Any], Any], target: Any) -> Any:
             with around(name):
@@ -85,12 +96,15 @@ class TrainingData:
             intercept(self._adapter, name, Stage.BACKUP, functools.partial(call, name))
 
     def drop_unused_iterator(self) -> None:
-        """Keras makes one at each epoch's end, only to replace it. Its threads may still draw."""
+        """Drops the iterator that Keras makes at the end of an epoch and then never uses.
+
+        Its prefetching threads could otherwise go on drawing random numbers.
+        """
         if not self.has_steps:
             self._iterator._current_iterator = None
 
     def run_out(self) -> None:
-        """As if a step had found the data at its end."""
+        """Has Keras react as if a step had found the data exhausted."""
         with self._iterator.catch_stop_iteration():
             raise StopIteration
 
@@ -98,13 +112,16 @@ class TrainingData:
 def around_first_read(
     model: keras.Model, around: Callable[[TrainingData], AbstractContextManager[None]]
 ) -> AbstractContextManager[None]:
-    """For a `fit`, which first reads its data to build the model: that runs inside `around`."""
-    waiting = [around]
+    """Has `fit` make its first read of the data, which builds the model, inside `around`."""
+    is_first = True
 
     def build(
         proceed: Any, model: keras.Model, iterator: Any = None, data_batch: Any = None
     ) -> None:
-        with waiting.pop()(TrainingData(iterator)) if waiting else contextlib.nullcontext():
+        nonlocal is_first
+        context = around(TrainingData(iterator)) if is_first else contextlib.nullcontext()
+        is_first = False
+        with context:
             proceed(model, iterator=iterator, data_batch=data_batch)
 
     name = "_maybe_symbolic_build" if contract.has("_maybe_symbolic_build") else "_symbolic_build"
@@ -112,5 +129,5 @@ def around_first_read(
 
 
 def starting_at(model: keras.Model, epoch: int) -> AbstractContextManager[None]:
-    """It may be entered as late as `on_train_begin`."""
+    """Has `fit` start at that epoch. The block may be entered as late as `on_train_begin`."""
     return patched(model, _initial_epoch=epoch)

@@ -1,8 +1,8 @@
-"""Keeps what others write to layers and variables while a check runs.
+"""Preserves what other threads write to layers and variables while a check runs.
 
-A check puts back the attributes and variables that it found. But meanwhile another thread may have
-assigned a variable, or a signal handler may have set `stop_training`. Such writes are noted as they
-happen, and are made again once the check has put everything back.
+A check ends by restoring the attributes and variables that it found. Meanwhile another thread may
+have assigned a variable, or a signal handler may have set `stop_training`. Such foreign writes are
+noted as they happen, and are repeated once the check has restored everything.
 """
 
 import contextlib
@@ -24,10 +24,13 @@ from kerasmp._keras.interception import Stage, intercepting
 def keeping_foreign_writes(
     layers: Iterable[keras.Layer], variables: Iterable[Any], copy_of: Callable[[Any], Any]
 ) -> Iterator[None]:
-    """Surrounds a block that ends by restoring these layers' attributes and these variables.
+    """Repeats the foreign writes to these layers and variables after the block has ended.
 
-    `copy_of` returns a value that later writes to its variable do not change, or None if the
-    variable was only written in a trace.
+    Args:
+        layers: The layers whose attributes the block restores.
+        variables: The variables that the block restores.
+        copy_of: Copies an assigned value, so that later writes to its variable do not change it. It
+            returns None for a value that only exists in a trace.
     """
     thread = threading.get_ident()
     handlers = _signal_handlers()
@@ -51,7 +54,10 @@ def keeping_foreign_writes(
 
     def assign(proceed: Any, variable: keras.Variable, value: Any) -> None:
         proceed(variable, value)
-        if is_foreign(variable) and (copy := copy_of(value)) is not None:
+        if not is_foreign(variable):
+            return
+        copy = copy_of(value)
+        if copy is not None:
             repeats[id(variable)] = functools.partial(variable.assign, copy)
 
     try:
@@ -66,7 +72,7 @@ def keeping_foreign_writes(
 
 
 def _signal_handlers() -> set[CodeType]:
-    """Returns the code of the handlers that are written in Python."""
+    """Returns the code objects of the installed signal handlers that are written in Python."""
     found = set()
     for number in signal.Signals:
         handler: Any = signal.getsignal(number)

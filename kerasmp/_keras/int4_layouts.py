@@ -1,8 +1,12 @@
-"""An int4 kernel with one scale for each channel, as Keras stores it before and since 3.14.
+"""Converts between Keras's two layouts of an int4 kernel that has one scale for each channel.
 
-Before, it keeps its axes, and the pairs of codes lie along the first that the product sums over.
-Since, it is a matrix with the pairs in its rows and a scale for each column. Those columns are
-channels only if the summed axes come first. Any other kernel's codes go into an int8 layer.
+In both layouts, two 4-bit codes share a byte.
+
+- Before Keras 3.14, the kernel keeps its axes. The pairs lie along the first axis that the product
+  sums over.
+- Since 3.14, the kernel is a matrix with the pairs in its rows, and with a scale for each column.
+  The columns are the channels only if the summed axes come first. For any other kernel, kerasmp
+  stores the 4-bit codes in an int8 layer.
 """
 
 from typing import Any
@@ -16,7 +20,7 @@ from kerasmp._keras.stock_layers import einsum_axes
 
 
 def quantize(layer: keras.Layer, block_size: int | None) -> None:
-    """To int4. Without a `block_size`, it gets the same values on every Keras."""
+    """Quantizes a layer to int4. Without a `block_size`, every Keras gives the same values."""
     if not HAS_GROUPS:
         layer.quantize("int4")
     elif block_size or not _has_kernel(layer) or _sums_first_axes(layer):
@@ -27,10 +31,10 @@ def quantize(layer: keras.Layer, block_size: int | None) -> None:
 
 
 def from_earlier(layer: keras.Layer, store: Any) -> Any:
-    """The layer's entry in a file, in this Keras's layout.
+    """Returns a layer's entry in a file, converted to this Keras's layout if it has the old one.
 
     Raises:
-        ValueError: If it has the earlier layout, and the layer cannot hold those values.
+        ValueError: If the entry has the old layout, and the layer cannot hold its values.
     """
     if not (_may_differ(layer) and "0" in store.keys()):  # noqa: SIM118
         return store
@@ -50,15 +54,19 @@ def from_earlier(layer: keras.Layer, store: Any) -> Any:
     values = {key: np.asarray(store[key]) for key in list(store.keys())}
     codes = keras.quantizers.unpack_int4(ops.convert_to_tensor(values["0"]), shape[axis], axis)
     if layer.quantization_mode == "int4":
-        last, sizes, order = str(len(values) - 1), *_channels(layer, shape)
-        values[last] = values[last].reshape([sizes[i] for i in order]).transpose(np.argsort(order))
-        values[last] = values[last].ravel()
-        codes = keras.quantizers.pack_int4(ops.reshape(codes, (-1, values[last].size)), 1)[0]
+        sizes, order = _channels(layer, shape)
+        scale_key = str(len(values) - 1)
+        scale = values[scale_key].reshape([sizes[i] for i in order])
+        values[scale_key] = scale.transpose(np.argsort(order)).ravel()
+        codes = keras.quantizers.pack_int4(ops.reshape(codes, (-1, scale.size)), 1)[0]
     return values | {"0": ops.convert_to_numpy(codes)}
 
 
 def as_earlier(layer: keras.Layer) -> dict[int, np.ndarray]:
-    """The elements that its codes and scales would have had there, by the variables' ids."""
+    """Returns the layer's codes and scales as the old layout has them, by the variables' ids.
+
+    The arrays are flat. The result is empty if the two layouts do not differ for this layer.
+    """
     if not (_may_differ(layer) and _has_channels(layer)):
         return {}
     stored = kernel_under_lora(layer)
@@ -82,22 +90,25 @@ def _has_kernel(layer: keras.Layer) -> bool:
 
 
 def _may_differ(layer: keras.Layer) -> bool:
+    """Says whether the layer is of a kind that Keras 3.13 stored in another layout."""
     is_quantized = HAS_GROUPS and layer.quantization_mode in ("int4", "int8")
     return is_quantized and _has_kernel(layer) and bool(_summed(layer))
 
 
 def _has_channels(layer: keras.Layer) -> bool:
+    """Says whether the layer holds 4-bit codes with one scale for each channel."""
     if layer.quantization_mode == "int8":
         return not _sums_first_axes(layer)
     return _sums_first_axes(layer) and len(layer.kernel_scale.shape) == 1
 
 
 def _axes(layer: keras.Layer) -> list[str]:
-    """The letters of the kernel's, and of the result's."""
+    """Returns the einsum letters of the layer's kernel and of its result."""
     return einsum_axes(getattr(layer, "equation", "i,io->o"))[1:]
 
 
 def _summed(layer: keras.Layer) -> tuple[int, ...]:
+    """Returns the axes of the kernel that the product sums over."""
     kernel, result = _axes(layer)
     return tuple(axis for axis, letter in enumerate(kernel) if letter not in result)
 
@@ -107,7 +118,10 @@ def _sums_first_axes(layer: keras.Layer) -> bool:
 
 
 def _channels(layer: keras.Layer, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
-    """The sizes of the kernel's other axes, and their order in the result and in old scales."""
+    """Returns the sizes of the kernel's channel axes, and their order in the layer's result.
+
+    The scales of the old layout have that order too.
+    """
     kernel, result = _axes(layer)
     kept = [letter for letter in kernel if letter in result]
     sizes = [shape[kernel.index(letter)] for letter in kept]

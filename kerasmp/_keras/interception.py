@@ -1,9 +1,12 @@
-"""The one way in which kerasmp changes an object of Keras or of a framework.
+"""Provides the only ways in which kerasmp changes an object of Keras or of a framework.
 
-A method is changed by a *transform*: `transform(proceed, target, *args, **kwargs)`, which calls
-`proceed(target, ...)` for the rest of the chain. Its place in the chain comes from its `Stage`, and
-never from when it was added. A transform does not write to its target, which other threads may be
-using: it hands `proceed` a `variant`. A method with no transform left is what it was before.
+A method is changed by a *transform*, which is called as `transform(proceed, target, *args,
+**kwargs)`. It calls `proceed(target, ...)` to run the rest of the method's *chain*, which ends in
+the original method. A transform's place in the chain depends on its `Stage`, and never on when it
+was added. Once the last transform is removed, the method is the original again.
+
+A transform must not write to its target, because other threads may be using it. To run the method
+with other attributes, it passes `proceed` a `variant` of the target.
 """
 
 import contextlib
@@ -22,46 +25,49 @@ from kerasmp._keras import contract
 T = TypeVar("T")
 Transform = Callable[..., Any]
 
-FORWARD = "call", "quantized_call"  # Either may do a layer's work.
+# Keras calls one of these two methods to do a layer's work.
+FORWARD = "call", "quantized_call"
 _CHAINS = "_kerasmp_chains"
 _LOCK = threading.RLock()
 
 
 class Stage(enum.IntEnum):
-    """The places in a chain, outermost first."""
+    """Names the places in a chain, from the outermost to the innermost."""
 
-    STAND_IN = enum.auto()  # Does the method's work itself, for a while.
+    # A stand-in does the method's work itself, and never calls the original.
+    STAND_IN = enum.auto()
     WATCH = enum.auto()
     FOREIGN_WRITES = enum.auto()
 
-    # On a model's `fit`, `evaluate` and the like.
+    # These stages are on a model's `fit`, `evaluate` and similar methods.
     CURE_VALIDATION = enum.auto()
     BACKUP = enum.auto()
     ENTRY = enum.auto()
     RUN = enum.auto()
 
-    # On `train_step` and the loss.
-    RETRACE = enum.auto()  # Does nothing, but makes the step a function that JAX has not seen.
+    # These stages are on `train_step` and on the loss.
+    RETRACE = enum.auto()  # It only makes the step a new function, which JAX must trace again.
     FAST_PRODUCTS = enum.auto()
     TIMING = enum.auto()
     UNDO = enum.auto()
     PARAM_NORM = enum.auto()
     COUNT = enum.auto()
-    LINEAR_MEMORY = enum.auto()  # On `test_step` and `generate_step`.
-    VIEW = enum.auto()  # Also on the properties of a layer that read its policy.
+    LINEAR_MEMORY = enum.auto()  # It is on `test_step` and `generate_step`.
+    VIEW = enum.auto()  # It is also on the properties through which a layer reads its policy.
     CHUNK_MODEL = enum.auto()
 
-    # On a layer's call. Whatever changes its numbers lies inside `RECOMPUTE`, to be repeated.
+    # These stages are on a layer's call. Any stage that changes the layer's numbers lies inside
+    # `RECOMPUTE`, so that the second run repeats it.
     CHUNK_HEAD = enum.auto()
-    WIDEN_ATTENTION = enum.auto()  # Also on JAX's function.
+    WIDEN_ATTENTION = enum.auto()  # It is also on `jax.nn.dot_product_attention`.
     RECOMPUTE = enum.auto()
     WIDEN = enum.auto()
-    FLASH = enum.auto()  # Also on `dot_product_attention`, as is the next.
+    FLASH = enum.auto()  # This and `FAST` are also on Keras's `dot_product_attention`.
     FAST = enum.auto()
     PRODUCT = enum.auto()
     SUM_LOOKUP = enum.auto()
 
-    # On the methods that save and load.
+    # These stages are on the methods that save and load.
     MARK_LORA = enum.auto()
     FILES = enum.auto()
 
@@ -69,25 +75,36 @@ class Stage(enum.IntEnum):
 class _Link(NamedTuple):
     stage: Stage
     transform: Transform
-    block: object  # Tells apart those that last for a `with` block. None for a lasting one.
+    # This token identifies the `with` block that added the link. It is None for a lasting link.
+    block: object
 
 
 @dataclasses.dataclass(frozen=True)
 class _Chain:
-    """It is never changed: a trace that holds its `entry` keeps the stages that it had."""
+    """Holds the transforms of one method.
+
+    A chain is never modified. So a trace that holds its `entry` keeps the stages that it had.
+
+    Attributes:
+        links: The transforms, outermost first.
+        foreign: What the target itself had under that name before, such as another library's patch.
+            It is None if the method was only inherited.
+        entry: The function or property that the target has under that name now.
+        retire: Makes `entry` pass all further calls on without any transform.
+    """
 
     links: tuple[_Link, ...]
-    foreign: Any  # What the target itself had in that place before, or None.
-    entry: Any  # What the target has in that place now: a function, or a property.
-    retire: Callable[[], None]  # From then on, `entry` only passes its calls on.
+    foreign: Any
+    entry: Any
+    retire: Callable[[], None]
 
 
 def intercept(
     target: Any, methods: str | tuple[str, ...], stage: Stage, transform: Transform | None
 ) -> None:
-    """Sets that stage of an object's or a class's methods, or with None clears it.
+    """Sets one stage of some methods of an object or a class, or clears it if `transform` is None.
 
-    For a class's property, the method is its getter.
+    A property of a class can be intercepted too. The transform then surrounds its getter.
 
     Raises:
         ContractError: If the target has no such method.
@@ -97,7 +114,9 @@ def intercept(
     def edit(links: tuple[_Link, ...]) -> list[_Link]:
         return [link for link in links if link.stage != stage or link.block] + added
 
-    for method in (methods,) if isinstance(methods, str) else methods:
+    if isinstance(methods, str):
+        methods = (methods,)
+    for method in methods:
         if added or _CHAINS in vars(target):
             _change(target, method, edit)
 
@@ -106,10 +125,10 @@ def intercept(
 def intercepting(
     target: Any, stage: Stage, *, own_thread: Any = False, **transforms: Transform
 ) -> Iterator[None]:
-    """Adds a transform to each of these methods, for one block.
+    """Adds a transform to each of the named methods, for the length of a `with` block.
 
-    A watcher sees only the calling thread, as does any transform with `own_thread`. The others see
-    all threads, since a strategy runs its replicas in threads.
+    By default a transform applies in all threads, since a strategy runs its replicas in threads.
+    With `own_thread`, or in `Stage.WATCH`, it applies only in the calling thread.
     """
     block = object()
     thread = threading.get_ident()
@@ -133,10 +152,10 @@ def intercepting(
 
 @contextlib.contextmanager
 def for_this_thread(target: Any, **functions: Callable[..., Any]) -> Iterator[None]:
-    """Inside, this thread finds these functions in a module or an object. The others do not.
+    """Replaces functions of a module or an object, for one block and in the calling thread only.
 
-    Code that takes one of them meanwhile, as `from random import random` does, has the target's own
-    again once the block has ended.
+    Code may keep a reference to a replacement, as `from random import random` does. After the
+    block, that reference calls the original function.
     """
     is_open = True
 
@@ -152,12 +171,12 @@ def for_this_thread(target: Any, **functions: Callable[..., Any]) -> Iterator[No
 
 
 def instead(function: Callable[..., Any]) -> Transform:
-    """A transform that calls `function` with the arguments, and leaves the method out."""
+    """Returns a transform that calls `function` in place of the method, with the same arguments."""
     return lambda _proceed, _target, /, *args, **kwargs: function(*args, **kwargs)
 
 
 def chains_of(target: Any) -> dict[str, list[str]]:
-    """The stages of each method that has any, outermost first.
+    """Returns the stages of each intercepted method of the target, outermost first.
 
     >>> layer = keras.layers.Dense(1)
     >>> for stage in (Stage.PRODUCT, Stage.RECOMPUTE):
@@ -170,7 +189,10 @@ def chains_of(target: Any) -> dict[str, list[str]]:
 
 
 def variant(target: T, **attributes: Any) -> T:
-    """A twin with the same variables and other attributes. The target is not touched."""
+    """Returns a shallow copy of the target with some attributes replaced.
+
+    The copy shares the target's variables, and the target itself is not changed.
+    """
     contract.require_patchable(target, attributes)
     twin = object.__new__(type(target))
     vars(twin).update(vars(target), **attributes)
@@ -179,7 +201,7 @@ def variant(target: T, **attributes: Any) -> T:
 
 @contextlib.contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
-    """Gives an object or a module other values for one block, out of sight of Keras's tracking.
+    """Gives attributes of an object or a module other values for the length of a `with` block.
 
     Raises:
         ContractError: If it has no such attribute.
@@ -197,7 +219,7 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 def has_own(layer: keras.Layer, method: str) -> bool:
-    """Whether the user's class or object replaces that method of `keras.Model`."""
+    """Says whether the user's class or object overrides a method of `keras.Model` or `Layer`."""
     base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
     inherited = getattr(base, method, None)
     is_overridden = getattr(type(layer), method, inherited) is not inherited
@@ -205,7 +227,7 @@ def has_own(layer: keras.Layer, method: str) -> bool:
 
 
 def is_replaced(target: Any, method: str) -> bool:
-    """Says whether other code than kerasmp's has replaced that method on the object itself."""
+    """Says whether code other than kerasmp's has replaced the method on the object itself."""
     return _foreign(target, method) is not None
 
 
@@ -214,26 +236,29 @@ def _chains(target: Any) -> Mapping[str, _Chain]:
 
 
 def _foreign(target: Any, method: str) -> Any:
+    """Returns what the target itself has under that name, leaving kerasmp's own chain aside."""
     own = vars(target).get(method)
     chain = _chains(target).get(method)
     return chain.foreign if chain and own is chain.entry else own
 
 
 def _change(target: Any, method: str, edit: Callable[[tuple[_Link, ...]], list[_Link]]) -> None:
+    """Rebuilds a method's chain with the links that `edit` makes of the present ones."""
     with _LOCK:
         chains = dict(_chains(target))
         old = chains.pop(method, None)
         links = tuple(sorted(edit(old.links if old else ()), key=lambda link: link.stage))
         is_outermost = old is not None and vars(target).get(method) is old.entry
-        if (links == old.links and is_outermost) if old else not links:
+        is_unchanged = (links == old.links and is_outermost) if old else not links
+        if is_unchanged:
             return
         foreign = _foreign(target, method)
         if links:
             contract.require_patchable(target, [method])
             chains[method] = _new_chain(target, method, links, foreign)
-        if (
-            old and not is_outermost
-        ):  # Someone has wrapped it since. The new chain goes around that.
+        if old and not is_outermost:
+            # Other code has wrapped the old chain since. The new chain goes around that wrapper,
+            # so the old one must no longer apply its transforms.
             old.retire()
         _set(target, method, chains[method].entry if links else foreign)
         _set(target, _CHAINS, MappingProxyType(chains) if chains else None)
@@ -247,13 +272,15 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
             return foreign.fget(owner)  # type: ignore[misc]
         if foreign is not None:
             return (foreign.__get__(owner, type(owner)) if is_class else foreign)(*args, **kwargs)
-        # It is looked up at each call, so that another library's later patch of the class counts.
+        # The method is looked up at each call, so that a later patch of the class by another
+        # library takes effect.
         if is_class:
             return getattr(super(target, owner), method)(*args, **kwargs)
         for cls in type(owner).__mro__:
             found = vars(cls).get(method)
             if isinstance(found, FunctionType):
-                # Bound here, `torch.compile` would take it for the object's own, which is `entry`.
+                # The function is called unbound. `torch.compile` would mistake a bound method for
+                # the object's own attribute, which is `entry`.
                 return found(owner, *args, **kwargs)
             if found is not None:
                 return found.__get__(owner, type(owner))(*args, **kwargs)
@@ -281,7 +308,7 @@ def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any)
 
 
 class _PublicMethod:
-    """The entry of a method such as `predict`, which pickles as a bound method does."""
+    """Wraps the entry of a method such as `predict`, so that it pickles as a bound method does."""
 
     def __init__(self, entry: Callable[..., Any], target: Any, name: str) -> None:
         self._entry = entry
@@ -296,9 +323,12 @@ class _PublicMethod:
 
 
 def _set(target: Any, name: str, value: Any) -> None:
-    """None removes it. An object's own `__setattr__` would track the value."""
+    """Sets an attribute, or removes it if the value is None, without Keras tracking it."""
     if isinstance(target, type):
-        delattr(target, name) if value is None else setattr(target, name, value)
+        if value is None:
+            delattr(target, name)
+        else:
+            setattr(target, name, value)
     elif value is None:
         vars(target).pop(name, None)
     else:

@@ -1,7 +1,7 @@
-"""Layer paths: unique, taken from the model's structure, and the same after save and load.
+"""Gives each layer of a model a path that is unique and survives saving and loading.
 
-Keras's own `layer.path` is neither unique nor stable. Here a step of a path is the layer's name
-wherever that name survives a reload, and otherwise the attribute that holds the layer.
+Keras's own `layer.path` is neither. Here each part of a path is the layer's name if that name
+survives a reload, and otherwise the attribute that holds the layer.
 """
 
 import fnmatch
@@ -27,7 +27,7 @@ Layers = dict[str, keras.Layer]
 
 
 def layer_paths(model: keras.Layer) -> Layers:
-    """Every layer by its path, parents first. A shared layer has the first path that reaches it."""
+    """Returns every layer by its path, parents first. A shared layer gets its first path."""
     layers = {ROOT: model}
     seen = {id(model)}
 
@@ -54,6 +54,7 @@ def require_model(model: Any) -> keras.Layer:
 
 
 def unique(path: str, taken: Iterable[str]) -> str:
+    """Returns the path, with a number appended if it is already taken."""
     candidate = path
     number = 0
     while candidate in taken:
@@ -67,12 +68,12 @@ def children(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def statistics_of(layer: keras.Layer) -> list[keras.Variable]:
-    """What a layer updates by itself in training, such as a moving mean."""
+    """Returns the variables that a layer updates by itself in training, such as a moving mean."""
     return own_statistics(layer) if layer.trainable else []
 
 
 def matching(layers: Layers, entries: Any, argument: str = "keep_float32") -> set[str]:
-    """The paths that the entries of a user's argument stand for."""
+    """Returns the paths of the layers that the entries of a user's argument stand for."""
     if isinstance(entries, str | type | keras.Layer):
         entries = [entries]
     if not isinstance(entries, Iterable):
@@ -110,6 +111,14 @@ def _match(layers: Layers, entry: Any, argument: str) -> list[str]:
 def _steps(
     parent: keras.Layer, saved: bool, unstable: list[str]
 ) -> Iterator[tuple[str, keras.Layer]]:
+    """Yields each child of a layer with the part that it adds to the path.
+
+    Args:
+        parent: The layer.
+        saved: Whether a saved file lists the names of these children.
+        unstable: The automatic names of ancestors, such as `block_3`, that change on a reload. A
+            child's name that contains one of them changes too.
+    """
     layers = children(parent)
     names = Counter(layer.name for layer in layers)
     holders = {} if is_saved_by_config(parent) else _holders(parent)
@@ -129,7 +138,10 @@ def _is_default_name(layer: keras.Layer) -> bool:
 
 
 def _holders(parent: keras.Layer) -> dict[int, str]:
-    """The attribute that holds each child: `head`, or `blocks/2` for one in a list."""
+    """Returns the attribute that holds each child, by the child's id.
+
+    That is `head` for a plain attribute, or `blocks/2` for a child in a list.
+    """
     holders: dict[int, str] = {}
 
     def look(value: Any, step: str) -> None:

@@ -1,4 +1,4 @@
-"""What a Keras layer keeps to itself: its children, its own weights, its policy and its graph."""
+"""Reads and changes a layer's private state: its children, weights, policy and graph."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ _to_snake_case = contract.imported("keras.src.utils.naming", "to_snake_case")
 
 
 def default_name(cls: type) -> str:
-    """The name that Keras numbers for unnamed instances: `dense`, for `dense_7`."""
+    """Returns the name that Keras gives to unnamed instances, without its number: `dense`."""
     return _to_snake_case(cls.__name__)
 
 
@@ -24,14 +24,17 @@ def is_graph(layer: keras.Layer) -> bool:
 
 
 def graph_of(layer: keras.Layer) -> Any:
-    """The Functional model that does its work: itself, or a built Sequential's. Else None."""
+    """Returns the Functional model that does a layer's work, or None if there is none.
+
+    That is the layer itself, or the graph inside a built Sequential.
+    """
     if isinstance(layer, keras.Sequential):
         return layer._functional
     return layer if isinstance(layer, Functional) else None
 
 
 def is_saved_by_config(layer: keras.Layer) -> bool:
-    """Whether the saved file lists this model's layers, names included."""
+    """Says whether a saved file lists this model's layers with their names."""
     return type(layer) in (Functional, keras.Sequential)
 
 
@@ -42,22 +45,30 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def operation_nodes(layer: keras.Layer) -> list[keras.Operation]:
-    """The `keras.ops` nodes of a Functional model."""
+    """Returns the `keras.ops` nodes of a Functional model, and nothing for any other layer."""
     operations = layer.operations if isinstance(layer, Functional) else []
     return [operation for operation in operations if not isinstance(operation, keras.Layer)]
 
 
 def own_attributes(layer: keras.Layer) -> dict[str, Any]:
-    """A layer's attributes, without the lists in which Keras and TensorFlow track its children."""
-    books = ("_self_", "_layers", "_operations", "_nodes", "_functional", "_compiled_trainable")
+    """Returns a layer's attributes, without the lists in which Keras tracks its children."""
+    tracking_lists = (
+        "_self_",
+        "_layers",
+        "_operations",
+        "_nodes",
+        "_functional",
+        "_compiled_trainable",
+    )
     own = dict(vars(layer))
-    own = own.pop("_modules", {}) | own  # PyTorch keeps the attributes that are layers there.
-    return {name: value for name, value in own.items() if not name.startswith(books)}
+    # PyTorch moves the attributes that are layers into `_modules`.
+    own = own.pop("_modules", {}) | own
+    return {name: value for name, value in own.items() if not name.startswith(tracking_lists)}
 
 
 @contextlib.contextmanager
 def scratch_attributes(layer: keras.Layer) -> Iterator[None]:
-    """Afterwards, the layer has the attributes that it had before, and TensorFlow tracks those."""
+    """Restores the layer's attributes, and TensorFlow's tracking of them, after the block."""
     own = vars(layer)
     before = dict(own)
     own.update(
@@ -77,27 +88,27 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def has_lora(layer: keras.Layer) -> bool:
-    """Whether it has LoRA's factors itself."""
+    """Says whether the layer itself, and not just a child of it, has LoRA's factors."""
     return bool(getattr(layer, "lora_enabled", False) and own_weights(layer))
 
 
 def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
-    """A, then B."""
+    """Returns the layer's two LoRA factors, A and then B."""
     return [weight for weight in own_weights(layer) if weight.name.startswith("lora_")]
 
 
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
-    """The variables that a layer keeps up by itself: not its weights, even when they are frozen."""
+    """Returns the variables that the layer made as non-trainable. Frozen weights do not count."""
     return list(layer._non_trainable_variables)
 
 
 def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
-    """The weights that a layer made for training, even if they are frozen now."""
+    """Returns the weights that the layer made as trainable, even if they are frozen now."""
     return list(layer._trainable_variables)
 
 
 def is_autocast(variable: Any) -> bool:
-    """Whether a layer reads it in the layer's compute dtype."""
+    """Says whether Keras casts the variable to a layer's compute dtype when the layer reads it."""
     return isinstance(variable, keras.Variable) and variable._autocast
 
 
@@ -106,46 +117,55 @@ def is_under_remat_scope(layer: keras.Operation) -> bool:
 
 
 def keeping_losses(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Afterwards the layer has the added losses that it had before."""
+    """Discards the losses that the layer adds inside the block, and restores its earlier ones."""
     return patched(layer, _losses=[], _loss_ids=set(), _losses_override=[])
 
 
 def casts_inputs(layer: keras.Layer) -> bool:
-    """Whether its policy decides the dtype of its inputs. A graph has its Input's dtype instead."""
+    """Says whether Keras casts the layer's inputs to its compute dtype.
+
+    A Functional or Sequential model casts them to the dtype of its `Input` instead.
+    """
     return symbolic_inputs(layer) is None and layer.autocast and layer._convert_input_args
 
 
 def policy_attribute(layer: keras.Layer) -> Any:
-    """A map of policies is left to the layers that hand it on to their children."""
+    """Returns the layer's own policy, whatever view is active.
+
+    A `DTypePolicyMap` is resolved to one policy, except in a layer that hands it to its children.
+    """
     policy = layer._dtype_policy
     is_map = isinstance(policy, keras.dtype_policies.DTypePolicyMap)
     return policy[layer.path] if is_map and layer.path and not layer._layers else policy
 
 
 def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
-    """Sets one layer's policy. The public setter of some KerasHub layers reaches their children."""
+    """Sets the policy of this layer alone.
+
+    The public setter will not do, because in some KerasHub layers it also sets the children's.
+    """
     vars(layer)["_dtype_policy"] = policy
 
 
 def computing_in_float32(pure: keras.DTypePolicy) -> keras.DTypePolicy:
-    """A policy that widens the 16-bit weights at each use, and is saved as `pure` itself."""
+    """Returns a policy that stores 16-bit weights, computes in float32, and is saved as `pure`."""
     policy = copy.copy(pure)
     policy._compute_dtype = "float32"
     return policy
 
 
 def in_float32(layer: keras.Layer) -> keras.Layer:
-    """A variant of it that computes in float32."""
+    """Returns a variant of the layer that computes in float32."""
     return variant(layer, _dtype_policy=keras.DTypePolicy("float32"))
 
 
 def demands_flash_attention(layer: keras.Layer) -> bool:
-    """Says whether it is an attention layer that raises where flash attention cannot run."""
+    """Says whether the layer is an attention layer that raises if flash attention cannot run."""
     return vars(layer).get("_flash_attention") is True
 
 
 def without_flash_attention(layer: keras.Layer) -> keras.Layer:
-    """Returns a variant of such a layer that computes the plain attention."""
+    """Returns a variant of an attention layer that does not use flash attention."""
     return variant(layer, _flash_attention=False)
 
 
@@ -157,12 +177,15 @@ def set_symbolic_dtype(tensor: keras.KerasTensor, dtype: str) -> None:
 
 
 def build_shapes(layer: keras.Layer) -> dict[str, Any]:
-    """The shapes that it was built on, for each argument of `call` that held tensors."""
+    """Returns the shapes that the layer was built on, by the names of the arguments of `call`."""
     return layer._build_shapes_dict or {}
 
 
 def logits_of(tensor: Any) -> Any | None:
-    """What cross-entropy reads in place of a softmax's or a sigmoid's output."""
+    """Returns the logits that Keras has attached to a softmax's or a sigmoid's output, or None.
+
+    Keras's cross-entropy reads them in place of the output itself.
+    """
     return contract.once_made(tensor, "_keras_logits")
 
 
@@ -179,7 +202,7 @@ def attach_logits(tensor: Any, logits: Any) -> None:
 
 
 def symbolic_inputs(layer: keras.Layer) -> Any:
-    """A graph model's inputs, in the structure that it is called with. None for any other."""
+    """Returns a graph model's inputs in the structure that it takes, or None for other layers."""
     graph = graph_of(layer)
     return None if graph is None else graph._inputs_struct
 
@@ -189,7 +212,7 @@ def symbolic_outputs(layer: keras.Layer) -> list[keras.KerasTensor]:
 
 
 def recompute_normalization(layer: keras.layers.Normalization) -> None:
-    """Makes its mean and variance anew from their sources, in the layer's present dtype."""
+    """Computes the layer's mean and variance again from their sources, in its present dtype."""
     if layer.input_mean is None:
         layer.finalize_state()
     else:
@@ -197,29 +220,30 @@ def recompute_normalization(layer: keras.layers.Normalization) -> None:
 
 
 def set_attribute(layer: keras.Layer, name: str, value: Any) -> None:
-    """For a value that Keras need not track, such as a tensor that `build` has made."""
+    """Replaces an attribute that Keras need not track, such as a tensor that `build` has made."""
     if name not in vars(layer):
         raise contract.broken(layer, name)
     vars(layer)[name] = value
 
 
 def replace_penalties(layer: keras.Layer, replace: Callable[[Any, str], Any]) -> None:
-    """`replace` is given each regularizer of the layer, and the dtype that it computes in."""
+    """Replaces each regularizer of the layer by `replace(regularizer, dtype_of_its_input)`."""
     vars(layer)["activity_regularizer"] = replace(layer.activity_regularizer, layer.compute_dtype)
     for weight in own_weights(layer):
         weight.regularizer = replace(weight.regularizer, weight.dtype)
 
 
 def drop_functions(layer: keras.Layer) -> None:
-    """Its next `fit`, `evaluate`, `predict` or `generate` calls it as it is then."""
+    """Drops a model's compiled functions, so that its next call of any kind is traced again."""
     if isinstance(layer, keras.Model):
         layer.train_function = layer.test_function = layer.predict_function = None
-    if hasattr(layer, "generate_function"):  # KerasHub's.
+    # KerasHub's text generators keep a function of their own.
+    if hasattr(layer, "generate_function"):
         layer.generate_function = None
 
 
 def set_trainable_alone(layer: keras.Layer, is_trainable: bool) -> None:
-    """The public setter would also set its weights and its children."""
+    """Sets the layer's `trainable` flag. The public setter would also set its children's."""
     vars(layer)["_trainable"] = is_trainable
 
 

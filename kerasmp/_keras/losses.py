@@ -1,4 +1,4 @@
-"""The number that Keras divides a compiled loss by."""
+"""Finds out how many values Keras averages over in each term of a compiled loss."""
 
 import contextlib
 import functools
@@ -17,11 +17,11 @@ _MEANS = "sum_over_batch_size", "mean", "mean_with_sample_weight"
 
 
 class Term(NamedTuple):
-    """One term of a loss.
+    """Describes one term of a loss.
 
     Attributes:
-        count: What Keras divides its sum by: 1 if it stays a sum.
-        size: What that would be if no value were masked or weighted.
+        count: The number that Keras divides the term's sum by. It is 1 if the term stays a sum.
+        size: What that number would be if no value were masked or weighted.
     """
 
     count: Any
@@ -31,11 +31,15 @@ class Term(NamedTuple):
 def counting_values(
     model: keras.Model, on_terms: Callable[[list[Term | None]], None]
 ) -> contextlib.AbstractContextManager[None]:
-    """Inside, the compiled loss calls `on_terms` with a `Term` for each output.
+    """Has the compiled loss report a `Term` for each output to `on_terms`, for one block.
 
-    A None among them stands for a term whose count is not known: a loss that has taken a mean by
-    itself, one that a layer has added, or whatever the model's own `compute_loss` may add. The
-    penalty of a weight is no term here, since it is the same for each micro-batch.
+    A None in the list stands for a term whose count is unknown:
+
+    - a loss function that has already taken its own mean,
+    - a loss that a layer has added, or
+    - whatever the model's own `compute_loss` may add.
+
+    A weight's penalty is not reported, since it is the same for every micro-batch.
     """
     compiled = model._compile_loss
     if compiled is None:
@@ -60,13 +64,16 @@ def counting_values(
         loss = proceed(twin, *args, **kwargs)
         penalties = sum(weight.regularizer is not None for weight in model.trainable_weights)
         has_added = len(model.losses) > penalties
-        on_terms([*terms, None] if has_added or has_own(model, "compute_loss") else terms)
+        if has_added or has_own(model, "compute_loss"):
+            terms.append(None)
+        on_terms(terms)
         return loss
 
     return intercepting(compiled, Stage.COUNT, own_thread=True, call=call)
 
 
 def _counted(loss: Any, on_term: Callable[[Any], None], y: Any, y_pred: Any, weights: Any) -> Any:
+    """Calls one output's loss, and reports its `Term` on the way."""
     if type(loss).__call__ is not keras.Loss.__call__:
         on_term(None)
         return loss(y, y_pred, weights)

@@ -1,4 +1,4 @@
-"""What a Keras optimizer keeps to itself: its slots, its counter and its tables of variables."""
+"""Reads and changes an optimizer's private state: its slots, counter and tables of variables."""
 
 import contextlib
 import copy
@@ -17,8 +17,8 @@ _untracked = contract.imported("keras.src.utils.tracking", "DotNotTrackScope")
 
 
 def variable_key(variable: Any) -> Any:
-    """The same for a Keras variable, the `tf.Variable` behind it, and each replica's copy."""
-    # Keras would ask for its `value`, which is a mere tensor while it is being cast or widened.
+    """Returns a key that a Keras variable shares with its `tf.Variable` and its replicas."""
+    # Keras's own key uses `value`, which is only a tensor while the variable is being cast.
     stored = storage_of(variable)
     return Optimizer._var_key(None, stored if _IS_TENSORFLOW and stored is not None else variable)
 
@@ -28,24 +28,27 @@ def built_on(optimizer: Optimizer) -> list[Any]:
 
 
 def unbuilt_like(optimizer: Optimizer) -> Optimizer:
-    """A new optimizer with the same settings. A learning rate that is code is shared."""
-    with patched(
-        optimizer, **{"_learning_rate": 0.0} if (schedule := schedule_of(optimizer)) else {}
-    ):
+    """Returns a new optimizer with the same settings. A learning-rate schedule is shared."""
+    schedule = schedule_of(optimizer)
+    if schedule:
+        # A user's schedule may have no config, so it is hidden from `get_config`.
+        with patched(optimizer, _learning_rate=0.0):
+            config = optimizer.get_config() | {"learning_rate": schedule}
+    else:
         config = optimizer.get_config()
-    new = type(optimizer).from_config(config | ({"learning_rate": schedule} if schedule else {}))
+    new = type(optimizer).from_config(config)
     excluded = {k: v for k, v in vars(optimizer).items() if k.startswith("_exclude_from_weight")}
     vars(new).update({name: copy.copy(value) for name, value in excluded.items()})
     return new
 
 
 def repoint(optimizer: Optimizer, old: Sequence[Any], new: Sequence[Any]) -> None:
-    """Makes the slots and the settings that a built optimizer has for `old` those of `new`."""
+    """Transfers a built optimizer's slots and settings from the `old` variables to the `new`."""
     pairs = list(zip(old, new, strict=True))
-    heirs = {id(a): b for a, b in pairs}
+    replacements = {id(a): b for a, b in pairs}
     keys = {variable_key(a): variable_key(b) for a, b in pairs}
     changed: dict[str, Any] = {
-        "_trainable_variables": [heirs.get(id(v), v) for v in optimizer._trainable_variables]
+        "_trainable_variables": [replacements.get(id(v), v) for v in optimizer._trainable_variables]
     }
     for name, table in vars(optimizer).items():
         if isinstance(table, set) and keys.keys() & table:
@@ -66,12 +69,12 @@ def slot_name(variable: Any, slot: str) -> str:
 
 
 def micro_batches(optimizer: Optimizer) -> keras.Variable:
-    """The count behind `iterations`, before it is divided by the accumulation window."""
+    """Returns the variable that counts micro-batches, of which `iterations` counts the windows."""
     return optimizer._iterations
 
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers that do the work: a `MultiOptimizer`'s, or just this one."""
+    """Returns the optimizers inside a `MultiOptimizer`, or a list of just this optimizer."""
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
@@ -88,22 +91,23 @@ def replace_averages(optimizer: Optimizer, stand_in: Any) -> None:
 
 
 def slots_of(optimizer: Optimizer, variable: Any) -> list[keras.Variable]:
-    """Adam's moments, or SGD's velocity if it has one."""
+    """Returns a variable's Adam moments, or its SGD velocity if it has one."""
     if isinstance(optimizer, keras.optimizers.SGD):
         slots = [optimizer.momentums] if optimizer.momentum else []
     else:
         slots = [optimizer._momentums, optimizer._velocities]
-        slots += [optimizer._velocity_hats] if optimizer.amsgrad else []
+        if optimizer.amsgrad:
+            slots.append(optimizer._velocity_hats)
     return [slot[slot_index(optimizer, variable)] for slot in slots]
 
 
 def schedule_of(optimizer: Optimizer) -> Any:
-    """The schedule or function behind the learning rate, or None for a plain number."""
+    """Returns the schedule or function behind the learning rate, or None for a plain number."""
     return optimizer._learning_rate if callable(optimizer._learning_rate) else None
 
 
 def without_accumulation(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
-    """Inside, the optimizer applies at once, at the learning rate that it has now."""
+    """Turns gradient accumulation off for one block, and keeps the present learning rate."""
     if schedule_of(optimizer) is None:
         return patched(optimizer, gradient_accumulation_steps=None)
     rate = optimizer.learning_rate
@@ -111,25 +115,31 @@ def without_accumulation(optimizer: Optimizer) -> contextlib.AbstractContextMana
 
 
 def is_decayed(optimizer: Optimizer, variable: Any) -> bool:
-    """Before Keras 3.16, exclusions by name are matched against a `tf.Variable`'s own name."""
+    """Says whether the optimizer applies weight decay to the variable.
+
+    Before Keras 3.16, exclusions by name are matched against the name of the `tf.Variable`.
+    """
     return optimizer._use_weight_decay(storage_of(variable) if _IS_TENSORFLOW else variable)
 
 
-def inherit_decay_exclusion(optimizer: Optimizer, original: Any, heir: Any) -> None:
+def inherit_decay_exclusion(optimizer: Optimizer, original: Any, replacement: Any) -> None:
     excluded = contract.once_made(optimizer, "_exclude_from_weight_decay") or set()
     if optimizer._var_key(original) in excluded:
-        excluded.add(optimizer._var_key(heir))
+        excluded.add(optimizer._var_key(replacement))
 
 
 def public_class(optimizer: Optimizer) -> type:
-    """Its class; but on PyTorch, where `Adam()` makes an object of a hidden subclass, `Adam`."""
+    """Returns the optimizer's public class.
+
+    On PyTorch that differs from its type, since `Adam()` returns an object of a hidden subclass.
+    """
     cls = type(optimizer)
     is_hidden = cls.__module__.startswith("keras.src.backend.")
     return getattr(keras.optimizers, cls.__name__, cls) if is_hidden else cls
 
 
 def has_own_clipping(optimizer: Optimizer) -> bool:
-    """Whether a subclass may change the gradients before they are clipped, or clips its own way."""
+    """Says whether a subclass clips in its own way, or may change gradients before clipping."""
     methods = "apply", "apply_gradients", "_backend_apply_gradients", "_clip_gradients"
     return any(overrides(optimizer, method) for method in (*methods, "_clip_by_norm"))
 
@@ -142,7 +152,7 @@ def drop_missing_gradients(
 
 
 def without_options(optimizer: Optimizer, *names: str) -> contextlib.AbstractContextManager[None]:
-    """Inside, these options are off."""
+    """Sets the named options of the optimizer to None for one block."""
     return patched(optimizer, **dict.fromkeys(names))
 
 
@@ -156,6 +166,7 @@ def overrides(optimizer: Optimizer, method: str) -> bool:
 
 
 def has_replaced_methods(optimizer: Optimizer) -> bool:
+    """Says whether any method was replaced on the optimizer object itself."""
     own = vars(optimizer).keys()
     shadowed = (
         vars(cls)[name] for cls in type(optimizer).__mro__ for name in own & vars(cls).keys()

@@ -1,4 +1,8 @@
-"""What a call of layers may read or change in Python: attributes, containers and generators."""
+"""Saves and restores the Python state that a call of layers can read or change.
+
+That state lies in *holders*: objects with attributes, containers, closure cells, globals and random
+generators.
+"""
 
 import contextlib
 import contextvars
@@ -19,20 +23,42 @@ from kerasmp._keras import reachable, running
 from kerasmp._keras.interception import for_this_thread
 from kerasmp._keras.stock_layers import is_keras_class
 
-_BOOKS = "_kerasmp", "_self_", "_torch_", "_build", "_called", "_parent_path", "_path", "_keras_"
+# Attributes with these prefixes belong to Keras, a framework or kerasmp, and not to the user.
+_INTERNAL_PREFIXES = (
+    "_kerasmp",
+    "_self_",
+    "_torch_",
+    "_build",
+    "_called",
+    "_parent_path",
+    "_path",
+    "_keras_",
+)
 _NOT_IN_A_CALL = "__init__", "build", "get_config", "from_config"
 _GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator
-_PURE = "builtins", "math", "keras", "kerasmp", "jax", "tensorflow", "torch", "functools", "typing"
+# The functions of these packages keep no state between calls.
+_STATELESS_PACKAGES = (
+    "builtins",
+    "math",
+    "keras",
+    "kerasmp",
+    "jax",
+    "tensorflow",
+    "torch",
+    "functools",
+    "typing",
+)
 _SEQUENCES = list | set | deque
 _GONE = object()
 
-Values = list[Any]  # One for each holder.
+# A snapshot has one value for each holder.
+Values = list[Any]
 _OWN_GENERATORS = contextvars.ContextVar[tuple[Any, ...]]("own generators", default=())
 
 
 @dataclasses.dataclass(eq=False)
 class _Globals:
-    """Those that a function names."""
+    """Stands for the global variables that one function names."""
 
     table: dict[str, Any]
     names: tuple[str, ...]
@@ -40,18 +66,21 @@ class _Globals:
 
 @final
 class PythonState:
-    """It is made before the call.
+    """Takes a snapshot of all Python state that a call of these layers can reach.
+
+    Create it before the call.
 
     Attributes:
-        found: All that the call can reach.
-        has_foreign_code: Whether that includes a library that may have a state of its own.
+        found: All the objects that the call can reach.
+        has_foreign_code: Whether they include a library that may keep state out of sight.
     """
 
     def __init__(self, layers: Sequence[Any], arguments: Any = None) -> None:
         own = set(map(id, layers))
 
         def inside(value: Any) -> Iterable[Any]:
-            # Another layer, such as the parent, counts with its attributes but not its children.
+            # For a layer that is not being called, such as the parent, the attributes count but the
+            # children do not.
             is_outside = isinstance(value, keras.Layer) and id(value) not in own
             parts = _inside(value)
             return (x for x in parts if not isinstance(x, keras.Layer)) if is_outside else parts
@@ -60,25 +89,29 @@ class PythonState:
         self.has_foreign_code = any(map(_is_foreign_code, self.found))
         self._holders = list(filter(_holds_state, self.found))
         self._before = self._read()
-        self._moved: set[int] = set()
+        self._changed: set[int] = set()
 
     def take_changes(self) -> list[Any]:
-        """After the call: all that it has left behind in attributes and containers."""
+        """Returns the objects that the call has newly stored in attributes and containers."""
         left = []
         for holder, old, new in zip(self._holders, self._before, self._read(), strict=True):
             if _is_same(old, new):
                 continue
-            self._moved.add(id(holder))
+            self._changed.add(id(holder))
             left += _left_in(holder, old)
         return left
 
     def put_back(self) -> None:
-        """As it was before the call. A generator that the call has not used is left alone, since
-        another thread may draw from it."""
+        """Restores the state from before the call.
+
+        A random generator that the call has not used is left alone, since another thread may be
+        drawing from it.
+        """
         self._write(self._before)
 
     @contextlib.contextmanager
     def as_before(self) -> Iterator[None]:
+        """Restores the state from before the call for one block, and then the present state."""
         now = self._read()
         self.put_back()
         try:
@@ -91,16 +124,21 @@ class PythonState:
 
     def _write(self, values: Values) -> None:
         for holder, value in zip(self._holders, values, strict=True):
-            is_ours = id(holder) in self._moved or not isinstance(holder, _GENERATORS)
-            if is_ours and not _is_same(now := _value_of(holder), value):
+            is_unused_generator = (
+                isinstance(holder, _GENERATORS) and id(holder) not in self._changed
+            )
+            if is_unused_generator:
+                continue
+            now = _value_of(holder)
+            if not _is_same(now, value):
                 _set(holder, now, value)
 
 
 @final
 class OwnAttributes:
-    """The attributes of some objects before a check, with the containers and generators in those.
+    """Takes a snapshot of some objects' attributes, and of the containers and generators in them.
 
-    What lies beyond is left alone, since other threads may be writing to it.
+    It goes no deeper, since other threads may be writing to the objects beyond.
     """
 
     def __init__(self, owners: Sequence[Any]) -> None:
@@ -110,12 +148,15 @@ class OwnAttributes:
         self._before = [(x, _value_of(x)) for x in (*owners, *inner) if _holds_state(x)]
 
     def added(self) -> list[Any]:
-        """Returns all that has been left in the attributes and containers since."""
+        """Returns the objects that have been stored in the attributes and containers since."""
         return [value for holder, old in self._before for value in _left_in(holder, old)]
 
     def put_back(self, is_placeholder: Callable[[Any], bool]) -> None:
-        """Restores the attributes and generators. Nothing tells who has written to a container, so
-        that is restored only if it now holds a placeholder, which only a trace can have made."""
+        """Restores the attributes and the random generators.
+
+        A container is usually left alone, since there is no telling which thread has written to it.
+        It is restored if it now holds a placeholder, because only a trace can have put that there.
+        """
         for holder, old in self._before:
             is_container = isinstance(holder, list | dict | set)
             if is_container and not any(map(is_placeholder, _left_in(holder, old))):
@@ -127,7 +168,7 @@ class OwnAttributes:
 
 @contextlib.contextmanager
 def own_generators(seed: int) -> Iterator[None]:
-    """Inside, this thread's `random` and `np.random` start from that seed. The others' go on."""
+    """Gives this thread a `random` and an `np.random` of its own, from that seed, for one block."""
     with contextlib.ExitStack() as stack:
         generators = random.Random(seed), np.random.RandomState(seed)
         stack.enter_context(running.setting(_OWN_GENERATORS, generators))
@@ -140,7 +181,7 @@ def own_generators(seed: int) -> Iterator[None]:
 
 
 def _left_in(holder: Any, old: Any) -> list[Any]:
-    """Returns the objects that the holder leads to through the items that it did not have then."""
+    """Returns the objects that can be reached through the items that a holder has gained."""
     if isinstance(holder, _GENERATORS):
         return []
     known = set(map(id, _items(old)))
@@ -149,16 +190,22 @@ def _left_in(holder: Any, old: Any) -> list[Any]:
 
 
 def _inside(value: Any) -> Iterable[Any]:
+    """Returns the objects that a call could reach directly from `value`.
+
+    - A stock Keras layer leads only to the functions that it was given, such as a `Lambda`'s.
+    - A container leads to its items.
+    - `random`, `np.random` and their functions lead to the generator that they draw from.
+    - A user's function leads to its closure and to the globals that it names.
+    - A user's object leads to its attributes, its classes, and the methods that a call may use.
+    """
     if isinstance(value, keras.Layer) and is_keras_class(value):
         return [
             x for x in vars(value).values() if isinstance(x, types.FunctionType | functools.partial)
         ]
+    if isinstance(value, deque) and _holds_state(value):
+        return list(value)
     if isinstance(value, dict | _SEQUENCES | tuple):
-        return (
-            list(value)
-            if isinstance(value, deque) and _holds_state(value)
-            else reachable.contents(value)
-        )
+        return reachable.contents(value)
     if isinstance(value, np.random.Generator):
         return [value.bit_generator]
     if value is random or value is np.random:
@@ -166,9 +213,9 @@ def _inside(value: Any) -> Iterable[Any]:
     method = inspect.unwrap(value) if inspect.isfunction(value) else value
     owner = getattr(method, "__self__", None)
     if isinstance(owner, (*_GENERATORS, np.random.Generator)):
-        own = (
-            x for x in _OWN_GENERATORS.get() if method is not value and isinstance(owner, type(x))
-        )
+        # A function that `own_generators` has wrapped draws from this thread's own generator.
+        is_wrapped = method is not value
+        own = (x for x in _OWN_GENERATORS.get() if is_wrapped and isinstance(owner, type(x)))
         return [next(own, owner)]
     if inspect.isfunction(value):
         return () if reachable.is_library(value) else _inside_function(value)
@@ -204,13 +251,14 @@ def _holds_state(value: Any) -> bool:
 
 
 def _is_foreign_code(value: Any) -> bool:
+    """Says whether the value is a module, function or class whose state cannot be followed."""
     if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] not in _PURE
+        return value.__name__.partition(".")[0] not in _STATELESS_PACKAGES
     if not (inspect.isroutine(value) or isinstance(value, type)):
         return False
     package = (getattr(value, "__module__", None) or "builtins").partition(".")[0]
     is_read = isinstance(value, types.FunctionType | type) and not reachable.is_library(value)
-    return not (is_read or package in _PURE)
+    return not (is_read or package in _STATELESS_PACKAGES)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -225,17 +273,19 @@ def _attributes(value: Any) -> dict[str, Any]:
     if not isinstance(value, keras.Layer):
         return dict(vars(value))
     own = vars(value)
-    books = _keras_attributes(isinstance(value, keras.Model))
-    return {k: own[k] for k in own.keys() - books if not k.startswith(_BOOKS)}
+    of_keras = _keras_attributes(isinstance(value, keras.Model))
+    return {k: own[k] for k in own.keys() - of_keras if not k.startswith(_INTERNAL_PREFIXES)}
 
 
 @functools.cache
 def _keras_attributes(of_model: bool) -> frozenset[str]:
+    """Returns the names of the attributes that Keras itself gives to every layer or model."""
     blank = keras.Model(name="blank") if of_model else keras.Layer(name="blank")
     return frozenset(vars(blank)) | {"call", "quantized_call", "add_loss", "rematerialized_call"}
 
 
 def _value_of(holder: Any) -> Any:
+    """Returns a shallow copy of a holder's present contents."""
     if isinstance(holder, random.Random):
         return holder.getstate()
     if isinstance(holder, np.random.RandomState):
@@ -252,6 +302,7 @@ def _value_of(holder: Any) -> Any:
 
 
 def _set(holder: Any, now: Any, value: Any) -> None:
+    """Gives a holder the contents `value`. `now` is what `_value_of` returns for it at present."""
     if isinstance(holder, random.Random):
         holder.setstate(value)
     elif isinstance(holder, np.random.RandomState):
@@ -261,7 +312,9 @@ def _set(holder: Any, now: Any, value: Any) -> None:
     elif isinstance(holder, types.CellType):
         holder.cell_contents = value[0]
     elif isinstance(holder, list):
-        holder[:] = value  # By its own method, or TensorFlow would refuse to save the list.
+        # This uses the list's own method, since TensorFlow refuses to save a tracked list that was
+        # changed behind its back.
+        holder[:] = value
     elif isinstance(holder, set):
         set.clear(holder)
         set.update(holder, value)
@@ -286,17 +339,14 @@ def _items(value: Any) -> Iterable[Any]:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple):  # A generator's state.
-        return (
-            all(map(np.array_equal, *(keras.tree.flatten(x) for x in (a, b))))
-            if len(a) == 1
-            else a == b
-        )
+    """Says whether two results of `_value_of` hold the very same objects, or generator state."""
+    if isinstance(a, tuple):
+        is_from_numpy = len(a) == 1
+        if is_from_numpy:
+            return all(map(np.array_equal, keras.tree.flatten(a), keras.tree.flatten(b)))
+        return a == b
     if len(a) != len(b):
         return False
-    pairs = (
-        ((x, b.get(key, _GONE)) for key, x in a.items())
-        if isinstance(a, dict)
-        else zip(a, b, strict=True)
-    )
-    return all(x is y for x, y in pairs)
+    if isinstance(a, dict):
+        return all(value is b.get(key, _GONE) for key, value in a.items())
+    return all(x is y for x, y in zip(a, b, strict=True))

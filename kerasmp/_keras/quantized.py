@@ -1,4 +1,4 @@
-"""How Keras stores int8 and int4 weights and LoRA's factors, in each of its versions."""
+"""Reads and changes int8 weights, int4 weights and LoRA's factors, as each Keras stores them."""
 
 import contextlib
 import copy
@@ -24,7 +24,8 @@ from kerasmp._keras.records import LayerRecord, detach
 from kerasmp._keras.variables import READ
 
 MODES = "int8", "int4"
-KERNELS = "kernel", "embeddings", "reverse_embeddings"  # The weights that get quantized.
+# These are the names of the weights that Keras quantizes.
+KERNELS = "kernel", "embeddings", "reverse_embeddings"
 
 # From Keras 3.14 on, int4 can have a scale for each group of a kernel's rows.
 INT4_CONFIG: Any = getattr(keras.quantizers, "Int4QuantizationConfig", object)
@@ -32,16 +33,18 @@ HAS_GROUPS = "block_size" in inspect.signature(INT4_CONFIG).parameters
 
 
 def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:
-    """The policy of that name, with the quantization that `old` has."""
+    """Returns the policy with that name, combined with the quantization that `old` has."""
     plain = keras.DTypePolicy(name)
     if old.quantization_mode is None:
         return plain
-    # Keras's own int8 product overflows float16, so it would refuse to load that policy.
+    # Keras refuses to load int8 with float16, since its own int8 product overflows there. So that
+    # combination is saved as if it came from float32.
     source = (
         "float32" if (old.quantization_mode, plain.compute_dtype) == ("int8", "float16") else name
     )
     new = copy.copy(old)
-    # Its own name is None once a map of policies that holds it has given its config.
+    # The name is built from scratch, because Keras sets the old one to None when it saves a map of
+    # policies.
     groups = f"/{old.block_size}" if hasattr(old, "block_size") else ""
     new._name = f"{old.quantization_mode}{groups}_from_{source}"
     new._source_name = source
@@ -51,16 +54,17 @@ def policy_like(old: keras.DTypePolicy, name: str) -> keras.DTypePolicy:
 
 
 def plain_name(policy: keras.DTypePolicy) -> str:
-    """The name for `policy_like` that gives this policy again."""
-    if policy.quantization_mode is None and (
-        name := getattr(policy, "default_policy", policy).name
-    ):
-        return name
+    """Returns the name from which `policy_like` would make this policy again."""
+    if policy.quantization_mode is None:
+        name = getattr(policy, "default_policy", policy).name
+        if name:
+            return name
     is_mixed = formats.is_16_bit(policy.compute_dtype) and policy.variable_dtype == "float32"
     return f"mixed_{policy.compute_dtype}" if is_mixed else policy.variable_dtype
 
 
 def kernel_under_lora(layer: keras.Layer) -> keras.Variable:
+    """Returns the layer's stored kernel or table, without LoRA's update added to it."""
     return layer._embeddings if isinstance(layer, keras.layers.Embedding) else layer._kernel
 
 
@@ -72,7 +76,7 @@ def codes_of(layer: keras.Layer) -> Any:
 
 
 def float32_kernel(layer: keras.Layer) -> Any:
-    """Of a quantized `Dense` or `EinsumDense`, without LoRA's product."""
+    """Dequantizes the kernel of a `Dense` or `EinsumDense`, without adding LoRA's update."""
     if layer.quantization_mode == "int4" and HAS_GROUPS:
         return _int4_kernel(layer)
     if contract.has("_quantized_weight"):
@@ -101,12 +105,14 @@ def _int4_kernel(layer: keras.Layer) -> Any:
 
 
 def _unpacked(pairs: Any, length: int) -> Any:
-    """Returns what `keras.quantizers.unpack_int4` does for a matrix's rows, in a few plain passes.
+    """Unpacks the pairs of int4 codes in a matrix's rows, as `keras.quantizers.unpack_int4` does.
 
-    Each byte becomes 16 bits, with its two codes in the upper halves of their two bytes. Read as
-    bytes again, those are the codes in their order, times 16. Keras transposes the matrix twice.
+    It is faster than Keras's function, which transposes the matrix twice. Each byte is widened to
+    16 bits, and its two codes are moved into the upper halves of the two bytes. Read as bytes
+    again, those are the codes in their order, times 16.
     """
-    # PyTorch can read as bytes only what lies in order, which a transposed table does not.
+    # PyTorch can only reinterpret a contiguous tensor as bytes, and a transposed table is not
+    # contiguous. `ravel` makes it so.
     words = ops.cast(ops.reshape(ops.ravel(pairs), (-1, pairs.shape[1])), "int16")
     first = words * 16
     first &= 0x00F0
@@ -117,7 +123,14 @@ def _unpacked(pairs: Any, length: int) -> Any:
 
 
 class Table(NamedTuple):
-    """A quantized embedding's variables, with the tokens along `axis`. Groups have a `zero`."""
+    """Holds the variables of a quantized embedding.
+
+    Attributes:
+        codes: The integers.
+        scale: The scales of the tokens, or of their groups.
+        zero: The zero points, or None unless the table is int4 in groups.
+        axis: The axis of those variables along which the tokens lie.
+    """
 
     codes: Any
     scale: Any
@@ -135,7 +148,7 @@ def table_of(layer: keras.Layer, *, reverse: bool) -> Table:
 
 
 def float32_rows(layer: keras.Layer, table: Table, tokens: Any) -> Any:
-    """Those of a vector of tokens, or of a slice of them."""
+    """Dequantizes the rows of a table for some tokens, which are a vector of ids or a slice."""
 
     def rows(variable: Any) -> Any:
         value = ops.convert_to_tensor(variable)
@@ -156,7 +169,10 @@ def float32_rows(layer: keras.Layer, table: Table, tokens: Any) -> Any:
 
 
 def _from_groups(codes: Any, scale: Any, zero: Any, groups: Any, axis: int) -> Any:
-    """Dequantizes int4 codes, whose zeros have 4 bits too, so that their difference fits int8."""
+    """Dequantizes int4 codes that have a scale and a zero point for each group.
+
+    The zero points have 4 bits too, so they can be subtracted in int8.
+    """
     groups = ops.cast(groups, "int32")
     values = ops.cast(codes - ops.take(ops.convert_to_tensor(zero), groups, axis), "float32")
     values *= ops.take(scale, groups, axis)
@@ -164,12 +180,15 @@ def _from_groups(codes: Any, scale: Any, zero: Any, groups: Any, axis: int) -> A
 
 
 def set_shape(variable: keras.Variable, shape: tuple[int, ...]) -> None:
-    """Whatever its storage has."""
+    """Sets the shape that a variable reports, without changing the value that it stores."""
     vars(variable)["_shape"] = variable._validate_shape(shape)
 
 
 def read_as(variable: keras.Variable, shape: tuple[int, ...] | None) -> None:
-    """Its one stored number then reads as a tensor of that shape. None takes that back."""
+    """Has a variable that stores one number read as that number broadcast to `shape`.
+
+    A shape of None makes it an ordinary variable again.
+    """
 
     def read(proceed: Any, *args: Any) -> Any:
         return ops.broadcast_to(proceed(*args), shape)
@@ -180,19 +199,23 @@ def read_as(variable: keras.Variable, shape: tuple[int, ...] | None) -> None:
 def around_tracking(transform: Transform) -> contextlib.AbstractContextManager[None]:
     """Puts `transform` around the method with which a layer registers its variables with PyTorch.
 
-    That method reads each variable's value. Other backends lack it, and there this does nothing.
+    That method reads each variable's value. The other backends have no such method, and there this
+    does nothing.
     """
     methods = {"_track_variables": transform} if contract.has("_track_variables") else {}
     return intercepting(keras.Layer, Stage.WATCH, **methods)
 
 
 def with_one_token(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Inside, an embedding makes its variables for a table of one row."""
+    """Has an embedding create its variables for a table of one row, for one block."""
     return patched(layer, input_dim=1)
 
 
 def without_collecting() -> contextlib.AbstractContextManager[None]:
-    """Keras collects all garbage for each weight that a layer deletes, which is slow."""
+    """Turns `gc.collect` off for one block.
+
+    Keras calls it for each deleted weight, which is slow.
+    """
     return for_this_thread(gc, collect=lambda *_: 0)
 
 
@@ -205,7 +228,7 @@ def drop_lora(layer: keras.Layer) -> None:
 
 
 def rebuild_as_float(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
-    """A quantized layer gets the weights of a float one, in their order. Kernels are zeros."""
+    """Rebuilds a quantized layer with the weights of a float layer, whose kernels are zeros."""
     drop_lora(layer)
     with without_collecting():
         for name, value in list(vars(layer).items()):

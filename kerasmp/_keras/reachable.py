@@ -1,8 +1,8 @@
 """Finds the objects that a model's code can reach.
 
-Keras's lists are not enough: they lack a stateful RNN's states, any variable of the framework's
-own, and all optimizers but one. So this follows the model's attributes, into the user's own
-objects, and from their code to the closures and globals that it names.
+Keras's own lists are not enough. They lack the states of a stateful RNN, the framework's own
+variables, and all optimizers but one. So this follows the model's attributes into the user's own
+objects, and from their code to the closures and globals that the code names.
 """
 
 import contextlib
@@ -16,16 +16,25 @@ from typing import Any
 import keras
 
 _LIBRARIES = {"jax", "jaxlib", "keras", "kerasmp", "numpy", "tensorflow", "torch"}
+# The search looks inside objects of these library classes. It stops at other library objects.
 _OPEN = keras.Layer, keras.Loss, keras.Metric, keras.random.SeedGenerator, types.SimpleNamespace
-MOST_ITEMS = 4096  # A longer container is data, such as a replay buffer.
+# A container with more items than this is taken for data, such as a replay buffer.
+MOST_ITEMS = 4096
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _CLOSED = keras.optimizers.Optimizer, keras.callbacks.Callback
 
 
 def objects(*roots: Any, inside: Callable[[Any], Iterable[Any]] | None = None) -> Iterator[Any]:
-    """Each object once, without numbers and text. Optimizers and callbacks are not opened.
-    `inside` takes the place of `contents`."""
-    seen: dict[int, Any] = {}  # The values keep their ids taken.
+    """Yields each object that can be reached from the roots once, leaving out numbers and text.
+
+    The search does not look inside optimizers and callbacks.
+
+    Args:
+        *roots: The objects to start from.
+        inside: Returns the objects that one object leads to. By default that is `contents`.
+    """
+    # The objects are kept alive, so that Python cannot reuse their ids.
+    seen: dict[int, Any] = {}
     pending: list[Any] = list(reversed(roots))
     while pending:
         value = pending.pop()
@@ -33,15 +42,17 @@ def objects(*roots: Any, inside: Callable[[Any], Iterable[Any]] | None = None) -
             seen[id(value)] = value
             yield value
             if not isinstance(value, _CLOSED) and (inside or not isinstance(value, type)):
-                pending.extend((inside or contents)(value))  # `+=` would ask a proxy.
+                # With `+=`, a proxy object would be asked for its `__radd__`.
+                pending.extend((inside or contents)(value))
 
 
 def _is_users(value: Any) -> bool:
-    """Whether it is a function from outside the frameworks and the standard library."""
+    """Says whether the value is a function from outside the frameworks and the standard library."""
     return inspect.isfunction(value) and not is_library(value)
 
 
 def contents(value: Any) -> Iterable[Any]:
+    """Returns the objects that a container, a function or a user's object refers to directly."""
     if isinstance(value, dict | list | tuple | set) and len(value) > MOST_ITEMS:
         return ()
     if isinstance(value, dict):
@@ -52,7 +63,8 @@ def contents(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
-    if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):  # Such as `tf.function`.
+    # This is a decorated function, such as a `tf.function`.
+    if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):
         return [value.__wrapped__, *(_named_by(value) if _is_users(value) else ())]
     if inspect.isfunction(value):
         return _named_by(value) if _is_users(value) else []
@@ -64,29 +76,33 @@ def contents(value: Any) -> Iterable[Any]:
     for member in filter(callable, (v for cls in own_classes for v in vars(cls).values())):
         is_plain = _is_users(member) and not hasattr(member, "__wrapped__")
         # In a method, the name `optimizer` means `self.optimizer`, and not a global of that name.
-        found += _named_by(member, but=attributes) if is_plain else [member]
+        found += _named_by(member, ignored=attributes) if is_plain else [member]
     return found
 
 
-def _named_by(function: Any, but: Container[str] = ()) -> list[Any]:
-    """Returns the values of its closure, and the globals and modules that its code names."""
+def _named_by(function: Any, ignored: Container[str] = ()) -> list[Any]:
+    """Returns the values in a function's closure, and the globals and modules that it names.
+
+    The globals whose names are in `ignored` are left out.
+    """
     names = names_in(function.__code__)
-    found = [function.__globals__.get(name) for name in names if name not in but]
+    found = [function.__globals__.get(name) for name in names if name not in ignored]
     # An import inside the function leaves no global behind.
     imported = (sys.modules.get(name) for name in names if name not in function.__globals__)
     modules = [each for each in found if inspect.ismodule(each)]
     modules += [each for each in imported if each and not _is_library_name(each.__name__)]
-    # A module stands for itself only if the code names nothing in it.
+    # A module is returned as a whole only if the code names nothing inside it.
     found = [x for x in found if not inspect.ismodule(x) or vars(x).keys().isdisjoint(names)]
     found += _members(modules, names)
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It has no value yet.
+        # An empty cell raises a `ValueError`.
+        with contextlib.suppress(ValueError):
             found.append(cell.cell_contents)
     return found
 
 
 def _members(modules: list[types.ModuleType], names: tuple[str, ...]) -> list[Any]:
-    """Returns what has one of those names in the modules, or in the submodules that have one."""
+    """Returns the members with these names in the modules, and in submodules with these names."""
     found = []
     seen = set(modules)
     pending = list(modules)

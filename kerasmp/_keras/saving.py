@@ -1,4 +1,4 @@
-"""What Keras's loader does not offer under a public name."""
+"""Gives access to the parts of Keras's saving and loading that have no public name."""
 
 from typing import IO, Any
 
@@ -9,14 +9,15 @@ _Store = contract.imported("keras.src.saving.saving_lib", "H5IOStore")
 
 
 def load_in_safe_mode(file: IO[bytes] | str) -> Any:
-    """`keras.saving.load_model` in safe mode, whatever the file's or folder's name ends in."""
+    """Loads a model in safe mode, whatever the suffix of the file or folder is."""
     return _load_model(file, safe_mode=True)
 
 
 def entry_beside(store: Any, name: str) -> Any | None:
-    """Opens a further entry below the one that `store` has open, which it leaves for good.
+    """Opens an entry below the one that `store` has open, or returns None if `store` is no file.
 
-    Keras loads only the entries that its objects ask for. None if `store` is no file's.
+    Keras loads only the entries that its objects ask for, so it ignores this one. Afterwards
+    `store` points at the new entry, and no longer at the old.
     """
     if not isinstance(store, _Store):
         return None
@@ -26,7 +27,10 @@ def entry_beside(store: Any, name: str) -> Any | None:
 
 
 def saved_name(store: Any, child: str = "") -> str:
-    """The name of the object whose entry `store` has open, or of a child; "" if there is none."""
+    """Returns the saved name of the object whose entry `store` has open, or of one of its children.
+
+    The result is "" if the file has no such name.
+    """
     if not isinstance(store, _Store):
         return ""
     contract.require("H5IOStore", store)

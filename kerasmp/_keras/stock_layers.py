@@ -1,4 +1,4 @@
-"""What can be relied on in Keras's and KerasHub's own product layers."""
+"""Recognizes the stock layers of Keras and KerasHub, whose computation kerasmp can rely on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras.layers import Dense, EinsumDense, Embedding
 
-# Keras has a package for each of these kinds of layer, and this finds it through one member.
+# Keras has one package for each of these families of layers. It is found through one member.
 _HARMLESS_FAMILIES = {
     kind.__module__.rpartition(".")[0]
     for kind in (
@@ -16,7 +16,7 @@ _HARMLESS_FAMILIES = {
         keras.layers.Add,
     )
 }
-# These norms take their statistics in float32.
+# These single classes are harmless too. The norms compute their statistics in float32.
 _HARMLESS = (
     keras.layers.BatchNormalization,
     keras.layers.GroupNormalization,
@@ -40,22 +40,22 @@ def has_stock_product(layer: keras.Layer) -> bool:
 
 
 def is_keras_class(value: Any) -> bool:
-    """False for an instance of a subclass, which may do anything."""
+    """Says whether the value's class is Keras's own. A user's subclass may do anything."""
     return type(value).__module__.startswith("keras.")
 
 
 def is_reverse_call(further_args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a tied embedding is called for its logits, by the arguments after its input."""
+    """Says whether a tied embedding is called for its logits, judging by its further arguments."""
     return bool(kwargs.get("reverse", any(further_args)))
 
 
 def einsum_axes(equation: str) -> list[str]:
-    """Those of an `EinsumDense`'s input, kernel and result."""
+    """Returns the letters of an `EinsumDense`'s input, kernel and result."""
     return equation.replace("->", ",").split(",")
 
 
 def loses_nothing_in_16_bits(layer: keras.Layer) -> bool:
-    """Says whether a layer adds no error but its result's rounding, once its inputs are 16-bit."""
+    """Says whether a layer with 16-bit inputs adds no error beyond the rounding of its result."""
     if isinstance(layer, keras.layers.Activation):
         is_keras_function = getattr(layer.activation, "__module__", "").startswith("keras.")
         return is_keras_class(layer) and is_keras_function

@@ -1,4 +1,4 @@
-"""What `compile` and `fit` keep to themselves: the compiled loss, metrics and settings."""
+"""Reads and changes what `compile` and `fit` keep private: the loss, metrics and settings."""
 
 import contextlib
 from collections.abc import Callable
@@ -16,7 +16,7 @@ CompileMetrics = contract.imported("keras.src.trainers.compile_utils", "CompileM
 
 
 def call_model(layer: keras.Layer, x: Any, training: bool) -> Any:
-    """Calls a model as `fit` does: with `training` only if it takes that."""
+    """Calls a model as `fit` does, which passes `training` only if the model takes it."""
     return layer(x, training=training) if layer._call_has_training_arg else layer(x)
 
 
@@ -27,9 +27,10 @@ def replace_optimizer(holder: keras.Layer, name: str, optimizer: Optimizer) -> N
 
 
 def compiled_afresh(model: keras.Model, loss: Any) -> dict[str, Any]:
-    """The attributes of a model that was just compiled, with `loss` in place of its own if given.
+    """Returns the attributes that `compile` would give the model, with a new loss and new metrics.
 
-    They are for `compiled_as`: the model's own loss and metrics would be built by their first use.
+    Pass them to `compiled_as` to run the model without touching its own loss and metrics, which
+    their first use would build. If `loss` is not None, it takes the place of the model's.
     """
     config = model._compile_config.config if _is_compiled(model) else {}
     weights = config.get("loss_weights") if loss is None else None
@@ -57,12 +58,12 @@ def set_function(model: keras.Model, name: str, function: Any) -> None:
 
 
 def keeping_train_function(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """Afterwards the model has the one that it has now."""
+    """Restores the model's present `train_function` after the block."""
     return patched(model, train_function=model.train_function)
 
 
 def with_train_step(model: keras.Model, step: Any) -> contextlib.AbstractContextManager[None]:
-    """`step` is what `model.train_step` was while it had further stages."""
+    """Gives the model another `train_step` for one block, such as one with further stages."""
     return patched(model, train_step=step)
 
 
@@ -71,29 +72,29 @@ def compiled_loss(model: keras.Model, batch: Any, y_pred: Any, training: bool) -
 
 
 def build_metrics(model: keras.Model, data: Any) -> None:
-    """Makes the variables of the compiled loss and metrics, as `fit` does on JAX."""
+    """Creates the variables of the compiled loss and metrics, as `fit` does on JAX."""
     model._symbolic_build(data_batch=data)
 
 
 def would_compile(model: keras.Model) -> bool:
-    """Whether `fit` would compile the step. A model that is not compiled yet gets the default."""
+    """Says whether `fit` would compile the step, using Keras's default before `model.compile`."""
     if not model.compiled:
         return model._resolve_auto_jit_compile()
     return bool(model.jit_compile) and not model.run_eagerly
 
 
 def single_metrics(model: keras.Model) -> list[keras.Metric]:
-    """The model's metrics, with those given to `compile` taken out of their container."""
+    """Returns the model's metrics, with those from `compile` taken out of their container."""
     groups = (m.metrics if isinstance(m, CompileMetrics) else [m] for m in model.metrics)
     return [metric for group in groups for metric in group]
 
 
-# The method with which `fit` turns the last batch's logs into the epoch's.
+# `fit` calls this method to turn the last batch's logs into the epoch's.
 EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
 
 
 def own_fit() -> Callable[..., Any]:
-    """Keras's `fit`, past any hook on `keras.Model`, which only inherits it."""
+    """Returns Keras's own `fit`, which bypasses any hook on `keras.Model`."""
     return super(keras.Model, keras.Model).fit
 
 
@@ -118,28 +119,42 @@ def call_after_compile(function: Callable[[keras.Model], None]) -> None:
 
 
 def finish_compile_again(model: keras.Layer) -> None:
-    """For a compiled model whose optimizer was replaced: repeats that last assignment."""
+    """Repeats the last assignment of `compile`, so that the hook on it sees a new optimizer."""
     if _is_compiled(model):
         # TensorFlow's `__setattr__` would skip the assignment of a value that is there already.
         object.__setattr__(model, "_compile_config", model._compile_config)
 
 
 def compiled_scores(model: keras.Model, y: Any, y_pred: Any) -> tuple[Any, list[tuple[Any, bool]]]:
-    """For a model with one output: its loss or None, and each metric with whether it is weighted.
-    They are built on the shapes of `y` and `y_pred` if need be."""
+    """Returns the loss and the metrics of a model with one output.
+
+    If they are not built yet, they are built on the shapes of `y` and `y_pred`.
+
+    Returns:
+        The loss or None, and a list of pairs of a metric and whether it is weighted.
+    """
     loss = model._compile_loss
     metrics = model._compile_metrics
     contract.require("CompileLoss", loss)
     for compiled in (loss, metrics):
         if compiled is not None and not compiled.built:
             compiled.build(y, y_pred)
-    lists = [] if metrics is None else [metrics._flat_metrics, metrics._flat_weighted_metrics]
-    found = [(m, bool(n)) for n, (group, *_) in enumerate(lists) if group for m in group.metrics]
+    found = []
+    if metrics is not None:
+        for groups, is_weighted in (
+            (metrics._flat_metrics, False),
+            (metrics._flat_weighted_metrics, True),
+        ):
+            if groups[0]:
+                found += [(metric, is_weighted) for metric in groups[0].metrics]
     return None if loss is None else loss._flat_losses[0].loss, found
 
 
 def function_of(score: Any) -> tuple[Any, dict[str, Any]]:
-    """The function that a loss or a mean metric applies, and its options. Else None."""
+    """Returns the function that a loss or a mean metric applies, and its keyword arguments.
+
+    The function is None for any other kind of metric.
+    """
     if isinstance(score, keras.Loss):
         is_plain = type(score).call is LossFunctionWrapper.call
         return (score.fn, score._fn_kwargs) if is_plain else (score.call, {})

@@ -1,4 +1,4 @@
-"""What lies behind a Keras variable: its storage, its dtype, and the `StatelessScope` around it."""
+"""Reads and changes what lies behind a Keras variable: its storage, its dtype and its scope."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,21 +13,22 @@ _get_global = contract.imported("keras.src.backend.common.global_state", "get_gl
 _set_global = contract.imported("keras.src.backend.common.global_state", "set_global_attribute")
 _global_generator = contract.imported("keras.src.random.seed_generator", "global_seed_generator")
 
-READ = "_maybe_autocast"  # The method through which a variable's value passes at each read.
+# A variable's value passes through this method each time that it is read.
+READ = "_maybe_autocast"
 
 
 def storage_of(variable: Any) -> Any:
-    """The framework's own object behind a variable: a `tf.Variable`, an array or a parameter."""
+    """Returns the `tf.Variable`, the array or the parameter behind a Keras variable."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
 def stored_in(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
-    """Inside, `value` is the variable's `storage`. Afterwards the former one is."""
+    """Makes `value` the variable's storage for one block."""
     return patched(variable, _value=value)
 
 
 def undistributed(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
-    """`stored_in`, where what is assigned meanwhile stays on one device too."""
+    """Makes `value` the variable's storage for one block, and keeps assignments on one device."""
     return patched(variable, _value=value, _layout=None)
 
 
@@ -36,12 +37,12 @@ def without_distribution() -> contextlib.AbstractContextManager[None]:
 
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
-    """Inside, variables are read in the dtype that they are stored in."""
+    """Has variables read in the dtype that they are stored in, for one block."""
     return _with_global("autocast_scope", None)
 
 
 def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callable[[], None]:
-    """Returns a function that takes it back."""
+    """Gives a variable another storage and dtype, and returns a function that undoes that."""
     before = {"_value": variable._value, "_dtype": variable._dtype}
     vars(variable).update(_value=value, _dtype=dtype)
     return lambda: vars(variable).update(before)
@@ -49,7 +50,7 @@ def replace_storage(variable: keras.Variable, value: Any, dtype: str) -> Callabl
 
 @contextlib.contextmanager
 def read_as_float32(variable: keras.Variable, widen: Callable[[Any], Any]) -> Iterator[None]:
-    """Inside, layers see a float32 variable whose value is `widen(storage)`."""
+    """Has a variable appear as float32, with the value `widen(storage)`, for one block."""
 
     def read(proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
         return proceed(variable, widen(value))
@@ -61,7 +62,10 @@ def read_as_float32(variable: keras.Variable, widen: Callable[[Any], Any]) -> It
 def watching_variable(
     variable: keras.Variable, on_read: Callable[[Any], None], on_write: Callable[[], None]
 ) -> contextlib.AbstractContextManager[None]:
-    """`on_read` is shown each value that is read, after Keras's cast."""
+    """Reports each read and write of a variable, for one block.
+
+    `on_read` gets the value that was read, after Keras has cast it.
+    """
 
     def read(proceed: Callable[..., Any], *args: Any) -> Any:
         value = proceed(*args)
@@ -77,7 +81,10 @@ def watching_variable(
 
 @contextlib.contextmanager
 def without_values() -> Iterator[None]:
-    """Variables that are made inside, from an initializer, never get a value."""
+    """Has the variables that are created inside the block skip their initializers.
+
+    They never get a value, so they take no memory.
+    """
     with (
         _with_global("uninitialized_variables", []),
         keras.StatelessScope(initialize_variables=False),
@@ -86,24 +93,30 @@ def without_values() -> Iterator[None]:
 
 
 def global_seeds(generator: keras.random.SeedGenerator) -> contextlib.AbstractContextManager[None]:
-    """Inside, the draws of `keras.random` that are given no seed come from `generator`."""
+    """Has unseeded calls of `keras.random` draw from `generator`, for one block."""
     return _with_global("global_seed_generator", generator)
 
 
 def global_seed_state(*, create: bool) -> keras.Variable | None:
-    """That of the generator behind such draws. Keras makes it at the first of them."""
+    """Returns the state of the generator behind unseeded calls of `keras.random`.
+
+    Keras creates that generator at the first such call. Before then this returns None, unless
+    `create` is set.
+    """
     known = _get_global("global_seed_generator")
     return _global_generator().state if known or create else None
 
 
 def global_seed() -> int | None:
-    """That of the last `keras.utils.set_random_seed`."""
+    """Returns the seed that `keras.utils.set_random_seed` last got in this thread, or None."""
     return _get_global("global_random_seed")
 
 
 def open_scopes() -> list[Any]:
-    """Returns the owner of each open name scope: a layer whose `build` or `call` is running, or
-    None for such things as a loss."""
+    """Returns the owner of each open name scope, outermost first.
+
+    An owner is a layer whose `build` or `call` is running, or None for a scope such as a loss's.
+    """
     return [scope.caller for scope in _get_global("name_scope_stack") or ()]
 
 
@@ -113,23 +126,21 @@ def as_autocast(value: Any) -> Any:
     return value if scope is None else scope.maybe_cast(value)
 
 
-def global_random_seed() -> int | None:
-    """Returns the seed that `keras.utils.set_random_seed` was last given in this thread."""
-    return _get_global("global_random_seed")
-
-
 def path_of(variable: Any) -> str:
     return getattr(variable, "path", variable.name)
 
 
 def layout_of(variable: Any) -> dict[str, Any]:
-    """The keyword argument that shards a new variable as this one is, if it is."""
+    """Returns the keyword argument that shards a new variable like this one, if it is sharded."""
     layout = contract.once_made(variable, "_layout")
     return {} if layout is None else {"layout": layout}
 
 
 def float32_twin(variable: Any, value: Any) -> keras.Variable:
-    """It has the name and path too: weight decay, Muon and MultiOptimizer choose by them."""
+    """Returns a float32 variable with that value, and with the name and path of `variable`.
+
+    Weight decay, Muon and `MultiOptimizer` select variables by their names and paths.
+    """
     value = keras.ops.cast(value, "float32")
     twin = keras.Variable(value, autocast=False, name="master", **layout_of(variable))
     twin._name = variable.name
@@ -142,14 +153,17 @@ def copy_constraint(source: keras.Variable, target: keras.Variable) -> None:
 
 
 def scope_mapping() -> dict[int, Any] | None:
-    """The values of the current `StatelessScope` by their variables' ids. None outside of one."""
+    """Returns the current `StatelessScope`'s values by variable id, or None outside a scope."""
     scope = _get_global("stateless_scope")
     return None if scope is None else scope.state_mapping
 
 
 @contextlib.contextmanager
 def scope_with(mapping: dict[int, Any] | None) -> Iterator[Any]:
-    """A `StatelessScope` that reads and writes `mapping`, and yields it. None leaves any scope."""
+    """Enters a `StatelessScope` that reads and writes `mapping`, and yields the mapping.
+
+    If `mapping` is None, the block runs outside of any scope instead.
+    """
     with keras.StatelessScope(initialize_variables=False) as scope:
         scope.state_mapping = mapping
         if mapping is None:
@@ -158,7 +172,7 @@ def scope_with(mapping: dict[int, Any] | None) -> Iterator[Any]:
 
 
 def scoped_values(variables: Sequence[keras.Variable]) -> list[Any]:
-    """Each one's `value`, without its casts and in a tenth of the time."""
+    """Returns each variable's value without Keras's casts, ten times as fast as `value` does."""
     mapping = scope_mapping()
     if not mapping:
         return [variable._value for variable in variables]
@@ -171,13 +185,16 @@ def scoped_value(variable: keras.Variable) -> Any:
 
 
 def stored_dtype(variable: keras.Variable) -> str:
-    """Inside a layer's call, `dtype` is the one that the variable would be cast to."""
+    """Returns the dtype that a variable is stored in.
+
+    Inside a layer's call, `variable.dtype` is instead the dtype that it would be cast to.
+    """
     return variable._dtype
 
 
 @contextlib.contextmanager
 def _with_global(name: str, value: Any) -> Iterator[None]:
-    """Inside, this entry of Keras's state for the calling thread has that value."""
+    """Sets one entry of Keras's state for the calling thread, for one block."""
     before = _get_global(name)
     _set_global(name, value)
     try:

@@ -1,9 +1,9 @@
-"""Lets one call see layers in other dtypes than their own, while all other code does not.
+"""Lets one thread see layers in other dtypes than their own, while all other code does not.
 
-A *view* gives layers another `Precision` for the thread that has entered it. The training step has
-one, and so has each trial run of the planner and the guard. The layers themselves are not changed,
-so there is nothing to undo. `calls.Surroundings` carries a view into a recomputed block's second
-run, which may be in another thread.
+A *view* gives layers another `Precision` in the thread that has entered it. The training step has a
+view, and so has each trial of the planner and the guard. The layers themselves are not changed, so
+there is nothing to undo. `calls.Surroundings` carries a view into the second run of a recomputed
+block, which may be in another thread.
 """
 
 import contextlib
@@ -20,18 +20,19 @@ from kerasmp._keras.records import record_of
 
 
 class _Thread(threading.local):
-    """`torch.compile` can follow a read of this, and not one of a context variable."""
+    """Holds each thread's view. `torch.compile` can trace this, but not a context variable."""
 
     view: "View | None" = None
 
 
 _THREAD = _Thread()
 
-NO_GAIN = "no gain"  # The reason of a layer that is float32 since 16 bits would not pay in it.
+# This is the reason given for a layer that stays float32 because 16 bits would not pay in it.
+NO_GAIN = "no gain"
 
 
 class Precision(NamedTuple):
-    """The part of a layer's setting that a view can replace. `LayerSetting` explains each field."""
+    """Holds the fields of a `LayerSetting` that a view can replace. That class explains them."""
 
     policy: keras.DTypePolicy
     reason: str | None
@@ -42,11 +43,13 @@ class Precision(NamedTuple):
 
 @final
 class View:
-    """The precision of some layers. It holds none of them, since a compiler's cache may keep it.
+    """Maps layers to the precision that they have inside the view.
+
+    It refers to no layer, because a compiler's cache may keep the view alive.
 
     Attributes:
-        key: A hashable value that two views share if their layers compute alike.
-        is_trial: Whether it is one in which the planner or the guard tries a plan.
+        key: A hashable value that is equal for two views in which the layers compute alike.
+        is_trial: Whether the planner or the guard uses the view to try a plan.
     """
 
     def __init__(
@@ -58,8 +61,9 @@ class View:
             (identity, each.policy.compute_dtype, each.widens_result, each.result_dtype)
             for identity, each in self._table.items()
         )
-        for name, transform in _GETTERS.items() if self._table else ():
-            intercept(keras.Layer, name, Stage.VIEW, transform)
+        if self._table:
+            for name, transform in _GETTERS.items():
+                intercept(keras.Layer, name, Stage.VIEW, transform)
 
     def get(self, layer: keras.Layer) -> Precision | None:
         return self._table.get(_identity(layer))
@@ -72,7 +76,7 @@ def current() -> View | None:
 
 @contextlib.contextmanager
 def entered(view: View | None) -> Iterator[None]:
-    """Inside, this thread sees the layers through `view`. With None, it sees them as they are."""
+    """Has this thread see the layers through `view` for one block, or as they are if it is None."""
     outer = _THREAD.view
     _THREAD.view = view
     try:
@@ -120,7 +124,8 @@ def _read(name: str, proceed: Any, layer: keras.Layer) -> Any:
     """Gets one of the properties through which Keras, and a layer's own code, read its policy."""
     viewed = _viewed(layer)
     if viewed is None or isinstance(viewed.policy, keras.dtype_policies.DTypePolicyMap):
-        return proceed(layer)  # A view has a map of policies only if that is the layer's own.
+        # A view holds a map of policies only where the layer has that map itself.
+        return proceed(layer)
     return viewed.policy if name == "dtype_policy" else getattr(viewed.policy, name)
 
 

@@ -192,7 +192,7 @@ def test_a_long_look_shows_its_progress_on_a_terminal_unless_fit_is_silent(verbo
     screen = io.StringIO()
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "Console", lambda **_: Console(file=screen, force_terminal=True))
-    monkeypatch.setattr(progress, "PATIENCE", 0.0)
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_SHOWING", 0.0)
     slowly = lambda *_, **__: time.sleep(0.2) or periodic_check.Screening(0, None)  # noqa: E731
     monkeypatch.setattr(periodic_check, "screen", slowly)
     kerasmp.set_global_policy("mixed_float16")

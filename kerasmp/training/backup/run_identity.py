@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, final
 import keras
 
 from kerasmp._internal import formats
-from kerasmp._keras.variables import global_random_seed
+from kerasmp._keras.variables import global_seed
 from kerasmp.backend.failures import attempting
 from kerasmp.sandbox import batches
 from kerasmp.training.backup.backup_file import checksum
@@ -91,7 +91,7 @@ class RunIdentity:
         last = self._model.trainable_weights[-_MOST_WEIGHTS:]
         found = [checksum(weight, formats.dtype_name(weight.dtype)).crc for weight in last]
         weights = zlib.crc32(repr(found).encode()) if found else None
-        return Start(weights, self._data, global_random_seed() is not None)
+        return Start(weights, self._data, global_seed() is not None)
 
 
 def _data_checksum(model: keras.Model, given: dict[str, Any]) -> int | None:
