@@ -1,1 +1,4 @@
-"""Runs a model to read it, and changes nothing. `convert` and `diagnose` are built on this."""
+"""Runs a model in order to learn about it, and leaves the model unchanged.
+
+The planner, `diagnose`, `summary` and the guard are all built on this. Start at `sandbox.py`.
+"""

@@ -1,4 +1,7 @@
-"""Batches of tensors from whatever `fit` takes. It is read once, and no further than needed."""
+"""Turns any data that `fit` accepts into batches of tensors.
+
+The data is read only once, and no further than needed.
+"""
 
 import contextlib
 import dataclasses
@@ -16,13 +19,13 @@ from kerasmp._keras.interception import has_own
 from kerasmp._keras.layers import symbolic_inputs
 from kerasmp.backend import inspector
 
-# A dataset that does not tell its length may have no end.
+# A dataset that does not tell its length may never end, so only this many batches are read.
 ENDLESS_BATCHES = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
-    """What one `train_step` is given, and its three parts. The last two may be None."""
+    """Holds the data of one `train_step`, and unpacks it into `x`, `y` and `sample_weight`."""
 
     data: Any
 
@@ -54,22 +57,27 @@ class Batch:
 
     @property
     def has_rows(self) -> bool:
-        """Whether all its parts are plain tensors with a row for each sample."""
+        """Says whether every part is a dense tensor with one row for each sample."""
         leaves = [leaf for leaf in keras.tree.flatten(self.data) if leaf is not None]
         return all(inspector.is_dense(leaf) and leaf.shape[:1] == (self.size,) for leaf in leaves)
 
     def rows(self, places: np.ndarray) -> "Batch":
-        take = lambda t: None if t is None else keras.ops.take(t, places, axis=0)  # noqa: E731
+        """Returns a batch of the rows with these indices."""
+
+        def take(tensor: Any) -> Any:
+            return None if tensor is None else keras.ops.take(tensor, places, axis=0)
+
         return Batch(keras.tree.map_structure(take, self.data))
 
 
 class Batches:
-    """The user's data, to be gone through once. `first` is part of that pass.
+    """Iterates once over the user's data, in batches.
 
     Attributes:
-        length: The number of batches in the data, if it tells.
-        most: How many are read at most.
-        is_batched: Whether the data has its own batches, so that `batch_size` does not count.
+        first: The first batch. It is read at once, and the iteration still begins with it.
+        length: The number of batches in the data, or None if the data does not tell.
+        most: The largest number of batches that will be read.
+        is_batched: Whether the data comes in batches of its own, so that `batch_size` is ignored.
     """
 
     def __init__(
@@ -99,7 +107,8 @@ class Batches:
 
     def _batch(self, item: Any) -> Batch:
         batch = Batch(tuple(item) if isinstance(item, list) else item)
-        # A KerasHub task's `fit` does this. A dict is what its preprocessor has made already.
+        # A KerasHub task preprocesses raw data in its `fit`. A dict of the model's inputs has been
+        # preprocessed already.
         if getattr(self._model, "preprocessor", None) and not _has_inputs(self._model, batch.x):
             preprocess = getattr(self._model, "preprocess_samples", None)
             parts = keras.tree.map_structure(_text_as_list, list(batch.parts.values()))
@@ -109,13 +118,16 @@ class Batches:
         batch = as_batch(batch.data)
         if has_own(self._model, "train_step"):
             return batch
-        x = _fitted(self._model, batch.x)
+        x = _matched_to_inputs(self._model, batch.x)
         return Batch(keras.utils.pack_x_y_sample_weight(x, batch.y, batch.sample_weight))
 
 
 def without_reading(model: keras.Layer, x: Any, *parts: Any, batch_size: int) -> Batch | None:
-    """The first batch of arrays. Any other data may be a stream, or draw as it is read: that gives
-    zeros if it tells its shapes, and else None."""
+    """Returns a first batch without consuming any of the user's data.
+
+    For arrays, that is their real first batch. Other data may be a stream, or may draw random
+    numbers as it is read. For that, the batch is zeros if the data tells its shapes, and else None.
+    """
     if not is_batched(x):
         return Batches(model, x, *parts, batch_size=batch_size, most=1).first
     specs = getattr(x, "element_spec", None)
@@ -131,12 +143,12 @@ def without_reading(model: keras.Layer, x: Any, *parts: Any, batch_size: int) ->
 
 
 def as_batch(data: Any) -> Batch:
-    """A batch of this backend's tensors, from one of arrays."""
+    """Converts a structure of arrays into a batch of this backend's tensors."""
     return Batch(keras.tree.map_structure(_tensor, data))
 
 
 def as_numpy(batch: Batch) -> Any:
-    """A copy on the host, in the same structure."""
+    """Returns a copy of the batch's data on the host, in the same structure."""
 
     def copy(leaf: Any) -> Any:
         if inspector.is_dense(leaf):
@@ -147,7 +159,7 @@ def as_numpy(batch: Batch) -> Any:
 
 
 def bytes_in(data: Any) -> int:
-    """Roughly: each element counts as a float32."""
+    """Estimates the bytes in a structure of tensors, by counting each element as a float32."""
     shapes = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(data))
     return 4 * sum(math.prod(size or 1 for size in shape) for shape in shapes)
 
@@ -196,8 +208,12 @@ def _slices(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int]
     if lengths[0] and not any(map(_is_text, keras.tree.flatten(arrays))):
         return array_batches(batch_size=batch_size, **arrays)
 
-    def rows(start: int) -> Any:  # Keras's adapter takes no text.
-        cut = lambda array: None if array is None else array[start : start + batch_size]  # noqa: E731
+    def rows(start: int) -> Any:
+        """Cuts one batch by hand, because Keras's adapter does not take text."""
+
+        def cut(array: Any) -> Any:
+            return None if array is None else array[start : start + batch_size]
+
         return keras.utils.pack_x_y_sample_weight(**keras.tree.map_structure(cut, arrays))
 
     starts = range(0, lengths[0], batch_size)
@@ -225,7 +241,7 @@ def _arrays(name: str, value: Any) -> Any:
 
 
 def _text_as_list(value: Any) -> Any:
-    """Some of KerasHub's tokenizers refuse an array of strings."""
+    """Converts an array of strings to a list, since some of KerasHub's tokenizers refuse arrays."""
     return value.tolist() if _is_text(value) else value
 
 
@@ -234,8 +250,11 @@ def _has_inputs(model: keras.Layer, x: Any) -> bool:
     return isinstance(x, dict) and isinstance(expected, dict) and set(expected) <= set(x)
 
 
-def _fitted(model: keras.Layer, x: Any) -> Any:
-    """`x`, after a check against the model's inputs that gives a plainer error than Keras's."""
+def _matched_to_inputs(model: keras.Layer, x: Any) -> Any:
+    """Returns `x` in the structure of the model's inputs, after checking that it fits them.
+
+    Keras checks that too, but its errors are harder to read.
+    """
     expected = symbolic_inputs(model)
     if expected is None:
         return x
@@ -263,7 +282,9 @@ def _fitted(model: keras.Layer, x: Any) -> Any:
 
 def _fits(given: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
     # Keras adds or drops a last axis of size 1.
-    variants = [given, (*given, 1), *([given[:-1]] if given[-1:] == (1,) else [])]
+    variants = [given, (*given, 1)]
+    if given[-1:] == (1,):
+        variants.append(given[:-1])
     return any(validation.shapes_agree(variant, wanted) for variant in variants)
 
 

@@ -1,4 +1,4 @@
-"""Steps into a running model: the call of every layer, each op, and each added loss."""
+"""Hooks into a running model, to see each layer's call, each op and each added loss."""
 
 import abc
 import contextlib
@@ -17,13 +17,17 @@ from kerasmp.backend.structures import floats_in, tensors_in
 from kerasmp.transforms import second_run
 
 Operations = Mapping[str, keras.Operation]
-# Given a layer's path, its `call` and the arguments, returns the outputs.
+# A hook gets a layer's path, its `call`, and the arguments. It returns the layer's outputs.
 Hook = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 READS_A_WEIGHT = "ReadVariableOp", "ResourceGather"
 
 
 class Watcher(abc.ABC):
-    """Is told of all three while `watching`. `stack` has the running layers, outermost first."""
+    """Receives each layer's call, each op and each added loss while `watching` is active.
+
+    Attributes:
+        stack: The paths of the layers that are running, outermost first.
+    """
 
     def __init__(self, operations: Operations) -> None:
         self.stack: list[str] = []
@@ -38,17 +42,20 @@ class Watcher(abc.ABC):
     def on_op(
         self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
     ) -> None:
-        """An `OpWatcher`."""
+        """Receives one op after it has run. `inspection.OpWatcher` explains the arguments."""
 
     @abc.abstractmethod
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A `Hook`. The layer is on the stack."""
+        """Runs one layer's call and returns its outputs. The layer is already on the stack."""
 
     def on_loss(self, path: str, loss: Tensor) -> None:  # noqa: B027
-        """A layer adds a loss."""
+        """Receives a loss that the layer with this path has added."""
 
     def weight_ids(self) -> set[int]:
-        """The weights that are tensors themselves. Others come from an op in `READS_A_WEIGHT`."""
+        """Returns the tensor ids of the weights that ops read directly.
+
+        Other weights, such as TensorFlow's, reach an op through one of the ops in `READS_A_WEIGHT`.
+        """
         layers = [layer for layer in self._operations.values() if isinstance(layer, keras.Layer)]
         weights = [storage_of(w) for x in layers for w in own_weights(x)]
         return set(map(inspector.tensor_id, tensors_in(weights)))
@@ -65,8 +72,11 @@ class Watcher(abc.ABC):
 def hooked(
     operations: Operations, hook: Hook, on_loss: Callable[[str, Tensor], None]
 ) -> Iterator[None]:
-    """For this thread. Unless only the model itself is hooked, nothing is recomputed meanwhile:
-    that would call layers again, or hide their values."""
+    """Sends this thread's calls of the operations through `hook`, for one block.
+
+    Recomputation is off meanwhile, since it would call layers twice or hide their values. The
+    exception is when only the model itself is hooked.
+    """
 
     @trainer.as_written
     def call(path: str, proceed: Any, operation: Any, /, *args: Any, **kwargs: Any) -> Any:

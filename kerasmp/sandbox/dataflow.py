@@ -1,6 +1,6 @@
-"""How values flow through a model, op by op, with the layer that runs each op.
+"""Records how values flow through a model, op by op, and which layer runs each op.
 
-One call under watch gives this for any model alike: Functional, subclassed or a mixture.
+The record comes from one watched call, so it works alike for Functional and subclassed models.
 """
 
 import dataclasses
@@ -19,24 +19,35 @@ from kerasmp.backend.interfaces.inspection import Context, elements
 from kerasmp.fast_layers.attention_blocks import are_long_scores
 from kerasmp.sandbox import calls
 
-# Runs a model without changing it, inside the context manager that its argument makes.
+# This runs a model without changing it. Its argument makes a context manager, such as a watcher's,
+# which it enters around the model's call.
 Probe = Callable[[Callable[[], Context]], None]
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A value that depends on the model's inputs or on a product, and the op that made it."""
+    """Stands for one value that depends on the model's inputs or on a product.
+
+    Attributes:
+        op: The op that made the value, by TensorFlow's name.
+        stack: The layers that were running, outermost first. It is empty for an input of the model.
+        inputs: The op's float operands that are nodes themselves.
+        dtype: The value's dtype.
+        uses_weights: Whether the op read a weight, or a value that was computed from weights alone.
+        is_product: Whether the op is a matrix product, a convolution or the like.
+    """
 
     op: str
-    stack: tuple[str, ...]  # The layers that were running, outermost first. Empty for an input.
-    inputs: list["Node"]  # Only those that are floats and depend on the model's inputs.
+    stack: tuple[str, ...]
+    inputs: list["Node"]
     dtype: str
     uses_weights: bool = False
     is_product: bool = False
 
     @property
     def is_float(self) -> bool:
-        return formats.is_float(self.dtype) or self.dtype == "variant"  # As in a TensorArray.
+        # TensorFlow keeps the floats of a `TensorArray` in a tensor of the dtype "variant".
+        return formats.is_float(self.dtype) or self.dtype == "variant"
 
     @property
     def owner(self) -> str:
@@ -44,21 +55,29 @@ class Node:
 
 
 class Flow:
-    """The ops of one or more calls, in the order in which they ran."""
+    """Holds the ops of one or more calls of a model, in the order in which they ran.
+
+    Attributes:
+        nodes: All the values that ops have made.
+        outputs: The values that a loss or a `train_step` goes on to compute with.
+        entries: For each layer, the stack and the input values of each of its calls.
+        losses: The added losses, by the layer that added them.
+        multiplications: The multiplications for one sample, by the layer that runs the products.
+        given_constants: The layers that were given a float that is not a node, such as a table of
+            positions.
+        quadratic: The layers that multiply two long sequences with each other, as attention does
+            when it is computed whole.
+        inputs: The nodes of the model's inputs, each with its index among the input tensors.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.outputs: list[Node] = []  # What a loss or a `train_step` is given to compute with.
-        # For each layer, the stack of each of its calls and the values that the call was given.
+        self.outputs: list[Node] = []
         self.entries: dict[str, list[tuple[tuple[str, ...], list[Node]]]] = defaultdict(list)
-        self.losses: dict[str, list[Node]] = defaultdict(list)  # By the layer that adds them.
-        # For one sample, by the layer that runs the products.
+        self.losses: dict[str, list[Node]] = defaultdict(list)
         self.multiplications: Counter[str] = Counter()
-        # The layers that were given a float that is no node, such as a table of positions.
         self.given_constants: set[str] = set()
-        # The layers that multiply two long sequences with each other, as whole attention does.
         self.quadratic: set[str] = set()
-        # The nodes of the model's inputs, by their place among the tensors that it was given.
         self.inputs: dict[Node, int] = {}
 
     def extend(self, other: "Flow") -> None:
@@ -75,7 +94,7 @@ class Flow:
 
 
 def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator[Node]:
-    """The nodes of `start`, and those reached from them by passing only `through` nodes."""
+    """Yields the `start` nodes and their inputs, going further back wherever `through` is true."""
     pending = list(start)
     seen = set()
     while pending:
@@ -94,7 +113,7 @@ def trace(layers: layer_tree.Layers, probe: Probe) -> Flow:
 
 
 class _Recorder(calls.Watcher):
-    """Ops outside all layers, those of a `train_step` or of a backward pass, are left out."""
+    """Builds a `Flow`. It ignores ops outside all layers, such as those of a backward pass."""
 
     def __init__(self, layers: layer_tree.Layers) -> None:
         super().__init__(layers)
@@ -102,7 +121,8 @@ class _Recorder(calls.Watcher):
         self._known: dict[int, Node] = {}
         self._weights = self.weight_ids()
         self._of_plain_layers: set[Node] = set()
-        self._rows = 1  # Of the batch that the outermost layer was given.
+        # This is the size of the batch that the outermost layer was given.
+        self._rows = 1
 
     def on_op(
         self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
@@ -113,10 +133,12 @@ class _Recorder(calls.Watcher):
         is_known = any(i in self._known for i in ids)
         is_product = bool(multiplications) and formats.is_float(outputs[0].dtype)
         if not weighted and is_product:
-            # An outer product, as of positions and frequencies, sums nothing and gains nothing.
+            # An outer product, such as that of positions and frequencies, sums nothing. It gains
+            # nothing from 16 bits, so it does not count as a product.
             is_product = is_known and multiplications > elements(outputs[0].shape)
         if not (self.stack and (is_known or is_product)):
-            self._weights.update(map(inspector.tensor_id, outputs if weighted else ()))
+            if weighted:
+                self._weights.update(map(inspector.tensor_id, outputs))
             return
         if is_product:
             self.flow.multiplications[self.stack[-1]] += math.ceil(multiplications / self._rows)
@@ -140,7 +162,8 @@ class _Recorder(calls.Watcher):
         if len(sources) < len(structures.floats_in(given)):
             self.flow.given_constants.add(path)
         outputs = call(*args, **kwargs)
-        # A layer that passes its input on, as Dropout does, still casts it: give it an op.
+        # A layer that returns its input unchanged, as `Dropout` may, has still cast that input. So
+        # it gets an identity op, which makes it appear in the flow.
         results = structures.floats_in(outputs)
         if not is_graph(layer) and any(r is t for r in results for t in given):
             outputs = structures.map_floats(inspector.identity, outputs)
@@ -149,15 +172,21 @@ class _Recorder(calls.Watcher):
             if not is_known and (is_outermost or _has_opaque_input(args, kwargs)):
                 self._add(tensor, Node("Opaque", tuple(self.stack), [], _dtype(tensor), True))
         if is_outermost:
-            self.flow.outputs += (nodes := self._nodes_of(structures.floats_in(outputs)))
-            self._of_plain_layers.update(() if isinstance(layer, keras.Model) else nodes)
+            nodes = self._nodes_of(structures.floats_in(outputs))
+            self.flow.outputs += nodes
+            if not isinstance(layer, keras.Model):
+                self._of_plain_layers.update(nodes)
         return outputs
 
     def on_loss(self, path: str, loss: Tensor) -> None:
         self.flow.losses[path] += self._nodes_of([loss])
 
     def _enter(self, tensor: Tensor, place: int) -> None:
-        """Where a step hands one plain layer's result straight to the next, that is no output."""
+        """Notes a tensor that an outermost layer is given.
+
+        Usually that is an input of the model. But a model's own step may pass the result of one
+        plain layer straight to the next. That result then turns out not to be an output.
+        """
         node = self._known.get(inspector.tensor_id(tensor))
         if node in self._of_plain_layers:
             self.flow.outputs = [output for output in self.flow.outputs if output is not node]
@@ -180,6 +209,6 @@ def _dtype(tensor: Tensor) -> str:
 
 
 def _has_opaque_input(args: Any, kwargs: Any) -> bool:
-    """Whether a sparse or ragged tensor is among the arguments. Its parts are not followed."""
+    """Says whether the arguments include a sparse or ragged tensor, which is not followed."""
     leaves = keras.tree.flatten((args, kwargs))
     return any(keras.ops.is_tensor(leaf) and not inspector.is_dense(leaf) for leaf in leaves)

@@ -1,4 +1,4 @@
-"""All that a model's code can reach, from one walk: layers, optimizers, metrics, variables."""
+"""Lists the layers, optimizers, metrics and variables that a model's code can reach."""
 
 from collections.abc import Iterable
 from typing import Any, final
@@ -15,13 +15,15 @@ from kerasmp.optimizers.unwrapping import inner_of
 
 @final
 class Inventory:
-    """Each object stands once in its list.
+    """Walks once through a model's objects, and sorts what it finds.
+
+    No list has duplicates.
 
     Attributes:
-        optimizers: Keras's, and the framework's own.
-        users_own: The layers and losses of classes other than Keras's.
-        seeds: The states of the seed generators.
-        variables: All of them, whether or not Keras lists them; but not those inside optimizers.
+        optimizers: Keras's optimizers, and the framework's own.
+        users_own: The layers and losses whose classes are not Keras's.
+        seeds: The state variables of the seed generators.
+        variables: All variables, whether or not Keras lists them, except those inside optimizers.
     """
 
     def __init__(self, model: keras.Layer, *further: Any) -> None:
@@ -43,26 +45,30 @@ class Inventory:
         self._model = model
 
     def without_metrics(self, *others: Iterable[Variable]) -> list[Variable]:
-        """The variables that belong to no metric, and are not among those others."""
+        """Returns the variables that belong neither to a metric nor to one of the other groups."""
         groups = *others, *(metric.variables for metric in self.metrics)
         known = {variable_key(variable) for group in groups for variable in group}
         return [variable for variable in self.variables if variable_key(variable) not in known]
 
     def forward_state(self) -> list[Variable]:
-        """What the forward pass or the loss may write. Seeds are left out: they must move on after
-        a bad batch, or a draw that gives NaN would come again at every step."""
+        """Returns the variables that the forward pass or the loss may write.
+
+        Seeds are left out. They must move on after a bad batch, or else a random draw that gives
+        NaN would be repeated at every step.
+        """
         ours = [each for each in self.optimizers if isinstance(each, keras.optimizers.Optimizer)]
         return self.without_metrics(
             self.seeds,
             self._model.trainable_variables,
-            *(each.variables for each in ours),  # On JAX, a second one's are among the model's.
+            # On JAX, the variables of a second optimizer are among the model's.
+            *(each.variables for each in ours),
             *(built_on(inner_of(each)) for each in ours),
             *map(_never_written, self.layers),
         )
 
 
 def _never_written(layer: keras.Layer) -> list[Variable]:
-    """Weights, which may be large, that only an optimizer changes."""
+    """Returns the layer's weights that only an optimizer changes, which need no copy."""
     is_frozen = not layer.trainable and is_keras_class(layer)
     if is_frozen or layer.quantization_mode:
         return own_weights(layer)

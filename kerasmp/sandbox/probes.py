@@ -1,4 +1,4 @@
-"""The ways in which `convert` can call a model to look at it, with a batch or without one."""
+"""Finds ways to call a model, with or without a batch, and traces its ops in each."""
 
 import contextlib
 import functools
@@ -21,18 +21,25 @@ from kerasmp.sandbox.dataflow import Flow, Probe
 from kerasmp.sandbox.sandbox import NeedsBatchError, Sandbox
 from kerasmp.sandbox.stand_ins import StandIns
 
-_SIZES = 2, 32, 256  # For an input's open axes. Convolutions need some room.
+# These sizes are tried in turn for an input's unknown axes. Convolutions need the larger ones.
+_SIZES = 2, 32, 256
 
 
 class Survey(NamedTuple):
-    """The probes that work on a model as it is, and what they showed."""
+    """Holds the calls that work on a model, and the flow of values that they showed.
+
+    Attributes:
+        probes: The calls that worked. The planner repeats them to try a plan.
+        flow: The ops of all those calls.
+        step: What the optimizers saw, if the model's own `train_step` was among the calls.
+        has_loose_layers: Whether plain layers had to be called one by one, because the model itself
+            could not be. The result of each then counts as an output.
+    """
 
     probes: list[Probe]
     flow: Flow
-    step: StandIns | None  # If the model's own `train_step` was among them.
-    has_loose_layers: bool = (
-        False  # Plain ones that were called alone, so each counts as an output.
-    )
+    step: StandIns | None
+    has_loose_layers: bool = False
 
 
 def survey(
@@ -41,8 +48,14 @@ def survey(
     batch: Batch | None = None,
     modes: tuple[bool, ...] = (False, True),
 ) -> Survey:
-    """Calls the model in each mode of `training`; and with its own `train_step`, also that step
-    and each sub-model, whose results the step may use."""
+    """Traces a model once for each value of `training` in `modes`.
+
+    If the model has its own `train_step`, this also traces that step and each sub-model, since the
+    step may use their results.
+
+    Raises:
+        NeedsBatchError: If there is no batch, and the model cannot be called on zeros.
+    """
     model = sandbox.model
     probes = list[Probe]()
     flow = Flow()
@@ -58,10 +71,13 @@ def survey(
         return True
 
     def reaches(layer: keras.Layer, candidates: Iterator[Any] | list[Any]) -> bool:
-        for x in candidates if layer.built else ():
+        if not layer.built:
+            return False
+        for x in candidates:
             first, *others = (_call(sandbox, layer, x, training) for training in modes)
             if works(first):
-                for probe in others:  # Some models train only with further arguments.
+                # These may fail, since some models train only with further arguments.
+                for probe in others:
                     works(probe)
                 return True
         return False
@@ -76,6 +92,7 @@ def survey(
             if works(in_sandbox(sandbox, lambda: sandbox.train(batch), stand_ins)):
                 is_reached = True
                 step = stand_ins
+        # The step is set aside, since only the other calls can show that all parts were reached.
         of_step = [probes.pop()] if step else []
         parts = [
             c for c in layer_tree.children(model) if isinstance(c, keras.Model) or not is_reached
@@ -94,11 +111,12 @@ def survey(
 
 
 def survey_of_step(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch | None) -> Survey:
-    """Calls the model only as its training step does, and on the batch only if it must."""
+    """Traces a model only as its training step calls it, and uses the batch only if it must."""
     model = sandbox.model
     if sandbox.has_own_step:
         return survey(sandbox, layers, batch)
-    if batch is not None and has_own(model, "compute_loss"):  # That may call further layers.
+    # A model's own `compute_loss` may call further layers.
+    if batch is not None and has_own(model, "compute_loss"):
         probe = in_sandbox(sandbox, lambda: sandbox.forward(batch, True, with_loss=True))
         return Survey([probe], dataflow.trace(layers, probe), None)
     return survey_as_without_x(sandbox, layers, batch, modes=(True,))[0]
@@ -110,7 +128,11 @@ def survey_as_without_x(
     batch: Batch | None,
     modes: tuple[bool, ...] = (False, True),
 ) -> tuple[Survey, bool]:
-    """The survey that a plain `convert` makes, and whether that needs the batch after all."""
+    """Traces a model as `convert` does without `x`, and falls back on the batch if that fails.
+
+    Returns:
+        The trace, and whether it needed the batch.
+    """
     with contextlib.suppress(NeedsBatchError):
         found = survey(sandbox, layers, None, modes)
         if not found.has_loose_layers:
@@ -121,7 +143,11 @@ def survey_as_without_x(
 def survey_as_planned(
     sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch, *, is_for_step: bool
 ) -> tuple[Survey, bool]:
-    """Returns the survey behind a step's plan, or else what `survey_as_without_x` returns."""
+    """Traces a model as the planner does, for a step's plan or else for `convert`.
+
+    Returns:
+        The trace, and whether `convert` would need a batch for it.
+    """
     if is_for_step:
         return survey_of_step(sandbox, layers, batch), False
     return survey_as_without_x(sandbox, layers, batch)
@@ -140,6 +166,8 @@ def flow_on_shapes(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch) ->
 def in_sandbox(
     sandbox: Sandbox, run: Callable[[], Any], stand_ins: StandIns | None = None
 ) -> Probe:
+    """Returns a call that runs `run` op by op inside the sandbox."""
+
     def probe(around: Callable[[], inspection.Context]) -> None:
         with sandbox.entered(stand_ins=stand_ins), inspector.op_by_op(), around():
             run()
@@ -148,7 +176,7 @@ def in_sandbox(
 
 
 def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe:
-    """Traced if `x` is symbolic, which computes nothing."""
+    """Returns a call of the layer on `x`. If `x` is symbolic, that call computes nothing."""
     if not any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(x)):
         return in_sandbox(sandbox, lambda: call_model(layer, x, training))
 
@@ -164,14 +192,20 @@ def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe
 
 
 def _blank_inputs(layer: keras.Layer) -> Iterator[Any]:
-    """Placeholders for a graph, which are only traced, and zeros. Known sizes trace much faster."""
+    """Yields inputs to try for a layer when there is no batch.
+
+    A graph first gets placeholders, which are only traced. They have definite sizes, since those
+    trace much faster. Last come real zeros.
+    """
     inputs = symbolic_inputs(layer)
+    shapes = build_shapes(layer)
     if inputs is not None:
         is_open = any(None in tensor.shape[1:] for tensor in keras.tree.flatten(inputs))
         for size in _SIZES if is_open else _SIZES[:1]:
             yield keras.tree.map_structure(functools.partial(_sized, size=size), inputs)
-    elif shapes := build_shapes(layer):
-        with contextlib.suppress(TypeError, ValueError):  # An argument that was None.
+    elif shapes:
+        # This raises if the layer was built with None for that argument.
+        with contextlib.suppress(TypeError, ValueError):
             inputs = keras.tree.map_shape_structure(keras.KerasTensor, next(iter(shapes.values())))
     if inputs is not None:
         yield inspection.zeros(keras.tree.map_structure(_sized, inputs))

@@ -1,6 +1,7 @@
-"""Runs a model forward, or through its real `train_step`, and takes back what that run wrote.
+"""Runs a model, forward or through its real `train_step`, and undoes what that run wrote.
 
-To the rest of the user's Python, such as a list that a layer appends to, it is one more call.
+The rest of the user's Python state is not restored. A list that a layer appends to, for example,
+sees the run as one more call.
 """
 
 import contextlib
@@ -32,11 +33,12 @@ from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory
 from kerasmp.sandbox.stand_ins import StandIns
 
-_SEED_STRIDE = 7919  # More than the draws of one generator in a step.
+# Seeds are moved in steps of this size, which is more than one generator draws in a step.
+_SEED_STRIDE = 7919
 
 
 class NeedsBatchError(ValueError):
-    """The model cannot be called without data."""
+    """Reports that the model cannot be called without data."""
 
     def __init__(self, model: keras.Layer, reason: str) -> None:
         super().__init__(
@@ -46,15 +48,19 @@ class NeedsBatchError(ValueError):
 
 
 class Sandbox:
-    """All that a model's code can reach: its sub-models, variables, optimizers and seeds.
+    """Runs a model while it protects the model's variables, optimizers, metrics and seeds.
 
-    `loss` takes the place of the compiled one.
+    Args:
+        model: The model.
+        loss: A loss to use in place of the compiled one.
 
     Attributes:
-        needs_outputs: Whether a model under `chunk_loss` is to compute its outputs whole. If not,
-            the inputs of its output layer stand in for them.
-        is_exact: Whether a float32 reference turns TF32 off, which may count for all threads.
-        programs: For a runner's compiled runs.
+        variables: All the variables that the model's code can reach.
+        state: The float variables among those, without the metrics'.
+        needs_outputs: Whether a model under `chunk_loss` must compute its whole outputs. If not,
+            the inputs of its output layer take their place.
+        is_exact: Whether a float32 reference run turns TF32 off. That may affect all threads.
+        programs: The compiled programs that a `Runner` keeps between runs.
     """
 
     def __init__(self, model: keras.Layer, loss: Any = None) -> None:
@@ -66,7 +72,7 @@ class Sandbox:
         self.has_loss = loss is not None or getattr(model, "loss", None) is not None
         self.has_cross_entropy = _is_cross_entropy(loss or getattr(model, "loss", None))
         self.variables: list[Variable] = []
-        self.state: list[Variable] = []  # Those of floats, without the metrics'.
+        self.state: list[Variable] = []
         self.optimizers: list[Any] = []
         is_model = isinstance(model, keras.Model)
         self._compiled = compiled_afresh(model, loss) if is_model else {}
@@ -78,8 +84,11 @@ class Sandbox:
 
     @contextlib.contextmanager
     def entered(self, seed: int | None = 0, stand_ins: StandIns | None = None) -> Iterator[None]:
-        """Inside, the model may be run. Runs with the same `seed` draw the same random numbers.
-        With None they are the user's own, as new layers need them."""
+        """Lets the model be run inside the block, and restores it afterwards.
+
+        Runs with the same `seed` draw the same random numbers. With a `seed` of None they use the
+        user's own generators, which layers need for their initial weights.
+        """
         with self._isolated(self.variables, stand_ins or StandIns()) as stack:
             stack.enter_context(running.setting(running.READING, True))
             stack.enter_context(running.setting(running.WATCHING_OUTPUTS, self.needs_outputs))
@@ -90,14 +99,17 @@ class Sandbox:
 
     @contextlib.contextmanager
     def for_tracing(self) -> Iterator[None]:
-        """Inside, the model's step may be traced as `fit` would, but not run."""
+        """Lets the model's step be traced inside the block, as `fit` would trace it, but not
+        run."""
         with self._isolated([], StandIns()), running.setting(running.READING, True):
             yield
 
     @contextlib.contextmanager
     def on_copies(self) -> Iterator[None]:
-        """Inside, the model may be trained at full speed, since its variables hold copies. The
-        optimizers that it had when the sandbox was made update nothing."""
+        """Gives the model copies of its variables, so that it can train at full speed in the block.
+
+        The optimizers that the model had when the sandbox was made update nothing meanwhile.
+        """
         ours = [variable for variable in self.variables if isinstance(variable, keras.Variable)]
         others = [
             variable for variable in self.variables if not isinstance(variable, keras.Variable)
@@ -109,7 +121,7 @@ class Sandbox:
             yield
 
     def forward(self, batch: Batch, training: bool, with_loss: bool = False) -> tuple[Any, Any]:
-        """The outputs, and the loss or None."""
+        """Calls the model, and returns its outputs and its loss. The loss is None unless wanted."""
         if not with_loss:
             return call_model(self.model, batch.x, training), None
         with running.setting(running.SCORING, running.Scoring(self.model)):
@@ -117,7 +129,7 @@ class Sandbox:
             return outputs, compiled_loss(self.model, batch, outputs, training)
 
     def train(self, batch: Batch) -> Any:
-        """The logs of the first step of an epoch."""
+        """Runs `train_step` as the first step of an epoch, and returns its logs."""
         self.model.reset_metrics()
         return inspector.train_step(self.model, batch.data)
 
@@ -129,21 +141,24 @@ class Sandbox:
         if is_called and self._unbuilt_layers:
             with self.entered(seed=None), lenient():
                 self.forward(batch, training=False)
-        # Only on TensorFlow may a step build layers. Tracing it makes them, and changes nothing.
+        # On TensorFlow, a model's own step may build layers. To trace the step builds them too, and
+        # changes nothing else.
         if self.has_own_step and any(layer is not self.model for layer in self._unbuilt_layers):
             with self.entered(seed=None), inspector.op_by_op(), attempting():
                 inspector.trace(lambda _: self.train(batch), ())
 
     def use_default_step(self) -> None:
+        """Has the sandbox run Keras's own `train_step` from now on, in place of the model's."""
         self._takes_default_step = True
 
     def prepare_step(self, batch: Batch) -> None:
-        """A stateless step needs the metrics' variables before it starts."""
+        """Creates the metrics' variables if the step is stateless, since it cannot create any."""
         if trainer.is_stateless:
             self.build_metrics(batch)
 
     def build_metrics(self, batch: Batch) -> None:
-        with self.entered(), attempting():  # The step will say what is wrong.
+        # If this fails, the step will fail too, with a better message.
+        with self.entered(), attempting():
             build_metrics(self.model, batch.data)
         self._collect()
 
@@ -151,7 +166,11 @@ class Sandbox:
     def _isolated(
         self, kept: list[Variable], stand_ins: StandIns
     ) -> Iterator[contextlib.ExitStack]:
-        """With new metrics and idle optimizers. Afterwards `kept` and the losses are as before."""
+        """Gives the model new metrics and idle optimizers for one block.
+
+        Afterwards the `kept` variables, the added losses and the attributes of the user's layers
+        are as they were before.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(self._take_in_what_was_built)
             own = self._inventory.users_own
@@ -179,14 +198,18 @@ class Sandbox:
 
     @contextlib.contextmanager
     def _drawing(self, seed: int, of_framework: Callable[[int], Any]) -> Iterator[None]:
-        for state in self._inventory.seeds if seed else ():
-            state.assign(state.value + seed * _SEED_STRIDE)
+        if seed:
+            for state in self._inventory.seeds:
+                state.assign(state.value + seed * _SEED_STRIDE)
         with own_generators(seed), global_seeds(self._global_seeds), of_framework(seed):
             yield
 
     @contextlib.contextmanager
     def _keeping_attributes(self) -> Iterator[None]:
-        """Those of the user's layers and losses. What a first call has built stays."""
+        """Restores the attributes of the user's layers and losses after the block.
+
+        If the block has built a layer or created a variable, the attributes stay as they are.
+        """
         attributes = OwnAttributes(self._inventory.users_own)
         unbuilt = self._unbuilt_layers
         try:
@@ -199,7 +222,7 @@ class Sandbox:
                 attributes.put_back(_is_placeholder)
 
     def _take_in_what_was_built(self) -> None:
-        """A first call makes variables, which the next must put back too."""
+        """Lists the variables again if a run has created some, so that later runs restore them."""
         new_metrics = [metric for metric in self._unbuilt_metrics if metric.variables]
         for metric in new_metrics:
             metric.reset_state()
@@ -217,7 +240,7 @@ def _copy_of(value: Any) -> Any:
 
 
 def _is_cross_entropy(loss: Any) -> bool:
-    """Says whether each output's loss, as `compile` takes it, is one of that family by its name."""
+    """Says whether every loss that `compile` was given is a cross-entropy, judging by its name."""
     names = (
         each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__)
         for each in keras.tree.flatten(loss)
@@ -226,7 +249,7 @@ def _is_cross_entropy(loss: Any) -> bool:
 
 
 def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> Sandbox:
-    """A sandbox for the model, whose layers are first built on the batch if they need it."""
+    """Returns a sandbox for the model, after building its layers on the batch if they need it."""
     sandbox = Sandbox(model, loss)
     if batch is not None:
         sandbox.build(batch)
@@ -236,5 +259,5 @@ def built_sandbox(model: keras.Layer, batch: Batch | None, loss: Any = None) -> 
 
 
 def seeds_of(model: keras.Layer) -> list[keras.Variable]:
-    """The states of its random layers."""
+    """Returns the seed states of the model's random layers."""
     return [variable for variable in model.variables if variable.name == "seed_generator_state"]

@@ -1,4 +1,4 @@
-"""Takes the place of a model's optimizers in a training step: notes everything, updates nothing."""
+"""Replaces a model's optimizers during a training step, to record what they are given."""
 
 import contextlib
 import functools
@@ -13,17 +13,23 @@ from kerasmp._keras.optimizers import built_on
 from kerasmp.backend import Gradient, Tensor, backend, inspector, trainer
 from kerasmp.optimizers.unwrapping import inner_of
 
-# Takes pairs of a gradient and its variable (or that variable's value), and their loss scale.
+# This receives pairs of a gradient and its variable, and the loss scale that the gradients carry.
+# In a stateless step, the variable's value takes the place of the variable.
 OnGradients = Callable[[list[tuple[Gradient, Any]], float], None]
 
 
 class StandIns:
-    """The optimizers of one step.
+    """Stands in for all the optimizers of one step, and updates nothing.
+
+    Args:
+        scale_of: Returns the loss scale to use for an optimizer.
+        on_gradients: Receives the gradients of each update.
 
     Attributes:
-        losses: What was given to `scale_loss`, in order.
+        losses: The values that were given to `scale_loss`, in order.
         scaling: The ids of the optimizers whose `scale_loss` was called.
-        unaware: The ids of those that were given gradients as scaled without such a call.
+        unaware: The ids of the optimizers that were given supposedly scaled gradients, although
+            their `scale_loss` was never called.
     """
 
     def __init__(
@@ -37,12 +43,12 @@ class StandIns:
         self._scale_of = scale_of
         self._on_gradients = on_gradients
         self._unscaled: set[int] = set()
-        # The scales of losses whose gradients are yet to come.
+        # These are the scales of the losses whose gradients have not arrived yet, by optimizer.
         self._waiting: dict[int, float] = {}
 
     @property
     def scale_now(self) -> float | None:
-        """The scale of the loss that is being differentiated, or None if it has none."""
+        """Returns the scale of the loss that is being differentiated, or None if it has none."""
         return next(iter(self._waiting.values()), None)
 
     @contextlib.contextmanager
