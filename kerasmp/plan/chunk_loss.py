@@ -1,6 +1,7 @@
-"""`chunk_loss`: finds a model's output layer, and checks that all after it works row by row.
+"""Implements `chunk_loss`, which finds a model's output layer and checks that it can be chunked.
 
-`transforms/chunks.py` has the step that the model then takes.
+Everything after that layer must work on each row separately. `transforms/chunks.py` has the
+training step that the model then takes.
 """
 
 from collections.abc import Callable
@@ -27,27 +28,30 @@ from kerasmp.transforms.row_scores import NotRowByRowError
 
 M = TypeVar("M", bound=keras.Layer)
 
-_MATMUL = " (its matmul)"  # After the path of a graph.
+# A graph's last `keras.ops.matmul` has no path, so it gets the graph's path with this suffix.
+_MATMUL = " (its matmul)"
 _STEP_METHODS = "train_step", "test_step", "compute_loss", "compute_metrics"
 
 
 def chunk_loss(model: M, rows: int | str | None = "auto") -> M:
-    """Has training and evaluation compute the output layer, the loss and the metrics a few rows at
-    a time, so that the logits never exist whole.
+    """Computes the output layer, the loss and the metrics a few rows at a time.
 
-    It is for a model that ends in a wide `Dense`, `EinsumDense` or tied embedding, such as a
-    language model, where a row is one token. The results stay the same, and so does `predict`.
+    Training and evaluation then never hold all the logits at once. Use it for a model that ends in
+    a wide `Dense`, `EinsumDense` or tied embedding, such as a language model, where a row is one
+    token. The results stay the same, and `predict` is not affected.
 
     Args:
         model: A built model with one output, compiled or not. It is changed in place.
-        rows: The most rows in a chunk. "auto" is 256, or more below 32,768 classes. None undoes it.
+        rows: The largest number of rows in a chunk. "auto" is 256, or more if there are fewer than
+            32,768 classes. None turns chunking off again.
 
     Returns:
         The model.
 
     Raises:
-        ValueError: If the model does not end like that, has a step of its own, or has a loss or a
-            metric that needs several rows at once. It says which, and the model is as it was.
+        ValueError: If the model does not end in such a layer, has a step of its own, or has a loss
+            or a metric that needs several rows at once. The message says which, and the model is
+            unchanged.
 
     >>> model = chunk_loss(keras.Sequential([keras.Input((5, 4)), keras.layers.Dense(1000)]), 4)
     >>> model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -56,7 +60,8 @@ def chunk_loss(model: M, rows: int | str | None = "auto") -> M:
     """
     if isinstance(rows, str) and rows != "auto":
         raise validation.invalid("rows", rows, '"auto", a number of rows, or None', ["auto"])
-    rows = rows if rows is None or isinstance(rows, str) else validation.count("rows", rows)
+    if rows is not None and not isinstance(rows, str):
+        rows = validation.count("rows", rows)
     layers = layer_paths(layer_tree.require_model(model))
     layer_plan.apply(layers, plan_for(layers, rows), lasting=True)
     return model
@@ -77,6 +82,7 @@ def plan_for(layers: Layers, rows: int | str | None = "auto") -> LayerPlan:
 
 
 def _checked_head(layers: Layers) -> str:
+    """Returns the path of the model's output layer, and raises unless it can be chunked."""
     model = layers[ROOT]
     if not isinstance(model, keras.Model):
         raise NotRowByRowError("it is a layer, and only a model has a loss")
@@ -87,8 +93,12 @@ def _checked_head(layers: Layers) -> str:
         probe = probes.survey(sandbox.Sandbox(model), layers).probes[-1]
     except probes.NeedsBatchError:
         raise NotRowByRowError("it is not built. Call it on a batch first") from None
-    graphs = {path: graph for path, x in layers.items() if (graph := graph_of(x)) is not None}
-    in_graphs = {p + _MATMUL: op for p, graph in graphs.items() if (op := last_matmul(graph))}
+    in_graphs = {}
+    for path, layer in layers.items():
+        graph = graph_of(layer)
+        product = None if graph is None else last_matmul(graph)
+        if product:
+            in_graphs[path + _MATMUL] = product
     path = _last_product(layers | in_graphs, probe)
     tail = _tail(layers | in_graphs, path, probe)
     _require_row_by_row(tail, layers, path)
@@ -98,6 +108,7 @@ def _checked_head(layers: Layers) -> str:
 
 
 def _last_product(layers: Layers, probe: Probe) -> str:
+    """Calls the model, and returns the path of the last wide product that it runs."""
     products: list[str] = []
     counts: list[int] = []
 
@@ -119,6 +130,7 @@ def _last_product(layers: Layers, probe: Probe) -> str:
 
 
 def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
+    """Calls the model with its output layer held back, and returns what is left to compute."""
     held: list[HeadCall] = []
     found: list[Tail] = []
 
@@ -147,6 +159,11 @@ def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
 
 
 def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
+    """Raises unless everything after the output layer works on each row separately.
+
+    Beyond the checks of its structure, this runs the tail on random rows. The result must be the
+    same whether it gets the rows together or in parts.
+    """
     owner = layers[head.removesuffix(_MATMUL)]
     around = [x for x in layers.values() if owner in with_descendants([x])]
     if any(layer.activity_regularizer for layer in (*around, *tail.layers)):
@@ -181,7 +198,8 @@ def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
         return keras.ops.ravel(tail.after_head(given, tensors))
 
     with catching() as outcome:
-        parts = row_scores.in_parts(lambda some: result(rows[some], (*(1,) * (rank - 1), -1)))
+        ones = (1,) * (rank - 1)
+        parts = row_scores.in_parts(lambda some: result(rows[some], (*ones, -1)))
         whole = result(rows, leading)
     if outcome.error:
         raise mixing from outcome.error
@@ -192,8 +210,11 @@ def _require_row_by_row(tail: Tail, layers: Layers, head: str) -> None:
 
 
 def _require_split_scores(model: keras.Model, tail: Tail) -> None:
-    """The labels are not known yet, so it tries class numbers and then one-hot rows. If neither
-    suits the loss, the first step will tell."""
+    """Raises if the compiled loss or a metric is known to need several rows at once.
+
+    The labels are not known yet, so this tries class numbers and then one-hot rows. If neither
+    suits the loss, the first training step makes the check.
+    """
     shape = tuple(tail.output.shape)
     for labels in keras.KerasTensor(shape[:-1], "int32"), keras.KerasTensor(shape, "float32"):
         with catching() as outcome, compiled_as(model, compiled_afresh(model, None)):

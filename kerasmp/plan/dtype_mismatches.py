@@ -1,6 +1,7 @@
-"""Runs a model, and moves to float32 whatever fails in 16 bits, until it runs.
+"""Runs a model under a plan, and moves layers to float32 until it no longer raises.
 
-No error's text is read: the model runs in float32, so any error is the policy's.
+The text of an error is never read. The model is known to run in float32, so any error is the
+policy's fault.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -18,10 +19,18 @@ from kerasmp.sandbox.dataflow import Flow, Probe
 
 
 class Failure(NamedTuple):
-    """One thing that did not work, and the layers that were moved to float32 for it."""
+    """Describes one thing that did not work in 16 bits, and how it was fixed.
+
+    Attributes:
+        path: The layer at fault.
+        cause: "call" if a layer raised, "step" if code outside all layers did, or "loss" if a layer
+            added a 16-bit loss.
+        error: What was raised, if anything was.
+        moved: The layers that were moved to float32 for it.
+    """
 
     path: str
-    cause: str  # "call", "step" (outside all layers), or "loss" for a 16-bit added loss.
+    cause: str
     error: Exception | None
     moved: list[str]
 
@@ -29,8 +38,10 @@ class Failure(NamedTuple):
 def resolve(
     layers: layer_tree.Layers, plan: LayerPlan, flow: Flow, probes: Iterable[Probe]
 ) -> tuple[LayerPlan, list[Failure]]:
-    """Returns a plan under which the probes run, and what failed before. It is called inside
-    `layer_plan.experimenting`, and leaves that plan tried out."""
+    """Returns a plan under which all the calls work, and the mismatches that it had to fix.
+
+    Call it inside `layer_plan.experimenting`. It leaves the returned plan in force there.
+    """
     layer_plan.try_out(layers, plan)
     resolver = _Resolver(layers, plan, flow)
     for probe in probes:
@@ -44,12 +55,15 @@ class _Resolver:
         self.failures: list[Failure] = []
         self._layers = layers
         self._flow = flow
-        # The planner's layers have their reasons. A user's own policies get no casts of ours.
+        # Only a plan of the planner's, whose layers have reasons, gets casts of results. Policies
+        # that the user has set by hand get none.
         self._casts_results = plan.settings[layer_tree.ROOT].reason is not None
         self._depth = 0
         self._guess_size = 1
-        self._makers: dict[int, str] = {}  # Of each 16-bit result, in the order of their making.
-        self._results: list[str] = []  # The makers of those that left the outermost layer.
+        # This has the layer that made each 16-bit result, by the tensor's id, oldest first.
+        self._makers: dict[int, str] = {}
+        # These layers made the 16-bit results that the outermost layer returned.
+        self._results: list[str] = []
         self._narrow_losses: list[str] = []
 
     def resolve(self, probe: Probe) -> None:
@@ -72,20 +86,26 @@ class _Resolver:
             with catching() as outcome:
                 outputs = call(*args, **kwargs)
             if outcome.error:
-                if not self._move(path, "call", outcome.error, self._suspects(path)):
+                if not self._move(path, "call", outcome.error, self._candidates(path)):
                     raise outcome.error
-                # At once, since to start again for each such layer would take quadratic time.
+                # The layer is called again right here. To restart the model for each such layer
+                # would take quadratic time.
                 outputs = self._layers[path](*args, **kwargs)
         finally:
             self._depth -= 1
         for tensor in structures.floats_in(outputs):
             if formats.is_16_bit(tensor.dtype):
                 maker = self._makers.setdefault(inspector.tensor_id(tensor), path)
-                self._results += [] if self._depth else [maker]
+                if not self._depth:
+                    self._results.append(maker)
         return outputs
 
-    def _suspects(self, path: str) -> Iterator[Iterable[str]]:
-        """The layer that raised, then the children whose results it mixes, then all inside it."""
+    def _candidates(self, path: str) -> Iterator[Iterable[str]]:
+        """Yields ever larger guesses at the layers to move when this layer has raised.
+
+        The guesses are the layer itself, the children whose results it mixes with float32, and
+        everything inside it.
+        """
         yield [path]
         yield float32_rules.first_clash(self._flow, path, self.plan.is_narrow)
         yield self._inside(path)
@@ -99,12 +119,19 @@ class _Resolver:
         for path in dict.fromkeys(self._narrow_losses):
             makers = float32_rules.makers(self._layers, self._flow.losses[path])
             is_penalty = self._layers[path].activity_regularizer is not None
-            attempts = [[path], *([] if is_penalty else [makers]), self._inside(path)]
+            attempts: list[Iterable[str]] = [[path]]
+            if not is_penalty:
+                attempts.append(makers)
+            attempts.append(self._inside(path))
             moved |= self._move(path, "loss", None, attempts)
         return moved
 
     def _resolve_step(self, error: Exception) -> bool:
-        """The layers whose results the step was given; or else the last that ran, ever more."""
+        """Moves layers for an error outside all layers, and says whether any were left to move.
+
+        First come the layers whose results the step was given. After those come the layers that ran
+        last, twice as many each time.
+        """
         latest = [*reversed(self._makers.values()), *self._layers]
         narrow = list(filter(self.plan.is_narrow, dict.fromkeys(latest)))
         self._guess_size *= 2
@@ -117,7 +144,7 @@ class _Resolver:
         error: Exception | None,
         attempts: Iterable[Iterable[str]],
     ) -> bool:
-        """Makes the first attempt that changes anything. False if none does."""
+        """Moves the first of the attempts that has a 16-bit layer, and says whether one had."""
         reason = "adds a loss" if cause == "loss" else "needs float32"
         for attempt in attempts:
             moved = list(filter(self.plan.is_narrow, dict.fromkeys(attempt)))

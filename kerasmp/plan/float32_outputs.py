@@ -1,6 +1,7 @@
-"""The plan that gives a model float32 outputs, and changes nothing else. `compile` applies it.
+"""Makes the plan that gives a 16-bit model float32 outputs, and changes nothing else.
 
-In 16 bits a final sigmoid saturates, a prediction ends at 65,504, and a metric rounds class ids.
+`compile` applies it. In 16 bits a final sigmoid saturates, a prediction cannot exceed 65,504, and a
+metric rounds class ids.
 """
 
 from kerasmp._internal import formats
@@ -16,7 +17,9 @@ from kerasmp.sandbox.sandbox import Sandbox
 
 
 def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
-    """The model is left as it was. Layers that `convert` has planned stay as they are.
+    """Returns that plan without applying it.
+
+    Layers that `convert` has planned stay as they are.
 
     Raises:
         NeedsBatchError: If the model cannot be called without a batch, and there is none.
@@ -48,7 +51,8 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
         new = plan.settings[path]
         if plan.is_narrow(path) or not before.is_narrow(path):
             return old._replace(widens_result=new.widens_result)
-        if any(map(formats.is_16_bit, old.stored)):  # Checkpoints need the dtypes that they have.
+        # The weights stay 16-bit, because existing checkpoints have them in that dtype.
+        if any(map(formats.is_16_bit, old.stored)):
             new = new._replace(policy=computing_in_float32(old.policy), stored=old.stored)
         return new._replace(narrow_tensors=())
 
@@ -56,7 +60,7 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
 
 
 def _feeds_16_bits(layers: Layers, flow: Flow, changed: set[str]) -> bool:
-    """Whether anything but the outputs may see the change. Only then can it make a layer fail."""
+    """Says whether any other layer reads a result of the changed ones, and so might now fail."""
     others = (node for node in flow.nodes if node.owner not in changed)
     readers = (node for node in others if any(source.owner in changed for source in node.inputs))
     is_only_cast = (

@@ -12,8 +12,10 @@ from kerasmp._keras.layers import casts_inputs, is_graph, own_weights
 from kerasmp.sandbox.dataflow import Flow, Node, upstream
 from kerasmp.transforms import widening
 
-Reasons = dict[str, str]  # Why each layer is float32, by path.
-KEPT = "kept"  # The reason of a layer that the user or a cure has chosen.
+# This says why each float32 layer is float32, by its path.
+Reasons = dict[str, str]
+# This is the reason given for a layer that the user or a cure has kept in float32.
+KEPT = "kept"
 
 _PROBABILITY_OPS = {"Softmax", "LogSoftmax", "Sigmoid"}
 ARRANGING_OPS = {
@@ -22,10 +24,11 @@ ARRANGING_OPS = {
     *("ResizeBilinear", "ResizeNearestNeighbor"),
 }
 _TO_INTEGER_OPS = {"Cast", "Bucketize"}
-# These call the layers inside them directly, under their own dtype.
+# These layers call the layers inside them directly, so all of those share one dtype.
 ONE_PIECE = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper)
-# An output layer is large if it has such a share of the weights, or of a sample's multiplications,
-# and at least so many of them. Below that, float32 costs nothing that could be measured.
+# An output layer is large if it has at least this share of the weights or of a sample's
+# multiplications, and at least this number of them. For a smaller one, float32 costs nothing that
+# could be measured.
 _SHARE_OF_WEIGHTS = 0.1
 _MANY_WEIGHTS = 2**20
 _SHARE_OF_PRODUCTS = 0.04
@@ -35,8 +38,14 @@ _MANY_PRODUCTS = 2**26
 def float32_layers(
     layers: layer_tree.Layers, flow: Flow, kept: Mapping[str, str], widened: Container[str]
 ) -> Reasons:
-    """`kept` are those that the caller has chosen, with its reasons. `widened` are layers whose
-    outputs are float32 under any policy."""
+    """Returns the layers that must be float32, with their reasons.
+
+    Args:
+        layers: The model's layers.
+        flow: The model's flow in float32.
+        kept: The layers that the caller has chosen, with its reasons.
+        widened: The layers whose outputs are float32 under any policy.
+    """
     reasons = dict(sorted(kept.items()))
     for reason, found in [
         ("preprocessing", preprocessing(layers)),
@@ -45,13 +54,15 @@ def float32_layers(
     ]:
         for path in found:
             reasons.setdefault(path, reason)
-    while more := _companions(layers, flow, reasons):
+    while True:
+        more = _companions(layers, flow, reasons)
+        if not more:
+            return reasons
         reasons |= more
-    return reasons
 
 
 def output_reasons(layers: layer_tree.Layers, flow: Flow, tied: Container[str]) -> Reasons:
-    """Of `float32_layers`, only what float32 outputs take."""
+    """Returns only those of the `float32_layers` that are needed for float32 outputs."""
     reasons = {path: "output" for path in output_layers(layers, flow) if path not in tied}
     return reasons | _companions(layers, flow, reasons)
 
@@ -87,7 +98,7 @@ def preprocessing(layers: layer_tree.Layers) -> list[str]:
 
 
 def id_carriers(layers: layer_tree.Layers, flow: Flow) -> list[str]:
-    """The layers through which a float input travels before it is read as an integer."""
+    """Returns the layers through which a float input travels before it is read as an integer."""
     found: set[str] = set()
     for cast in flow.nodes:
         if cast.op in _TO_INTEGER_OPS and not cast.is_float:
@@ -100,8 +111,9 @@ def id_carriers(layers: layer_tree.Layers, flow: Flow) -> list[str]:
 
 
 def first_clash(flow: Flow, path: str, is_narrow: Callable[[str], bool]) -> set[str]:
-    """In a float32 layer: the children whose 16-bit results its own ops first mix with float32."""
-    # For each value of the layer's own, the children that make it 16-bit; none if it is float32.
+    """Returns the children whose 16-bit results a float32 layer first mixes with float32 values."""
+    # For each value that the layer's own ops make, this has the children that make it 16-bit. The
+    # set is empty if the value is float32.
     causes: dict[Node, set[str]] = {}
 
     def cause(node: Node) -> set[str]:
@@ -120,7 +132,10 @@ def first_clash(flow: Flow, path: str, is_narrow: Callable[[str], bool]) -> set[
 
 
 def final_probabilities(flow: Flow) -> list[Node]:
-    """Each softmax or sigmoid whose result is only arranged into an output, and that arranging."""
+    """Returns the nodes from each final softmax or sigmoid up to the output.
+
+    A softmax or sigmoid is final if only ops that rearrange its result come after it.
+    """
     found = []
     for output in flow.outputs:
         way = list(upstream([output], only_arranges))
@@ -130,12 +145,15 @@ def final_probabilities(flow: Flow) -> list[Node]:
 
 
 def output_layers(layers: layer_tree.Layers, flow: Flow) -> list[str]:
-    """The layers that make the outputs, and all from a final softmax or sigmoid on."""
+    """Returns the layers that make the outputs, and all layers from a final softmax on.
+
+    A final sigmoid counts as a softmax does.
+    """
     return makers(layers, [*flow.outputs, *final_probabilities(flow)])
 
 
 def makers(layers: layer_tree.Layers, values: Iterable[Node]) -> list[str]:
-    """The layers that must be float32 for these values to be."""
+    """Returns the layers that must be float32 for these values to be float32."""
     last = list(values)
     found: set[str] = set()
     while last:
@@ -145,12 +163,12 @@ def makers(layers: layer_tree.Layers, values: Iterable[Node]) -> list[str]:
             # A parent's own op has the dtype of the children's results that it reads.
             way = list(upstream([end], lambda node: node.stack == end.stack))  # noqa: B023
             last += [n for n in way if end.owner in n.stack[:-1] and n.owner not in found]
-    # A graph's own ops follow their inputs, whatever its policy.
+    # The ops of a graph itself take the dtype of their inputs, whatever the graph's policy is.
     return [path for path in found if not is_graph(layers[path])]
 
 
 def _gives_probabilities(node: Node) -> bool:
-    # JAX has no op for a softmax or its logarithm: they end in `exp(x) / sum` and `x - log(sum)`.
+    # JAX has no op for a softmax or a log-softmax. They end in `exp(x) / sum` and `x - log(sum)`.
     operands = [source.op for source in node.inputs]
     is_quotient = node.op == "RealDiv" and operands[:1] == ["Exp"] and len(operands) == 2
     is_difference = node.op == "Sub" and operands == ["Sub", "Log"]
@@ -164,18 +182,21 @@ def only_arranges(node: Node) -> bool:
 
 
 def _companions(layers: layer_tree.Layers, flow: Flow, reasons: Reasons) -> Reasons:
-    """The layers without which those in `reasons` would not really compute in float32."""
+    """Returns the further layers that must be float32 for those in `reasons` to really be."""
     more: Reasons = {}
     path_of = {id(layer): path for path, layer in layers.items()}
     for layer in layers.values():
         if isinstance(layer, ONE_PIECE):
             piece = [path_of[id(part)] for part in layer_paths(layer).values()]
-            for reason in [reasons[path] for path in piece if path in reasons][:1]:
-                more |= dict.fromkeys(piece, reason)
+            found = [reasons[path] for path in piece if path in reasons]
+            if found:
+                more |= dict.fromkeys(piece, found[0])
 
     # A parent casts its input to its own dtype before a float32 child sees it.
     for path, reason in reasons.items():
-        for stack, given in flow.entries.get(path, ()) if reason != "output" else ():
+        if reason == "output":
+            continue
+        for stack, given in flow.entries.get(path, ()):
             for node in upstream(given, lambda node: bool(node.stack) and node.owner in stack):  # noqa: B023
                 if not node.stack or (node.owner in reasons and node.owner not in stack):
                     crossed = [p for p in stack if p not in node.stack]

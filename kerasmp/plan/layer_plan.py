@@ -1,8 +1,12 @@
-"""A model's precision as a value, and the functions that give a model such a value.
+"""Defines `LayerPlan`, which says how each layer computes, and gives such a plan to a model.
 
-A `LayerPlan` lasts in one of three ways. `apply` changes the layers for good, as `convert` does.
-`view_of` makes a view of it, in which the training step runs. Inside `trying_plans`, `try_out`
-shows it to the calling thread alone. To undo a change is to give the earlier plan again.
+A plan is an immutable value. There are three ways to put it into force:
+
+- `apply` changes the layers themselves, as `convert` does.
+- `view_of` makes a view of it, in which the training step runs.
+- `try_out`, inside `trying_plans`, shows it to the calling thread alone.
+
+To undo a change, give the model its earlier plan again.
 """
 
 import contextlib
@@ -45,29 +49,29 @@ _INPUT = "(input)"
 
 
 class LayerSetting(NamedTuple):
-    """One layer's part of a plan.
+    """Holds one layer's part of a plan.
 
     Attributes:
-        policy: Its dtype policy.
-        stored: The dtype of each of its own weights.
-        reason: Why it is float32, such as "output"; "" if it has the model's policy; None if it
-            has the policy that it was made with.
-        logits_dtype: The dtype in which a tied embedding computes logits, if it has chosen one.
-        is_tied: Whether it is such an embedding, whose logits are float32 under a 16-bit policy.
+        policy: The layer's dtype policy.
+        stored: The dtype of each of the layer's own weights.
+        reason: Why the layer is float32, such as "output". It is "" if the planner has given it the
+            model's policy, and None if it still has the policy that it was made with.
+        logits_dtype: The dtype in which a tied embedding computes logits, if one was chosen.
+        is_tied: Whether it is a tied embedding whose logits are float32 under a 16-bit policy.
         widens_result: Whether it is an output layer that computes only its product in 16 bits.
-        result_dtype: The dtype that its result is cast to for its parent's code, or None.
-        narrow_tensors: The 16-bit tensors that it made in `build`, by attribute, with their dtype.
-            A Sequential without an Input has made its input so.
+        result_dtype: The dtype to which its result is cast for its parent's code, or None.
+        narrow_tensors: The attribute and the dtype of each 16-bit tensor that it made in `build`.
+            The input of a Sequential that was built without an `Input` counts as one.
         recomputed: "whole" if it runs again in the backward pass, "segments" for a graph whose
-            parts do, or "".
-        chunk_rows: For a model under `chunk_loss`, that call's `rows`.
-        is_chunked_head: Whether it is such a model's output layer, or a graph whose last `matmul`
-            is in that place.
-        is_factored: Whether kerasmp computes its product, since it has LoRA or is quantized.
-        keeps_lora: Whether kerasmp sees to it that files keep its LoRA, or that of its children.
-        serves_remat: Whether kerasmp's second run takes the place of `RematScope`'s.
-        serves_flash: Whether it gives up the flash attention that it demands while it is float32.
-        cured_from: For a cured model: the policy that it had before. A cure may change its format.
+            parts do, or "" if it is not recomputed.
+        chunk_rows: For a model under `chunk_loss`, the `rows` that it was given.
+        is_chunked_head: Whether it is the output layer of such a model, or a graph whose last
+            `matmul` plays that part.
+        is_factored: Whether kerasmp computes its product, because it has LoRA or is quantized.
+        keeps_lora: Whether kerasmp saves its LoRA factors, or those of its children, in files.
+        serves_remat: Whether kerasmp recomputes it in place of Keras's `RematScope`.
+        serves_flash: Whether it demands flash attention, which must be off while it is float32.
+        cured_from: For a cured model, the policy that it had before. A cure may change its format.
     """
 
     policy: keras.DTypePolicy
@@ -88,7 +92,8 @@ class LayerSetting(NamedTuple):
     cured_from: str | None
 
     def under(self, policy: str, reason: str | None) -> "LayerSetting":
-        # A layer of strings, integers or float64 has its dtype for a reason of its own.
+        """Returns this setting with another policy and reason."""
+        # A layer that computes in strings, integers or float64 needs that dtype, and keeps it.
         is_float = self.policy.compute_dtype in formats.FORMATS
         return self._replace(
             policy=quantized.policy_like(self.policy, policy) if is_float else self.policy,
@@ -96,7 +101,8 @@ class LayerSetting(NamedTuple):
         )
 
 
-# The parts of a setting that Keras has no place for: those that a view can replace, and the others.
+# These fields of a setting are kept in the `LayerRecord`, since Keras has no place for them. A view
+# can replace the first group, but not the second.
 _VIEWED = [name for name in Precision._fields if name != "policy"]
 _RECORDED = [
     field.name
@@ -108,7 +114,9 @@ _RECORDED = [
 @final
 @dataclasses.dataclass(frozen=True)
 class LayerPlan:
-    """A `LayerSetting` for each layer, by its path. Each method returns a new plan.
+    """Maps each layer's path to its `LayerSetting`.
+
+    The methods that change it return a new plan.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="a")])
     >>> layers = layer_paths(model)
@@ -128,26 +136,27 @@ class LayerPlan:
 
     @property
     def reasons(self) -> dict[str, str]:
-        """The layers that are float32 on purpose, and why."""
+        """Returns the layers that are float32 on purpose, with their reasons."""
         return {path: own.reason for path, own in self.settings.items() if own.reason}
 
     @property
     def with_float32_results(self) -> set[str]:
-        """The layers whose results are float32 under any policy."""
+        """Returns the layers whose results are float32 under any policy."""
         return {path for path, own in self.settings.items() if own.is_tied or own.widens_result}
 
     def compute_dtype(self, path: str) -> str:
         return self.settings[path].policy.compute_dtype
 
     def is_narrow(self, path: str) -> bool:
-        """Whether that layer computes in 16 bits."""
+        """Says whether the layer computes in 16 bits."""
         return formats.is_16_bit(self.compute_dtype(path))
 
     def changing(self, change: Callable[[str, LayerSetting], LayerSetting]) -> "LayerPlan":
         return LayerPlan({path: change(path, own) for path, own in self.settings.items()})
 
     def mixed(self, policy: str, reasons: Mapping[str, str]) -> "LayerPlan":
-        """With that policy in all layers but those of `reasons`, which are float32."""
+        """Returns a plan with that policy in all layers but those in `reasons`, which are
+        float32."""
         return self.changing(
             lambda path, own: own.under(
                 "float32" if path in reasons else policy, reasons.get(path, "")
@@ -158,18 +167,21 @@ class LayerPlan:
         return self.mixed("float32", {})
 
     def keeping(self, reasons: Mapping[str, str]) -> "LayerPlan":
-        """With these layers in float32 too."""
+        """Returns a plan in which these layers are float32 too."""
         moved = set(filter(self.is_narrow, reasons))
         return self.changing(lambda p, own: own.under("float32", reasons[p]) if p in moved else own)
 
     def cured(self, former_policy: str | None) -> "LayerPlan":
-        """With the policy that the model had before its first cure."""
+        """Returns a plan that notes the policy that the model had before its first cure."""
         return self.changing(
             lambda path, own: own._replace(cured_from=former_policy) if path == ROOT else own
         )
 
     def served(self, layers: Layers) -> "LayerPlan":
-        """With kerasmp's own product, entry in a file and second run, where a layer needs them."""
+        """Returns a plan that turns on the stages that each layer needs as it is now.
+
+        Those are the stages for LoRA, quantized weights, `RematScope` and flash attention.
+        """
 
         def change(path: str, own: LayerSetting) -> LayerSetting:
             layer = layers[path]
@@ -186,7 +198,7 @@ class LayerPlan:
         return self.changing(change)
 
     def tying(self, paths: Container[str]) -> "LayerPlan":
-        """With just these as the embeddings that compute their logits in float32."""
+        """Returns a plan in which exactly these embeddings compute their logits in float32."""
         return self.changing(
             lambda path, own: own._replace(
                 is_tied=path in paths, logits_dtype="float32" if path in paths else own.logits_dtype
@@ -194,7 +206,7 @@ class LayerPlan:
         )
 
     def storing(self, layers: Layers, dtypes: Mapping[int, str]) -> "LayerPlan":
-        """With those dtypes, by the weights' ids."""
+        """Returns a plan that stores weights in these dtypes, which are given by weight id."""
 
         def change(path: str, own: LayerSetting) -> LayerSetting:
             # A layer that has been built since the plan was made has more weights.
@@ -211,16 +223,18 @@ def plan_of(layers: Layers) -> LayerPlan:
 
 
 def apply(layers: Layers, plan: LayerPlan, *, lasting: bool = False) -> None:
-    """Gives the layers that plan, whole or not at all. The model's optimizers keep their state.
+    """Gives the layers a plan, completely or not at all.
 
-    After an error the model has the plan that it had. Rounding cannot be taken back, so after an
-    interruption the change is finished instead.
+    The optimizers keep their state.
+
+    After an error the model has its earlier plan again. After an interruption the change is
+    finished instead, because the rounding of weights cannot be undone.
 
     Args:
-        layers: The model's, from `layer_paths`.
+        layers: The model's layers, from `layer_paths`.
         plan: A plan for them.
-        lasting: Also makes the plan count in `fit`, in `predict` and in saved files. That drops
-            the model's compiled functions, so a plan that is soon taken back leaves it False.
+        lasting: Whether the plan is also to count in `fit`, in `predict` and in saved files. That
+            drops the model's compiled functions, so leave it False for a short-lived plan.
 
     Raises:
         ValueError: If a weight does not fit float16.
@@ -248,7 +262,7 @@ def view_of(layers: Layers, plan: LayerPlan) -> View:
 
 @contextlib.contextmanager
 def trying_plans(layers: Layers) -> Iterator[None]:
-    """Inside, this thread may `try_out` plans. Afterwards the model is as it was."""
+    """Lets this thread `try_out` plans inside the block, and restores the model afterwards."""
     before = plan_of(layers)
     records = {path: record_of(layer) for path, layer in layers.items()}
     try:
@@ -265,12 +279,12 @@ def trying_plans(layers: Layers) -> Iterator[None]:
 def experimenting(
     layers: Layers, *, copied: bool, without_gradients: bool = False
 ) -> Iterator[LayerPlan]:
-    """`trying_plans`, where the model also sees its weights as float32.
+    """Does what `trying_plans` does, and also has the model see its weights as float32.
 
-    `copied` and `without_gradients` are those of `weight_storage.as_float32`.
+    `weight_storage.as_float32` explains `copied` and `without_gradients`.
 
     Yields:
-        The model's own plan on those terms, with mixed policies in place of pure ones, and served.
+        The model's own plan, with mixed policies in place of pure ones.
     """
     with (
         trying_plans(layers),
@@ -282,14 +296,17 @@ def experimenting(
 
 
 def try_out(layers: Layers, plan: LayerPlan) -> None:
-    """Inside `trying_plans`, gives the layers that plan. Other threads see their own dtypes."""
+    """Puts a plan into force for this thread, inside `trying_plans`."""
     views.replace_entered(View(_readied_for_view(layers, plan), is_trial=True))
     for path, layer in layers.items():
         _set_all_but_precision(layer, plan.settings[path])
 
 
 def policy_of(model: keras.Layer) -> str:
-    """That of most of its 16-bit layers, or "float32". It is pure if any layer's is."""
+    """Returns the policy of most of the model's 16-bit layers, or "float32" if it has none.
+
+    The policy is a pure one if any layer stores its weights in 16 bits.
+    """
     layers = layer_paths(model).values()
     narrow = [layer.compute_dtype for layer in layers if formats.is_16_bit(layer.compute_dtype)]
     if not narrow:
@@ -347,8 +364,10 @@ def _changed_weights(layers: Layers, plan: LayerPlan) -> weight_storage.Dtypes:
 
 
 def _readied_for_view(layers: Layers, plan: LayerPlan) -> list[tuple[keras.Layer, Precision]]:
-    """Returns each layer's precision, and adds the stages that it needs. Outside the view, those
-    stages only pass a call on."""
+    """Returns each layer's precision under the plan, and adds the stages that it needs.
+
+    Outside the view, those stages only pass calls on.
+    """
     precisions = []
     for path, layer in layers.items():
         setting = plan.settings[path]
@@ -361,7 +380,7 @@ def _readied_for_view(layers: Layers, plan: LayerPlan) -> list[tuple[keras.Layer
 
 
 def _set(layers: Layers, plan: LayerPlan) -> None:
-    """Changes what differs, so a second call finishes or undoes a first that was cut short."""
+    """Changes whatever differs from the plan, so a second call can finish or undo a first."""
     for path, layer in layers.items():
         setting = plan.settings[path]
         set_policy(layer, setting.policy)
@@ -385,13 +404,15 @@ def _set_built_tensors(layer: keras.Layer, narrow: Mapping[str, str]) -> None:
             continue
         if name == _INPUT:
             set_symbolic_dtype(tensor, dtype)
-        elif isinstance(layer, keras.layers.Normalization):  # It has their digits elsewhere.
+        elif isinstance(layer, keras.layers.Normalization):
+            # This layer keeps a precise copy of its statistics, which a cast would not use.
             recompute_normalization(layer)
         else:
             set_attribute(layer, name, keras.ops.cast(tensor, dtype))
 
 
 def _publish(layers: Layers) -> None:
+    """Makes the layers' present plan count in compiled functions and in saved files."""
     used = "train_function", "test_function", "predict_function", "history"
     models = [layer for layer in layers.values() if isinstance(layer, keras.Model)]
     if any(getattr(model, name, None) is not None for model in models for name in used):

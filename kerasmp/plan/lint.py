@@ -1,4 +1,4 @@
-"""Common mistakes that show without data."""
+"""Finds the common mistakes that show without any data, and words the advice for them."""
 
 import contextlib
 import math
@@ -24,8 +24,10 @@ from kerasmp.sandbox.sandbox import Sandbox
 
 
 def flow_if_mixed(model: keras.Layer, batch: Batch | None = None) -> Flow:
-    """Returns the model's flow in inference. It is empty if no layer is 16-bit, or if the model
-    needs a batch and there is none."""
+    """Returns the model's flow in inference.
+
+    The flow is empty if no layer is 16-bit, or if the model needs a batch and there is none.
+    """
     layers = layer_paths(model)
     if any(formats.is_16_bit(layer.compute_dtype) for layer in layers.values()):
         with contextlib.suppress(probes.NeedsBatchError):
@@ -34,7 +36,7 @@ def flow_if_mixed(model: keras.Layer, batch: Batch | None = None) -> Flow:
 
 
 def quadratic_layers(model: keras.Layer, batch: Batch) -> set[str]:
-    """Returns the layers that hold a long sequence's whole scores when they train on the batch."""
+    """Returns the layers that hold all attention scores of a long sequence in training."""
     sizes = [math.prod(leaf.shape[1:]) for leaf in keras.tree.flatten(batch.x) if leaf is not None]
     if max(sizes, default=0) > attention_blocks.SHORT:
         with attempting():  # A model with a step of its own may not take these inputs.
@@ -51,7 +53,10 @@ def quadratic_advice(found: Iterable[str]) -> str:
 
 
 def before_training(model: keras.Model, flow: Flow) -> list[str]:
-    """What `summary` advises. Compiling with a wrapped optimizer leaves only the first."""
+    """Returns the advice that `summary` gives.
+
+    Compiling with a wrapped optimizer fixes all of these mistakes, except a policy set too late.
+    """
     softmaxes = narrow_probabilities(layer_paths(model), flow)
     penalised = [path for path, layer in layer_paths(model).items() if _has_16_bit_penalty(layer)]
     messages = [
@@ -75,7 +80,8 @@ def _computes_in(model: keras.Layer, dtype: str) -> bool:
 def policy_set_too_late(model: keras.Layer) -> str:
     policy = keras.config.dtype_policy()
     is_converted = any(record_of(x).reason is not None for x in layer_paths(model).values())
-    if is_converted or step_plan.origin_of(model):  # Then its dtypes were chosen on purpose.
+    # The model's dtypes were chosen on purpose.
+    if is_converted or step_plan.origin_of(model):
         return ""
     if not formats.is_16_bit(policy.compute_dtype) or _computes_in(model, policy.compute_dtype):
         return ""
@@ -87,13 +93,13 @@ def policy_set_too_late(model: keras.Layer) -> str:
 
 
 def narrow_probabilities(layers: layer_tree.Layers, flow: Flow) -> list[str]:
-    """The layers that compute a final softmax or sigmoid in 16 bits."""
+    """Returns the layers that compute a final softmax or sigmoid in 16 bits."""
     found = {
         node.owner
         for node in float32_rules.final_probabilities(flow)
         if formats.is_16_bit(node.dtype)
     }
-    # A graph's own ops are mostly the casts for its layers.
+    # A graph is only named if no layer is, since its own ops are mostly casts for its layers.
     inner = [path for path in layers if path in found and not is_graph(layers[path])]
     return inner or sorted(found)
 
@@ -114,12 +120,13 @@ def penalty_advice(found: list[str]) -> str:
 
 
 def is_plain_regularizer(regularizer: object) -> bool:
-    """Whether it is one of Keras's own, which compute in the dtype that they are given."""
+    """Says whether a regularizer is Keras's own, and so computes in the dtype of its input."""
     return is_keras_class(regularizer)
 
 
 def nonfinite(model: keras.Layer, variables: Iterable[keras.Variable]) -> list[keras.Variable]:
-    # On JAX, a second optimizer's variables are among the model's, and its log may hold a NaN.
+    # On JAX, the variables of a second optimizer are among the model's. They are left out, because
+    # its step log may hold a NaN.
     optimizers = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
     others = {id(variable) for optimizer in optimizers for variable in optimizer.variables}
     floats = [v for v in variables if formats.is_float(v.dtype) and id(v) not in others]

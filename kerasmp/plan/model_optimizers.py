@@ -1,4 +1,4 @@
-"""Gives a converted model's optimizers the loss scale that its policy and its step call for."""
+"""Finds a model's optimizers, and wraps them with the loss scale that its policy needs."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -27,20 +27,22 @@ from kerasmp.scalers.rules import StaticScaler, is_unscaled
 def wrap_optimizers(
     model: keras.Layer, wrapper: type, policy: Policy, step: StandIns | None
 ) -> None:
-    """`step` is what a run of the model's own `train_step` showed, if there was one."""
+    """Wraps each of the model's optimizers that is not wrapped suitably yet.
+
+    `step` has what a run of the model's own `train_step` showed, or is None if there was no run.
+    """
     wrapped: dict[int, Optimizer] = {}
     found = list(places(model))
     for _, _, optimizer in found:
-        if id(optimizer) not in wrapped:
-            scales = not step or id(optimizer) not in step.unaware
-            wrapped[id(optimizer)] = new = _wrapped(optimizer, wrapper, policy, scales)
-            # Only its first run will show whether this step calls `scale_loss`.
-            if (
-                new is not optimizer
-                and not step
-                and has_own(model, "train_step")
-                and (state := variables_of(new.scaler))
-            ):
+        if id(optimizer) in wrapped:
+            continue
+        scales = not step or id(optimizer) not in step.unaware
+        new = _wrapped(optimizer, wrapper, policy, scales)
+        wrapped[id(optimizer)] = new
+        if new is not optimizer and not step and has_own(model, "train_step"):
+            # Only the step's first run will show whether it calls `scale_loss`.
+            state = variables_of(new.scaler)
+            if state:
                 state.is_dormant = not is_unscaled(new.scaler)
     for holder, name, optimizer in found:
         replace_optimizer(holder, name, wrapped[id(optimizer)])
@@ -85,7 +87,7 @@ def asked_policy(model: keras.Layer) -> str | None:
 
 
 def step_policy(model: keras.Layer) -> str | None:
-    """Returns the `asked_policy` if it holds for the step alone. A pure one converts the model."""
+    """Returns the `asked_policy` if it is for the step alone, which a pure policy is not."""
     policy = asked_policy(model)
     return None if formats.is_16_bit(policy) else policy
 
@@ -97,13 +99,13 @@ def forget_policies(model: keras.Layer) -> None:
 
 @dataclasses.dataclass
 class _Walked:
-    """The optimizers that the last walk through a model's objects has found."""
+    """Remembers the optimizers that the last walk through a model's objects has found."""
 
     optimizers: list[Optimizer]
 
 
 def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
-    """Those that have taken a step, or all if none has yet.
+    """Returns the optimizers that have taken a step, or all of them if none has yet.
 
     A model with its own step, such as a GAN, often has an `optimizer` that it never uses.
     """
@@ -112,17 +114,21 @@ def stepping_optimizers(model: keras.Layer) -> list[Optimizer]:
 
 
 def all_optimizers(model: keras.Layer, *, walks: bool = True) -> dict[str, Optimizer]:
-    """Each once, by the attribute that holds it or else by its name; `optimizer` first. Unless it
-    `walks`, those that the model holds indirectly are the ones of the last walk."""
+    """Returns each of the model's optimizers once, starting with `model.optimizer`.
+
+    The key is the attribute that holds the optimizer, or else its name. Optimizers that the model
+    holds indirectly are found by a walk through its objects, which takes time. With `walks=False`,
+    the result of the last walk is used.
+    """
     if not has_own(model, "train_step"):
         own = getattr(model, "optimizer", None)
         return {"optimizer": own} if isinstance(own, Optimizer) else {}
     named = {name: value for name, value in vars(model).items() if isinstance(value, Optimizer)}
     found: dict[str, Optimizer] = {}
-    if walks or (walked := attached(model, _Walked)) is None:
-        walked = attach(
-            model, _Walked([o for o in reachable.objects(model) if isinstance(o, Optimizer)])
-        )
+    walked = attached(model, _Walked)
+    if walks or walked is None:
+        reached = [o for o in reachable.objects(model) if isinstance(o, Optimizer)]
+        walked = attach(model, _Walked(reached))
     others = ((each.name, each) for each in walked.optimizers)
     for name, optimizer in [*sorted(named.items(), key=lambda n: n[0] != "optimizer"), *others]:
         if not any(optimizer is known or optimizer is inner_of(known) for known in found.values()):
@@ -137,7 +143,7 @@ def has_stepped(optimizer: Optimizer) -> bool:
 
 
 def fixed_scale(optimizer: Optimizer) -> float | None:
-    """The loss scale that an optimizer keeps to, or None if it adapts it."""
+    """Returns an optimizer's constant loss scale, or None if its scale adapts."""
     if isinstance(optimizer, WrappedOptimizer):
         scaler = optimizer.scaler
         return scaler.get_config()["scale"] if isinstance(scaler, StaticScaler) else None
@@ -147,12 +153,16 @@ def fixed_scale(optimizer: Optimizer) -> float | None:
 
 
 def replaced_under_float16(model: keras.Layer) -> set[int]:
-    """The ids of the optimizers that a conversion to float16 would give a dynamic scale."""
+    """Returns the ids of the optimizers to which a conversion to float16 gives a dynamic scale."""
     return {id(o) for _, _, o in places(model) if not _stays(o, "float16", scales=True)}
 
 
 def places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
-    """A stateless step carries only the state of `optimizer`, so another cannot get more."""
+    """Yields each optimizer that can be replaced, with the layer and attribute that hold it.
+
+    A stateless step carries only the state of `model.optimizer`. So on JAX no other optimizer can
+    be wrapped, since a wrapper has further state.
+    """
     has_more = has_own(model, "train_step") and not trainer.is_stateless
     for holder in layer_paths(model).values() if has_more else [model]:
         for name, value in vars(holder).items():
@@ -161,7 +171,7 @@ def places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
 
 
 def _stays(optimizer: Optimizer, dtype: str, scales: bool) -> bool:
-    # The static 1 that served bfloat16 would let float16's gradients underflow.
+    # A scale of 1 suits bfloat16, but it would let float16's gradients underflow.
     is_ours = isinstance(optimizer, WrappedOptimizer)
     return is_ours and not (is_unscaled(optimizer.scaler) and dtype == "float16" and scales)
 

@@ -26,7 +26,7 @@ from kerasmp.sandbox.stand_ins import StandIns
 
 
 def tied_embeddings(layers: layer_tree.Layers, flow: Flow, *, frozen_only: bool) -> set[str]:
-    """Those that also compute logits, and can do that in float32 from a 16-bit table."""
+    """Returns the embeddings that also compute logits, and can do so in float32."""
     multiplying = {node.owner for node in flow.nodes if node.stack and "MatMul" in node.op}
     return {
         path
@@ -47,8 +47,10 @@ def tables(layers: layer_tree.Layers, *, frozen_only: bool) -> set[str]:
 
 
 def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: bool) -> Dtypes:
-    """The weights that Keras casts anyway, and that nothing but an optimizer writes, under the
-    plan that the layers have now."""
+    """Returns the weights to store in 16 bits under the layers' present plan, with their dtypes.
+
+    Those are the weights that Keras casts at each use anyway, and that only an optimizer writes.
+    """
     dtypes = dict[int, tuple[Variable, str]]()
     refused = set[int]()
     tables = set[int]()
@@ -60,8 +62,10 @@ def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: b
             is_plain = weight.dtype == "float32" and id(weight) in parameters
             if not (is_cast and is_plain) or _needs_float32(weight, frozen_only):
                 refused.add(id(weight))
-            # It reads its table in float32 and casts the rows, which comes to the same.
-            tables.update([id(weight)] if _is_table(layer) else [])
+            if _is_table(layer):
+                # An embedding reads its table in float32 and then casts the rows. That gives the
+                # same result as a 16-bit table does.
+                tables.add(id(weight))
 
     def on_read(reader: keras.Layer, weight: Variable, value: Tensor) -> None:
         is_own = id(weight) in tables and _is_table(reader)
@@ -74,15 +78,16 @@ def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: b
 
 
 def still_fitting(layers: layer_tree.Layers, stored: Mapping[int, str]) -> Dtypes:
-    """Of the weights with these ids and dtypes, those whose layers compute in that dtype now."""
+    """Returns the weights in `stored`, by id, whose layers still compute in the stored dtype."""
     pairs = ((w, layer.compute_dtype) for layer in layers.values() for w in own_weights(layer))
     return [(weight, dtype) for weight, dtype in pairs if stored.get(id(weight)) == dtype]
 
 
 def written_by_step(sandbox: Sandbox, batch: Batch, weights: list[Variable]) -> set[int]:
-    """The ids of those that a model's own `train_step` changes by itself, in whatever way.
+    """Returns the ids of the weights that a model's own `train_step` changes by itself.
 
-    They are shifted first, since an average that still equals its network would not move.
+    Each weight is shifted a little first. Otherwise a moving average that still equals its network
+    would not move.
     """
     with sandbox.entered(stand_ins=StandIns()), inspector.op_by_op():
         for number, weight in enumerate(weights):
@@ -97,7 +102,7 @@ def _checksum(weight: Variable) -> int:
 
 
 def pure(layers: layer_tree.Layers, plan: LayerPlan) -> LayerPlan:
-    """With the pure policy in each 16-bit layer that has no float32 weight left to cast."""
+    """Returns a plan with the pure policy in each 16-bit layer that has no weight left to cast."""
     mixed = {p for p, own in plan.settings.items() if plan.is_narrow(p) and "float32" in own.stored}
     casting = {
         id(layers[path])
@@ -124,7 +129,7 @@ def _needs_float32(weight: Variable, frozen_only: bool) -> bool:
 
 
 def _is_table(layer: keras.Layer) -> bool:
-    """Whether it is an embedding whose `call` is Keras's or KerasHub's own."""
+    """Says whether the layer is an embedding with a stock `call` and without LoRA."""
     is_stock = isinstance(layer, keras.layers.Embedding) and has_stock_call(layer)
     return is_stock and not layer.lora_enabled
 
@@ -136,7 +141,10 @@ def _watch_weights(
     on_read: Callable[[keras.Layer, Variable, Tensor], None],
     on_write: Callable[[Variable], None],
 ) -> None:
-    """Runs each probe. `on_read` gets the innermost layer, the weight and its value as cast."""
+    """Runs each of the model's calls, and reports the reads and writes of these weights.
+
+    `on_read` gets the innermost running layer, the weight, and its value after Keras's cast.
+    """
     running: list[keras.Layer] = []
 
     def on_call(path: str, call: Any, args: Any, kwargs: Any) -> Any:

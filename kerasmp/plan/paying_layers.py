@@ -18,7 +18,7 @@ from kerasmp.plan.float32_rules import ARRANGING_OPS, ONE_PIECE
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox.dataflow import Flow, Node, upstream
 
-# The `keras.ops` nodes of a graph that may compute on 16-bit values, beside products.
+# Besides products, these `keras.ops` nodes of a graph may compute on 16-bit values.
 _FOLLOWING_OPS = ARRANGING_OPS - {"Mean", "Sum"}
 
 
@@ -26,14 +26,16 @@ def choose(layers: Layers, flow: Flow, float32: Container[str], also: Container[
     """Returns the paths of the 16-bit layers.
 
     Args:
-        layers: The model's.
-        flow: The model's, in float32.
+        layers: The model's layers.
+        flow: The model's flow in float32.
         float32: Layers that must stay float32, whatever they compute.
         also: Layers that are to be 16-bit although they may run no product.
     """
     chosen = _with_products(layers, flow)
-    # A plain graph casts nothing. Its policy tells Keras that the model needs a loss scale.
+    # A plain graph casts nothing, so its policy changes no number. It gets the 16-bit policy
+    # because that tells Keras that the model needs a loss scale.
     chosen |= {path for path, layer in layers.items() if path in also or is_saved_by_config(layer)}
+    # A follower is a harmless layer, which is 16-bit only if all its inputs are.
     followers = {
         path
         for path, layer in layers.items()
@@ -41,8 +43,8 @@ def choose(layers: Layers, flow: Flow, float32: Container[str], also: Container[
         if loses_nothing_in_16_bits(layer) and flow.entries.get(path)
     }
     chosen = {path for path in chosen if path not in float32}
-    # A layer that is called in several places drops out if any one gives it float32. That can make
-    # the layers after its other calls drop out too.
+    # A follower that is called in several places drops out if any call gives it float32. That can
+    # make the followers after its other calls drop out too, so this repeats until none does.
     while True:
         narrow_values = _narrow_values(layers, flow, chosen, followers)
         remaining = {
@@ -75,7 +77,7 @@ def with_result_casts(layers: Layers, flow: Flow, plan: LayerPlan) -> LayerPlan:
 
 
 def _with_products(layers: Layers, flow: Flow) -> set[str]:
-    """Returns the layers that run a product, and those that run such a layer in their own dtype."""
+    """Returns the layers that run a product, and those that call such a layer directly."""
     found = {node.owner for node in flow.nodes if node.is_product}
     path_of = {id(layer): path for path, layer in layers.items()}
     for path, layer in reversed(layers.items()):  # Children come before their parents.
@@ -89,7 +91,7 @@ def _with_products(layers: Layers, flow: Flow) -> set[str]:
 
 
 def _narrow_values(layers: Layers, flow: Flow, chosen: set[str], followers: set[str]) -> set[Node]:
-    """Returns the values that are 16-bit. A follower's are so only if what it read was."""
+    """Returns the values that are 16-bit. A follower's values are so only if its inputs were."""
     narrow: set[Node] = set()
     float32_followers = set[str]()
     for node in flow.nodes:
@@ -112,8 +114,12 @@ def _may_follow(node: Node) -> bool:
 
 
 def _results_that_are_read(layers: Layers, flow: Flow) -> Iterator[tuple[str, Node, str]]:
-    """Yields a layer whose own code reads a value that Keras has not cast for it, that value, and
-    the outermost layer that has returned the value on its way there."""
+    """Yields each place where a layer's own code reads a value that Keras has not cast for it.
+
+    Yields:
+        The path of the reading layer, the value, and the path of the outermost layer that returned
+        the value on its way there.
+    """
     for node in flow.nodes:
         values = node.inputs
         if is_graph(layers[node.owner]):

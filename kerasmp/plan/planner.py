@@ -1,4 +1,4 @@
-"""Makes the `LayerPlan` for a policy. It runs the model to do so, and leaves it as it was."""
+"""Makes the `LayerPlan` for a policy, by running the model in a sandbox."""
 
 import collections
 import warnings
@@ -44,9 +44,10 @@ def for_policy(
     cast_frozen: bool,
     inputs: Any = None,
 ) -> tuple[LayerPlan, Survey | None]:
-    """Returns the plan that `convert` applies, and the survey behind it. float32 needs none.
+    """Returns the plan that `convert` applies, and the trace behind it, which is None for float32.
 
-    The model is run on `batch`. If that has few rows, `inputs` may show more of the raw inputs.
+    The model is run on `batch`. If that has too few rows to show what varies in the inputs,
+    `inputs` can supply more.
     """
     layers = layer_paths(sandbox.model)
     is_pure = formats.is_16_bit(policy)
@@ -54,7 +55,7 @@ def for_policy(
     kept = _as_kept(layer_tree.matching(layers, keep_float32))
     narrows = is_pure or cast_frozen
     already = set(map(id, weight_storage.narrow_weights(layers)))
-    # A model's own step needs its weights' gradients.
+    # A model's own step takes gradients, which needs real float32 copies of the weights.
     copied = sandbox.has_own_step and policy != "float32"
     with layer_plan.experimenting(layers, copied=copied, without_gradients=narrows) as own:
         own = _afresh(own)
@@ -98,8 +99,10 @@ def for_step(
 
 
 def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> LayerPlan:
-    """Returns the plan of a cure in the middle of `fit`. It moves layers to float32 and makes no
-    weight 16-bit, so it can be undone exactly."""
+    """Returns the plan of a cure in the middle of `fit`.
+
+    It only moves layers to float32 and makes no weight 16-bit, so it can be undone exactly.
+    """
     layers = layer_paths(sandbox.model)
     kept = _as_kept(layer_tree.matching(layers, keep_float32))
     also = narrow_by_choice(layers)
@@ -118,8 +121,10 @@ def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> 
 
 
 def narrow_by_choice(layers: Layers) -> set[str]:
-    """Returns the 16-bit layers that a cure leaves so even if they run no product: those that the
-    user has made with such a policy, and tables."""
+    """Returns the 16-bit layers that a cure leaves 16-bit even if they run no product.
+
+    Those are the embeddings, and the layers that the user has created with a 16-bit policy.
+    """
     return {
         path
         for path, layer in layers.items()
@@ -134,10 +139,10 @@ def by_rules(
     """Returns the plan with a mixed policy where that pays, and float32 everywhere else.
 
     Args:
-        layers: The model's.
-        own: The plan that they have.
+        layers: The model's layers.
+        own: The plan that the layers have now.
         policy: The name of the mixed policy.
-        flow: The model's, in float32.
+        flow: The model's flow in float32.
         kept: Layers that stay float32, with the reasons.
         also: Layers that are 16-bit although they may run no product.
     """
@@ -148,7 +153,8 @@ def by_rules(
     reasons = {path: NO_GAIN for path in layers if path not in narrow} | reasons
 
     def finish(path: str, setting: LayerSetting) -> LayerSetting:
-        # Such a layer still has the policy that it was made with, for the next cure too.
+        # A layer that keeps the user's own policy keeps a reason of None, so that the next cure
+        # recognizes it too.
         is_the_users = path in also and path in narrow and own.settings[path].reason is None
         return setting._replace(
             widens_result=path in large and path in narrow,
@@ -167,8 +173,10 @@ def runnable(
     kept: Reasons,
     also: Collection[str],
 ) -> LayerPlan:
-    """Returns the plan of `by_rules`, with float32 also in whatever then fails to run. It leaves
-    that plan tried out."""
+    """Returns the plan of `by_rules`, after moving to float32 whatever raises under it.
+
+    Call it inside `layer_plan.experimenting`. It leaves the returned plan in force there.
+    """
     plan = by_rules(layers, own, policy, survey.flow, kept, also)
     return dtype_mismatches.resolve(layers, plan, survey.flow, survey.probes)[0]
 
@@ -178,14 +186,17 @@ def _as_kept(paths: Iterable[str]) -> Reasons:
 
 
 def _afresh(own: LayerPlan) -> LayerPlan:
-    """Makes the planner's result the same whether or not `compile` or a cure came first."""
+    """Clears what `compile` or a cure has left in a plan, so that it cannot affect the new one."""
     return own.changing(lambda _, x: x._replace(reason="", widens_result=False, cured_from=None))
 
 
 def _unwritten(
     sandbox: Sandbox, batch: Batch, chosen: weight_storage.Dtypes
 ) -> weight_storage.Dtypes:
-    """Those that the model's own step does not write: a moving average would stall in 16 bits."""
+    """Returns those of the chosen weights that the model's own step does not write.
+
+    A weight that it does write, such as a moving average, would stall in 16 bits.
+    """
     if not (sandbox.has_own_step and chosen):
         return chosen
     sandbox.prepare_step(batch)
@@ -213,7 +224,7 @@ def give_policy(
     lasting: bool,
     inputs: Any = None,
 ) -> None:
-    """Makes the plan, applies it, and puts the optimizers in that `wrapper`."""
+    """Makes the plan for a policy, applies it, and wraps the model's optimizers."""
     sandbox = built_sandbox(model, batch)
     plan, survey = for_policy(
         sandbox, policy.name, keep_float32, batch, cast_frozen=cast_frozen, inputs=inputs
@@ -228,6 +239,7 @@ def give_policy(
 
 
 def say_if_nothing_is_narrow(model: keras.Layer, policy: str) -> None:
+    """Prints the reasons if the policy has reached no layer that has weights."""
     layers = layer_paths(model)
     plan = step_plan.training_plan(layers)
     weighted = [path for path, layer in layers.items() if own_weights(layer)]

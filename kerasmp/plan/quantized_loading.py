@@ -1,7 +1,8 @@
-"""`quantizing`: loads a model into int8 or int4 one layer at a time.
+"""Implements `quantizing`, which loads a model into int8 or int4 one layer at a time.
 
-Keras can only quantize a model that it has built whole, in floats. Inside the scope, a kernel is
-made as one number that reads like the whole. When a loader assigns it, its layer is quantized.
+Keras can only quantize a model that it has built completely, in floats. So inside the `with` block,
+each kernel is created as a stand-in: a single number that reads as if it had the whole shape. When
+a loader assigns the real values, the kernel's layer is quantized at once.
 """
 
 import collections
@@ -26,7 +27,8 @@ from kerasmp.plan.layer_plan import plan_of
 from kerasmp.transforms import lora_entry
 
 _Quantizer = Callable[[keras.Layer], None]
-_ELEMENTS_AT_ONCE = 2**22  # Of a table. Keras's quantizer makes several float32 copies of them.
+# A table is quantized in parts of this size, since Keras makes several float32 copies of each.
+_ELEMENTS_AT_ONCE = 2**22
 
 
 @contextlib.contextmanager
@@ -36,22 +38,26 @@ def quantizing(
     """Quantizes each `Dense`, `EinsumDense` and embedding as soon as its weights are loaded.
 
     Build the model and load its weights inside the `with` block, as `from_preset` does. The result
-    is that of `model.quantize(mode)`, but the float model never exists whole, and int8 works in
-    float16 too. A layer that is given no weights, such as a new classifier's head, stays as it is.
-    So does one whose kernel another layer reads while the model is built, as a tied decoder does.
-    A layer or a loss that first reads it later gets the dequantized weights. Only the layers that
-    this thread builds are quantized.
+    is the same as that of `model.quantize(mode)`. But the float model never exists as a whole, and
+    int8 works in float16 too.
+
+    A layer that is given no weights, such as a new classifier's head, is not quantized. Neither is
+    a layer whose kernel another layer reads while the model is built, as a tied decoder does. A
+    layer or a loss that first reads a kernel later gets the dequantized values. Only the layers
+    that the calling thread builds are quantized.
 
     Args:
         mode: "int8" or "int4".
-        block_size: How many int4 weights share a scale. 32 loses less, and takes 0.66 bytes for
-            each weight in place of 0.54. None gives one scale to each channel, which loses most.
-        embeddings: The mode of the tables, and of an output layer that is as wide as the longest
-            table is long. By default `mode`. With int4, "int8" is worth its memory.
+        block_size: How many int4 weights share a scale. With 32, less precision is lost, and a
+            weight takes 0.66 bytes in place of 0.54. None gives one scale to each channel, which
+            loses the most.
+        embeddings: The mode for embedding tables, and for an output layer that has one unit for
+            each token of the largest table. By default it is `mode`. With int4, "int8" is worth its
+            memory.
 
     Raises:
-        ValueError: If an argument is not one of those, if this Keras has no groups for
-            `block_size`, or if a kernel is assigned twice.
+        ValueError: If an argument has another value, if this Keras is too old for `block_size`, or
+            if a kernel is assigned twice.
 
     >>> with quantizing("int8"):
     ...     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
@@ -101,14 +107,19 @@ def quantizing(
 
 @keras.saving.register_keras_serializable(*lora_entry.MARK.split(">"))
 class _Mark:
-    """Stands for a dtype in the config of a model that Keras alone would load without its LoRA."""
+    """Takes the place of a dtype in a saved config, so that plain Keras refuses to load it.
+
+    Plain Keras would load such a model without its LoRA factors, and give wrong results.
+    """
 
     def get_config(self) -> dict[str, Any]:
         raise NotImplementedError("`lora_entry` writes its config.")
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> keras.DTypePolicy:
-        # No optimizer will come to meet this model. So its first entry does, this once.
+        # This model may be loaded without a wrapped optimizer, so the hook on `compile` cannot
+        # install the LoRA loader. Instead, the next quantized model to load its variables installs
+        # it.
         intercept(keras.Model, "load_own_variables", Stage.MARK_LORA, _serve_and_load)
         return keras.dtype_policies.get(config["dtype"])
 
@@ -122,6 +133,8 @@ def _serve_and_load(proceed: Any, model: keras.Model, store: Any) -> None:
 
 
 class _Waiting(NamedTuple):
+    """Describes a stand-in kernel that has not been given its values yet."""
+
     variable: keras.Variable
     shape: tuple[int, ...]
     initializer: Any
@@ -129,6 +142,8 @@ class _Waiting(NamedTuple):
 
 @final
 class _Loading:
+    """Keeps track of the stand-in kernels of one `quantizing` block."""
+
     def __init__(self, mode: str, block_size: int | None, embeddings: str) -> None:
         self.at_exit = contextlib.ExitStack()
         self.is_quantizing = False
@@ -137,7 +152,8 @@ class _Loading:
         self._embeddings = embeddings
         self._vocabulary = 0
         self._waiting: dict[keras.Layer, list[_Waiting]] = collections.defaultdict(list)
-        self._owners: dict[int, keras.Layer] = {}  # Of the stand-ins that wait, by their ids.
+        # This has the layer of each waiting stand-in, by the stand-in's id.
+        self._owners: dict[int, keras.Layer] = {}
         self._read_by_others: set[keras.Layer] = set()
         self._values: dict[int, np.ndarray] = {}
 
@@ -147,7 +163,8 @@ class _Loading:
         shape = tuple(options["shape"])
         if isinstance(layer, keras.layers.Embedding):
             self._vocabulary = max(self._vocabulary, layer.input_dim)
-        variable = add_weight(**options | {"shape": (1,) * len(shape), "initializer": "zeros"})
+        one_number = {"shape": (1,) * len(shape), "initializer": "zeros"}
+        variable = add_weight(**(options | one_number))
         quantized.set_shape(variable, shape)
         quantized.read_as(variable, shape)
         intercept(variable, READ, Stage.WATCH, functools.partial(self._note_reader, layer))
@@ -158,6 +175,7 @@ class _Loading:
         return variable
 
     def finish(self) -> None:
+        """Turns the remaining stand-ins into ordinary float variables."""
         for waiting in self._waiting.values():
             for variable, shape, initializer in waiting:
                 value = self._values.get(id(variable))
@@ -168,7 +186,7 @@ class _Loading:
                 )
 
     def note_holder(self, holder: keras.Layer, value: Any) -> None:
-        """A layer that keeps another's variable, as in `self.w = other.kernel`, reads it."""
+        """Notes that a layer reads a kernel if it keeps it, as in `self.w = other.kernel`."""
         for each in value if isinstance(value, list | tuple) else [value]:
             owner = self._owners.get(id(each), holder)
             if owner is not holder:
@@ -194,6 +212,7 @@ class _Loading:
         return lambda layer: int4_layouts.quantize(layer, self._block_size)
 
     def _assign(self, layer: keras.Layer, variable: keras.Variable, value: Any) -> None:
+        """Takes a stand-in's values, and quantizes its layer once all its kernels have theirs."""
         value = (
             keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
         )
@@ -232,13 +251,16 @@ def _quantize(
     layer: keras.Layer, quantize: _Quantizer, given: list[tuple[keras.Variable, np.ndarray]]
 ) -> None:
     policy = layer.dtype_policy
-    set_policy(layer, keras.DTypePolicy("float32"))  # For the scales, and since int8 needs that.
+    # This makes the scales float32. Keras's int8 quantizer also needs it.
+    set_policy(layer, keras.DTypePolicy("float32"))
     if isinstance(layer, keras.layers.Embedding):
         _quantize_in_parts(layer, quantize, given)
     else:
         _store(*given[0], "float32")
         quantize(layer)
-    for variable, _ in given:  # The layer's lists and PyTorch may still hold it.
+    # The float kernel is shrunk to one number, since the layer's lists and PyTorch may still hold
+    # it.
+    for variable, _ in given:
         _store(variable, np.zeros((1,) * len(variable.shape)), "float32")
     is_narrow = formats.is_16_bit(policy.compute_dtype)
     name = f"mixed_{policy.compute_dtype}" if is_narrow else policy.name
@@ -251,7 +273,7 @@ def _quantize(
 def _quantize_in_parts(
     layer: keras.Layer, quantize: _Quantizer, given: list[tuple[keras.Variable, np.ndarray]]
 ) -> None:
-    """Each token has scales of its own, so Keras can quantize a few tokens at a time."""
+    """Quantizes an embedding a few tokens at a time, which works since each has its own scales."""
     tokens = layer.input_dim
     count = max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)
     whole: dict[str, np.ndarray] = {}
@@ -284,7 +306,7 @@ def _quantize_in_parts(
 
 
 def _store(variable: keras.Variable, value: Any, dtype: str) -> None:
-    """Makes it an ordinary variable with that value, of any shape."""
+    """Turns a stand-in into an ordinary variable with that value, whose shape may be another."""
     intercept(variable, "assign", Stage.STAND_IN, None)
     intercept(variable, READ, Stage.WATCH, None)
     quantized.read_as(variable, None)

@@ -1,6 +1,6 @@
 """Finds the layers that would round away what varies in a raw input.
 
-Prices near 1,000 are such an input: bfloat16 has only multiples of 4 there. Pixels are not.
+Prices near 1,000 are such an input, since bfloat16 has only multiples of 4 there. Pixels are not.
 """
 
 from collections import defaultdict
@@ -17,16 +17,19 @@ from kerasmp.sandbox.dataflow import Flow
 
 REASON = "raw input"
 
-# For each of the model's input tensors, by its place: the layers that would round it.
+# This has the layers that would round each of the model's input tensors, by the tensor's index.
 Readers = dict[int, set[str]]
 
-_TOLERANCE = 0.02  # The error of rounding, as a share of a feature's standard deviation.
-_FEWEST_VALUES = 8  # With fewer, a feature's values lie close together by chance.
-_MOST_VALUES = 2**18  # Of one input.
+# Rounding may cause an error of this share of a feature's standard deviation.
+_TOLERANCE = 0.02
+# With fewer values than this, those of one feature may lie close together by chance.
+_FEWEST_VALUES = 8
+# At most about this many values of one input are looked at.
+_MOST_VALUES = 2**18
 
 
 def readers_of(layers: Layers, flow: Flow) -> Readers:
-    """Follows each input through the ops that only arrange it, up to the first that does more."""
+    """Returns the layers that each input passes, up to the first op that computes with it."""
     places = {node: {place} for node, place in flow.inputs.items()}
     readers: Readers = defaultdict(set)
     for node in flow.nodes:
@@ -50,7 +53,11 @@ def at_risk(readers: Readers, x: Any, policy: str) -> set[str]:
 
 
 def _loses_variation(values: np.ndarray, format: formats.Format) -> bool:
-    """Each position on the last axis is a feature, if the batch has enough values for that."""
+    """Says whether rounding to the format loses too much of what varies in any feature.
+
+    Each position on the last axis is a feature. If the batch has too few values for that, the whole
+    input counts as one feature.
+    """
     if not values.size:
         return False
     features = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
@@ -58,7 +65,7 @@ def _loses_variation(values: np.ndarray, format: formats.Format) -> bool:
         features = features.reshape(-1, 1)
     stride = max(min(features.size // _MOST_VALUES, len(features) // 64), 1)
     features = features[::stride].astype("float64")
-    # The guard deals with values that are missing or too large, and it names them.
+    # Values that are missing or too large are left to the guard, which names them.
     features = np.ma.masked_array(features, ~(np.abs(features) <= format.largest))
     errors = features - features.filled(0).astype(format.name).astype("float64")
     spread = features.std(0)

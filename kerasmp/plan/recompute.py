@@ -1,4 +1,7 @@
-"""`recompute`: which layers run again in the backward pass. `second_run.py` has how they do."""
+"""Implements `recompute`, which chooses the layers that run again in the backward pass.
+
+`transforms/second_run.py` does the running.
+"""
 
 import collections
 from collections.abc import Callable
@@ -17,7 +20,8 @@ from kerasmp.plan.layer_plan import LayerPlan, plan_of
 
 M = TypeVar("M", bound=keras.Layer)
 
-_LARGEST_FLAT_BLOCK = 16  # In layers with weights. A larger graph is cut into segments.
+# A graph that has more layers with weights than this is cut into segments.
+_LARGEST_FLAT_BLOCK = 16
 
 
 def recompute(model: M, layers: Any = None) -> M:
@@ -29,8 +33,9 @@ def recompute(model: M, layers: Any = None) -> M:
 
     Args:
         model: A built model, compiled or not. It is changed in place.
-        layers: A list of layers, names, paths, glob patterns on paths, or classes. None finds the
-            repeated blocks, or cuts a graph that has none into segments. `()` undoes it.
+        layers: A list of layers, names, paths, glob patterns on paths, or classes. With None, it
+            finds the model's repeated blocks, or cuts a graph that has none into segments. With
+            `()`, it turns recomputation off again.
 
     Returns:
         The model.
@@ -59,16 +64,23 @@ def plan_for(layers: layer_tree.Layers, entries: Any = None) -> LayerPlan:
             f"`recompute` needs a built model to find its blocks. Received {model.name!r}, which "
             "has no weights yet. Call it on a batch first."
         )
-    elif not (ways := _find(model, _is_block) or _find(model, lambda _: True)):
-        expected = f"a list of layers, since {model.name!r} has no repeated ones"
-        raise validation.invalid("layers", entries, expected)
+    else:
+        ways = _find(model, _is_block) or _find(model, lambda _: True)
+        if not ways:
+            expected = f"a list of layers, since {model.name!r} has no repeated ones"
+            raise validation.invalid("layers", entries, expected)
     return plan_of(layers).changing(
         lambda path, own: own._replace(recomputed=ways.get(id(layers[path]), ""))
     )
 
 
 def _find(parent: keras.Layer, is_block: Callable[[keras.Layer], bool]) -> dict[int, str]:
-    """How to recompute the layers below `parent`, or itself, by their ids."""
+    """Returns "whole" or "segments" for each layer to recompute at or below `parent`, by id.
+
+    A child is recomputed whole if it passes `is_block`, and a sibling has the same class. A graph
+    is cut into segments if such blocks hold less than two thirds of its layers, unless most of it
+    is one backbone.
+    """
     parts = [child for child in layer_tree.children(parent) if _size(child)]
     kinds = collections.Counter(map(type, parts))
     blocks = [part for part in parts if kinds[type(part)] > 1 and is_block(part)]
@@ -79,21 +91,23 @@ def _find(parent: keras.Layer, is_block: Callable[[keras.Layer], bool]) -> dict[
     ways: dict[int, str] = {}
     for part in parts:
         inner = _find(part, is_block)
-        ways |= {id(part): "whole"} if part in blocks and not _is_stage(part, inner) else inner
+        ways |= {id(part): "whole"} if part in blocks and not _is_stack(part, inner) else inner
     return ways
 
 
-def _is_stage(layer: keras.Layer, inner: dict[int, str]) -> bool:
-    """Whether a repeated layer is itself a stack of blocks, as an encoder and a decoder are."""
+def _is_stack(layer: keras.Layer, inner: dict[int, str]) -> bool:
+    """Says whether a repeated layer is itself a stack of blocks, as an encoder and a decoder
+    are."""
     blocks = [child for child in layer_tree.children(layer) if id(child) in inner]
     is_stack = 10 * sum(map(_size, blocks)) >= 9 * _size(layer)
     return is_stack or (id(layer) in inner and _size(layer) > _LARGEST_FLAT_BLOCK)
 
 
 def _is_block(layer: keras.Layer) -> bool:
-    """One of Keras's single layers keeps little more than its input anyway."""
+    """Says whether recomputing the layer can pay. A single stock layer keeps little anyway."""
     return bool(layer_tree.children(layer)) or not is_keras_class(layer)
 
 
 def _size(layer: keras.Layer) -> int:
+    """Returns the number of layers with weights at or below this layer."""
     return sum(bool(own_weights(each)) for each in with_descendants([layer]))

@@ -1,4 +1,4 @@
-"""A `LayerPlan` as JSON, and the plans that such a record gives to the model that loads it."""
+"""Writes a `LayerPlan` as JSON, and merges such a saved plan into a model's present one."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ from kerasmp._keras.views import NO_GAIN
 from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
 
-Record = dict[str, dict[str, Any]]  # By the layer's path.
-# The stored form: each field of a setting that has a key, and that key. With `policy`,
-# `compute_dtype`, `stored` and `narrow_tensors`, these are all that a record has.
+# A saved plan has one entry for each layer, by its path.
+Record = dict[str, dict[str, Any]]
+# This maps the fields of a setting to their keys in a file, which must never change. An entry also
+# has the keys `policy`, `compute_dtype`, `stored` and `narrow_tensors`.
 _KEYS = {
     "reason": "reason",
     "logits_dtype": "logits_dtype",
@@ -46,10 +47,10 @@ def to_json(plan: LayerPlan) -> Record:
 
 
 def whole(plan: LayerPlan, record: Record) -> LayerPlan:
-    """With the recorded setting in each layer that has one for as many weights.
+    """Returns a plan with the saved setting in each layer whose weights match the saved ones.
 
-    Layers are matched by position where they can be, as Keras matches weights: it numbers their
-    names anew each time that a model is built.
+    Layers are matched by their position if there are equally many, as Keras matches weights. Their
+    names would not do, since Keras numbers them anew each time that a model is built.
     """
     if len(plan.settings) == len(record):
         record = dict(zip(plan.settings, record.values(), strict=True))
@@ -59,7 +60,8 @@ def whole(plan: LayerPlan, record: Record) -> LayerPlan:
         is_same = list(map(formats.is_float, own.stored)) == list(
             map(formats.is_float, saved.get("stored", ()))
         )
-        is_map = hasattr(own.policy, "default_policy")  # That is Keras's to save.
+        # Keras itself saves and restores a map of policies.
+        is_map = hasattr(own.policy, "default_policy")
         return (
             _setting(_NOT_IN_EVERY_FILE | saved, own) if saved and is_same and not is_map else own
         )
@@ -68,7 +70,7 @@ def whole(plan: LayerPlan, record: Record) -> LayerPlan:
 
 
 def precision(plan: LayerPlan, record: Record) -> LayerPlan:
-    """The same, but the model goes on saving memory as it does now, which changes no result."""
+    """Returns what `whole` does, but keeps the model's present ways of saving memory."""
     return whole(plan, record).changing(
         lambda path, own: own._replace(
             **{name: getattr(plan.settings[path], name) for name in _SAVINGS}
@@ -77,9 +79,10 @@ def precision(plan: LayerPlan, record: Record) -> LayerPlan:
 
 
 def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
-    """With the recorded setting only where that is float32, and makes no weight 16-bit."""
+    """Returns a plan that takes over only the saved float32 layers, and makes no weight 16-bit."""
     saved = precision(plan, record)
-    # A cured layer's result may fit only the layers that the planner has left float32 after it.
+    # A cured layer's result may be too large for 16 bits. So with a cure, the layers that the
+    # planner has left float32 after it must be taken over as well.
     has_cure = KEPT in saved.reasons.values()
 
     def change(path: str, own: LayerSetting) -> LayerSetting:
@@ -101,12 +104,12 @@ def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
 
 
 def cured_from(record: Record) -> str:
-    """The policy that the model had before its cure, or "" if it has none."""
+    """Returns the policy that the saved model had before its cure, or "" if it was not cured."""
     return record[ROOT].get("cured_from") or ""
 
 
 def without_bfloat16(record: Record) -> Record:
-    """With float32 in its place."""
+    """Returns the saved plan with float32 in the place of bfloat16."""
 
     def widened(value: Any) -> Any:
         return "float32" if value in ("bfloat16", "mixed_bfloat16") else value

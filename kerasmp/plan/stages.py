@@ -1,4 +1,4 @@
-"""The one table by which a layer's chains follow from its part of the plan."""
+"""Sets the stages on a layer's methods according to its part of the plan."""
 
 import functools
 from collections.abc import Callable
@@ -25,9 +25,11 @@ from kerasmp.transforms import (
 
 
 class _Row(NamedTuple):
+    """Says which transforms go into one stage of which methods, and for which layers."""
+
     applies: Callable[[LayerRecord], Any]
     stage: Stage
-    transforms: dict[str | tuple[str, ...], Transform]  # By their methods.
+    transforms: dict[str | tuple[str, ...], Transform]
 
 
 _TABLE = (
@@ -74,6 +76,7 @@ _TABLE = (
 
 
 def follow_record(layer: keras.Layer) -> None:
+    """Adds the stages that the layer's record calls for, and removes those that it does not."""
     record = record_of(layer)
     has_stages = bool(chains_of(layer))
     serving.follow_own_dtype(layer)
@@ -88,10 +91,12 @@ def follow_record(layer: keras.Layer) -> None:
     if graph is not None:
         is_cut = record.recomputed == "segments"
         intercept(graph, RUN_GRAPH, Stage.RECOMPUTE, segments.run if is_cut else None)
-        if (record.is_chunked_head or has_stages) and (product := last_matmul(graph)):
+        product = last_matmul(graph) if record.is_chunked_head or has_stages else None
+        if product:
             hold_back = chunks.call_head if record.is_chunked_head else None
             note(product, is_chunked_head=record.is_chunked_head)
             intercept(product, "call", Stage.CHUNK_HEAD, hold_back)
-    if graph not in (None, layer):  # A Sequential's graph has taken the scope's mode as well.
+    # Under a `RematScope`, a Sequential's inner graph would recompute itself a second time.
+    if graph not in (None, layer):
         once = second_run.without_remat if record.serves_remat else None
         intercept(graph, "rematerialized_call", Stage.RECOMPUTE, once)

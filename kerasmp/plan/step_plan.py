@@ -1,4 +1,4 @@
-"""The plan that holds inside a model's `train_step`, and nowhere else.
+"""Keeps the plan that holds inside a model's `train_step`, and nowhere else.
 
 `wrap(optimizer, policy=...)` leaves the layers as they are. A stage on `train_step` enters a view
 of the plan, so validation, other threads, other models and saved files never see it.
@@ -27,13 +27,13 @@ from kerasmp.plan.raw_inputs import Readers
 @final
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """How a step's plan came about, and what is still to be done for it.
+    """Says how a step's plan came about, and whether it is final.
 
     Attributes:
-        asked: The policy that `wrap` was given. A cure may have left it for another format.
-        is_settled: Whether the plan has seen its first batch, or comes from a run that had.
-        readers: Until then, the layers that first read each input. None if the plan has only
-            been taken over for its cure, and must be made anew.
+        asked: The policy that `wrap` was given. A cure may have moved the step to another format.
+        is_settled: Whether the plan has seen its first batch, or was saved by a run that had.
+        readers: Until the plan is settled, the layers that first read each input. It is None if the
+            plan is only kept for its cure, and must be made again.
     """
 
     asked: str
@@ -45,14 +45,15 @@ class Origin:
 class _StepPlan:
     origin: Origin
     view: View
-    layers: Layers  # The view knows them by their ids, which no other layer may take over.
+    # The view knows layers by their ids. This keeps them alive, so that no id is reused.
+    layers: Layers
 
 
 def give(layers: Layers, plan: LayerPlan, origin: Origin) -> bool:
-    """Makes that the plan of the model's step.
+    """Makes `plan` the plan of the model's step.
 
     Returns:
-        Whether the step now computes otherwise. The caller must then have it traced again.
+        Whether the step now computes differently. If so, the caller must have it traced again.
     """
     model = layers[ROOT]
     before = _view_of(model)
@@ -65,14 +66,14 @@ def give(layers: Layers, plan: LayerPlan, origin: Origin) -> bool:
 
 
 def drop(model: keras.Layer) -> None:
-    """From now on, the step runs under the layers' own policies."""
+    """Removes the step's plan, so that the step runs under the layers' own policies."""
     if attached(model, _StepPlan):
         detach(model, _StepPlan)
         _set_stage(model)
 
 
 def serve(model: keras.Model) -> None:
-    """Gives the step its stage. Without a plan, that only makes sums and draws float32."""
+    """Adds kerasmp's stage to the step. Without a plan, it only makes sums and draws float32."""
     if Stage.VIEW.name not in chains_of(model).get("train_step", ()):
         _set_stage(model)
 
@@ -84,13 +85,13 @@ def release(model: keras.Model) -> None:
 
 
 def origin_of(model: keras.Layer) -> Origin | None:
-    """Returns None if the model's step has no plan of its own."""
+    """Returns the origin of the step's plan, or None if the step has no plan of its own."""
     found = attached(model, _StepPlan)
     return found.origin if found else None
 
 
 def as_in_step(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Inside, this thread sees the layers in the dtypes that the training step gives them."""
+    """Has this thread see the layers in the dtypes of the training step, for one block."""
     found = attached(model, _StepPlan)
     return views.entered(found.view) if found else contextlib.nullcontext()
 
@@ -108,7 +109,10 @@ def training_policy(model: keras.Layer) -> str:
 
 
 def running(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Does what the stage does, for a step that Keras calls without looking at the object."""
+    """Does the work of the step's stage for one block.
+
+    It is for a step that Keras looks up on the model's class, which bypasses the stage.
+    """
     return _running(_view_of(model), model)
 
 
@@ -118,7 +122,7 @@ def _view_of(model: keras.Layer) -> View:
 
 
 def _set_stage(model: keras.Layer) -> None:
-    """Each plan gets a new `train_step`, so that JAX does not find the trace of an earlier one."""
+    """Gives the model a new `train_step`, so that JAX cannot reuse the trace of an earlier plan."""
     transform = trainer.around_step(functools.partial(_running, _view_of(model)))
     intercept(model, "train_step", Stage.VIEW, transform)
 
@@ -126,7 +130,8 @@ def _set_stage(model: keras.Layer) -> None:
 @contextlib.contextmanager
 def _running(view: View, model: keras.Layer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # Otherwise the guard is trying out a plan, or an outer model's step runs.
+        # If a view is already active, the guard is trying a plan, or an outer model's step is
+        # running.
         if not views.is_in_view(model):
             stack.enter_context(views.entered(view))
             stack.enter_context(trainer.traced_apart(view.key))

@@ -1,4 +1,4 @@
-"""Gives a model's step its plan: at `compile` if it can, and for good at the first batch."""
+"""Plans a model's training step: a draft at `compile`, and the final plan at the first batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +48,10 @@ def settle(
 
 
 def start_again(model: keras.Layer, asked: str | None) -> None:
-    """After `compile`: keeps a plan only for its cure, and only if its policy is asked for anew."""
+    """Resets the step's plan after `compile`.
+
+    If the same policy is asked for again, the plan is kept for its cure. Otherwise it is dropped.
+    """
     origin = step_plan.origin_of(model)
     if origin and origin.asked == asked:
         layers = layer_paths(model)
@@ -70,10 +73,10 @@ def to_json(model: keras.Layer) -> dict[str, Any] | None:
 
 
 def take_over(layers: Layers, asked: str, record: saved_plan.Record, *, is_whole: bool) -> bool:
-    """Gives the step a saved plan, and says whether the step now computes otherwise.
+    """Gives the step a saved plan, and says whether the step now computes differently.
 
-    Unless the plan `is_whole`, only its cure will outlast the next batch: it was made for layers
-    that were 16-bit for good, or before any batch was seen.
+    If `is_whole` is False, the saved plan was made for layers that were 16-bit themselves, or
+    before any batch was seen. The next batch then replaces it, and keeps only its cure.
     """
     if saved_plan.cured_from(record) and asked != "mixed_bfloat16" and not hardware.has_bfloat16():
         record = saved_plan.without_bfloat16(record)

@@ -1,4 +1,4 @@
-"""The dtypes in which a model's weights are stored: to look past them, and to change them."""
+"""Changes the dtypes in which a model's weights are stored, for good or for one block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ Dtypes = list[tuple[Variable, str]]
 
 
 def narrow_weights(layers: layer_tree.Layers) -> list[Variable]:
-    """Those that are 16-bit because of their layer's policy, and not by its author's choice."""
+    """Returns the weights that are 16-bit because of a policy, and not by the layer's choice."""
     found = {
         id(weight): weight
         for layer in layers.values()
@@ -33,7 +33,7 @@ def narrow_weights(layers: layer_tree.Layers) -> list[Variable]:
 
 
 def has_narrow_frozen(layers: layer_tree.Layers) -> bool:
-    """Whether it has 16-bit weights that `cast_frozen` would keep so."""
+    """Says whether the layers have frozen 16-bit weights, such as `cast_frozen` makes."""
     parameters = {id(w) for layer in layers.values() for w in own_parameters(layer)}
     return any(id(w) in parameters and not w.trainable for w in narrow_weights(layers))
 
@@ -42,10 +42,15 @@ def has_narrow_frozen(layers: layer_tree.Layers) -> bool:
 def as_float32(
     layers: layer_tree.Layers, *, copied: bool, without_gradients: bool = False
 ) -> Iterator[None]:
-    """Inside, the model has float32 weights. This is for `layer_plan.experimenting`.
+    """Has the model see float32 weights for one block.
 
-    Unless they are `copied`, weights are only cast as they are read. Then none has a gradient, or
-    PyTorch would keep each cast for it; `without_gradients` asks for that in a float32 model too.
+    `layer_plan.experimenting` uses this.
+
+    Args:
+        layers: The model's layers.
+        copied: Whether 16-bit weights get float32 copies. Otherwise they are cast at each read. No
+            weight has a gradient then, because PyTorch would keep each cast for it.
+        without_gradients: Whether gradients are stopped even if the model has no 16-bit weight.
     """
 
     def widened(value: Tensor) -> Tensor:
@@ -66,12 +71,12 @@ def as_float32(
 
 def require_fit(layers: layer_tree.Layers, dtypes: Dtypes) -> None:
     limited = {id(weight) for weight, dtype in dtypes if dtype == "float16" != weight.dtype}
-    peaks = {
-        path: peak
-        for path, layer in layers.items()
-        for weight in own_weights(layer)
-        if id(weight) in limited and (peak := _peak(weight)) > formats.FLOAT16.largest
-    }
+    peaks = {}
+    for path, layer in layers.items():
+        for weight in own_weights(layer):
+            peak = _peak(weight) if id(weight) in limited else 0.0
+            if peak > formats.FLOAT16.largest:
+                peaks[path] = peak
     if peaks:
         raise ValueError(
             f"Weights of {validation.listed(peaks)} do not fit float16, whose largest number is "
@@ -81,8 +86,11 @@ def require_fit(layers: layer_tree.Layers, dtypes: Dtypes) -> None:
 
 
 def store(model: keras.Layer, dtypes: Dtypes) -> None:
-    """Casts weights in place, one at a time. The model's optimizers keep their state: a weight that
-    becomes float32 takes its master's value, and one that becomes 16-bit leaves it to a master."""
+    """Casts weights in place, one at a time, while the model's optimizers keep their state.
+
+    A weight that becomes float32 takes its master's value. One that becomes 16-bit leaves its
+    precise value to a master.
+    """
     if not dtypes:
         return
     optimizers = model_optimizers.optimizers_of(model)
@@ -90,7 +98,7 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
     followers = list(map(_follower, built))
     will_get_masters = any(not inner_of(o).built and _wants_masters(o) for o in optimizers)
     try:
-        # Widening takes memory and can be taken back, so it comes first.
+        # Widening comes first, since it may run out of memory and can still be undone exactly.
         for weight, dtype in sorted(dtypes, key=lambda pair: formats.is_16_bit(pair[1])):
             value = master_weights.precise_value(weight)
             for follower in followers:
@@ -107,7 +115,7 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
 
 
 def give_masters(model: keras.Layer) -> None:
-    """A stock optimizer that was built on 16-bit weights gets what it needs to be wrapped."""
+    """Gives masters to each built optimizer, which a stock one needs before it can be wrapped."""
     for optimizer in model_optimizers.optimizers_of(model):
         if inner_of(optimizer).built:
             _follower(optimizer).finish()
