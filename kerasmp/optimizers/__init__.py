@@ -1,1 +1,1 @@
-"""What users hand to `compile`."""
+"""Holds the optimizers that users hand to `compile`, and their saved form."""

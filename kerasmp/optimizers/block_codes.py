@@ -1,12 +1,14 @@
-"""The 8-bit codes of `CompactAdam`: a byte for each moment, in blocks with scales of their own.
+"""Packs `CompactAdam`'s two moments into one byte each, in blocks with scales of their own.
 
-The second moment is stored as its root, on a logarithmic scale from the block's smallest root that
-is not zero to its largest. So a usual block has fine steps, and an outlier only makes them
-coarser. The first moment is stored as Adam's direction, `m / (root + epsilon)`, on a
-linear scale. That is of order 1 whatever the gradient, so it has no outliers. A linear code for
-the root would round an outlier's neighbours and rarely touched rows to zero, and so blow them up.
+The second moment is stored as its square root, on a logarithmic scale. That scale runs from the
+block's smallest nonzero root to its largest. So a typical block has fine steps, and an outlier only
+makes them coarser. A linear scale would round the neighbours of an outlier, and rarely touched
+rows, to zero. Their next updates would then be huge.
 
-Both bytes lie in one float16 number, for the reason that `packing` gives.
+The first moment is stored as Adam's direction, `m / (root + epsilon)`, on a linear scale. The
+direction is of order 1 whatever the gradient is, so it has no outliers.
+
+Both bytes are stored in one float16 number, for the reason that `packing.py` gives.
 """
 
 import math
@@ -17,17 +19,24 @@ from kerasmp.backend import Tensor, backend
 from kerasmp.step import rounding
 
 BLOCK = 128
-SCALES = 3  # For each block: the direction's step, the smallest root, and the step of the roots.
+# Each block has three scales: the step of the directions, the smallest root, and the step of the
+# roots.
+SCALES = 3
 
-_MOST_DIRECTIONS = 123  # A high byte from 124 to 127, or from -4 to -1, would be an Inf or a NaN.
-_ROOT_STEPS = 254  # Between the codes 1 and 255. Code 0 is zero.
-_OCTAVES = 32  # A root further below its block's largest is zero: a fresh start for Adam.
+# A high byte from 124 to 127, or from -4 to -1, would make the float16 an Inf or a NaN.
+_MOST_DIRECTIONS = 123
+# The codes of the roots run from 1 to 255. Code 0 stands for zero.
+_ROOT_STEPS = 254
+# A root that is more powers of two than this below its block's largest becomes zero. For that
+# element, Adam starts afresh.
+_OCTAVES = 32
 
 
 def in_blocks(x: Tensor) -> Tensor:
-    """With a last axis of `BLOCK` elements, and zeros to fill the last block."""
+    """Reshapes a tensor to have a last axis of `BLOCK` elements, padding it with zeros."""
     *leading, last = x.shape
-    if last % BLOCK == 0:  # This keeps the sharding of each axis.
+    # Splitting only the last axis keeps the sharding of all axes.
+    if last % BLOCK == 0:
         return ops.reshape(x, (*leading, last // BLOCK, BLOCK))
     flat = ops.reshape(x, (-1,))
     spare = -flat.shape[0] % BLOCK
@@ -41,7 +50,7 @@ def out_of_blocks(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def pack(direction: Tensor, root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and the scales of these blocks, rounded stochastically by int32 `noise`."""
+    """Returns the codes and the scales of these blocks, rounded stochastically by int32 `noise`."""
     codes, step = _high_bytes(direction, noise)
     low, bottom, root_step = _low_bytes(root, noise)
     codes += low
@@ -49,11 +58,12 @@ def pack(direction: Tensor, root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
 
 
 def unpack(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The direction and the root."""
+    """Returns the direction and the root that the codes and scales stand for."""
     step, bottom, root_step = ops.split(ops.reshape(scales, (*codes.shape[:-1], SCALES)), 3, -1)
     word = backend.bits_of_half(codes)
     root_step = ops.cast(root_step, "int32")
     high = ops.right_shift(word, 8)
+    # Negative codes were moved down by 4, to avoid the patterns of Inf and NaN.
     high += ops.right_shift(word, 15) & 4
     direction = ops.cast(high, "float32")
     direction *= step
@@ -77,10 +87,12 @@ def _high_bytes(direction: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _low_bytes(root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    # A float's bits are its logarithm, as a straight line in each octave.
+    # Read as an integer, a float's bits approximate its logarithm. They are linear between two
+    # powers of two.
     bits = backend.bitcast(root, "int32")
     top = ops.max(bits, -1, keepdims=True)
-    below = ops.min((bits - 1) & (2**31 - 1), -1, keepdims=True)  # A zero wraps around.
+    # A zero wraps around to the largest integer here, so it cannot be the minimum.
+    below = ops.min((bits - 1) & (2**31 - 1), -1, keepdims=True)
     bottom = ops.minimum(below, top - 1) + 1
     bottom = ops.maximum(bottom, top - _OCTAVES * 2**23)
     root_step = ops.cast((top - bottom) // _ROOT_STEPS + 1, "float32")

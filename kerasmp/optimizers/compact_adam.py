@@ -1,4 +1,4 @@
-"""Adam with a half or a quarter of the state."""
+"""Implements `CompactAdam`, which is Adam with a half or a quarter of the state."""
 
 import math
 from collections.abc import Sequence
@@ -16,11 +16,12 @@ from kerasmp.step.update import rules
 from kerasmp.step.update.rules import AdamSettings
 from kerasmp.step.update.sliced import Pass, Piece, SlicedUpdate
 
-# Smaller variables, such as biases and norms, are little of the memory and much of the risk.
+# Smaller variables, such as biases and norms, keep float32 moments. They take little memory, and
+# are the most sensitive to rounding.
 _PACKED_FROM_SIZE = 8192
-# A block shares its scales, so one Inf or NaN in it would spoil all its elements. Within these
-# bounds no product of the 8-bit rule overflows. Adam's own square does from 2**64 on, and its
-# direction stays below 8 with the default betas.
+# The elements of a block share their scales, so one Inf or NaN would spoil them all. Within these
+# bounds, no product in the 8-bit rule overflows. They hardly restrict Adam: its own square
+# overflows from 2**64 on, and its direction stays below 8 with the default betas.
 _LARGEST_ROOT = 2.0**63
 _LARGEST_DIRECTION = 2.0**20
 
@@ -28,18 +29,20 @@ _LARGEST_DIRECTION = 2.0**20
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class CompactAdam(keras.optimizers.Adam):
-    """Adam, with its arguments, and both moments in 16 or 8 bits from 8,192 elements up.
+    """Runs Adam with both moments in 16 or 8 bits, for variables of 8,192 elements or more.
 
-    In 16 bits the first moment has a 9-bit mantissa. The second is stored as its square root, which
-    needs half the range, with a 10-bit one. They hold gradients from 3e-14 to 1e5. In 8 bits,
-    blocks of 128 elements have scales of their own, and the range is float32's. The moments are
-    rounded stochastically, by noise that depends only on the step and the position, so a run
-    repeats and resumes exactly.
+    In 16 bits, the first moment has a 9-bit mantissa. The second is stored as its square root,
+    which needs half the range, and has a 10-bit mantissa. Together they hold gradients from 3e-14
+    to 1e5. In 8 bits, each block of 128 elements has scales of its own, and the range is that of
+    float32.
+
+    The moments are rounded stochastically. The noise depends only on the step and the element's
+    position, so a run repeats and resumes exactly.
 
     Args:
         learning_rate: A number or a schedule. This and all arguments but `bits` are those of
             `keras.optimizers.Adam`, with its defaults.
-        bits: 16 or 8, for each moment. The maximum that `amsgrad` keeps has 16 in both cases.
+        bits: The bits of each moment, 16 or 8. The maximum that `amsgrad` keeps always has 16.
 
     Raises:
         ValueError: If `bits` is another number.
@@ -95,7 +98,7 @@ class CompactAdam(keras.optimizers.Adam):
 
     @property
     def bits(self) -> int:
-        """The bits of each moment."""
+        """Returns the number of bits in each moment."""
         return self._bits
 
     def add_variable_from_reference(
@@ -107,7 +110,9 @@ class CompactAdam(keras.optimizers.Adam):
         dtype = "float32"
         sharding = layout_of(reference_variable)
         if math.prod(shape) >= _PACKED_FROM_SIZE:
-            if self._bits == 8 and name == "velocity":  # The first slot has both moments' codes.
+            # The momentum slot has the codes of both moments, so this slot holds the blocks'
+            # scales.
+            if self._bits == 8 and name == "velocity":
                 blocks = math.ceil(math.prod(shape) / block_codes.BLOCK)
                 name = "block_scales"
                 shape = (blocks, block_codes.SCALES)
@@ -116,7 +121,8 @@ class CompactAdam(keras.optimizers.Adam):
                 name = f"packed_{name}"
                 dtype = "float16"
         label = slot_name(reference_variable, name)
-        # Past the object's own method, which `master_weights=False` has turn float16 to float32.
+        # This bypasses the object's own `add_variable`, which `master_weights=False` patches to
+        # turn float16 slots into float32 ones.
         return super().add_variable(shape, dtype=dtype, name=label, **sharding)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
@@ -136,11 +142,11 @@ def _rule(optimizer: CompactAdam, rate: Tensor, step: Tensor) -> rules.Rule:
         slots = slots_of(optimizer, variable)
         if slots[0].dtype == "float32":
             update.subtract(Pass(rules.adam_pass, settings, slots))
+        elif optimizer.bits == 8:
+            unit = block_codes.BLOCK
+            update.subtract(Pass(_in_8_bits, settings, slots, (), unit, _PACKED_FROM_SIZE))
         else:
-            function, unit = (
-                (_in_8_bits, block_codes.BLOCK) if optimizer.bits == 8 else (_in_16_bits, 1)
-            )
-            update.subtract(Pass(function, settings, slots, (), unit, _PACKED_FROM_SIZE))
+            update.subtract(Pass(_in_16_bits, settings, slots, (), 1, _PACKED_FROM_SIZE))
 
     return rule
 
@@ -156,7 +162,7 @@ def _in_16_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[
 def _in_8_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
     codes, scales, *peaks = piece.slots
     shape = tuple(codes.shape)
-    direction, root = _moved(piece.grad, codes, scales, settings)
+    direction, root = _next_direction(piece.grad, codes, scales, settings)
     codes, scales = block_codes.pack(direction, root, block_codes.in_blocks(piece.noise()))
     change, root = (block_codes.out_of_blocks(x, shape) for x in (direction, root))
     change *= settings.size
@@ -167,10 +173,10 @@ def _in_8_bits(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[T
     return change, [block_codes.out_of_blocks(codes, shape), scales, *peaks]
 
 
-def _moved(
+def _next_direction(
     grad: Tensor, codes: Tensor, scales: Tensor, settings: AdamSettings
 ) -> tuple[Tensor, Tensor]:
-    """Adam's new direction, and the root of its new second moment."""
+    """Returns Adam's new direction, and the square root of its new second moment."""
     grad = backend.clip(block_codes.in_blocks(grad), -_LARGEST_ROOT, _LARGEST_ROOT)
     m, v = block_codes.unpack(block_codes.in_blocks(codes), scales)
     m *= v + settings.epsilon

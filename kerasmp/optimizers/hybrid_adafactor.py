@@ -1,4 +1,4 @@
-"""Adafactor where it saves memory, and Adam where it would not."""
+"""Implements `HybridAdafactor`, which is Adafactor where that saves memory, and else Adam."""
 
 import math
 from collections.abc import Sequence
@@ -15,14 +15,15 @@ from kerasmp.step import forms
 from kerasmp.step.update import rules
 from kerasmp.step.update.sliced import Pass, Piece, SlicedUpdate
 
-# Billions of its squares still sum in float32. An Inf in one row's moment would spoil all rows.
+# Gradients are clipped to this size, at which billions of their squares still sum in float32. An
+# Inf in one row's moment would spoil all rows.
 _LARGEST_GRADIENT = 2.0**48
 
 
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class HybridAdafactor(keras.optimizers.Optimizer):
-    """Factored Adafactor, without momentum, for variables of rank 2 and more; Adam for the rest.
+    """Runs factored Adafactor without momentum on variables of rank 2 or more, and Adam on others.
 
     A variable is read as a matrix whose columns are its last axis. At step t, with
     `d = beta_2 * (1 - beta_2**(t - 1)) / (1 - beta_2**t)`:
@@ -77,7 +78,8 @@ class HybridAdafactor(keras.optimizers.Optimizer):
             shape = tuple(variable.shape)
             shapes = {"momentum": shape, "velocity": shape}
             options = layout_of(variable)
-            if len(shape) >= 2:  # These are too small to be worth sharding.
+            # A row's or a column's moments are too small to be worth sharding.
+            if len(shape) >= 2:
                 shapes = {"rows": (math.prod(shape[:-1]),), "columns": shape[-1:]}
                 options = {}
             names = [slot_name(variable, name) for name in shapes]
@@ -108,13 +110,14 @@ class HybridAdafactor(keras.optimizers.Optimizer):
     def _factored(
         self, update: SlicedUpdate, rows: Any, columns: Any, rate: Tensor, fresh: Tensor
     ) -> None:
-        """Three passes: for the moments, for the update's size, and to apply it."""
+        """Updates a matrix in three passes: for the moments, for the update's size, and to apply
+        it."""
         height = rows.shape[0]
         width = columns.shape[0]
         sums = update.total(Pass(_moments, (fresh, self.epsilon), [rows], unit=width), (width,))
         moved = (1 - fresh) * backend.read(columns) + fresh * (sums / height + self.epsilon)
         forms.write(columns, moved, update.only_if)
-        # Roots come first: the product of two moments near epsilon would underflow.
+        # The roots are taken before the product, since two moments near epsilon would underflow.
         by_row = ops.sqrt(ops.mean(backend.read(rows))) * ops.rsqrt(backend.read(rows))
         by_column = ops.rsqrt(moved)
         squares = update.total(Pass(_sum_of_squares, by_column, inputs=[by_row], unit=width))
@@ -134,8 +137,9 @@ def _matrix(piece: Piece, rows: Tensor) -> Tensor:
 
 
 def _moments(piece: Piece, settings: tuple[Tensor, float]) -> tuple[Tensor, list[Tensor]]:
-    """The sums of the squares in each column, and the new moments of the rows."""
-    (rows,), (fresh, epsilon) = piece.slots, settings
+    """Returns the sum of the squared gradients in each column, and the rows' new moments."""
+    (rows,) = piece.slots
+    fresh, epsilon = settings
     squares = ops.square(_matrix(piece, rows))
     return ops.sum(squares, 0), [(1 - fresh) * rows + fresh * (ops.mean(squares, 1) + epsilon)]
 

@@ -1,5 +1,4 @@
-"""What a wrapper shows of the objects behind it: the inner optimizer's options and methods, and
-the attributes of stock Keras's wrapper."""
+"""Makes the wrapper look like Keras's own `LossScaleOptimizer`, and like its inner optimizer."""
 
 import abc
 from typing import Any
@@ -16,17 +15,18 @@ from kerasmp.step import gradients
 
 
 class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
-    """The public names of a wrapper are its own. Every other public name is the inner optimizer's.
+    """Forwards each public name that the wrapper does not have itself to the inner optimizer.
 
-    The names cannot be listed: `beta_1`, or an option of a user's subclass, must not land on the
-    wrapper, where it would be ignored.
+    The forwarded names cannot be listed in advance. If a user sets `beta_1`, or an option of their
+    own subclass, it must not land on the wrapper, where it would be ignored.
     """
 
     _scaler_variables: ScalerVariables
 
     def __init__(self, inner: keras.optimizers.Optimizer, name: str | None, **kwargs: Any) -> None:
         super().__init__(inner, name=name or "loss_scale_optimizer", **kwargs)
-        # `Optimizer.__init__` has given the wrapper options of its own, which would hide the real.
+        # `Optimizer.__init__` has given the wrapper options of its own, which would hide those of
+        # the inner optimizer.
         for option in [n for n in vars(self) if n not in _OWN and not n.startswith("_")]:
             del self.__dict__[option]
         self._forwarding = True
@@ -54,8 +54,9 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        # Keras saves and loads each optimizer that `dir` shows; the wrapper has its own way.
-        # It also reads every attribute, which for the scale would look like a loop that uses it.
+        # Keras saves and loads each optimizer that `dir` shows, but the wrapper saves its inner
+        # optimizer itself. Keras also reads each attribute, and a read of the scale would make it
+        # seem that a custom loop uses the scale.
         hidden = "inner_optimizer", "loss_scale", "dynamic_scale", "initial_scale"
         return [name for name in super().__dir__() if name not in hidden]
 
@@ -71,13 +72,16 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
 
     @property
     def dynamic_scale(self) -> keras.Variable:
-        """The scaler's own variable."""
+        """Returns the variable that holds the loss scale."""
         self._scaler_variables.note_read()
         return self._scaler_variables.state["scale"]
 
     @property
     def step_counter(self) -> keras.Variable:
-        """The finite steps toward the next growth; all steps, for a rule that has no such count."""
+        """Returns the variable that counts the finite steps toward the scale's next growth.
+
+        For a scaler that keeps no such count, it is the count of all steps.
+        """
         variables = self._scaler_variables
         return variables.state.get("finite_steps", variables.counters["steps"])
 
@@ -107,7 +111,7 @@ class KerasCompatibleWrapper(keras.optimizers.LossScaleOptimizer, abc.ABC):
             )
 
     def check_finite(self, grads: Any) -> Any:
-        """Returns a boolean tensor: whether all of a list of gradients are finite."""
+        """Returns a boolean tensor that says whether all the gradients in a list are finite."""
         values = [backend.values_of(backend.as_gradient(g)) for g in grads if g is not None]
         return ops.all(ops.stack([True, *(gradients.all_finite(value) for value in values)]))
 

@@ -1,4 +1,7 @@
-"""An optimizer that scales the loss. It checks each call, and leaves the work to `step/`."""
+"""Implements the optimizer that `wrap` returns.
+
+It checks the arguments of each call, and leaves the work of a step to `step/`.
+"""
 
 import abc
 import contextlib
@@ -108,12 +111,12 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
     @property
     def scaler(self) -> LossScaler:
-        """The loss scale and the counters."""
+        """Returns the scaler, which has the loss scale and the counters."""
         return self._scaler_variables.scaler
 
     @property
     def guard(self) -> Any:
-        """The `NumericsGuard` of the latest `fit`, or None. See `incidents` and `keep_float32`."""
+        """Returns the `NumericsGuard` of the latest `fit` or `train_on_batch`, or None."""
         return self._guard
 
     @guard.setter
@@ -122,7 +125,11 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The scaler's, the inner optimizer's, the masters, a window's; on JAX, the logger's."""
+        """Returns all the variables of this optimizer's state.
+
+        Those are the scaler's variables, the inner optimizer's, the masters, and the counts of an
+        accumulation window. On JAX, the step log's variables are among them too.
+        """
         masters = self._runner.step.masters.own.values() if self._runner else ()
         log = self._log.variables if trainer.is_stateless else ()
         state = self._scaler_variables
@@ -139,10 +146,10 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         """Makes the masters and the inner optimizer's slots. The first `apply` calls it.
 
         Args:
-            var_list: All the variables that it will train.
+            var_list: All the variables that the optimizer will train.
 
         Raises:
-            ValueError: If one is not a real floating-point variable.
+            ValueError: If one of them is not a real floating-point variable.
         """
         self._replicas.together(lambda _: self._build(var_list))
 
@@ -184,12 +191,13 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         Args:
             grads: A gradient, or None, for each variable.
             trainable_variables: The variables. By default, those that it was built with.
-            scaled: False for gradients from `unscale`, and True for ones that carry the scale
-                without `scale_loss`. By default they are those of `scale_loss(loss)`.
+            scaled: Pass False for gradients that come from `unscale`, and True for gradients that
+                you have scaled without `scale_loss`. By default they must be the gradients of
+                `scale_loss(loss)`.
 
         Raises:
             ValueError: If the gradients do not fit the variables, or if nothing has scaled the loss
-                or read the scale. Nothing has changed then.
+                or read the scale. The optimizer and the variables are then unchanged.
         """
         grads = list(grads)
         if not grads:
@@ -217,7 +225,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
     @trainer.as_written
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
-        """`apply` for pairs.
+        """Does what `apply` does, for pairs of a gradient and its variable.
 
         Args:
             grads_and_vars: Pairs of a gradient and its variable.
@@ -237,19 +245,20 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         *,
         scaled: bool | None = None,
     ) -> tuple[list[Any], list[Any]]:
-        """`apply` as a pure function, for `jax.jit`.
+        """Does what `apply` does as a pure function, for use under `jax.jit`.
 
         Args:
             optimizer_variables: A value for each of `variables`.
-            grads: A gradient for each variable that it was built with.
-            trainable_variables: A value for each of those.
+            grads: A gradient for each variable that the optimizer was built with.
+            trainable_variables: A value for each of those variables.
             scaled: As in `apply`.
 
         Returns:
             The new `trainable_variables`, and the new `optimizer_variables`.
 
         Raises:
-            ValueError: If it is not built, if a list has another length, or on TensorFlow.
+            ValueError: If the optimizer is not built, if a list has the wrong length, or if the
+                backend is TensorFlow.
         """
         groups = self._built("`stateless_apply`").step.masters.variables, self.variables
         given = {
@@ -297,8 +306,9 @@ class WrappedOptimizer(KerasCompatibleWrapper):
             **scalars: Numbers or tensors of one element, by the name of their column.
 
         Raises:
-            ValueError: If one is no scalar, or the logger has a column of that name.
-            NotImplementedError: On JAX, after `stateless_apply`, or for a 17th name.
+            ValueError: If a value is not a scalar, or if its name is one of the logger's own.
+            NotImplementedError: On JAX, if it is called after `stateless_apply`, or with more than
+                16 different names.
         """
         self._recorder.record(scalars)
 
@@ -316,8 +326,8 @@ class WrappedOptimizer(KerasCompatibleWrapper):
             variable: One of the model's variables.
 
         Returns:
-            The float32 master of a 16-bit variable. Any other variable is its own, and so is
-            each with `master_weights=False`.
+            The float32 master of a 16-bit variable. For any other variable, and with
+            `master_weights=False`, it is the variable itself.
 
         Raises:
             ValueError: If the optimizer was not built with this 16-bit variable.
@@ -343,30 +353,31 @@ class WrappedOptimizer(KerasCompatibleWrapper):
             bring_back()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Makes the averages the weights, if there are any. `fit` calls it at its end."""
+        """Replaces the weights by their moving averages, if there are any, as `fit` does at its
+        end."""
         runner = self._runner
         if runner:
             self._replicas.together(lambda _: runner.step.average.finalize())
 
-    # The spellings of Keras 2.
+    # These are the names that Keras 2 used.
 
     @property
     def loss_scale(self) -> Any:
-        """`scaler.scale`."""
+        """Returns `scaler.scale`."""
         return self.scaler.scale
 
     def get_scaled_loss(self, loss: Any) -> Any:
-        """`scale_loss`, which also takes a function and then returns one."""
+        """Does what `scale_loss` does. Given a function, it returns a function, as Keras 2 did."""
         return (lambda: self.scale_loss(loss())) if callable(loss) else self.scale_loss(loss)
 
     @trainer.as_written
     def get_unscaled_gradients(self, grads: Any) -> Any:
-        """`unscale`, after which the next `apply` does not unscale again. Not on JAX."""
+        """Unscales gradients, and has the next `apply` take them as unscaled. JAX lacks this."""
         unscaled = self.unscale(grads)
         self._pending.mark_unscaled()
         return unscaled
 
-    # Saving.
+    # These methods save and load the optimizer.
 
     def save_own_variables(self, store: Any) -> None:
         self._serializer.save(store)
@@ -377,7 +388,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
             serialization.restart_emptied_lora(self._runner.step.masters.variables)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Assigns all of `variables`, or none.
+        """Assigns a value to each of `variables`, or to none if any value does not fit.
 
         Args:
             weights: Their values, in the same order.
@@ -468,11 +479,14 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         if self._is_in_fit and not (
             state.scale_was_read or self._has_scaled or is_unscaled(self.scaler)
         ):
-            state.is_dormant = True  # A step that was written for float32.
+            # This step was written for float32, so it runs with a scale of 1.
+            state.is_dormant = True
         if self._scales and not (
             state.scale_was_read or state.is_dormant or is_unscaled(self.scaler)
         ):
-            remedy = ", or say what they are: `scaled=False` or `scaled=True`" * (caller == "apply")
+            remedy = ""
+            if caller == "apply":
+                remedy = ", or say what they are: `scaled=False` or `scaled=True`"
             raise ValueError(
                 f"`{caller}` would divide these gradients by the loss scale, but `scale_loss` was "
                 "never called, so the model would hardly learn. Take the gradients of "
@@ -489,13 +503,13 @@ class WrappedOptimizer(KerasCompatibleWrapper):
 
 
 def averages_in_place(optimizer: WrappedOptimizer) -> Callable[[], None]:
-    """Gives the model the averaged weights. Returns a function that takes that back."""
+    """Gives the model its averaged weights, and returns a function that undoes that."""
     ema.require_ema(optimizer.inner_optimizer)
     return optimizer._runner.step.average.swap_in() if optimizer._runner else lambda: None  # noqa: SLF001
 
 
 def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
-    """Whether it was made from a config, and has met no model since. This call counts as one."""
+    """Says whether the optimizer was just made from a config. Only the first call says yes."""
     is_new = optimizer._is_from_config  # noqa: SLF001
     optimizer._is_from_config = False  # noqa: SLF001
     return is_new
@@ -513,7 +527,7 @@ def forget_policy(optimizer: WrappedOptimizer) -> None:
 
 @contextlib.contextmanager
 def allowing_unscaled_steps(optimizer: WrappedOptimizer) -> Iterator[None]:
-    """Inside, a step that neither scales its loss nor reads the scale gets a scale of 1."""
+    """Lets a step that neither scales its loss nor reads the scale run with a scale of 1."""
     optimizer._is_in_fit = True  # noqa: SLF001
     if not optimizer._has_scaled:  # noqa: SLF001
         optimizer._scaler_variables.note_read(False)  # noqa: SLF001
@@ -524,7 +538,7 @@ def allowing_unscaled_steps(optimizer: WrappedOptimizer) -> Iterator[None]:
 
 
 def does_without_scaling(optimizer: WrappedOptimizer) -> bool:
-    """Whether a step that never scales its loss trains as it should."""
+    """Says whether a step that never scales its loss trains correctly with this optimizer."""
     return optimizer._is_in_fit or optimizer._has_default_scaler or is_dormant(optimizer.scaler)  # noqa: SLF001
 
 
@@ -533,12 +547,12 @@ def pending_of(optimizer: WrappedOptimizer) -> PendingLoss:
 
 
 def options_of(optimizer: WrappedOptimizer) -> dict[str, Any]:
-    """Its arguments for `wrap`, but for the scale."""
+    """Returns the arguments that `wrap` was given, except the policy and the loss scale."""
     return optimizer._options._asdict()  # noqa: SLF001
 
 
 def rebuild(optimizer: WrappedOptimizer) -> None:
-    """Makes its step anew, after `master_weights.Retyping`."""
+    """Builds the optimizer's step again, after `master_weights.Retyping` has changed dtypes."""
     former = optimizer._built("`rebuild`").step.masters  # noqa: SLF001
     for index in former.own:
         trainer.checkpoint_as(optimizer, f"master_{index}", None)
@@ -547,6 +561,6 @@ def rebuild(optimizer: WrappedOptimizer) -> None:
 
 
 def routes_of(optimizer: WrappedOptimizer) -> dict[str, UpdateRoute]:
-    """How a built optimizer updates each variable from a dense gradient, by the variable's path."""
+    """Returns the route by which each variable is updated from a dense gradient, by its path."""
     step = optimizer._built("`routes_of`").step  # noqa: SLF001
     return dict(zip(map(path_of, step.masters.variables), step.updater.routes(), strict=True))

@@ -1,9 +1,10 @@
-"""The 16-bit codes of `CompactAdam`.
+"""Packs each of `CompactAdam`'s moments into 16 bits.
 
-A packed number has 6 exponent bits, for 2**-45 up to 2**17, and a 9-bit mantissa. Its last bit is
-the sign, or a tenth mantissa bit where the number cannot be negative. The bits lie in a float16
-variable, the one 16-bit type that every device and collective carries, and stay clear of float16's
-Inf and NaN patterns so that no copy can alter them.
+A packed number has 6 exponent bits, which cover 2**-45 up to 2**17, and a 9-bit mantissa. The
+remaining bit is the sign, or a tenth mantissa bit if the number cannot be negative.
+
+The bits are stored in a float16 variable, since that is the one 16-bit type that every device and
+collective supports. They avoid float16's patterns for Inf and NaN, which a copy might alter.
 """
 
 from keras import ops
@@ -16,7 +17,10 @@ _LARGEST_CODE = 0x7BFF
 
 
 def pack(x: Tensor, noise: Tensor, *, signed: bool) -> Tensor:
-    """Rounds float32 to 16 bits, up or down by `noise` (int32, random in its low 14 bits)."""
+    """Rounds float32 values to 16 bits stochastically.
+
+    `noise` is int32, with 14 random low bits.
+    """
     bits = backend.bitcast(ops.abs(x), "int32") - _LOWEST_EXPONENT
     if signed:
         code = backend.clip(right_shift(bits + (noise & 0x3FFF), 14), 0, _LARGEST_CODE)

@@ -1,4 +1,4 @@
-"""Optimizers by name."""
+"""Makes optimizers from their names."""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
-"""The optimizer's entry in `.keras` and `.weights.h5` files. `docs/files.md` gives the format.
+"""Saves and loads the optimizer's entry in `.keras` and `.weights.h5` files.
 
-Keras would load the inner optimizer by position, and stop halfway on a wrong shape. Here it is part
-of the wrapper's entry, and is checked as a whole before anything is assigned.
+`docs/files.md` gives the format. Keras would load the inner optimizer's variables by position, and
+stop halfway at a wrong shape. Here they are part of the wrapper's entry, and all of them are
+checked before any is assigned.
 """
 
 import dataclasses
@@ -33,10 +34,12 @@ Arrays = dict[str, np.ndarray]
 
 @dataclasses.dataclass
 class Saved:
-    """A saved state, by whichever optimizer it was written."""
+    """Holds an optimizer's state as read from a file, whether kerasmp or stock Keras wrote it."""
 
-    rule: str = ""  # The scaler's class, if there was one.
-    family: str = ""  # The inner optimizer's, if it is known.
+    # This is the name of the scaler's class, if there was a scaler.
+    rule: str = ""
+    # This is the `_family` of the inner optimizer, if it is known.
+    family: str = ""
     scaler: Arrays = dataclasses.field(default_factory=dict)
     counters: Arrays = dataclasses.field(default_factory=dict)
     inner: Arrays = dataclasses.field(default_factory=dict)
@@ -55,8 +58,9 @@ class StateSerializer:
         self._inner = inner
         self._scaler = scaler
         self._masters: MasterWeights | None = None
-        self._waiting: Saved | None = None  # Loaded before there were slots to put it in.
-        # The values that the part of it which could be loaded has replaced.
+        # This state was loaded before the optimizer was built, and waits for its slots.
+        self._waiting: Saved | None = None
+        # A part of the waiting state was assigned at once. These are the values that it replaced.
         self._replaced: list[tuple[keras.Variable, np.ndarray]] = []
 
     def save(self, store: Any) -> None:
@@ -85,17 +89,21 @@ class StateSerializer:
             return
         saved = _read(store, self._inner)
         if self._masters is None:
-            trouble = self._load_before_build(saved)
+            mismatch = self._load_before_build(saved)
         else:
-            trouble = self._load_inner(saved, self._masters)
-        if trouble:
-            _warn_afresh("The optimizer", trouble)
-        elif trouble := self._load_scaler(saved):
-            _warn_afresh("Only the loss scale", trouble)
+            mismatch = self._load_inner(saved, self._masters)
+        if mismatch:
+            _warn_afresh("The optimizer", mismatch)
+            return
+        mismatch = self._load_scaler(saved)
+        if mismatch:
+            _warn_afresh("Only the loss scale", mismatch)
 
     def finish_loading(self, masters: MasterWeights) -> None:
-        """Puts a state that was loaded before the build into the slots that now exist. If it does
-        not fit them, what could be loaded at once is taken back."""
+        """Puts a state that was loaded before the build into the slots that now exist.
+
+        If it does not fit them, the part that was assigned at once is undone.
+        """
         self._masters = masters
         saved = self._waiting
         self._waiting = None
@@ -105,23 +113,29 @@ class StateSerializer:
             return
         # A callback may have changed the learning rate since it was loaded.
         now = _values(dict(enumerate(self._inner.variables[:2])))
-        trouble = self._load_inner(dataclasses.replace(saved, inner=saved.inner | now), masters)
-        if trouble:
+        mismatch = self._load_inner(dataclasses.replace(saved, inner=saved.inner | now), masters)
+        if mismatch:
             keys = {id(variable): str(i) for i, variable in enumerate(self._inner.variables[:2])}
             for variable, before in replaced:
                 key = keys.get(id(variable))
                 if key is None or now[key] == saved.inner[key]:
                     variable.assign(before)
-            _warn_afresh("The optimizer", trouble)
+            _warn_afresh("The optimizer", mismatch)
 
     def _load_scaler(self, saved: Saved) -> str:
+        """Loads the counters and the scale.
+
+        Returns why the scale does not fit, or "" if it does.
+        """
         scaler = self._scaler.scaler
         variables = self._scaler
         for name, value in saved.counters.items():
             variables.counters[name].assign(value)
-        for name, variable in variables.spikes.items():  # Without any, it warms up again.
+        # If the file has no statistics of spikes, the filter warms up again.
+        for name, variable in variables.spikes.items():
             variable.assign(saved.spikes.get(name, 0.0))
-        for name, variable in variables.window.items():  # Without it, each sum has the weight 1.
+        # If the file has no counts for the window, each of its micro-batches has the weight 1.
+        for name, variable in variables.window.items():
             variable.assign(saved.window.get(name, 0.0))
         if not saved.rule:
             return ""
@@ -139,16 +153,17 @@ class StateSerializer:
     def _load_before_build(self, saved: Saved) -> str:
         """Loads the step count and the learning rate, which callbacks read before any step."""
         early = {str(i): v for i, v in enumerate(self._inner.variables[:2])}
-        trouble = self._other_family(saved) or _misfit(early, saved.inner)
-        if not trouble:
+        mismatch = self._other_family(saved) or _misfit(early, saved.inner)
+        if not mismatch:
             loaded = [*early.values(), *self._scaler.all(), *self._scaler.window.values()]
             self._replaced = self._replaced or [(v, np.array(v.numpy())) for v in loaded]
             self._waiting = saved
             for key, variable in early.items():
                 variable.assign(saved.inner[key])
-        return trouble
+        return mismatch
 
     def _load_inner(self, saved: Saved, masters: MasterWeights) -> str:
+        """Loads the slots and the masters. Returns why they do not fit, or "" if they do."""
         slots = {str(i): v for i, v in enumerate(self._inner.variables)}
         found = sum(key.isdigit() for key in saved.inner)
         if (
@@ -156,16 +171,16 @@ class StateSerializer:
             and not saved.inner.get("0")
             and not keras.ops.convert_to_numpy(self._inner.iterations)
         ):
-            # Saved before its first step, and loaded before ours: the slots are as new in both.
+            # Neither the saved optimizer nor this one has taken a step, so the new slots are right.
             saved.inner = _values(slots) | saved.inner
         elif found != len(slots):
             return self._other_family(saved) or (
                 f"The saved optimizer has {found} variables and this one {len(slots)}: "
                 "its options or its trainable weights differ."
             )
-        trouble = self._other_family(saved) or _misfit(slots, saved.inner)
-        if trouble:
-            return trouble
+        mismatch = self._other_family(saved) or _misfit(slots, saved.inner)
+        if mismatch:
+            return mismatch
         self._inner.load_own_variables(saved.inner)
         _load_masters(saved.masters, masters)
         return ""
@@ -178,8 +193,10 @@ class StateSerializer:
 
 
 def _load_masters(saved: Arrays, masters: MasterWeights) -> None:
-    """Each one by itself, since other weights may be 16-bit now than when they were saved. A master
-    that the file lacks starts from its weight, which was saved with all its digits."""
+    """Loads each master separately, since other weights may be 16-bit now than in the file.
+
+    A master that the file lacks starts from its weight, which was then saved in float32.
+    """
     misfits = []
     for key, value in saved.items():
         target = masters.targets[int(key)] if int(key) < len(masters.targets) else None
@@ -187,7 +204,9 @@ def _load_masters(saved: Arrays, masters: MasterWeights) -> None:
             misfits.append(f"number {key}" if target is None else path_of(target))
         elif int(key) in masters.own:
             target.assign(value)
-        elif target.dtype == "float32":  # The file has this weight only as its master, rounded.
+        elif target.dtype == "float32":
+            # This weight was 16-bit when it was saved. It gets its master's digits, if its loaded
+            # value is that master rounded.
             now = backend.to_numpy(target)
             with np.errstate(over="ignore"):
                 if any((value.astype(dtype) == now).all() for dtype in ("float16", "bfloat16")):
@@ -218,9 +237,13 @@ def _read(store: Any, inner: Optimizer) -> Saved:
 
 
 def _read_stock(arrays: Arrays, store: Any, inner: Optimizer) -> Saved:
-    """A bare optimizer's variables, or a stock wrapper's: two unused ones, the growth count and
-    the scale (once it is built), and then the inner optimizer's."""
+    """Reads the state of a stock optimizer, bare or inside Keras's own `LossScaleOptimizer`.
+
+    The stock wrapper saves two unused variables first. If it was built, the growth count and the
+    scale follow. The inner optimizer's variables come last.
+    """
     head = [arrays[key] for key in "01234" if key in arrays]
+    # Each letter is "t" for a tensor, "i" for an integer scalar, or "f" for a float scalar.
     kinds = "".join("t" if value.ndim else value.dtype.kind for value in head)
     inner_name = saved_name(store, "inner_optimizer")
     # A bare MultiOptimizer starts with the same two unused variables.
@@ -239,7 +262,7 @@ def _read_stock(arrays: Arrays, store: Any, inner: Optimizer) -> Saved:
 
 
 def _family(cls: type) -> str:
-    """Optimizers of one family give their slots the same meaning: AdamW's family is Adam."""
+    """Returns the name of the base class that defines an optimizer's slots: "Adam" for AdamW."""
     ours = [own for own in OPTIMIZERS if issubclass(cls, own)]
     if ours:
         return ours[0].__name__
@@ -248,12 +271,14 @@ def _family(cls: type) -> str:
 
 
 def _family_named(name: str) -> str:
-    """The family behind a default name, such as `adamax_1`: stock files hold no class."""
+    """Guesses the family from a default name such as `adamax_1`, since stock files have no
+    class."""
     cls = class_named(re.sub(r"_\d+$", "", name))
     return _family(cls) if cls else ""
 
 
 def _misfit(variables: Mapping[str, keras.Variable], values: Arrays) -> str:
+    """Describes the first value that does not fit its variable, or returns "" if all fit."""
     for key, variable in variables.items():
         if key not in values:
             return f"There is no value for {variable.path}."
@@ -283,18 +308,21 @@ def assign_all(variables: Sequence[keras.Variable], values: Sequence[Any]) -> No
         str(i): value if keras.ops.is_tensor(value) else np.asarray(value)
         for i, value in enumerate(values)
     }
-    trouble = _misfit({str(i): variable for i, variable in enumerate(variables)}, arrays)
-    if trouble or len(values) != len(variables):
+    mismatch = _misfit({str(i): variable for i, variable in enumerate(variables)}, arrays)
+    if mismatch or len(values) != len(variables):
         raise ValueError(
             f"`weights` must match `optimizer.variables`, of which there are {len(variables)}. "
-            f"Received {len(values)} values. {trouble}"
+            f"Received {len(values)} values. {mismatch}"
         )
     for variable, value in zip(variables, arrays.values(), strict=True):
         variable.assign(value)
 
 
 def config_of(inner: Optimizer) -> dict[str, Any]:
-    """Names the public class, since no other backend can import the one that PyTorch's uses."""
+    """Returns the inner optimizer's config, with its public class in place of PyTorch's subclass.
+
+    No other backend could import that subclass.
+    """
     config = keras.saving.serialize_keras_object(inner)
     if public_class(inner) is not type(inner):
         config |= {"module": "keras.optimizers", "registered_name": None}
@@ -302,8 +330,11 @@ def config_of(inner: Optimizer) -> dict[str, Any]:
 
 
 def name_for_checkpoints(owner: Optimizer, variables: ScalerVariables) -> None:
-    """Names the scaler's variables for `tf.train.Checkpoint`: as stock Keras does where they mean
-    the same, and otherwise so that no other rule's state can land in them."""
+    """Names the scaler's variables for `tf.train.Checkpoint`.
+
+    Variables that mean the same as in stock Keras get Keras's names. The others are named after the
+    scaler's class, so that the state of another kind of scaler cannot be loaded into them.
+    """
     scaler = variables.scaler
     stock = {"scale": "dynamic_scale", "finite_steps": "step_counter"}
     stock = stock if isinstance(scaler, DynamicScaler) else {}
@@ -318,8 +349,11 @@ def name_for_checkpoints(owner: Optimizer, variables: ScalerVariables) -> None:
 
 
 def restart_emptied_lora(variables: Sequence[Variable]) -> None:
-    """Keras loads zeros into both of LoRA's factors, and neither has a gradient then. The first
-    gets new values, as from `enable_lora`. Since the second is zero, the outputs stay the same."""
+    """Initializes LoRA's first factor again wherever both factors are zero.
+
+    Keras loads zeros into both factors, and neither has a gradient then. The first gets new values,
+    as it does from `enable_lora`. The outputs stay the same, since the second is still zero.
+    """
     for number, (a, b) in enumerate(itertools.pairwise(variables)):
         is_pair = (
             a.name.startswith("lora_") and a.name.endswith("_a") and b.name == f"{a.name[:-1]}b"

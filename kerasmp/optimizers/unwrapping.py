@@ -18,7 +18,7 @@ from kerasmp.step.update.rules import require_rule
 def unwrap(
     optimizer: Any, *, with_masters: bool
 ) -> tuple[keras.optimizers.Optimizer, Wrapper | None]:
-    """The optimizer that does the updates, and the outermost loss-scale wrapper around it."""
+    """Returns the optimizer that makes the updates, and the outermost wrapper around it or None."""
     if isinstance(optimizer, str):
         optimizer = get_optimizer(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -36,7 +36,7 @@ def unwrap(
 
 
 def inner_of(optimizer: Any) -> Any:
-    """The optimizer inside a loss-scale wrapper. Anything else is returned as it is."""
+    """Returns the optimizer inside a loss-scale wrapper, or else the optimizer itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
@@ -50,7 +50,7 @@ def choose_scaler(policy: Policy, loss_scale: Any, wrapper: Wrapper | None) -> L
 
 
 def like_stock(initial_scale: float | None, growth_steps: int | None) -> rules.DynamicScaler:
-    """A scaler for the stock constructor's arguments, with bounds widened to admit them."""
+    """Returns a scaler for the stock constructor's arguments, with bounds that admit its scale."""
     scale = validation.positive(
         "initial_scale", rules.DEFAULT_SCALE if initial_scale is None else initial_scale
     )
@@ -61,10 +61,12 @@ def like_stock(initial_scale: float | None, growth_steps: int | None) -> rules.D
 
 
 def carry_scale(wrapper: Wrapper, scaler: LossScaler, variables: ScalerVariables) -> None:
+    """Copies the present scale of a former wrapper into a new dynamic scaler."""
     if not isinstance(scaler, rules.DynamicScaler):
         return
     scale = wrapper.initial_scale
-    if hasattr(wrapper, "dynamic_scale"):  # Stock Keras makes it in `build`.
+    # Stock Keras only creates this variable in `build`.
+    if hasattr(wrapper, "dynamic_scale"):
         scale = backend.to_numpy(wrapper.dynamic_scale)
         variables.state["finite_steps"].assign(backend.to_numpy(wrapper.step_counter))
     variables.state["scale"].assign(min(max(float(scale), scaler.min_scale), scaler.max_scale))
