@@ -33,9 +33,10 @@ def listed(names: Iterable[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
-    def plural(count: int, singular: str, several: str) -> str:
-        """Returns the form of a noun that suits the count."""
-        return singular if count == 1 else several
+
+def plural(count: int, singular: str, several: str) -> str:
+    """Returns the form of a noun that suits the count."""
+    return singular if count == 1 else several
 
 
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:

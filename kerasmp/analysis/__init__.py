@@ -1,1 +1,1 @@
-"""Runs a model to read it: `diagnose` and `summary`."""
+"""Reports on a model without changing it, through `diagnose`, `summary` and `compare`."""

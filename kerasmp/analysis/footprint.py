@@ -1,4 +1,4 @@
-"""The memory that training will hold, counted without taking it."""
+"""Counts the memory that training will hold between steps, without allocating it."""
 
 import math
 from collections.abc import Iterable
@@ -24,13 +24,17 @@ def bytes_of(variables: Iterable[Variable], dtype: str | None = None) -> int:
 
 
 def of_training(model: keras.Layer) -> dict[str, int]:
-    """Bytes by what they hold. Empty unless the model is built and has an optimizer."""
+    """Returns the bytes that training will hold, by their purpose.
+
+    The result is empty unless the model is built and has an optimizer.
+    """
     optimizers = model_optimizers.stepping_optimizers(model)
     if not (optimizers and model.weights):
         return {}
     trained = model.trainable_weights
     parts = [_of_optimizer(optimizer, trained) for optimizer in optimizers]
-    if not model_optimizers.has_stepped(optimizers[0]):  # It is not yet known which trains what.
+    # It is not known yet which optimizer trains which weights, so only the largest one counts.
+    if not model_optimizers.has_stepped(optimizers[0]):
         parts = [max(parts, key=lambda part: sum(part.values()))]
     adapted = [x for x in layer_paths(model).values() if getattr(x, "lora_enabled", False)]
     adapted = [x for x in adapted if not (x.quantization_mode or record_of(x).is_factored)]

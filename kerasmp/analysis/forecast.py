@@ -1,4 +1,4 @@
-"""The peak of memory in a training step, found without taking it, and what would lower it.
+"""Forecasts the peak memory of a training step without running it, and advises how to lower it.
 
 The step is traced on shapes alone. JAX then compiles it and reads the compiler's plan; TensorFlow
 and PyTorch follow each tensor from the op that makes it to the last that needs it.
@@ -11,6 +11,7 @@ from typing import Any, final
 
 import keras
 import numpy as np
+from rich import filesize
 
 from kerasmp._internal import formats
 from kerasmp._keras import layer_tree
@@ -28,15 +29,16 @@ _SAVINGS = {
     "kerasmp.chunk_loss(model)": chunk_loss.plan_for,
 }
 _WORTHWHILE = 0.98  # A call that leaves more than this share of the peak is not advised.
-_REFINEMENTS = 4  # Of the largest batch. Each may take a compilation.
+# The search for the largest batch tries this many sizes. Each may take a compilation.
+_REFINEMENTS = 4
 
 
 @final
 class Forecast:
-    """For batches like `batch`, of any size.
+    """Forecasts a step's memory for batches that are shaped like `batch`, but of any size.
 
     Attributes:
-        held: The bytes that outlast a step, by what they hold.
+        held: The bytes that outlast a step, by their purpose.
     """
 
     def __init__(self, model: keras.Model, batch: Batch) -> None:
@@ -50,13 +52,13 @@ class Forecast:
         self._peaks: list[tuple[LayerPlan, int, int]] = []
 
     def parts(self, size: int) -> dict[str, int]:
-        """They add up to the peak. At its moment, not all gradients need exist yet."""
+        """Splits the peak for a batch size by purpose. Not all gradients need exist at the peak."""
         passing = self.peak(size) - sum(self.held.values())
         gradients = min(self._gradients, passing)
         return self.held | {"gradients": gradients, "lora": 0, "activations": passing - gradients}
 
     def peak(self, size: int) -> int:
-        """Under the plan that the model has now."""
+        """Returns the peak for a batch size, under the plan that the model has now."""
         plan = plan_of(self._layers)
         known = [peak for *key, peak in self._peaks if key == [plan, size]]
         if known:
@@ -79,7 +81,7 @@ class Forecast:
         return self._peaks[-1][2]
 
     def advice(self, size: int, memory: int) -> list[str]:
-        """For a step that does not fit. What changes no result comes first."""
+        """Returns advice for a step that does not fit, starting with what changes no result."""
         advice = list[str]()
         calls = list[str]()
         largest = self._largest(size, memory)
@@ -91,13 +93,15 @@ class Forecast:
             if calls:
                 verb = "It fits" if peak <= memory else "It comes down"
                 made = " and ".join(f"`{call}`" for call in calls)
-                advice.append(f"{verb} with {made}: the peak is then {in_words(peak)}.")
+                advice.append(f"{verb} with {made}: the peak is then {filesize.decimal(peak)}.")
             with_calls = self._largest(size, memory) if peak > memory else size
         advice.append(_batch_advice(size, largest, with_calls if calls else None))
-        return advice + (self._costlier_advice() if not with_calls else [])
+        if not with_calls:
+            advice += self._costlier_advice()
+        return advice
 
     def _step(self, data: Any) -> tuple[list[Tensor], Any]:
-        """The gradients, which all exist together, and the logs."""
+        """Runs the step, and returns its gradients, which all exist at once, and its logs."""
         grads: list[Tensor] = []
 
         def keep(pairs: list[tuple[Gradient, Any]], _scale: float) -> None:
@@ -114,7 +118,8 @@ class Forecast:
         def attempt(plan_for: Callable[..., LayerPlan], size: int) -> bool:
             before = plan_of(self._layers)
             peak = self.peak(size)
-            with contextlib.suppress(ValueError):  # The model cannot be served.
+            # A `ValueError` means that this saving does not apply to the model.
+            with contextlib.suppress(ValueError):
                 layer_plan.apply(self._layers, plan_for(self._layers))
                 if self.peak(size) < _WORTHWHILE * peak:
                     return True
@@ -128,17 +133,20 @@ class Forecast:
             layer_plan.apply(self._layers, own)
 
     def _largest(self, too_large: int, memory: int) -> int:
-        """The largest batch that was found to fit, or 0."""
-        if sum(self.held.values()) > memory or self.peak(fits := 1) > memory:
+        """Returns the largest batch size that was found to fit, or 0 if none does."""
+        fits = 1
+        if sum(self.held.values()) > memory or self.peak(fits) > memory:
             return 0
         for _ in range(_REFINEMENTS):
-            if too_large - fits > 1:
-                peaks = [self.peak(fits), self.peak(too_large)]
-                guess = math.floor(np.interp(memory, peaks, [fits, too_large]))
-                guess = min(max(guess, fits + 1), too_large - 1)
-                fits, too_large = (
-                    (guess, too_large) if self.peak(guess) <= memory else (fits, guess)
-                )
+            if too_large - fits <= 1:
+                break
+            peaks = [self.peak(fits), self.peak(too_large)]
+            guess = math.floor(np.interp(memory, peaks, [fits, too_large]))
+            guess = min(max(guess, fits + 1), too_large - 1)
+            if self.peak(guess) <= memory:
+                fits = guess
+            else:
+                too_large = guess
         return fits
 
     def _costlier_advice(self) -> list[str]:
@@ -155,7 +163,7 @@ class Forecast:
         if state > 3 * weights:
             advice.append(
                 "`kerasmp.wrap(kerasmp.CompactAdam(bits=8), master_weights=False)` needs 2 bytes "
-                f"for each weight, where this optimizer takes {in_words(state)}."
+                f"for each weight, where this optimizer takes {filesize.decimal(state)}."
             )
         if self._gradients > held["weights"] / 2:
             advice.append("With `enable_lora`, only small factors have gradients and a state.")
@@ -177,12 +185,3 @@ def _batch_advice(size: int, largest: int, with_calls: int | None) -> str:
         steps = math.ceil(size / best)
         text += f" `gradient_accumulation_steps={steps}` in the optimizer makes up for it."
     return text
-
-
-def in_words(size: int) -> str:
-    """
-    >>> in_words(7_640_000_000), in_words(52_000)
-    ('7.6 GB', '52.0 kB')
-    """
-    unit = min(max(int(math.log10(max(size, 1))) // 3, 1), 3)
-    return f"{size / 1000**unit:,.1f} {'kMG'[unit - 1]}B"

@@ -1,4 +1,4 @@
-"""A table of each layer's dtypes and bytes, and what a training step will need."""
+"""Implements `summary`, a table of each layer's dtypes and bytes with a forecast of memory."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import keras
+from rich import filesize
 
 from kerasmp._internal import formats, tables, validation
 from kerasmp._keras import layer_tree
@@ -18,7 +19,7 @@ from kerasmp._keras.layers import is_graph, own_weights
 from kerasmp._keras.records import record_of
 from kerasmp._keras.views import NO_GAIN, precision_of
 from kerasmp.analysis import footprint
-from kerasmp.analysis.forecast import Forecast, in_words
+from kerasmp.analysis.forecast import Forecast
 from kerasmp.backend.memory import total_bytes
 from kerasmp.plan import (
     float32_rules,
@@ -37,7 +38,7 @@ _HEADER = ("Layer", "Class", "Computes in", "Stores", "Bytes", "Note")
 
 
 class Line(NamedTuple):
-    """One layer's row of the table."""
+    """Holds one layer's row of the table."""
 
     path: str
     kind: str
@@ -49,16 +50,19 @@ class Line(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """What `summary` returns. Print it in a terminal, or end a notebook cell with it.
+    """Holds the result of `summary`.
+
+    Print it in a terminal, or end a notebook cell with it.
 
     Args:
-        policy: The name of the policy that the layers are held against.
+        policy: The name of the policy that the layers are compared with.
         lines: For each layer, its `path`, `kind`, `compute_dtype`, `variable_dtype`, `bytes` and
             `note`.
-        advice: In words: the mistakes that show without data, and what would make a step fit.
-        training: For a compiled model, the bytes that training will hold: of `weights`,
-            `gradients`, `masters`, `slots`, `ema`, `accumulation`, and `lora` for the sums of
-            kernels and LoRA's products. With data also `activations`, which then include those.
+        advice: Sentences on the mistakes that show without data, and on what would make a step fit.
+        training: For a compiled model, the bytes that training will hold. The keys are `weights`,
+            `gradients`, `masters`, `slots`, `ema`, `accumulation` and `lora`, which is for the sums
+            of kernels and LoRA's products. With data there is also `activations`, which then
+            includes those sums.
         peak_bytes: With data, the forecast for a step, which is the sum of `training`.
         memory: With data, the bytes that the step must fit into.
         narrow_share: The share of a forward pass's multiplications that 16-bit layers run. None
@@ -104,11 +108,12 @@ class Summary:
         if self.training:
             parts = (f"{_PARTS.get(k, k)} {size:,}" for k, size in self.training.items() if size)
             total = sum(self.training.values())
-            rest = " and the activations" * (self.peak_bytes is None)
+            rest = " and the activations" if self.peak_bytes is None else ""
             footer += [f"Training holds {total:,} bytes{rest}: {', '.join(parts)}."]
         if self.peak_bytes is not None and self.memory is not None:
             verdict = "" if self.peak_bytes <= self.memory else " It does not fit."
-            footer += [f"Peak: {in_words(self.peak_bytes)} of {in_words(self.memory)}.{verdict}"]
+            peak = filesize.decimal(self.peak_bytes)
+            footer += [f"Peak: {peak} of {filesize.decimal(self.memory)}.{verdict}"]
         return footer + self.advice
 
 
@@ -126,14 +131,14 @@ def summary(
 ) -> Summary:
     """Lists each layer's path, dtypes and bytes, and marks the layers that missed the policy.
 
-    The dtypes are those in the training step. The policy is the 16-bit one that most layers have
-    there, or else the global one; or float32 for a model that was converted to it. It also gives
-    the share of the multiplications that are 16-bit.
+    The dtypes are those of the training step. The policy is the 16-bit one that most layers have
+    there. If no layer is 16-bit, it is the global policy, or float32 for a model that was converted
+    to float32. The summary also gives the share of the multiplications that are 16-bit.
 
-    For a compiled model it adds the memory that training will hold, without taking it. With data
-    it forecasts the peak of a step, without taking one, and if that does not fit, it names the
-    calls that would make it fit and the largest batch. It also marks the attention layers whose
-    memory grows with the square of that data's length.
+    For a compiled model, it adds the memory that training will hold, without allocating it. With
+    data, it forecasts the peak of a step without running one. If that does not fit, it names the
+    calls that would make it fit, and the largest batch that does. It also marks the attention
+    layers whose memory grows with the square of the data's length.
 
     TensorFlow's sparse gradients are counted as dense, since a copy of the table often takes their
     place. Under `jit_compile=True`, the real peak on TensorFlow and PyTorch is often lower.
@@ -163,11 +168,13 @@ def summary(
     data = None if x is None else _data_for_forecast(model, x, y)
     batch = data.first if data else None
     asked = model_optimizers.step_policy(model)
-    if asked and not step_plan.origin_of(model):  # It was waiting for a batch.
+    # The step has no plan yet, because that was waiting for a batch.
+    if asked and not step_plan.origin_of(model):
         with contextlib.suppress(NeedsBatchError):
             step_planner.draft(model, asked, batch)
     step = _forecast(model, data, batch_size, memory or total_bytes()) if data else {}
-    if not asked and (message := lint.policy_set_too_late(model)):
+    message = "" if asked else lint.policy_set_too_late(model)
+    if message:
         warnings.warn(message, stacklevel=2)
     is_for_step = step_plan.origin_of(model) is not None
     with step_plan.as_in_step(model):
@@ -188,7 +195,7 @@ def summary(
 def _lines(
     layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy, quadratic: set[str]
 ) -> list[Line]:
-    # After a reload, the usual reasons can still be seen in the model.
+    # A reloaded model may have lost its layers' reasons, so the usual ones are worked out again.
     reasons = dict.fromkeys(float32_rules.output_layers(layers, flow), "output")
     reasons |= dict.fromkeys(float32_rules.preprocessing(layers), "preprocessing")
     if flow.nodes:
@@ -201,9 +208,8 @@ def _lines(
         counted.update(map(id, weights))
         note = ""
         if formats.is_float(layer.compute_dtype) and layer.compute_dtype != policy.compute_dtype:
-            note = precision_of(layer).reason or (
-                "" if is_graph(layer) else reasons.get(path, _MISSED)
-            )
+            usual = "" if is_graph(layer) else reasons.get(path, _MISSED)
+            note = precision_of(layer).reason or usual
         if note != _MISSED:
             growth = "quadratic in the length" if path in quadratic else ""
             note = ", ".join(filter(None, [note, *_savings(layer), growth]))
@@ -223,11 +229,15 @@ def _narrow_share(layers: layer_tree.Layers, flow: Flow) -> float | None:
 
 
 def _savings(layer: keras.Layer) -> list[str]:
-    ways = {"whole": "recomputed", "segments": "recomputed in segments", "": ""}
-    return [
-        ways[record_of(layer).recomputed],
-        "in chunks" * record_of(layer).is_chunked_head,
-    ]
+    record = record_of(layer)
+    savings = []
+    if record.recomputed == "whole":
+        savings.append("recomputed")
+    elif record.recomputed == "segments":
+        savings.append("recomputed in segments")
+    if record.is_chunked_head:
+        savings.append("in chunks")
+    return savings
 
 
 def _data_for_forecast(model: keras.Layer, x: Any, y: Any) -> Batches:

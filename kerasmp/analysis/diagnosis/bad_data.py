@@ -1,5 +1,8 @@
-"""Tells bad data from the NaN or Inf that a model expects, such as a missing label that the loss
-masks. Data is bad only if float32 fails on it too."""
+"""Tells bad data apart from NaN or Inf values that a model expects.
+
+A missing label that the loss masks is such an expected value. Data counts as bad only if float32
+fails on it too. An array's *place* is its index in the flattened batch.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +17,7 @@ from kerasmp.sandbox.batches import Batch
 
 
 def suspects(batch: Batch) -> list[int]:
-    """The places, among the batch's flattened arrays, of those that hold NaN or Inf."""
+    """Returns the places of the batch's arrays that hold NaN or Inf."""
     leaves = enumerate(keras.tree.flatten(batch.data))
     return [
         place for place, leaf in leaves if structures.is_float(leaf) and _not_finite(leaf).any()
@@ -22,7 +25,10 @@ def suspects(batch: Batch) -> list[int]:
 
 
 def culprits(batch: Batch, fails_in_float32: Callable[[Batch], bool]) -> list[int]:
-    """The `suspects` whose values make float32 fail."""
+    """Returns the places of the arrays whose NaN or Inf values make float32 fail.
+
+    If several arrays hold such values, each is tried with those of the others replaced by zeros.
+    """
     found = suspects(batch)
     if not found or not fails_in_float32(batch):
         return []
@@ -33,13 +39,15 @@ def culprits(batch: Batch, fails_in_float32: Callable[[Batch], bool]) -> list[in
 
 
 def finding(batch: Batch, places: list[int], number: int) -> Finding:
-    """The finding for these `culprits` of the batch of that number."""
+    """Returns the finding for the bad arrays at these places, in the batch with that number."""
     leaves = keras.tree.flatten(batch.data)
-    guilty = [leaves[place] for place in places]
+    bad_leaves = [leaves[place] for place in places]
     counts = dict[str, int]()
     rows = set[int]()
     for name, part in batch.parts.items():
-        for tensor in (t for t in structures.floats_in(part) if any(t is leaf for leaf in guilty)):
+        for tensor in (
+            t for t in structures.floats_in(part) if any(t is leaf for leaf in bad_leaves)
+        ):
             bad = _not_finite(tensor)
             counts[name] = counts.get(name, 0) + int(bad.sum())
             rows.update(np.nonzero(bad)[0].tolist() if bad.ndim else ())
@@ -55,8 +63,11 @@ def describe_bad_inputs(batch: Batch, places: list[int]) -> str:
     found = []
     for name, part in batch.parts.items():
         for path, tensor in keras.tree.flatten_with_path(part):
-            is_guilty = any(tensor is leaves[place] for place in places)
-            if not (is_guilty and (bad := _not_finite(tensor)).any()):
+            is_bad = any(tensor is leaves[place] for place in places)
+            if not is_bad:
+                continue
+            bad = _not_finite(tensor)
+            if not bad.any():
                 continue
             words = f"`{name}{''.join(f'[{key!r}]' for key in path)}`"
             if bad.ndim > 1:
@@ -67,7 +78,7 @@ def describe_bad_inputs(batch: Batch, places: list[int]) -> str:
 
 
 def without_rows(batch: Batch, bad: tuple[int, ...]) -> tuple[Batch, list[int]]:
-    """The other rows, since they can still show other faults, and their places in the batch."""
+    """Returns a batch of the other rows, which may still show other faults, and their indices."""
     if not batch.has_rows:
         return batch, []
     rows = np.setdiff1d(np.arange(batch.size), bad)

@@ -1,4 +1,4 @@
-"""Decides how a model can be run on the user's data, and says what is then left unexamined."""
+"""Decides how a model can be run on the user's data, and notes what that leaves out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,11 @@ from kerasmp.sandbox.sandbox import Sandbox
 def choose(
     sandbox: Sandbox, flow: Flow, batch: Batch, run: Callable[[Case], Any]
 ) -> tuple[list[Case], list[str]]:
-    """A case for inference and one for training, and notes. `run` tries a case in float32."""
+    """Returns the cases to diagnose, and notes on what they leave out.
+
+    Usually there is one case for inference and then one for training. `run` tries a case in
+    float32, and raises if the model cannot be run in that way.
+    """
     model = sandbox.model
     notes = []
     inference = Case(batch, False, 0, with_loss=False, has_step=False, needs_step=False)
@@ -37,19 +41,27 @@ def choose(
 
     has_loss = sandbox.has_loss
     adds_loss = has_own(model, "compute_loss") or any(flow.losses.values())
-    with_loss = batch.y is not None if has_loss else adds_loss and isinstance(model, keras.Model)
+    if has_loss:
+        with_loss = batch.y is not None
+    else:
+        with_loss = adds_loss and isinstance(model, keras.Model)
     inference = inference._replace(with_loss=with_loss)
-    if with_loss and not has_loss and (error := _error(run, inference)):
-        notes.append(f"Gradients were not examined: for the loss, {raises(error)}")
-        inference = inference._replace(with_loss=False)
-    elif not with_loss:
+    if not with_loss:
         lack = "there are no targets" if batch.y is None else "there are targets but no loss"
         notes.append(f"Gradients were not examined: {lack}.")
+    elif not has_loss:
+        error = _error(run, inference)
+        if error:
+            notes.append(f"Gradients were not examined: for the loss, {raises(error)}")
+            inference = inference._replace(with_loss=False)
     has_step = inference.with_loss and bool(model.trainable_weights)
     training = inference._replace(training=True, has_step=has_step)
     if has_step:
         sandbox.prepare_step(batch)
-    elif error := _error(run, training):  # Some models train only with further arguments.
+        return [inference, training], notes
+    # Some models train only with further arguments.
+    error = _error(run, training)
+    if error:
         return [inference], [*notes, f"Training was not examined: in float32 too, {raises(error)}"]
     return [inference, training], notes
 

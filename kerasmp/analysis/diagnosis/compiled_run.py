@@ -1,4 +1,4 @@
-"""Confirms a verdict by a run that is compiled as in `fit`, and cures what fails only then."""
+"""Confirms a diagnosis with a run that is compiled as in `fit`, and cures what fails only there."""
 
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.analysis.diagnosis.findings import FindingList
@@ -17,7 +17,10 @@ _CLOSE_IF_COMPILED = (
 
 
 def confirm(runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingList) -> list[str]:
-    """Returns notes. The verdict is on the model without the cure, so that is what runs first."""
+    """Runs the model compiled, extends the cure if it must, and returns notes for the report.
+
+    The verdict is about the model without the cure, so that is what runs first.
+    """
     search = runs.search
     scales = runs.scales
     has_fault = runs.first_fault is not None
@@ -25,15 +28,19 @@ def confirm(runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingLis
     def fault_with(keep: set[str]) -> str | None:
         return _fault(runner, last, search.plan_with(keep), scales.converted)
 
-    as_it_stands = runner.own, scales.as_it_is
-    plan, scale_of = (
-        as_it_stands if runs.existing.has_policy else (search.plan_with(set()), scales.converted)
-    )
-    # For a fault in the forward pass that is enough, and it compiles much faster.
+    if runs.existing.has_policy:
+        plan = runner.own
+        scale_of = scales.as_it_is
+    else:
+        plan = search.plan_with(set())
+        scale_of = scales.converted
+    # To confirm a fault in the forward pass, only that is compiled, which is much faster.
     steps = runs.fails_in_step or not has_fault
     fault = _fault(runner, runs.first_fault or last, plan, scale_of if steps else None)
+    if fault is None:
+        return []
     if not fault:
-        return [_CLOSE_IF_COMPILED] * (has_fault and fault is not None)
+        return [_CLOSE_IF_COMPILED] if has_fault else []
     if has_fault and (fault == _NOT_CLOSE or search.failed or not fault_with(search.keep)):
         return []
     in_float32 = _fault(runner, last, runner.float32, scales.converted)
@@ -47,11 +54,15 @@ def confirm(runner: Runner, runs: PolicyRuns, last: PairedRun, found: FindingLis
 def _fault(
     runner: Runner, pair: PairedRun, plan: LayerPlan, scale_of: ScaleOf | None
 ) -> str | None:
-    """What is wrong with the compiled run, or "" if nothing is. None stands for a finite run whose
-    random draws are not the reference's."""
+    """Describes what is wrong with the compiled run, or returns "" if nothing is.
+
+    It returns None if there is no telling. That happens if the run is finite, but its random draws
+    are not those of the reference run.
+    """
     with catching() as outcome:
         run = runner.run(pair.case, plan, scale_of, "compiled")
-    if outcome.error:  # Either the compiler's or the user's code's.
+    # The error may be the compiler's, or come from the user's code.
+    if outcome.error:
         return findings.raises(outcome.error)
     if inspector.compiles_same_draws or not pair.depends_on_draws():
         return "" if pair.distance(run) <= 1 else _NOT_CLOSE

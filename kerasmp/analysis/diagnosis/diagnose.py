@@ -1,7 +1,4 @@
-"""`diagnose`: checks its arguments, and leaves the model as it found it.
-
-The work itself is in `stages.py`.
-"""
+"""Implements `diagnose`, which checks its arguments and leaves the work to `pipeline.py`."""
 
 import contextlib
 from collections.abc import Mapping
@@ -34,24 +31,30 @@ def diagnose(
 ) -> Report:
     """Runs a model under a policy and in float32, says what differs and why, and finds a cure.
 
-    It runs inference and the real training step, the model's own if it has one, with the same
-    random draws on both sides. A float32 model is examined as `convert` would leave it, and one
-    that already has the policy as it is. If only its training step has the policy, from
-    `wrap(optimizer, policy=...)`, only that is examined. The model and its optimizers are left
-    unchanged.
-    16-bit weights get float32 copies meanwhile, for the reference.
+    It runs inference and the real training step, which may be the model's own. Both formats get the
+    same random draws. The model and its optimizers are left unchanged. Meanwhile 16-bit weights get
+    float32 copies, for the reference run.
+
+    What is diagnosed depends on the model:
+
+    - A float32 model is diagnosed as `convert` would leave it.
+    - A model that already has the policy is diagnosed as it is.
+    - If only its training step has the policy, from `wrap(optimizer, policy=...)`, only that step
+      is diagnosed.
 
     Args:
         model: Any Keras model.
         x: As in `fit`: arrays, sparse matrices, a dataset, a `DataLoader` or a generator, or raw
             data for a KerasHub task. It is read once.
-        y: The targets of arrays. With targets and a loss, the gradients are examined too.
-        loss: As in `compile`. The compiled loss by default.
+        y: The targets, if `x` is arrays. With targets and a loss, the gradients are checked too.
+        loss: A loss as `compile` takes it. By default it is the compiled loss.
         policy: A mixed or a pure policy; or "float32", to look only for faults that precision does
             not cause.
-        batch_size: For arrays. Use that of training, since gradients shrink as it grows.
-        max_batches: All by default, or 100 of a dataset that does not tell its length.
-        sample_weight: The weights of the samples of arrays, as in `fit`.
+        batch_size: The batch size, if `x` is arrays. Use the one that you train with, since the
+            gradients shrink as it grows.
+        max_batches: The largest number of batches to read. By default it reads all of them, or 100
+            from a dataset that does not tell its length.
+        sample_weight: A weight for each sample, if `x` is arrays, as in `fit`.
         class_weight: A weight for each class's samples, as in `fit`.
 
     Returns:
@@ -81,8 +84,8 @@ def diagnose(
     if loss is not None and not isinstance(model, keras.Model):
         raise validation.invalid("model", model, "a `keras.Model` when there is a `loss`")
     sandbox = built_sandbox(model, data.first, loss)
-    is_the_steps = step_plan.training_policy(model) == policy.name
-    as_it_trains = step_plan.as_in_step(model) if is_the_steps else contextlib.nullcontext()
+    is_step_policy = step_plan.training_policy(model) == policy.name
+    as_it_trains = step_plan.as_in_step(model) if is_step_policy else contextlib.nullcontext()
     with progress_line("diagnose") as show, as_it_trains:
         report = examine(sandbox, policy.name, data.first, data, compiles=True, show=show).report
     if report.batches == data.most != data.length:

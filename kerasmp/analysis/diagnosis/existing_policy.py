@@ -1,4 +1,4 @@
-"""The faults of a model as it stands, which `convert` would put right by itself."""
+"""Finds the faults of a model's present dtypes that `convert` would fix by itself."""
 
 import dataclasses
 
@@ -15,7 +15,10 @@ from kerasmp.sandbox.dataflow import Flow
 
 
 class ExistingPolicy:
-    """It must be made while the layers have their own plan."""
+    """Diagnoses a model with the dtypes that it has.
+
+    Create it while the layers still have those.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -33,22 +36,27 @@ class ExistingPolicy:
         self._raises = False
 
     def kept_by_hand(self, planned_wide: set[str]) -> set[str]:
-        """Returns the float32 layers that the planner would not keep so without a list."""
+        """Returns the layers that are float32 by the user's choice, and not by the planner's
+        rules."""
         if not self.has_policy:
             return set()
         layers = self._runner.layers
         own = self._runner.own
+        # A layer with `NO_GAIN` is float32 only because it follows a layer that is kept.
         return {
             path
             for path in layers.keys() - self.narrow - planned_wide
             if own.compute_dtype(path) in formats.FORMATS and not is_graph(layers[path])
-            if own.settings[path].reason != NO_GAIN  # It only follows a layer that is kept.
+            if own.settings[path].reason != NO_GAIN
         }
 
     def examine(
         self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
     ) -> tuple[list[Finding], Run | None]:
-        """The findings, and the run as it stands, if it has the policy and can be run."""
+        """Runs the model with its present dtypes, and returns the findings and that run.
+
+        The run is None if the model does not have the policy, or cannot be run under it.
+        """
         case = pair.case
         found = self._without_a_run(pair, flow)
         if self._raises or not self.has_policy or any(f.kind == "regularizer" for f in found):
@@ -64,7 +72,8 @@ class ExistingPolicy:
         if run.narrow_loss_op:
             found.append(findings.narrow_loss(run.narrow_loss_op))
         fault = None
-        # A dynamic scaler would lower its scale; the search for a cure tries that.
+        # A gradient that overflows at a scale above 1 does not count, since a dynamic scaler would
+        # lower the scale. The search for a cure tries that.
         if pair.distance(run, whole_step=not run.first_bad_gradient or run.scale <= 1) > 1:
             fault = pair.fault(run).finding
         is_vague = fault is not None and fault.kind in ("precision_loss", "gradient_error")

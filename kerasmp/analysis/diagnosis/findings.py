@@ -1,4 +1,4 @@
-"""What can be wrong, and the words for it."""
+"""Defines `Finding`, and words the message for each kind of finding."""
 
 import dataclasses
 import math
@@ -22,16 +22,19 @@ _SINGULAR_AT_ZERO = ("Rsqrt", "RealDiv", "Reciprocal", "Log")
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong. `docs/diagnosis.md` lists the kinds.
+    """Describes one fault that a diagnosis has found.
+
+    `docs/diagnosis.md` lists the kinds.
 
     Args:
-        kind: A word for programs, such as "activation_overflow".
-        layer: The layer's path, or None where no layer is at fault.
-        op: The op, by TensorFlow's name on every backend, or None where no single one is.
+        kind: The kind of fault, as a word for programs, such as "activation_overflow".
+        layer: The path of the layer at fault, or None if no layer is.
+        op: The op at fault, or None if no single op is. It has TensorFlow's name on all backends.
         message: What happens there, and what helps.
         blocking: False for a risk that does no harm on this data, or that kerasmp's defaults avoid.
-        batch: The first batch that shows it, from 0. None if it is about all the data.
-        rows: The rows of that batch that show it, if it lies in single ones.
+        batch: The number of the first batch that shows the fault, counted from 0. It is None if the
+            finding is about all the data.
+        rows: The rows of that batch that show the fault, if only some rows do.
 
     >>> Finding("bad_input", None, None, "`x` holds a NaN.").blocking
     True
@@ -47,10 +50,11 @@ class Finding:
 
 
 class FindingList:
-    """One finding for each kind and layer, with the batch that was current when it first came."""
+    """Collects findings, and keeps the first one for each kind and layer."""
 
     def __init__(self) -> None:
-        self.first_nonfinite: str | None = None  # The first layer that gave Inf or NaN.
+        # This is the first layer that gave Inf or NaN.
+        self.first_nonfinite: str | None = None
         self._found: dict[tuple[str, str | None], Finding] = {}
         self._batch: int | None = None
         self._rows: Sequence[int] | None = None
@@ -58,7 +62,7 @@ class FindingList:
 
     @property
     def curable_count(self) -> int:
-        """The blocking findings against which `convert` can help."""
+        """Returns the number of blocking findings that `convert` can help against."""
         return sum(f.blocking and key not in self._incurable for key, f in self._found.items())
 
     @property
@@ -71,14 +75,17 @@ class FindingList:
 
     @property
     def has_error(self) -> bool:
-        """Whether the model raises under the policy."""
+        """Says whether the model raises under the policy."""
         return any(f.blocking and f.kind in _ERRORS for f in self._found.values())
 
     def note_nonfinite(self, layer: str | None) -> None:
         self.first_nonfinite = self.first_nonfinite or layer
 
     def move_to(self, batch: int | None, rows: Sequence[int] | None = None) -> None:
-        """`rows` are those of the user's batch that are examined, if not all."""
+        """Sets the number of the batch that the next findings belong to.
+
+        If only some rows of the user's batch are run, `rows` has their indices in it.
+        """
         self._batch = batch
         self._rows = rows
 
@@ -88,7 +95,8 @@ class FindingList:
             rows = tuple(self._rows[row] for row in finding.rows) if self._rows else finding.rows
             batch = self._batch if finding.batch is None else finding.batch
             self._found[key] = dataclasses.replace(finding, batch=batch, rows=rows)
-            self._incurable.update([] if curable else [key])
+            if not curable:
+                self._incurable.add(key)
 
     def extend(self, findings: Iterable[Finding], *, curable: bool = True) -> None:
         for finding in findings:
@@ -122,11 +130,17 @@ def origin_of_nonfinite(run: Run) -> Event | None:
 
 
 def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden: bool) -> Finding:
-    """The finding for an op whose result left the range. If `hidden`, the layer's did not."""
+    """Returns the finding for an op whose result has left the format's range.
+
+    `hidden` says that the layer's output is in range all the same. The message takes the size of
+    the value from the reference run, since in 16 bits it is only Inf.
+    """
     reached = [e for e in reference.events if event.path in e.touched]
     alike = [e for e in reached if e.source == event.source]
-    twins = [e for e in reached if (e.path, e.op) == (event.path, event.op)] or alike or reached
-    size = max((e.peak for e in twins if math.isfinite(e.peak)), default=None)
+    counterparts = (
+        [e for e in reached if (e.path, e.op) == (event.path, event.op)] or alike or reached
+    )
+    size = max((e.peak for e in counterparts if math.isfinite(e.peak)), default=None)
     beyond = f"beyond {format.name}'s largest number, {format.largest:,.6g}"
     if size:
         beyond = f"{size:,.0f}, {beyond}" if size < 1e8 else f"{size:.3g}, {beyond}"

@@ -1,7 +1,9 @@
-"""The first stage of a diagnosis: each batch is run in float32, for inference and for training.
+"""Runs each batch in float32, for inference and for training.
 
-What fails already there is the data's fault or the model's. The rest becomes the reference that the
-runs under the policy are held against.
+This starts a diagnosis.
+
+What fails even in float32 is the fault of the data or of the model. Every other run becomes the
+reference with which the runs under the policy are compared.
 """
 
 import functools
@@ -24,12 +26,14 @@ _SENSITIVE = (
 
 
 class Float32Runs:
-    """With `forward_only`, no gradients are taken unless the model has its own `train_step`.
-    With `training_only`, inference is left out: a step's plan does not hold there.
+    """Makes the reference runs of one diagnosis.
+
+    With `forward_only`, no gradients are taken, unless the model has its own `train_step`. With
+    `training_only`, inference is left out, since a step's plan does not hold there.
 
     Attributes:
         tally: Each layer's statistics over all batches.
-        notes: What could not be examined.
+        notes: What could not be diagnosed.
     """
 
     def __init__(
@@ -53,7 +57,7 @@ class Float32Runs:
             self._cases = [case._replace(has_step=case.needs_step) for case in self._cases]
 
     def of_batch(self, batch: Batch, number: int) -> Iterator[PairedRun]:
-        """The references of one batch that are sound."""
+        """Yields the reference runs of one batch, and reports those that fail as findings."""
         runner = self._runner
         found = self._found
         last = self._cases[-1]
@@ -66,7 +70,9 @@ class Float32Runs:
             found.move_to(number, rows)
             if not rows:
                 return
-        for mode in range(len(self._cases)) if batch.size else ():
+        if not batch.size:
+            return
+        for mode in range(len(self._cases)):
             case = self._cases[mode]._replace(batch=batch, seed=number)
             tally = self.tally if mode == len(self._cases) - 1 else None
             pair = PairedRun.with_reference(case, runner, unit_scale, tally)
@@ -79,13 +85,20 @@ class Float32Runs:
                 )
             if self._is_sound(pair):
                 yield pair
-            notes = [_NOT_REPEATABLE] * (not pair.is_repeatable) + [_SENSITIVE] * pair.is_sensitive
-            self.notes += [note for note in notes if note not in self.notes]
+            if not pair.is_repeatable:
+                self._add_note(_NOT_REPEATABLE)
+            if pair.is_sensitive:
+                self._add_note(_SENSITIVE)
+
+    def _add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _is_sound(self, pair: PairedRun) -> bool:
         if not findings.float32_fails(pair.reference):
             return True
-        # Again without a limit, or a value that is merely large would take the blame.
+        # The run is repeated without the format's limit on values. Otherwise a value that is merely
+        # large would be blamed for the NaN.
         reference = self._runner.run(pair.case, self._runner.float32, unit_scale)
         finding = findings.float32_fails(reference)
         if finding:

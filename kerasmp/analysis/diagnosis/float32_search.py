@@ -1,4 +1,4 @@
-"""Searches for a small set of layers that must stay in float32. Every claim is checked by a run."""
+"""Searches for a small set of layers to keep in float32, and tests each guess with a run."""
 
 import bisect
 import collections
@@ -25,17 +25,17 @@ T = TypeVar("T")
 
 
 class Float32Search:
-    """Grows `keep` until a case's runs are close to float32, and gives back what is not needed.
+    """Adds layers to `keep` until the runs are close to float32, and then drops needless ones.
 
     Attributes:
-        keep: The cure so far, as `convert` takes it.
+        keep: The paths of the layers in the cure so far.
         failed: Whether a fault has turned up that no choice of float32 layers cures.
     """
 
     def __init__(
         self, runner: Runner, survey: Survey, policy: str, also: set[str], found: FindingList
     ) -> None:
-        """`also` are the layers that are 16-bit although they may run no product."""
+        """Starts a search. The layers in `also` are 16-bit even if they run no product."""
         self._also = also
         self.policy = policy
         self.keep: set[str] = set()
@@ -44,24 +44,28 @@ class Float32Search:
         self._survey = survey
         self._runner = runner
         self._found = found
-        self._certain: set[str] = set()  # They hold activations that float32 shows to be too large.
+        # The reference run shows values in these layers that are too large, so they are never
+        # pruned.
+        self._certain: set[str] = set()
         self._guess_size = 1
-        # By the layer's path, with the case's number.
+        # This has each layer's mismatch by its path, with the number of the batch that showed it.
         self._failures: dict[str, tuple[dtype_mismatches.Failure, int]] = {}
-        self._plans: dict[frozenset[str], LayerPlan] = {}  # By their `keep`.
-        # They fail whatever the other layers' policies.
+        # This caches the plan for each `keep`.
+        self._plans: dict[frozenset[str], LayerPlan] = {}
+        # These layers raise in 16 bits whatever the other layers' policies are.
         self._always_failing: dict[str, str] = {}
 
     @property
     def wide(self) -> set[str]:
-        """All the layers that are float32 with the cure: `keep`, and `convert`'s own choice."""
+        """Returns all layers that are float32 with the cure: `keep`, and the planner's own
+        choice."""
         return set(self.plan_with(self.keep).reasons)
 
     def for_policy(self, policy: str) -> "Float32Search":
         return Float32Search(self._runner, self._survey, policy, self._also, FindingList())
 
     def plan_with(self, keep: set[str]) -> LayerPlan:
-        """The plan that `convert` would make, as far as that is known yet."""
+        """Returns the plan that `convert` would make with `keep`, as far as that is known yet."""
         key = frozenset(keep)
         if key not in self._plans:
             self._plans[key] = planner.by_rules(
@@ -79,9 +83,11 @@ class Float32Search:
         return paying_layers.with_result_casts(self._layers, self._survey.flow, plan)
 
     def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
+        """Runs a case under the cure, and first moves to float32 any layers that raise."""
         keep = self.keep if keep is None else keep
         plan = self.plan_with(keep)
-        with attempting():  # If it is not the policy's, it is raised again below.
+        # An error that is not the policy's fault is raised again below.
+        with attempting():
             run = self._runner.run(case, plan, scale_of)
             if not run.adds_narrow_loss:
                 return run
@@ -95,7 +101,10 @@ class Float32Search:
         return self._runner.run(case, plan, scale_of)
 
     def cure(self, pair: PairedRun, run: Run, scale_of: ScaleOf | None) -> None:
-        """Cures a run that is not close: its whole step, or without `scale_of` its forward pass."""
+        """Extends the cure until the case's run is close to float32.
+
+        With `scale_of`, the whole step must be close. Without it, only the forward pass must be.
+        """
 
         def distance(run: Run) -> float:
             return pair.distance(run, whole_step=scale_of is not None)
@@ -111,13 +120,14 @@ class Float32Search:
             if not new:
                 self.failed = True
                 return
-            # A kind of fault that comes back at the next layer may do so at each: double the pace.
+            # A kind of fault that returns in the next layer may return in every layer. So from its
+            # third occurrence on, the layers ahead are kept too, twice as many each time.
             ahead = 2 ** faults[fault.finding.kind] // 2
             faults[fault.finding.kind] += 1
             self.keep |= set(new)
-            self.keep |= set(
-                self._narrow_near(fault, pair.reference, onward=True)[: ahead * (ahead > 1)]
-            )
+            if ahead > 1:
+                onward = self._narrow_near(fault, pair.reference, onward=True)
+                self.keep |= set(onward[:ahead])
             run = self.run(pair.case, scale_of)
         allowed = min(1.0, max(0.25, 1.5 * distance(run)))
         self._prune(
@@ -127,8 +137,12 @@ class Float32Search:
         self._round_up()
 
     def keep_what_it_takes(self, works: Callable[[set[str]], bool]) -> list[str]:
-        """For a fault whose place no run shows. `works` must hold with all layers kept. It halves
-        the classes of layers, and then the layers of those classes. Returns what it has added."""
+        """Extends the cure by bisection, for a fault that no run can locate, and returns the
+        additions.
+
+        `works` must be true when all layers are kept. The search first finds the classes of layers
+        that are needed, and then bisects the layers of those classes.
+        """
         narrow = self._still_narrow(self._layers)
         by_class = collections.defaultdict(list)
         for path in narrow:
@@ -136,7 +150,9 @@ class Float32Search:
         classes = sorted(by_class.values(), key=self._size)
         classes = _needed(classes, lambda some: works(self.keep.union(*some)))
         paths = [path for path in narrow if any(path in group for group in classes)]
-        for half in (paths[: len(paths) // 2], paths[len(paths) // 2 :]) if paths[1:] else ():
+        middle = len(paths) // 2
+        halves = [paths[:middle], paths[middle:]] if middle else []
+        for half in halves:
             if works(self.keep | set(half)):
                 paths = _needed(half, lambda some: works(self.keep | set(some)))
                 break
@@ -144,7 +160,8 @@ class Float32Search:
         return paths
 
     def finish(self, case: Case, scale_of: ScaleOf) -> None:
-        """Adds to `keep` the layers that raise where `convert` would not see it."""
+        """Adds to the cure the layers that raise only on the real data, which `convert` cannot
+        see."""
         if not self._failures:
             return
         self.run(case, scale_of)
@@ -167,12 +184,16 @@ class Float32Search:
                 self._found.add(dataclasses.replace(finding, batch=batch))
 
     def narrow_share(self) -> tuple[int, int]:
-        """How many of the layers with weights compute in 16 bits, and how many there are."""
+        """Returns how many layers with weights are 16-bit under the cure, and how many there
+        are."""
         weighted = {p for p, layer in self._layers.items() if own_weights(layer)}
         return len(weighted - self.wide - self.keep), len(weighted)
 
     def _prune(self, new: set[str], is_close: Callable[[set[str]], bool]) -> None:
-        """Gives back to 16 bits what the cure does not need: by class, the heaviest first."""
+        """Removes from the cure the new layers that it does not need.
+
+        It tries whole classes of layers first, starting with the class that has the most weights.
+        """
         by_class = collections.defaultdict(list)
         for path in self._layers:
             if path in new - self._certain and len(new) > 1:
@@ -185,14 +206,14 @@ class Float32Search:
             group = queue.popleft()
             if is_close(self.keep - set(group)):
                 self.keep -= set(group)
-            # Many runs are not worth spending on many layers that hold next to no weights.
+            # A large group with hardly any weights is not worth the runs that halving it takes.
             elif len(group) > 1 and (len(group) <= 4 or self._size(group) > total / 100):
                 queue.extend([group[len(group) // 2 :], group[: len(group) // 2]])
 
     def _round_up(self) -> None:
-        """Completes a numbered series that is mostly kept and costs little, such as norms.
+        """Completes a numbered series of cheap layers, such as norms, if most of it is kept.
 
-        That shortens the list, and spares the rest of them an overflow on other data.
+        That shortens the list for `convert`, and protects the rest of the series on other data.
         """
         for path in list(self.keep):
             series = self._series(path)[1]
@@ -202,7 +223,8 @@ class Float32Search:
                 self.keep |= series
 
     def entries(self) -> list[str]:
-        """`keep` for `convert`, with a pattern in place of three or more numbered layers."""
+        """Returns the cure as `convert` takes it, with a pattern for three or more numbered
+        layers."""
         entries = []
         covered = set[str]()
         for path in self._layers:
@@ -216,28 +238,35 @@ class Float32Search:
         return entries
 
     def _series(self, path: str) -> tuple[str, set[str]]:
-        """The pattern that leaves a path's numbers open, and the layers that it matches."""
+        """Returns the pattern that leaves a path's numbers open, and the layers that match it."""
         pattern = re.sub(r"(?<=[_/])\d+(?=[_/]|$)", "*", path)
         matched = {p for p in self._layers if fnmatch.fnmatchcase(p, pattern)}
         return (pattern, matched) if path in matched else (path, {path})
 
     def _attempts(self, fault: Fault, reference: Run) -> Iterable[Iterable[str]]:
-        # Float32 has shown where such values arise and travel: treat all of that kind at once.
+        """Yields ever vaguer guesses at the layers that would cure a fault."""
+
         def kind(event_path: str, op: str) -> tuple[type, str]:
             return type(self._runner.operations.get(event_path)), op
 
+        # The reference run shows where such large values arise and which layers they reach. All
+        # places with the same class of layer and the same op are cured at once.
         events = reference.events if fault.finding.op else []
         kinds = {kind(e.path, e.op) for e in events if fault.path in e.touched}
         alike = [e for e in events if kind(e.path, e.op) in kinds]
         self._certain.update(p for e in alike if e.source != "constant" for p in e.touched)
         yield {fault.path}.union(*(event.touched for event in alike))
         yield fault.makers
-        # Nothing points anywhere: take the layers that ran last before it, twice as many each time.
+        # With no better clue, take the layers that ran just before, twice as many each time.
         self._guess_size *= 2
         yield self._narrow_near(fault, reference, onward=False)[: self._guess_size]
 
     def _narrow_near(self, fault: Fault, reference: Run, *, onward: bool) -> list[str]:
-        """The 16-bit layers from the fault on to where its values go, or back to their source."""
+        """Returns the 16-bit layers in the order of their distance from the fault.
+
+        With `onward`, the layers that the faulty values go to come first. Otherwise the layers that
+        they come from do.
+        """
         order = [path for path, _ in reference.calls]
         place = order.index(fault.path) if fault.path in order else len(order)
         earlier = order[:place][::-1]
@@ -246,7 +275,7 @@ class Float32Search:
         return self._still_narrow(nearest)
 
     def _still_narrow(self, found: Iterable[str]) -> list[str]:
-        """Those of the paths that are layers in 16 bits, and whose policy makes a difference."""
+        """Returns those of the paths that are 16-bit layers whose policy has an effect."""
         wide = self.wide | self.keep
         layers = {p: self._layers[p] for p in found if p in self._layers and p not in wide}
         return [
@@ -259,8 +288,10 @@ class Float32Search:
 
 
 def _needed(items: list[T], works: Callable[[list[T]], bool]) -> list[T]:
-    """A part of `items` with which it still `works`, the earliest first. Each that is needed is
-    found by halving."""
+    """Returns a small part of `items` with which it still `works`, preferring early items.
+
+    Each item that is needed is found by bisection.
+    """
     needed: list[T] = []
     while items and not works(needed):
         count = bisect.bisect_left(

@@ -1,4 +1,4 @@
-"""The loss scale to recommend, and those at which a model's optimizers would really work."""
+"""Works out the loss scale to recommend, and the scales that a model's optimizers would use."""
 
 import math
 from collections.abc import Iterator
@@ -14,17 +14,20 @@ from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.plan import model_optimizers
 from kerasmp.scalers.rules import MAX_SCALE, MIN_SCALE
 
-_HEADROOM = 8  # Between the largest scaled gradient seen and the format's largest number.
+# The largest scaled gradient is to stay this factor below the format's largest number.
+_HEADROOM = 8
 
 
 class LossScales:
-    """A dynamic scaler is taken to have found the `recommended` scale.
+    """Keeps the recommended loss scale up to date during a diagnosis.
 
-    That falls with each larger gradient, and may rise when a cure makes a layer float32.
+    A dynamic scaler is assumed to have reached that scale. The scale falls with each larger
+    gradient, and may rise when a cure makes a layer float32.
     """
 
     def __init__(self, model: keras.Layer, format: formats.Format) -> None:
-        self.recommended: float | None = None  # None while no step has called `scale_loss`.
+        # This stays None until a step calls `scale_loss`.
+        self.recommended: float | None = None
         self._format = format
         self._is_compiled = getattr(model, "compiled", False)
         self._replaced = model_optimizers.replaced_under_float16(model)
@@ -32,15 +35,17 @@ class LossScales:
         self._ceiling = MAX_SCALE if format is formats.FLOAT16 else 1.0
 
     def as_it_is(self, optimizer: Optimizer) -> float:
+        """Returns the scale that the optimizer would use now."""
         fixed = model_optimizers.fixed_scale(optimizer) if self._is_compiled else None
         return fixed or self.recommended or 1.0
 
     def converted(self, optimizer: Optimizer) -> float:
+        """Returns the scale that the optimizer would use after `convert`."""
         is_replaced = id(optimizer) in self._replaced
         return (self.recommended or 1.0) if is_replaced else self.as_it_is(optimizer)
 
     def update(self, reference: Run, wide: set[str]) -> None:
-        """Takes in a float32 run's gradients. Those of the `wide` layers need not fit."""
+        """Updates the scale from a reference run. The gradients of `wide` layers need not fit."""
         if not (reference.stand_ins and reference.stand_ins.scaling):
             return
         peaks = [
@@ -49,14 +54,16 @@ class LossScales:
         for path, peak in peaks + [(grad.path, grad.peak) for grad in reference.gradients]:
             self._peaks[path] = max(peak, self._peaks.get(path, 0.0))
         narrow = [size for path, size in self._peaks.items() if path not in wide]
-        # With no gradient in 16 bits, there is nothing that a scale could save.
+        # If no gradient is 16-bit, a scale has nothing to protect.
         room = self._format.largest / _HEADROOM / max(*narrow, 1e-30) if narrow else 1.0
         self.recommended = min(max(2.0 ** math.floor(math.log2(room)), MIN_SCALE), self._ceiling)
 
     def lowering(self) -> Iterator[float]:
-        """Recommends ever smaller scales while the caller goes on, and the old one if it ends.
+        """Yields ever smaller scales, and recommends each for as long as the caller tries it.
 
-        A gradient inside a layer can be larger than any that was seen between layers.
+        If the caller takes them all, the earlier scale is recommended again. Smaller scales are
+        worth a try because a gradient inside a layer can be larger than any that was seen between
+        layers.
         """
         scale = self.recommended
         ceiling = self._ceiling

@@ -1,4 +1,4 @@
-"""Finds the changes that training makes to weights and that rounding then takes away."""
+"""Finds the updates of 16-bit weights that are lost to rounding."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,11 +23,11 @@ _MOST = 0.5
 
 
 class LostUpdates:
-    """Notes how the weights are stored, so it must be made before they are seen as float32."""
+    """Notes which weights are 16-bit. Create it before the diagnosis widens them to float32."""
 
     def __init__(self, model: keras.Layer, layers: layer_tree.Layers) -> None:
         self._layers = layers
-        # A stock one is the one to look at, if there is any.
+        # A stock optimizer is preferred, since only that can lose updates.
         stepping = model_optimizers.stepping_optimizers(model)
         self._optimizer: Any = min(
             stepping, key=lambda o: isinstance(o, WrappedOptimizer), default=None
@@ -37,7 +37,7 @@ class LostUpdates:
         }
 
     def of_weights(self, gradients: Iterable[WeightGradient]) -> list[Finding]:
-        """Those of 16-bit weights under an optimizer that rounds to nearest."""
+        """Returns a finding if a stock optimizer's updates of 16-bit weights round to nothing."""
         if self._optimizer is None or isinstance(self._optimizer, WrappedOptimizer):
             return []
         peaks = dict[str, float]()
@@ -46,7 +46,8 @@ class LostUpdates:
         lost = dict[str, float]()
         sizes = dict[str, int]()
         for path, weight, dtype in self._narrow():
-            if weight.trainable and (size := self._update_size(peaks.get(path))):
+            size = self._update_size(peaks.get(path)) if weight.trainable else 0.0
+            if size:
                 values = _sample(weight)
                 is_lost = (np.abs(values) + np.float32(size)).astype(dtype) == np.abs(values)
                 lost[path] = lost.get(path, 0) + int(is_lost.sum())
@@ -59,9 +60,11 @@ class LostUpdates:
         message = (
             f"At a learning rate of {self._rate():.3g}, about {share:.0%} of the updates of the "
             "16-bit weights round to nothing. "
-            + "Adam itself fails in 16 bits, at any rate. "
-            * is_adam
-            + "Train with `kerasmp.wrap`, which keeps float32 masters, or with "
+        )
+        if is_adam:
+            message += "Adam itself fails in 16 bits, at any rate. "
+        message += (
+            "Train with `kerasmp.wrap`, which keeps float32 masters, or with "
             "`master_weights=False` rounds stochastically."
         )
         path = max(lost, key=lambda path: lost[path])
@@ -81,7 +84,8 @@ class LostUpdates:
         return [Finding("update_lost", path, None, message, False) for path in found[:1]]
 
     def of_written(self, written_by_step: Callable[[list[Variable]], set[int]]) -> list[Finding]:
-        """Those of 16-bit weights that a model's own step writes, such as a moving average."""
+        """Returns a finding if a model's own step writes 16-bit weights, such as a moving
+        average."""
         weights = [
             w for p, w, _ in self._narrow() if any(w is v for v in own_parameters(self._layers[p]))
         ]
@@ -105,7 +109,10 @@ class LostUpdates:
         )
 
     def _update_size(self, peak_gradient: float | None) -> float:
-        """An adaptive rule moves each element by about the learning rate. 0 if it is unknown."""
+        """Estimates the size of one element's update, or returns 0 if it is unknown.
+
+        An adaptive optimizer moves each element by about the learning rate.
+        """
         inner = inner_of(self._optimizer)
         if not isinstance(inner, keras.optimizers.SGD):
             return self._rate()

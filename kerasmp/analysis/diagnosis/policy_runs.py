@@ -1,5 +1,4 @@
-"""The second and third stages of a diagnosis: a case is run under the policy and held against its
-reference, and where the two differ, the search extends the cure."""
+"""Runs each case under the policy, compares it with its reference run, and extends the cure."""
 
 import math
 
@@ -18,15 +17,17 @@ from kerasmp.sandbox.probes import Survey
 
 
 class PolicyRuns:
-    """The cure only grows, so it also holds for the cases that came before.
+    """Makes the runs under the policy for one diagnosis.
+
+    The cure only grows from one case to the next, so it also holds for the earlier cases.
 
     Attributes:
-        search: Has the cure so far.
-        scales: Has the loss scale to recommend.
-        existing: The model as it stands.
+        search: The search, which has the cure so far.
+        scales: The loss scale to recommend.
+        existing: The diagnosis of the model with its present dtypes.
         last: The latest case.
-        first_fault: The first case with a fault that a cure helps against.
-        fails_in_step: Whether that fault lies behind the forward pass.
+        first_fault: The first case that showed a curable fault.
+        fails_in_step: Whether that fault only shows after the forward pass.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class PolicyRuns:
         self._flow = survey.flow
         self._found = found
         self._loss_errors: list[float] = []
-        self._peaks: dict[str, float] = {}  # Of each 16-bit layer.
+        # This has the largest activation of each 16-bit layer.
+        self._peaks: dict[str, float] = {}
 
     def examine(self, pair: PairedRun) -> None:
         self.last = pair
@@ -73,12 +75,15 @@ class PolicyRuns:
             self.fails_in_step = not is_forward_off
 
     def wide(self) -> set[str]:
-        """The layers whose gradients are float32. A model's output is that of its last layer."""
+        """Returns the layers whose gradients are float32.
+
+        Graph models count among them, since a graph's output is only that of its last layer.
+        """
         graphs = {path for path, layer in self._runner.layers.items() if is_graph(layer)}
         return graphs | self.search.wide
 
     def evidence(self) -> str:
-        """What a safe verdict rests on, in words."""
+        """Describes the evidence for a safe verdict: the loss's error and the least headroom."""
         format = self._runner.format
         notes = []
         if self._loss_errors:
@@ -93,18 +98,20 @@ class PolicyRuns:
         return " ".join(notes)
 
     def _cure(self, pair: PairedRun, run: Run) -> None:
-        """First the forward pass, then the loss scale, then the rest of the step."""
+        """Cures the forward pass first, then finds a loss scale, and then cures the rest of the
+        step."""
         search = self.search
         scales = self.scales
         if pair.distance(run, whole_step=False) > 1:
             search.cure(pair, run, None)
             scales.update(pair.reference, self.wide())
             run = search.run(pair.case, scales.converted)
-        for _ in scales.lowering() if run.first_bad_gradient and run.finite else ():
-            lower = search.run(pair.case, scales.converted)
-            if not lower.first_bad_gradient:
-                run = lower
-                break
+        if run.first_bad_gradient and run.finite:
+            for _ in scales.lowering():
+                lower = search.run(pair.case, scales.converted)
+                if not lower.first_bad_gradient:
+                    run = lower
+                    break
         if pair.distance(run) > 1:
             search.cure(pair, run, scales.converted)
 
@@ -113,11 +120,17 @@ class PolicyRuns:
             exact = reference.losses[name]
             self._loss_errors.append(abs(run.losses[name] - exact) / (abs(exact) or 1))
         narrow = self._runner.layers.keys() - self.wide()
-        for path in filter(narrow.__contains__, run.fullness):  # In order, so the first wins a tie.
-            self._peaks[path] = max(run.fullness[path], self._peaks.get(path, 0.0))
+        # The layers are taken in running order, so that the first of two equal ones is reported.
+        for path, peak in run.fullness.items():
+            if path in narrow:
+                self._peaks[path] = max(peak, self._peaks.get(path, 0.0))
 
     def _is_off_by_chance(self, pair: PairedRun, run: Run) -> bool:
-        """A rounded draw can fall on the other side of a threshold, and drop another sample."""
+        """Says whether the run differs only because of its random draws.
+
+        A rounded draw can fall on the other side of a threshold, and so drop another sample. The
+        test is whether the same batch is close to float32 with other draws.
+        """
         has_cause = any(event.source != "constant" for event in run.events)
         if has_cause or not 1 < pair.distance(run) < math.inf or not pair.depends_on_draws():
             return False

@@ -1,4 +1,4 @@
-"""The end of a diagnosis: the cure to recommend, and the `convert` call that applies it."""
+"""Ends a diagnosis by choosing the cure, and by writing the `convert` call that applies it."""
 
 import json
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _BFLOAT16 = "it has float32's range, and was close on the batch that failed firs
 
 
 class Cure(NamedTuple):
-    """The arguments for `convert`."""
+    """Holds the arguments with which `convert` cures a model."""
 
     policy: str
     keep_float32: list[str]
@@ -27,9 +27,9 @@ def recommend(
     last: PairedRun,
     found: FindingList,
 ) -> tuple[Cure | None, list[str]]:
-    """The cure, if there is one, and notes on it.
+    """Returns the cure, or None if there is none, and notes on it.
 
-    `pair` is that of the first fault, and `last` that of the last training step.
+    `pair` is the case of the first fault, and `last` is the last case of the diagnosis.
     """
     if not found.has_curable:
         return None, []
@@ -49,12 +49,13 @@ def recommend(
             f"weights still compute in {search.policy.removeprefix('mixed_')}."
         ]
     is_useful = bool(narrow) and not search.failed
-    # For a mere aside, one case is enough.
+    # If float16 is still useful, bfloat16 only gets a remark, and one case is enough for that.
     cases = [pair] if is_useful or last is pair else [pair, last]
     tries_bfloat16 = search.policy == "mixed_float16" and not hardware.lacks_bfloat16()
     other = _in_bfloat16(search, cases) if tries_bfloat16 else None
     if is_useful:
-        notes += [f"mixed_bfloat16 needs no list: {_BFLOAT16}"] if other == [] else []
+        if other == []:
+            notes.append(f"mixed_bfloat16 needs no list: {_BFLOAT16}")
         return Cure(search.policy, search.entries()), notes
     if other is None:
         return None if search.failed else Cure("float32", []), notes
@@ -64,17 +65,24 @@ def recommend(
 
 
 def as_call(cure: Cure, *, needs_x: bool, is_pure: bool, casts_frozen: bool) -> str:
-    """The flags keep the weights stored as they are, or as the user asked."""
+    """Returns the source code of the `convert` call that applies a cure.
+
+    `is_pure` and `casts_frozen` keep the weights in the dtypes that the user has chosen.
+    """
     policy = cure.policy.removeprefix("mixed_") if is_pure else cure.policy
-    keep = cure.keep_float32
-    entries = "".join(f"    {json.dumps(entry, ensure_ascii=False)},\n" for entry in keep)
-    arguments = f", keep_float32=[\n{entries}]" * bool(keep) + ", x=x" * needs_x
-    arguments += ", cast_frozen=True" * (casts_frozen and policy.startswith("mixed_"))
-    return f'kerasmp.convert(model, "{policy}"{arguments})'
+    arguments = ["model", f'"{policy}"']
+    if cure.keep_float32:
+        lines = (f"    {json.dumps(entry, ensure_ascii=False)},\n" for entry in cure.keep_float32)
+        arguments.append(f"keep_float32=[\n{''.join(lines)}]")
+    if needs_x:
+        arguments.append("x=x")
+    if casts_frozen and policy.startswith("mixed_"):
+        arguments.append("cast_frozen=True")
+    return f"kerasmp.convert({', '.join(arguments)})"
 
 
 def _in_bfloat16(search: Float32Search, pairs: list[PairedRun]) -> list[str] | None:
-    """The `keep_float32` that bfloat16 needs, or None if it does not help."""
+    """Returns the `keep_float32` that bfloat16 needs, or None if bfloat16 does not help."""
     other = search.for_policy("mixed_bfloat16")
     for pair in pairs:
         run = other.run(pair.case, unit_scale)

@@ -1,4 +1,4 @@
-"""A report, given as its `to_dict()`, for a terminal, a browser and a picture."""
+"""Renders the `to_dict()` of a report as text, as HTML and as a picture."""
 
 import math
 import textwrap
@@ -11,7 +11,8 @@ from kerasmp._internal import formats, plotting, tables, validation
 
 Plain = dict[str, Any]
 
-_EXPONENTS = range(-40, 32)  # Shown in histograms; the ends take what lies beyond.
+# Histograms show these exponents. Values beyond them are counted in the first or the last bar.
+_EXPONENTS = range(-40, 32)
 _MOST_LABELS = 60
 
 
@@ -50,12 +51,13 @@ def fragment(report: Plain) -> str:
     table = tables.as_html(
         header, rows, (2, 3, 6, 7), [path in blamed for path in report["layers"]]
     )
+    cure_block = f"<p><b>Cure</b></p><pre>{cure}</pre>" if cure else ""
+    remarks = "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
+    details = "<details open>" if len(rows) <= 30 else "<details>"
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
         f'<h3 style="color:{colour}">{escape(_headline(report))}</h3><ol>{items}</ol>'
-        + (f"<p><b>Cure</b></p><pre>{cure}</pre>" if cure else "")
-        + "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
-        + f"<details{' open' * (len(rows) <= 30)}><summary>{len(rows)} layers, in float32. "
+        f"{cure_block}{remarks}{details}<summary>{len(rows)} layers, in float32. "
         f"The shaded band is the range of {_format(report).name}.</summary>{table}</details></div>"
     )
 
@@ -70,7 +72,7 @@ def figure(report: Plain) -> Any:
     for panel, kind in zip(panels, kinds, strict=True):
         shares = np.array([_bars(layer[kind]) for layer in layers.values()] or [_bars(None)])
         extent = _EXPONENTS.start, _EXPONENTS.stop, len(shares) - 0.5, -0.5
-        # The root keeps a thin tail visible, and the tail is what overflows.
+        # The square root keeps a thin tail visible, which matters since the tail is what overflows.
         shade = np.where(shares > 0, 0.2 + 0.8 * np.sqrt(shares), 0)
         panel.imshow(shade, "Blues", aspect="auto", extent=extent, interpolation="nearest", vmax=1)
         low, high = _band(format)
@@ -92,23 +94,27 @@ def figure(report: Plain) -> Any:
 
 def _headline(report: Plain) -> str:
     verdict = "is safe" if report["ok"] else "is NOT safe"
-    batches = f"{report['batches']} batch{'es' * (report['batches'] != 1)}"
-    when = ", after `kerasmp.convert`" * (report["ok"] and report["needs_convert"])
+    batches = f"{report['batches']} {validation.plural(report['batches'], 'batch', 'batches')}"
+    when = ", after `kerasmp.convert`" if report["ok"] and report["needs_convert"] else ""
     return f"{report['model']} {verdict} under {report['policy']} on this data ({batches}){when}."
 
 
 def _title(finding: Plain) -> str:
     where = f" in {finding['layer']}" if finding["layer"] else ""
     op = f" ({finding['op']})" if finding["op"] else ""
-    return (
-        f"{'' if finding['blocking'] else 'Remark: '}{finding['kind']}{where}{op}{_place(finding)}"
-    )
+    lead = "" if finding["blocking"] else "Remark: "
+    return f"{lead}{finding['kind']}{where}{op}{_place(finding)}"
 
 
 def _place(finding: Plain) -> str:
-    rows = validation.listed(map(str, finding["rows"]))
-    rows = f", row{'s' * (len(finding['rows']) > 1)} {rows}" if rows else ""
-    return "" if finding["batch"] is None else f": batch {finding['batch']}{rows}"
+    if finding["batch"] is None:
+        return ""
+    place = f": batch {finding['batch']}"
+    rows = finding["rows"]
+    if rows:
+        noun = validation.plural(len(rows), "row", "rows")
+        place += f", {noun} {validation.listed(map(str, rows))}"
+    return place
 
 
 def _cure(report: Plain) -> list[str]:
@@ -138,9 +144,10 @@ def _band(format: formats.Format) -> tuple[float, float]:
 
 
 def _bars(distribution: Plain | None) -> np.ndarray:
-    """The histogram over `_EXPONENTS`, with its highest bar at 1."""
+    """Returns the histogram over `_EXPONENTS`, scaled so that its highest bar is 1."""
     bars = np.zeros(len(_EXPONENTS))
-    for exponent, count in distribution["histogram"].items() if distribution else ():
+    histogram = distribution["histogram"] if distribution else {}
+    for exponent, count in histogram.items():
         bars[np.clip(int(exponent) - _EXPONENTS.start, 0, len(bars) - 1)] += count
     return bars / max(bars.max(), 1)
 

@@ -1,4 +1,4 @@
-"""The result of a diagnosis."""
+"""Defines `Report`, the result of a diagnosis."""
 
 import dataclasses
 from typing import Any, final
@@ -11,23 +11,26 @@ from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 @final
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
-    """What `diagnose` found. Print it, or end a notebook cell with it.
+    """Holds what `diagnose` has found.
+
+    Print it, or end a notebook cell with it.
 
     Args:
         model: The model's name.
         policy: The name of the policy that was tried.
-        findings: What is wrong, first cause first.
+        findings: The faults that were found, with the first cause first.
         first_nonfinite: The path of the first layer that turns finite input into Inf or NaN.
-        keep_float32: The layers to keep in float32, ready for `convert` and checked by a run.
-        loss_scale: The recommended scale for the cured model, where there is a loss and the cure
-            keeps to the format.
+        keep_float32: The layers to keep in float32, ready for `convert`. A run has tested them.
+        loss_scale: The recommended loss scale for the cured model. It is None if there is no loss,
+            or if the cure moves the model to another format.
         layers: The statistics of each layer's activations and gradients, by path.
-        notes: How the cure fared, and what was not examined.
-        batches: How many batches were examined. A note says so if the data may have more.
-        cure: The `convert` call that is recommended, as source code; empty if none is.
-        needs_convert: Whether the model does not have the policy yet, so that the verdict is on the
+        notes: How well the cure works, and what could not be diagnosed.
+        batches: How many batches were run. If the data may have more, a note says so.
+        cure: The recommended `convert` call as source code, or "" if there is none.
+        needs_convert: Whether the model does not have the policy yet. The verdict is then about the
             model as `convert` would leave it.
-        evidence: If it is `ok`: the loss's error, and the layer with the least headroom, in words.
+        evidence: If the report is `ok`, this gives the loss's error and names the layer with the
+            least headroom.
 
     >>> import keras, kerasmp
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -50,7 +53,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Under the policy, on this data, the model is finite and close to its float32 self."""
+        """Says whether the model is finite and close to float32 under the policy, on this data."""
         return not any(finding.blocking for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:

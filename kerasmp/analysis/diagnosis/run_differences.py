@@ -1,4 +1,4 @@
-"""Holds a run under the policy against the float32 run, and finds the first fault."""
+"""Compares a run under the policy with the float32 reference run, and locates the first fault."""
 
 import dataclasses
 import functools
@@ -16,24 +16,38 @@ from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, Sc
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics, relative_error
 from kerasmp.analysis.diagnosis.tolerances import Gaps
 
+# A layer makes an error jump if it multiplies the error by more than this.
 _JUMP = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """A finding, with the layer that the search for a cure should start from."""
+    """Pairs a finding with the place where the search for a cure should start.
+
+    Attributes:
+        finding: The finding.
+        path: The layer to start from.
+        makers: The layers that feed the faulty op.
+        is_backward: Whether the fault is in the backward pass.
+    """
 
     finding: Finding
     path: str
-    makers: frozenset[str] = frozenset()  # The layers that feed the faulty op.
+    makers: frozenset[str] = frozenset()
     is_backward: bool = False
 
 
 class PairedRun:
-    """Compares the runs of one case with its `reference`: the same case in float32.
+    """Compares the runs of one case with its `reference`, which is the same case in float32.
 
     This is the one place that decides what is close to float32, for `diagnose` and for the guard.
-    `rerun(case, shake)` makes another float32 run, with the `shake` of `Runner.run`.
+    `rerun(case, perturbation)` makes another float32 run, as `Runner.run` does.
+
+    Attributes:
+        is_repeatable: False once two float32 runs have differed, because the model draws random
+            numbers that the sandbox cannot seed.
+        is_sensitive: True once the outputs have passed only because float32 itself moves as far
+            when its weights are perturbed.
     """
 
     def __init__(
@@ -45,8 +59,8 @@ class PairedRun:
     ) -> None:
         self.case = case
         self.reference = reference
-        self.is_repeatable = True  # False once it has shown draws that no seed here reaches.
-        self.is_sensitive = False  # True once the outputs were let off for float32's own movement.
+        self.is_repeatable = True
+        self.is_sensitive = False
         self._format = format
         self._allowed = tolerances.TOLERANCES[format.name]
         self._rerun = rerun
@@ -61,12 +75,17 @@ class PairedRun:
         tally: dict[str, LayerStatistics] | None = None,
         how: How | None = None,
     ) -> "PairedRun":
-        """Makes the reference: of the whole step, or without `scale_of` of the forward pass. Unless
-        `how` says otherwise, its ops are watched."""
+        """Makes the reference run for a case, and returns the pair.
 
-        def run(case: Case, shake: int, tally: Any = None) -> Run:
+        With `scale_of` it runs the whole step, and otherwise the forward pass. Its ops are watched
+        unless `how` says otherwise.
+        """
+
+        def run(case: Case, perturbation: int, tally: Any = None) -> Run:
             watched = Watched(runner.format.largest, tally)
-            return runner.run(case, runner.float32, scale_of, how or watched, shake=shake)
+            return runner.run(
+                case, runner.float32, scale_of, how or watched, perturbation=perturbation
+            )
 
         return cls(case, run(case, 0, tally), runner.format, functools.cache(run))
 
@@ -74,7 +93,7 @@ class PairedRun:
         return PairedRun(self.case, self.reference, format, self._rerun)
 
     def distance(self, run: Run, *, whole_step: bool = True) -> float:
-        """How far a run is from its reference, in tolerances: at most 1 if it is close."""
+        """Returns how far a run is from the reference, in tolerances. A close run has 1 or less."""
         if not run.finite or first_nonfinite(run):
             return math.inf
         distance = max(gap.ratio for gap in self._gaps(run, self._forward_gaps).values())
@@ -89,7 +108,7 @@ class PairedRun:
         return [self.case._replace(seed=self.case.seed + offset) for offset in (10_007, 10_009)]
 
     def fault(self, run: Run) -> Fault:
-        """The first cause in a run that is not close."""
+        """Locates the first fault in a run that is not close to the reference."""
         if self.distance(run, whole_step=False) > 1:
             return self._forward_fault(run)
         path = run.first_bad_gradient
@@ -110,20 +129,25 @@ class PairedRun:
         return tolerances.of_rest_of_step(run, self.reference, self._format, self.case.batch.size)
 
     def _gaps(self, run: Run, measure: Callable[[Run], Gaps]) -> Gaps:
-        """With room for how far float32 itself moves. That takes runs, so only where it matters."""
+        """Measures a run's gaps, and widens their tolerances by how far float32 itself moves.
+
+        That takes further runs, so it is only done if a gap is too large without it.
+        """
         found = measure(run)
         is_forward = tolerances.OUTPUTS in found
         if is_forward:
             found |= self._floor_gaps(run)
         gaps = found
-        # A small batch's statistics can amplify any rounding, a little at each layer. No cure
-        # helps there; but one does where a single layer loses the digits.
+        # The statistics of a small batch can amplify any rounding, a little at each layer. No cure
+        # helps against that, so it is excused. A single layer that loses the digits is not excused,
+        # since it can be cured.
         if _is_off(gaps) and not (is_forward and self._has_jump(run)):
             strict = {tolerances.WORSE_LOSS, tolerances.LOSS_FLOOR}
             if not self.case.training:
                 strict.add("outputs")
             gaps = tolerances.allowing_for(gaps, measure(self._rerun(self.case, 1)), strict)
-        if _is_off(gaps):  # Draws that no seed reaches make any two runs differ.
+        # Random draws that the sandbox cannot seed make any two runs differ.
+        if _is_off(gaps):
             noise = measure(self._rerun(self.case, 0))
             self.is_repeatable &= not _differs(noise)
             gaps = tolerances.allowing_for(gaps, noise)
@@ -132,14 +156,19 @@ class PairedRun:
         return gaps
 
     def _floor_gaps(self, run: Run) -> Gaps:
-        """Once one run has shown that rounding is the floor of a loss, that holds for all runs."""
+        """Returns the stricter gaps of the losses that rounding keeps from falling further.
 
-        def shaken() -> list[Run]:
+        Once one run has shown such a floor in a loss, all later runs of the case are held to it.
+        """
+
+        def perturbed_runs() -> list[Run]:
             return [self._rerun(self.case, 1), self._rerun(self.case, -1)]
 
         # A cross-entropy has no such floor: it goes on falling as the logits grow.
         if not self.reference.has_cross_entropy:
-            self._floors |= tolerances.losses_at_a_floor(run, self.reference, self._format, shaken)
+            self._floors |= tolerances.losses_at_a_floor(
+                run, self.reference, self._format, perturbed_runs
+            )
         return tolerances.of_loss_floors(run, self.reference, self._floors)
 
     def _layer_errors(self, run: Run) -> dict[tuple[str, int], float]:
@@ -152,7 +181,7 @@ class PairedRun:
         }
 
     def _has_jump(self, run: Run) -> bool:
-        """Whether one layer makes a small error a large one. A compiled run cannot tell."""
+        """Says whether one layer turns a small error into a large one. It needs a watched run."""
         before = self._format.epsilon / 4
         for error in self._layer_errors(run).values():
             if error > max(self._allowed.outputs, _JUMP * before):
@@ -161,29 +190,33 @@ class PairedRun:
         return False
 
     def _forward_fault(self, run: Run) -> Fault:
+        """Locates the first fault in the forward pass, trying the clearest signs first."""
         errors = self._layer_errors(run)
         for key, call in run.calls.items():
             if call.harmful:
                 return self._at(_origin(call), hidden=False)
-            # A mask's -Inf is in many a healthy layer, so a constant is not blamed for an error.
-            suspects = [event for event in call.inside if event.source != "constant"]
-            if suspects and errors.get(key, 0) > self._allowed.outputs:
-                return self._at(suspects[0], hidden=True)
+            # Many a healthy layer holds a mask's -Inf, so a constant is not blamed for an error.
+            candidates = [event for event in call.inside if event.source != "constant"]
+            if candidates and errors.get(key, 0) > self._allowed.outputs:
+                return self._at(candidates[0], hidden=True)
         event = findings.origin_of_nonfinite(run)
         if event:
             return self._at(event, hidden=False)
-        suspects = [event for event in run.events if event.source != "constant"]
+        candidates = [event for event in run.events if event.source != "constant"]
         off = [key for key, gap in self._gaps(run, self._forward_gaps).items() if gap.ratio > 1]
         if off and all(kind == "state" for kind, _ in off):
             path = str(off[0][1])
-            event = next((event for event in suspects if path in event.touched), None)
+            event = next((event for event in candidates if path in event.touched), None)
             return Fault(findings.state_error(path, event, self._format), path)
-        if suspects:  # The samples can miss a few wrong values.
-            return self._at(suspects[0], hidden=True)
-        if max(errors.values(), default=0) < self._allowed.outputs and (
-            jump := self._jump_in_backward_pass(run, inner=True)
-        ):
-            return Fault(findings.inner_gradient_error(jump[0]), jump[0], frozenset(jump), True)
+        # The layers' errors come from samples, which can miss a few wrong values.
+        if candidates:
+            return self._at(candidates[0], hidden=True)
+        if max(errors.values(), default=0) < self._allowed.outputs:
+            # Every layer's output is right, so the loss may use a gradient that is wrong.
+            jump = self._jump_in_backward_pass(run, inner=True)
+            if jump:
+                finding = findings.inner_gradient_error(jump[0])
+                return Fault(finding, jump[0], frozenset(jump), is_backward=True)
         return self._precision_fault(run, errors)
 
     def _precision_fault(self, run: Run, errors: dict[tuple[str, int], float]) -> Fault:
@@ -194,11 +227,12 @@ class PairedRun:
             before = min(error, 1.0)
         if not jumps:
             return Fault(findings.precision_loss(LOSS, math.inf, self._format, ()), LOSS)
-        # The first large jump, since a later one may only amplify it.
+        # The first large jump is blamed, since a later one may only amplify it.
         least = min(self._allowed.outputs, max(jumps.values()))
         key = next(key for key, jump in jumps.items() if jump >= least)
         call = run.calls[key]
-        # Such as the NaN with which JAX fills the branch of a `where` that is not taken.
+        # Some non-finite values occur in float32 too, and do no harm. One is the NaN with which JAX
+        # fills the branch of a `where` that is not taken.
         usual = {(e.path, e.op) for e in self.reference.events if not math.isfinite(e.peak)}
         unusual = [event for event in call.inside if (event.path, event.op) not in usual]
         if unusual:
@@ -223,7 +257,8 @@ class PairedRun:
         return Fault(finding, jump[0], frozenset([jump[1], found.path]), is_backward=True)
 
     def _jump_in_backward_pass(self, run: Run, *, inner: bool) -> tuple[str, str] | None:
-        """The layer that first hands on a wrong gradient, and the layer that it hands it to."""
+        """Returns the layer that first passes on a wrong gradient, and the layer that receives
+        it."""
         before = None
         for key, gradient in run.layer_gradients.items():
             if key in self.reference.layer_gradients and not (inner and gradient.is_scaled):
@@ -234,7 +269,7 @@ class PairedRun:
         return None
 
     def _rows(self, run: Run) -> tuple[int, ...]:
-        """Those whose outputs are off, against the outputs' usual size."""
+        """Returns the rows whose outputs are wrong, relative to the outputs' typical size."""
         rows: set[int] = set()
         for found, expected in zip(run.outputs, self.reference.outputs, strict=False):
             if found.shape == expected.shape and len(found) == self.case.batch.size:
@@ -249,7 +284,7 @@ class PairedRun:
 
 
 def first_nonfinite(run: Run) -> str | None:
-    """The layer in which the first Inf or NaN that left a layer was made."""
+    """Returns the layer that made the first Inf or NaN to appear in any layer's output."""
     return next((_origin(call).path for call in run.calls.values() if call.harmful), None)
 
 

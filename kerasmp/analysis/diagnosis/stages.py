@@ -1,7 +1,9 @@
-"""The course of a diagnosis, for `diagnose`, `compare` and the guard.
+"""Runs a diagnosis from start to end, for `diagnose`, `compare` and the guard.
 
-Run it in float32 (`float32_runs`), run it under the policy and find the differences (`policy_runs`,
-`run_differences`), search for a plan without them (`float32_search`), and report.
+- `float32_runs.py` makes a reference run of each batch.
+- `policy_runs.py` runs the batch under the policy, and `run_differences.py` compares the two.
+- `float32_search.py` searches for the layers to keep in float32.
+- `compiled_run.py` confirms the result, and `recommendation.py` chooses the cure.
 """
 
 import functools
@@ -32,7 +34,7 @@ from kerasmp.sandbox.sandbox import Sandbox
 
 
 class Diagnosis(NamedTuple):
-    """The report; and for a program that will apply it, its cure and whether that needs a batch."""
+    """Holds a report, its cure as arguments, and whether `convert` needs a batch to apply that."""
 
     report: Report
     cure: Cure | None
@@ -50,18 +52,19 @@ def examine(
     is_for_cure: bool = False,
     show: Callable[[str], None] = lambda _: None,
 ) -> Diagnosis:
-    """Leaves the model as it was.
+    """Diagnoses a model on some batches, and leaves the model as it was.
 
     Args:
-        sandbox: That of the built model.
-        policy: The name of the policy to examine.
+        sandbox: The sandbox of the built model.
+        policy: The name of the policy to diagnose.
         first: The first of the batches.
-        batches: All of them. They are read once.
-        compiles: Whether a compiled run confirms the verdict, where `fit` would compile.
-        forward_only: Leaves the gradients out. 16-bit weights are then widened one at a time.
-        is_for_cure: Whether the guard will apply the result, and not `convert`. Then a layer that
-            the user has made 16-bit stays so unless it is at fault.
-        show: Is told each stage.
+        batches: All the batches. They are read once.
+        compiles: Whether a compiled run confirms the verdict, if `fit` would compile the step.
+        forward_only: Whether to leave the gradients out. 16-bit weights are then widened one at a
+            time, which takes less memory.
+        is_for_cure: Whether the guard will apply the result, in place of `convert`. A layer that
+            the user has made 16-bit then stays so, unless it is at fault.
+        show: Receives the name of each phase, for a progress line.
     """
     model = sandbox.model
     layers = layer_paths(sandbox.model)
@@ -87,7 +90,7 @@ def examine(
         runner = Runner(sandbox, layers, own, formats.of_policy(policy))
         existing = ExistingPolicy(runner)
         layer_plan.try_out(layers, runner.float32)
-        # As `convert` will, so that the layers are planned as it will plan them.
+        # The model is traced as the planner will trace it, so that both arrive at the same plan.
         survey, needs_x = probes.survey_as_planned(sandbox, layers, first, is_for_step=is_for_step)
         references = Float32Runs(
             runner, survey.flow, first, found, forward_only=forward_only, training_only=is_for_step
@@ -113,9 +116,11 @@ def examine(
             # `convert` makes such a model's weights 16-bit only if it can run the step.
             needs_x |= last.case.needs_step and (casts_frozen or is_pure)
 
-    call = cure and recommendation.as_call(
-        cure, needs_x=needs_x, is_pure=is_pure, casts_frozen=casts_frozen
-    )
+    call = ""
+    if cure:
+        call = recommendation.as_call(
+            cure, needs_x=needs_x, is_pure=is_pure, casts_frozen=casts_frozen
+        )
     # A cure that moves the model to bfloat16 or float32 needs no loss scale for float16.
     leaves_format = cure is not None and cure.policy != formats.mixed_policy(policy)
     report = Report(
@@ -128,7 +133,7 @@ def examine(
         layers=references.tally,
         notes=notes + references.notes,
         batches=count,
-        cure=call or "",
+        cure=call,
         evidence="" if found.has_blocking else runs.evidence(),
         needs_convert=not existing.has_policy and policy != "float32",
     )

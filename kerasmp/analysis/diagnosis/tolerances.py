@@ -1,4 +1,4 @@
-"""How far each thing that a run produces is from float32's, and how far it may be."""
+"""Measures how far a run's results are from float32's, and says how far they may be."""
 
 import math
 import statistics
@@ -14,31 +14,43 @@ from kerasmp.analysis.diagnosis.recording.statistics import relative_error
 
 
 class Tolerances(NamedTuple):
-    """Relative errors. Rounding alone stays well below them."""
+    """Holds the relative errors that count as close.
+
+    Rounding alone stays well below them.
+
+    Attributes:
+        outputs: For the outputs and the metrics.
+        loss: For the losses.
+        change: For a weight's gradient, and for what a layer adds to its state.
+        negligible: The further error allowed in one gradient, as a share of the global norm.
+    """
 
     outputs: float
     loss: float
-    change: float  # Of a weight's gradient, and of what a layer adds to its state.
-    negligible: float  # An error in one gradient, as a share of the global norm.
+    change: float
+    negligible: float
 
 
 _HALF = Tolerances(0.03, 0.01, 0.1, 0.01)
 TOLERANCES = {"float16": _HALF, "float32": _HALF, "bfloat16": Tolerances(0.15, 0.05, 0.3, 0.05)}
-_NUMBER_FLOOR = 0.1  # A loss or a metric near 0 is held to the tolerance of one of this size.
-# However sensitive a model is, its loss may be no worse than this share. The mean of fewer rows
-# scatters more, with the root of their number.
+# A loss or a metric below this size is allowed the absolute error of one of this size.
+_NUMBER_FLOOR = 0.1
+# However sensitive a model is, its loss may be worse by no more than this share. That holds from
+# `_ENOUGH_ROWS` rows on. The mean of fewer rows scatters more, so the share grows with the root of
+# the shortfall.
 _WORSE_LOSS_SHARE = 0.05
 _ENOUGH_ROWS = 64
-# Rounding is the floor of a loss once rounding the weights adds this share to it, on average.
+# Rounding counts as the floor of a loss if rounding the weights adds this share to it on average.
 _FLOOR_SHARE = 0.02
 # Such a loss will fall further after its cure, so the cure must come much closer than usual.
 _TOLERANCE_AT_A_FLOOR = 0.001
 _MOVEMENTS_ALLOWED = 3
-_ADAMS_EPSILON = 1e-7  # Adam moves a weight by a gradient above this, however small its share.
+# Adam gives a gradient above this a full-sized update, however small its share of the norm is.
+_ADAMS_EPSILON = 1e-7
 
 
 class Gap(NamedTuple):
-    """An error, and the largest that counts as close."""
+    """Holds an error, and the largest error that counts as close."""
 
     error: float
     allowed: float
@@ -48,10 +60,10 @@ class Gap(NamedTuple):
         return self.error / max(self.allowed, 1e-45) if self.error < math.inf else math.inf
 
 
-# By the kind of thing, and its name or number.
+# A gap's key is the kind of result, such as "loss", and its name or number.
 Gaps = dict[tuple[str, object], Gap]
 OUTPUTS = "outputs", 0
-# The two kinds for which no sensitivity of the model is an excuse.
+# A model's sensitivity never excuses these two kinds of gap.
 WORSE_LOSS = "worse loss"
 LOSS_FLOOR = "loss floor"
 
@@ -72,30 +84,30 @@ def of_forward_pass(run: Run, reference: Run, format: formats.Format, rows: int)
 
 
 def losses_at_a_floor(
-    run: Run, reference: Run, format: formats.Format, shaken: Callable[[], list[Run]]
+    run: Run, reference: Run, format: formats.Format, perturbed_runs: Callable[[], list[Run]]
 ) -> set[str]:
     """Returns the names of the small losses that rounding keeps from falling further.
 
     `of_forward_pass` lets a loss near 0 be off by a fixed amount. But near the minimum of a squared
-    error, rounding can be most of what is left, and training then fits the rounded weights in place
-    of the real ones. The sign of it is that rounding adds to the loss whichever way it goes.
+    error, rounding can be most of the loss that is left. Training then fits the rounded weights in
+    place of the real ones. The sign of this is that rounding adds to the loss in both directions.
 
-    `shaken` gives two float32 runs whose weights are off in opposite directions. It is called only
-    if a small loss differs.
+    `perturbed_runs` returns two float32 runs whose weights are perturbed in opposite directions. It
+    is only called if a small loss differs.
     """
     found = set()
     for name in run.losses.keys() & reference.losses.keys():
         exact = reference.losses[name]
         differs = abs(run.losses[name] - exact) > TOLERANCES[format.name].loss * exact
         if 0 < exact < _NUMBER_FLOOR and differs:
-            added = statistics.fmean(each.losses[name] for each in shaken()) - exact
+            added = statistics.fmean(each.losses[name] for each in perturbed_runs()) - exact
             if added > _FLOOR_SHARE * exact:
                 found.add(name)
     return found
 
 
 def of_loss_floors(run: Run, reference: Run, names: Iterable[str]) -> Gaps:
-    """Returns the gaps of those `losses_at_a_floor`."""
+    """Returns the gaps of the named losses, with the stricter tolerance for a loss at a floor."""
     gaps = Gaps()
     for name in filter(run.losses.__contains__, names):
         exact = reference.losses[name]
@@ -106,8 +118,8 @@ def of_loss_floors(run: Run, reference: Run, names: Iterable[str]) -> Gaps:
 def allowing_for(gaps: Gaps, movements: Gaps, strict: Container[str] = ()) -> Gaps:
     """Returns the gaps with room for how far another float32 run lies from the reference.
 
-    One number may by chance have moved little, so each kind counts as having moved as its worst.
-    The kinds in `strict` get no room.
+    A single number may by chance have moved little, so all gaps of one kind get the room of the one
+    that moved most. The kinds in `strict` get no room.
     """
     moved: dict[str, float] = defaultdict(float)
     for (kind, _), gap in movements.items():
@@ -129,7 +141,8 @@ def of_rest_of_step(run: Run, reference: Run, format: formats.Format, rows: int)
         if math.isfinite(expected) and name in run.metrics:
             room = allowed.outputs * max(abs(expected), _NUMBER_FLOOR)
             # A share, such as an accuracy, jumps when a sample or two lie on a threshold.
-            room += 2 / rows if 0 <= expected <= 1 else 0
+            if 0 <= expected <= 1:
+                room += 2 / rows
             gaps["metric", name] = Gap(abs(run.metrics[name] - expected), room)
     squares: dict[int, float] = defaultdict(float)
     for grad in reference.gradients:
@@ -144,11 +157,15 @@ def of_rest_of_step(run: Run, reference: Run, format: formats.Format, rows: int)
 
 
 def _of_state(run: Run, reference: Run, format: formats.Format) -> Gaps:
-    """A layer's variables are judged together: a moving mean's true change may be zero."""
+    """Returns the gaps of what each layer wrote into its state.
+
+    A layer's variables are judged together, since the true change of a moving mean may be zero.
+    """
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
     for key, change in reference.state.items():
         if key in run.state and np.isfinite(change.sketch).all():
-            # What is read in float32 is off by no more than the rounding of the layer's input.
+            # A variable that is read in float32 may still be off by the rounding of the layer's
+            # input.
             floor = change.size * (1e-6 if change.is_autocast else format.epsilon / 10)
             error = _norm(run.state[key].sketch - change.sketch)
             squares[change.path] += np.square([error, _norm(change.sketch), floor])

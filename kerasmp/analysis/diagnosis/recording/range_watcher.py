@@ -1,6 +1,7 @@
-"""Watches one run op by op, and traces each value that is out of range to where it began.
+"""Watches one run op by op, and follows each out-of-range value back to the op that made it.
 
-Layer outputs alone miss an overflow inside a layer, and blame the first layer that a NaN reaches.
+To watch only the layers' outputs would miss an overflow inside a layer. It would also blame the
+first layer that a NaN reaches, which need not be where it began.
 """
 
 import contextlib
@@ -21,7 +22,8 @@ from kerasmp.sandbox import calls
 
 LOSS = "(loss)"
 SAMPLE = 512
-_MASK = 1e4  # Masks add -1e4, -3e4 or less to what they hide.
+# An attention mask adds -1e4, -3e4 or less to the scores that it hides.
+_MASK = 1e4
 _NO_ARITHMETIC = {
     *("Cast", "Identity", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Pack"),
     *("Transpose", "BroadcastTo", "StridedSlice"),
@@ -30,75 +32,110 @@ _NO_ARITHMETIC = {
 
 @dataclasses.dataclass(eq=False)
 class Event:
-    """An op that made a value beyond the limit out of values within it."""
+    """Describes an op that made a value beyond the limit out of values within the limit.
+
+    Attributes:
+        path: The layer that ran the op.
+        op: The op's name.
+        source: What did not fit: "activation", "constant", "weight" or "input".
+        peak: The largest magnitude in the op's result.
+        makers: The layers whose results the op read.
+        rows: The rows of the batch that are out of range, if the value has the batch's first axis.
+        touched: The layers that the value went on to reach.
+    """
 
     path: str
     op: str
-    source: str  # What did not fit: "activation", "constant", "weight" or "input".
+    source: str
     peak: float
-    makers: frozenset[str]  # The layers whose results the op read.
-    rows: tuple[int, ...]  # Of the batch, where the value's first axis is the batch's.
-    touched: set[str]  # The layers that its value reached.
+    makers: frozenset[str]
+    rows: tuple[int, ...]
+    touched: set[str]
 
 
 @dataclasses.dataclass
 class Call:
-    """One finished call of a layer or a `keras.ops` node."""
+    """Describes one finished call of a layer, or of a `keras.ops` node.
+
+    Attributes:
+        path: The layer's path.
+        samples: A sample of the values in each output.
+        inside: The range violations that happened during the call.
+        escaped: The range violations that reach its outputs.
+        harmful: Whether its outputs hold values beyond the limit, other than a mask's.
+        makers: The layers whose results it was given.
+    """
 
     path: str
     samples: list[np.ndarray]
     inside: list[Event]
-    escaped: list[Event]  # Those that reach its outputs.
-    harmful: bool  # Its outputs hold values beyond the limit, other than a mask's.
+    escaped: list[Event]
+    harmful: bool
     makers: frozenset[str]
 
 
 class _Mark(NamedTuple):
-    """What is known of a tensor."""
+    """Holds what the watcher knows about one tensor.
+
+    Attributes:
+        source: What it comes from: "activation", "constant", "weight" or "input".
+        events: The range violations that have reached it.
+        makers: The layers whose results it was computed from.
+        computed_by: The layer and the name of the last op that did arithmetic on it.
+        size: Its largest magnitude if it is an activation, without the values of a mask.
+        is_masked: Whether a mask's large negative values have been added to it.
+        missing: The kinds of non-finite values from the user's data that it holds, out of "nan",
+            "inf" and "-inf".
+    """
 
     source: str = "constant"
     events: tuple[Event, ...] = ()
     makers: frozenset[str] = frozenset()
-    computed_by: tuple[str, str] = ("", "")  # The layer and the last op that did arithmetic.
-    size: float = 0.0  # Its peak, if it is an activation; without the values of a mask.
+    computed_by: tuple[str, str] = ("", "")
+    size: float = 0.0
     is_masked: bool = False
-    missing: frozenset[str] = frozenset()  # The data's own "nan", "inf" or "-inf" that it holds.
+    missing: frozenset[str] = frozenset()
 
 
 class _Operands(NamedTuple):
-    """What an op read."""
+    """Sums up the operands of one op: the mark that its results inherit, and its constants."""
 
-    mark: _Mark  # What its results inherit.
+    mark: _Mark
     constants: list[float]
 
 
 class Taps(Protocol):
-    """What a run adds to the watching."""
+    """Lets a run act at each layer's arguments and outputs. `taps.py` implements it."""
 
     def on_arguments(self, path: str, args: Any, kwargs: Any) -> tuple[Any, Any]: ...
 
     def on_output(self, path: str, tensor: Tensor) -> Tensor: ...
 
     def owner_outside_layers(self) -> str | None:
-        """To whom an op belongs that runs in no layer's call. None leaves it unwatched."""
+        """Returns the path to blame for an op outside all layers, or None to ignore the op."""
 
 
 class RangeWatcher(calls.Watcher):
-    """Collects the events and the calls of one run on a batch of `rows` samples.
+    """Collects the range violations and the layer calls of one run on a batch of `rows` samples.
 
-    `limit` is the largest magnitude that is in range. Inf and NaN are beyond any.
+    `limit` is the largest magnitude that counts as in range. Inf and NaN never do.
+
+    Attributes:
+        outputs: Samples of the outermost calls' results, with a row for each of the batch's.
+        tiny_constants: For each layer that has one, a constant that float16 rounds to zero.
+        fullness: For each layer, its largest finite 16-bit activation.
     """
 
     def __init__(self, operations: calls.Operations, limit: float, rows: int, taps: Taps) -> None:
         super().__init__(operations)
         self.calls: dict[tuple[str, int], Call] = {}
         self.events: list[Event] = []
-        self.outputs: list[np.ndarray] = []  # Samples of the outermost calls' results, by row.
+        self.outputs: list[np.ndarray] = []
         self.reaching_outputs: list[Event] = []
-        self.tiny_constants: dict[str, float] = {}  # By layer: one that float16 rounds to zero.
+        self.tiny_constants: dict[str, float] = {}
         self.narrow_loss_op: str | None = None
         self.adds_narrow_loss = False
-        self.fullness: dict[str, float] = {}  # By layer: its largest finite 16-bit activation.
+        self.fullness: dict[str, float] = {}
         self._limit = limit
         self._rows = rows
         self._taps = taps
@@ -144,8 +181,10 @@ class RangeWatcher(calls.Watcher):
             return
         read = self._read_by(path, op, inputs)
         for output in outputs:
-            mark = self._marks[inspector.tensor_id(output)] = self._judge(path, op, read, output)
-            self._fill(path, output, mark.size)
+            mark = self._marks[inspector.tensor_id(output)] = self._mark_result(
+                path, op, read, output
+            )
+            self._note_fullness(path, output, mark.size)
             if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
                 self.narrow_loss_op = self.narrow_loss_op or op
         for event in read.mark.events:
@@ -159,11 +198,14 @@ class RangeWatcher(calls.Watcher):
         first = len(self.events)
         dtype = getattr(self._operations[path], "compute_dtype", None)
         for tensor in given:
-            self._fill(path, tensor, self._mark(tensor).size)
-            # Keras casts a layer's inputs just before its `call`.
+            self._note_fullness(path, tensor, self._mark(tensor).size)
+            # Keras casts a layer's inputs just before its `call`, so an overflow in that cast has
+            # been blamed on the parent. It belongs to this layer.
             cast = self._casts.pop(inspector.tensor_id(tensor), None)
             if cast and formats.dtype_name(tensor.dtype) == dtype:
-                cast.path, cast.op, first = path, "Cast", min(first, self.events.index(cast))
+                cast.path = path
+                cast.op = "Cast"
+                first = min(first, self.events.index(cast))
         for event in self.events_of(given):
             event.touched.add(path)
         makers = frozenset().union(*(self._mark(tensor).makers for tensor in given))
@@ -192,14 +234,14 @@ class RangeWatcher(calls.Watcher):
         )
         return _Operands(mark, constants)
 
-    def _judge(self, path: str, op: str, read: _Operands, output: Tensor) -> _Mark:
-        """The mark of one of an op's results."""
+    def _mark_result(self, path: str, op: str, read: _Operands, output: Tensor) -> _Mark:
+        """Returns the mark for one of an op's results."""
         source, inherited, makers, computed_by, size, is_masked, missing = read.mark
         events = inherited if formats.dtype_name(output.dtype) == "variant" else ()
         only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
         is_float = structures.is_float(output)
         if is_float and not only_moves:
-            # Arithmetic makes NaN of Inf, and Inf of either sign.
+            # Arithmetic can turn the data's own Inf into NaN, or into an Inf of the other sign.
             excused = statistics.NOT_FINITE if missing - {"nan"} else missing
             size, missing = statistics.peak_without(output, excused)
             if not self._within(size):
@@ -219,7 +261,7 @@ class RangeWatcher(calls.Watcher):
         )
 
     def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> Event:
-        """The event of a result that is out of range, where the operands were not."""
+        """Records the range violation of an op whose operands were still in range."""
         mark = read.mark
         limit = min(self._limit, _largest(output))
         is_activation = mark.source == "activation"
@@ -227,7 +269,8 @@ class RangeWatcher(calls.Watcher):
             is_constant = is_activation and mark.is_masked and _is_mask(output, limit)
         else:
             is_constant = any(not constant <= limit for constant in read.constants)
-        # Keras may run an op in float32 and cast its result, as on PyTorch's CPU.
+        # Keras may run an op in float32 and then cast its result, as it does on PyTorch's CPU. The
+        # op is to blame then, and not the cast.
         blamed_op = mark.computed_by[1] if mark.computed_by[0] == path and is_activation else op
         source = "constant" if is_constant else mark.source
         event = self._event(path, blamed_op, source, output, mark.makers, mark.missing)
@@ -255,7 +298,8 @@ class RangeWatcher(calls.Watcher):
     def _pass_on(self, path: str, tensor: Tensor) -> Tensor:
         mark = self._mark(tensor)
         operation = self._operations[path]
-        self._casts.pop(inspector.tensor_id(tensor), None)  # That one was the layer's own.
+        # A cast that made this output was the layer's own, and not one for the next layer.
+        self._casts.pop(inspector.tensor_id(tensor), None)
         if isinstance(operation, keras.Layer) and not layer_tree.children(operation):
             mark = mark._replace(makers=frozenset([path]))
         with self.paused():
@@ -263,12 +307,13 @@ class RangeWatcher(calls.Watcher):
         self._marks[inspector.tensor_id(tensor)] = mark
         return tensor
 
-    def _fill(self, path: str, tensor: Tensor, size: float) -> None:
+    def _note_fullness(self, path: str, tensor: Tensor, size: float) -> None:
         if self.fullness.get(path, 0.0) < size < math.inf and formats.is_16_bit(tensor.dtype):
             self.fullness[path] = size
 
     def _constants(self, inputs: Iterable[Any]) -> list[float]:
-        """The magnitudes of an op's inputs that come from neither the data nor the weights."""
+        """Returns the magnitudes of the operands that come from neither the data nor the
+        weights."""
         sizes = [abs(float(value)) for value in inputs if validation.is_number(value)]
         floats = filter(structures.is_float, inputs)
         return sizes + [statistics.peak(t) for t in floats if self._mark(t).source == "constant"]
@@ -312,7 +357,7 @@ def _events(marks: Iterable[_Mark]) -> list[Event]:
 
 
 def _is_mask(tensor: Tensor, limit: float) -> bool:
-    """Whether it is out of range on the negative side only, as an attention mask's -1e9 is."""
+    """Says whether a tensor is out of range only on the negative side, as a mask's -1e9 is."""
     return statistics.highest(tensor) <= limit
 
 

@@ -1,4 +1,4 @@
-"""One run of a model on a batch, forward or a whole training step, and what is kept of it."""
+"""Runs a model on a batch, forward or for a whole training step, and records the results."""
 
 import contextlib
 import dataclasses
@@ -32,55 +32,68 @@ ScaleOf = Callable[[Optimizer], float]
 
 
 class Case(NamedTuple):
-    """A batch, and how the model is run on it."""
+    """Describes one way to run the model on one batch.
+
+    Attributes:
+        batch: The batch.
+        training: The value of `training` in a forward pass.
+        seed: The seed of the run's random draws.
+        with_loss: Whether a forward pass also computes the loss.
+        has_step: Whether `train_step` can be run on the batch.
+        needs_step: Whether `train_step` must be run, because a forward pass cannot replace it.
+    """
 
     batch: Batch
     training: bool
     seed: int
-    with_loss: bool  # In a forward pass.
-    has_step: bool  # Whether `train_step` can be run on it,
-    needs_step: bool  # and whether a forward pass cannot stand in for that.
+    with_loss: bool
+    has_step: bool
+    needs_step: bool
 
 
 class Watched(NamedTuple):
-    """A run in which each op is watched, for values beyond `limit`.
+    """Asks for a run in which each op is watched.
 
     Attributes:
-        tally: Gets each layer's statistics.
+        limit: The largest magnitude that counts as in range.
+        tally: A dict that collects each layer's statistics, or None.
     """
 
     limit: float = math.inf
     tally: dict[str, LayerStatistics] | None = None
 
 
-# Or with only the results kept: op by op, or as the program that `fit` would compile, or as one
-# that is quickly compiled and kept in the sandbox.
+# A run is either watched, or keeps only its results. In that case it is one of these:
+# - "unwatched" goes op by op.
+# - "compiled" is the program that `fit` would compile.
+# - "kept program" is compiled quickly, with few optimizations, and is kept in the sandbox.
 How = Watched | Literal["unwatched", "compiled", "kept program"]
 WATCHED = Watched()
 
 
 class WeightGradient(NamedTuple):
-    """One weight's unscaled gradient, as an optimizer got it."""
+    """Sums up one weight's unscaled gradient, as an optimizer received it."""
 
     path: str
-    update: int  # The number of that `apply` call in the step.
+    # This tells apart the calls of `apply` within one step.
+    update: int
     sketch: np.ndarray
     peak: float
     size: int
 
 
 class StateChange(NamedTuple):
-    """What a run wrote into one variable."""
+    """Sums up what a run wrote into one variable: a sketch of the change, and the value's norm."""
 
     path: str
-    sketch: np.ndarray  # Of the change.
-    size: float  # The norm of the value.
+    sketch: np.ndarray
+    size: float
     is_autocast: bool
 
 
 @dataclasses.dataclass
 class Run:
-    """What is kept of one run. A compiled one has only the first five."""
+    """Holds what is recorded of one run. The fields with defaults mostly need a watched run."""
 
     outputs: list[np.ndarray]
     losses: dict[str, float]
@@ -91,51 +104,60 @@ class Run:
     scale: float = 1.0
     calls: dict[tuple[str, int], Call] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
-    at_the_end: list[Event] = dataclasses.field(default_factory=list)  # Of the outputs and losses.
+    # These are the range violations that reach the outputs or the losses.
+    at_the_end: list[Event] = dataclasses.field(default_factory=list)
     layer_gradients: dict[tuple[str, int], LayerGradient] = dataclasses.field(default_factory=dict)
     tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
     narrow_loss_op: str | None = None
     adds_narrow_loss: bool = False
     has_infinite_output: bool = False
-    has_cross_entropy: bool = False  # As the model's compiled loss.
+    # This says whether the model's compiled loss is a cross-entropy.
+    has_cross_entropy: bool = False
     fullness: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
-        """Of the outputs and the losses. A mask's -Inf may be an output of a sub-model."""
+        """Says whether the outputs and the losses are finite.
+
+        An output of -Inf is allowed, since a sub-model may return an attention mask.
+        """
         is_sound = all((output < math.inf).all() for output in self.outputs)
         is_sound &= not self.has_infinite_output
         return is_sound and all(map(math.isfinite, self.losses.values()))
 
     @property
     def is_spoiled(self) -> bool:
-        """Whether it has Inf or NaN anywhere: in an output, a loss, a gradient or any state."""
+        """Says whether there is an Inf or NaN in an output, a loss, a gradient or any state."""
         spoils_state = any(np.isnan(change.sketch).any() for change in self.state.values())
         return spoils_state or not self.finite or self.first_bad_gradient is not None
 
     @property
     def first_bad_gradient(self) -> str | None:
-        """The layer that spoils a weight's gradient, if one is not finite."""
+        """Returns the layer that first spoils a weight's gradient, or None if all are finite."""
         bad = [grad.path for grad in self.gradients if not math.isfinite(grad.peak)]
+        if not bad:
+            return None
         before = LOSS
-        for gradient in self.layer_gradients.values() if bad else ():
-            # A bad gradient at a layer's output was made by the layer that it left just before.
+        for gradient in self.layer_gradients.values():
+            # A bad gradient at a layer's output was made by the layer that it passed just before.
             if not math.isfinite(gradient.peak):
                 return before
             if gradient.path in bad:
                 return gradient.path
             before = gradient.path
-        return bad[0] if bad else None
+        return bad[0]
 
 
 class Runner:
-    """Runs a model under any plan, inside `layer_plan.trying_plans`.
+    """Runs a model under any plan.
+
+    It must be used inside `layer_plan.trying_plans`.
 
     Attributes:
-        layers: The model's.
+        layers: The model's layers.
         own: The plan that the model came with.
-        float32: The plan of the reference.
-        format: The one that the policy under examination computes in.
+        float32: The plan of the reference runs.
+        format: The format of the policy that is being diagnosed.
     """
 
     def __init__(
@@ -163,28 +185,39 @@ class Runner:
         scale_of: ScaleOf | None = None,
         how: How = WATCHED,
         *,
-        shake: int = 0,
+        perturbation: int = 0,
     ) -> Run:
-        """The training step, if the case has one and there is a `scale_of`; else the forward pass.
+        """Runs one case under a plan, and returns what was recorded.
 
-        Only a watched run under `float32`, which must come first, is searched for all the variables
-        that it writes. With a `shake` of 1, its trainable weights are off as if by rounding, and
-        with -1 they are off the other way.
+        Only a watched run under `float32` looks at all variables to find those that the model
+        writes. So such a run must come before the others.
+
+        Args:
+            case: The batch, and how to run it.
+            plan: The plan to run under.
+            scale_of: Gives each optimizer's loss scale. If it is None, only the forward pass is
+                run, unless the case needs its step.
+            how: Whether the run is watched or compiled.
+            shake: With 1, the trainable weights are perturbed about as much as rounding would move
+                them. With -1, they are perturbed in the opposite direction.
         """
         layer_plan.try_out(self.layers, plan)
-        # Under a plan of ours the optimizer will be wrapped, and the step then has these.
+        # Under one of kerasmp's plans the optimizer will be wrapped, and then the real step takes
+        # its sums and draws in float32.
         is_ours = plan is not self.own or self._is_wrapped
         with trainer.float32_sums_and_draws() if is_ours else contextlib.nullcontext():
             if how in ("compiled", "kept program"):
                 is_kept = how != "compiled"
-                run = self._compiled(case, plan, scale_of, is_kept=is_kept, shake=shake)
+                run = self._compiled(
+                    case, plan, scale_of, is_kept=is_kept, perturbation=perturbation
+                )
             else:
-                run = self._op_by_op(case, plan, scale_of, how, shake=shake)
+                run = self._op_by_op(case, plan, scale_of, how, perturbation=perturbation)
         run.has_cross_entropy = self.sandbox.has_cross_entropy
         return run
 
     def _op_by_op(
-        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, how: How, *, shake: int
+        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, how: How, *, perturbation: int
     ) -> Run:
         is_reference = plan is self.float32
         watcher = None
@@ -204,7 +237,7 @@ class Runner:
             return result
 
         stand_ins = (
-            StandIns(scale_of or unit_scale, on_gradients) if _steps(case, scale_of) else None
+            StandIns(scale_of or unit_scale, on_gradients) if _takes_step(case, scale_of) else None
         )
         if isinstance(how, Watched):
             taps = LayerTaps(self.format, stand_ins, how.tally, not case.training)
@@ -212,15 +245,14 @@ class Runner:
         else:
             state = self._statistics()
         self._note_values(state)
+        is_exact = is_reference and self.sandbox.is_exact
         with (
             self.sandbox.entered(case.seed, stand_ins),
             inspector.op_by_op(),
-            inspector.exact_float32()
-            if is_reference and self.sandbox.is_exact
-            else contextlib.nullcontext(),
+            inspector.exact_float32() if is_exact else contextlib.nullcontext(),
         ):
-            if shake:
-                self._shake(shake)
+            if perturbation:
+                self._perturb_weights(perturbation)
             if isinstance(how, Watched):
                 watcher = RangeWatcher(self.operations, how.limit, case.batch.size, taps)
                 watcher.mark_inputs(case.batch.data)
@@ -255,8 +287,9 @@ class Runner:
         )
 
     def probe(self, case: Case, scale_of: ScaleOf | None) -> Probe:
-        """The same run for `dtype_mismatches`, which watches it in its own way."""
-        stand_ins = StandIns() if _steps(case, scale_of) else None
+        """Returns the same run as a call for `dtype_mismatches`, which watches it in its own
+        way."""
+        stand_ins = StandIns() if _takes_step(case, scale_of) else None
         return probes.in_sandbox(self.sandbox, lambda: self._execute(case, stand_ins), stand_ins)
 
     def fails_in_float32(self, case: Case, batch: Batch) -> bool:
@@ -266,26 +299,32 @@ class Runner:
         ).is_spoiled
 
     def try_out(self, case: Case) -> None:
-        """Raises what a run in float32 would, with nothing watched."""
+        """Runs a case in float32 without recording anything, to see whether it raises."""
         layer_plan.try_out(self.layers, self.float32)
         self.probe(case, unit_scale)(contextlib.nullcontext)
 
     def _compiled(
-        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, *, is_kept: bool, shake: int
+        self,
+        case: Case,
+        plan: LayerPlan,
+        scale_of: ScaleOf | None,
+        *,
+        is_kept: bool,
+        perturbation: int,
     ) -> Run:
         programs = self.sandbox.programs if is_kept else {}
-        steps = _steps(case, scale_of)
+        takes_step = _takes_step(case, scale_of)
         state = self._statistics() if is_kept else list(self._written.values())
         self._note_values(state)
-        key = (plan is self.float32, steps, case.training)
+        key = (plan is self.float32, takes_step, case.training)
         if key not in programs:
-            programs[key] = self._program(case, steps, state, is_kept)
+            programs[key] = self._program(case, takes_step, state, is_kept)
         program, traced = programs[key]
         scales = [np.float32((scale_of or unit_scale)(each)) for each in self.sandbox.optimizers]
         view_key = layer_plan.view_of(self.layers, plan).key
         with self.sandbox.entered(case.seed), trainer.traced_apart(view_key):
-            if shake:
-                self._shake(shake)
+            if perturbation:
+                self._perturb_weights(perturbation)
             outputs, losses, logs, grads, values = program((case.batch.data, scales))
             pairs = zip(traced["places"], grads, strict=True)
             gradients = [_weight_gradient(path, update, grad) for (path, update), grad in pairs]
@@ -298,8 +337,13 @@ class Runner:
                 traced["stand_ins"],
             )
 
-    def _program(self, case: Case, steps: bool, state: list[Variable], is_kept: bool) -> Any:
-        """A function of a batch and the optimizers' scales, and what its trace will have shown."""
+    def _program(self, case: Case, takes_step: bool, state: list[Variable], is_kept: bool) -> Any:
+        """Compiles a function of a batch and the optimizers' scales.
+
+        Returns:
+            The function, and a dict that its trace will fill with the gradients' places and with
+            what the optimizers saw.
+        """
         traced: dict[str, Any] = {}
         case = case._replace(batch=Batch(None))
 
@@ -317,29 +361,25 @@ class Runner:
 
             def on_call(_path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
                 result = call(*args, **kwargs)
-                seen.extend(
-                    map(
-                        keras.ops.stop_gradient,
-                        structures.floats_in(result),
-                    )
-                )
+                seen.extend(map(keras.ops.stop_gradient, structures.floats_in(result)))
                 return result
 
             stand_ins = StandIns(lambda optimizer: scales[id(optimizer)], on_gradients)
-            root = {layer_tree.ROOT: self.sandbox.model} if is_kept and steps else {}
+            root = {layer_tree.ROOT: self.sandbox.model} if is_kept and takes_step else {}
             with (
                 stand_ins.replacing(self.sandbox.optimizers),
                 calls.hooked(root, on_call, lambda *_: None),
             ):
                 given = case._replace(batch=Batch(data[0]))
-                outputs, losses, logs = self._execute(given, stand_ins if steps else None)
-            outputs = list(filter(trainer.is_usable, seen)) if steps else outputs
-            # What `scale_loss` was given may belong to an inner trace. The logs have the loss too.
-            losses = [] if steps else losses
+                outputs, losses, logs = self._execute(given, stand_ins if takes_step else None)
+            outputs = list(filter(trainer.is_usable, seen)) if takes_step else outputs
+            # The value that `scale_loss` was given may belong to an inner trace, from which it
+            # cannot be returned. The logs have the loss too.
+            losses = [] if takes_step else losses
             shown = StandIns()
             shown.scaling = stand_ins.scaling
             shown.unaware = stand_ins.unaware
-            traced.update(places=places, stand_ins=shown if steps else None)
+            traced.update(places=places, stand_ins=shown if takes_step else None)
             return outputs, losses, logs, grads, [backend.read(v) for v in state]
 
         return inspector.compiled(program, self.sandbox.variables, is_brief=is_kept), traced
@@ -348,7 +388,7 @@ class Runner:
         state = (v for layer in self.layers.values() for v in layer_tree.statistics_of(layer))
         return [variable for variable in state if formats.is_float(variable.dtype)]
 
-    def _shake(self, sign: int) -> None:
+    def _perturb_weights(self, sign: int) -> None:
         errors = np.random.default_rng(0).uniform(-0.6, 0.6, 4093) * self.format.epsilon
         factors = (1 + sign * errors).astype("float32")
         for weight in self.sandbox.model.trainable_weights:
@@ -361,7 +401,11 @@ class Runner:
                 self._before[id(variable)] = statistics.sketch(backend.read(variable))
 
     def _execute(self, case: Case, stand_ins: StandIns | None) -> tuple[Any, list[Tensor], Any]:
-        """The outputs, the losses and the logs."""
+        """Runs the step if there are stand-ins, or else the forward pass.
+
+        Returns:
+            The outputs, the losses and the logs.
+        """
         if stand_ins:
             return [], stand_ins.losses, self.sandbox.train(case.batch) or {}
         outputs, loss = self.sandbox.forward(case.batch, case.training, case.with_loss)
@@ -395,7 +439,7 @@ class Runner:
         return changes
 
 
-def _steps(case: Case, scale_of: ScaleOf | None) -> bool:
+def _takes_step(case: Case, scale_of: ScaleOf | None) -> bool:
     return case.needs_step or (case.has_step and scale_of is not None)
 
 
@@ -419,7 +463,7 @@ def _weight_gradient(path: str, update: int, grad: Tensor) -> WeightGradient:
 
 
 def _numbers(losses: list[Tensor], logs: Any) -> tuple[dict[str, float], dict[str, float]]:
-    """The losses and the metrics. A logged value counts as a loss if its name says so."""
+    """Returns the losses and the metrics as floats. A log counts as a loss if its name says so."""
 
     def total(value: Any) -> float:
         return float(np.sum(inspector.as_numpy(value) if inspector.is_dense(value) else value))

@@ -1,4 +1,4 @@
-"""What is kept of a tensor: its peak, a sample or a sketch, and a histogram of its exponents.
+"""Reduces a tensor to what a diagnosis keeps: its peak, a sample, a sketch or a histogram.
 
 A large tensor on an accelerator is reduced there. Any other is read with NumPy, which is quicker.
 """
@@ -16,39 +16,40 @@ from kerasmp._internal.formats import Format
 from kerasmp.backend import Tensor, backend, inspector
 from kerasmp.backend.slicing import as_on_a_cpu
 
-_SKETCH = 4093  # A prime, so that no layer's width lines up with it.
+# A sketch's length is a prime, so that no layer's width lines up with it.
+_SKETCH = 4093
 _FEW = 2**14
-_PIECE = 2**23  # Elements. float32 can count those of a piece.
+# A histogram is taken in pieces of this many elements, which float32 can still count exactly.
+_PIECE = 2**23
 _ROW_SAMPLES = 2**16
 _KINDS: dict[str, Any] = {"nan": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
 NOT_FINITE = frozenset(_KINDS)
 
 
-def _is_far(tensor: Tensor) -> bool:
+def _is_large_on_accelerator(tensor: Tensor) -> bool:
     return math.prod(tensor.shape) > _FEW and not as_on_a_cpu(inspector.is_on_cpu(tensor))
 
 
 def _highest(values: Tensor) -> Tensor:
-    """Whether a framework's maximum keeps a NaN depends on the device."""
+    """Returns the maximum, or NaN if there is one. On some devices `max` alone drops a NaN."""
     return ops.where(ops.any(ops.isnan(values)), math.nan, ops.cast(ops.max(values), "float32"))
 
 
 def highest(tensor: Tensor) -> float:
-    if _is_far(tensor):
+    if _is_large_on_accelerator(tensor):
         return float(inspector.reduced(tensor, _highest))
     return float(inspector.as_numpy(tensor).astype(np.float32).max())
 
 
 def peak(tensor: Tensor) -> float:
-    """The largest magnitude; Inf or NaN if there is one.
-
-    Floats without their sign are ordered as their bits are, and NumPy is slow on 16-bit floats.
-    """
-    if _is_far(tensor):
+    """Returns the tensor's largest magnitude, which is Inf or NaN if it holds one."""
+    if _is_large_on_accelerator(tensor):
         return float(inspector.reduced(tensor, lambda x: _highest(ops.abs(x))))
     values = inspector.as_numpy(tensor)
     if not values.size:
         return 0.0
+    # NumPy is slow on 16-bit floats, so this compares their bits as integers. Without the sign
+    # bit, those have the same order.
     size = values.dtype.itemsize
     bits = values.view(f"i{size}")
     largest = max(int(bits.max()), int(values.view(f"u{size}").max()) - 2 ** (8 * size - 1))
@@ -56,7 +57,7 @@ def peak(tensor: Tensor) -> float:
 
 
 def peak_without(tensor: Tensor, kinds: frozenset[str]) -> tuple[float, frozenset[str]]:
-    """`peak`, where values of these kinds of `NOT_FINITE` do not count; and those that it has."""
+    """Returns the `peak` without these kinds of non-finite values, and the kinds that it found."""
     size = peak(tensor)
     if size < math.inf or not kinds:
         return size, frozenset()
@@ -65,7 +66,7 @@ def peak_without(tensor: Tensor, kinds: frozenset[str]) -> tuple[float, frozense
 
 
 def without(values: np.ndarray, kinds: frozenset[str]) -> tuple[np.ndarray, frozenset[str]]:
-    """With zeros in place of the values of those kinds; and the kinds that it had."""
+    """Returns the values with zeros in place of those kinds, and the kinds that it found."""
     values = values.astype(np.float32, copy=bool(kinds))
     found = set()
     for kind in kinds:
@@ -77,16 +78,19 @@ def without(values: np.ndarray, kinds: frozenset[str]) -> tuple[np.ndarray, froz
 
 
 def sample(tensor: Tensor, most: int) -> np.ndarray:
-    """Values from the same places of any tensor of this size."""
-    if _is_far(tensor):
+    """Returns up to `most` values, from the same places in any tensor of this size."""
+    if _is_large_on_accelerator(tensor):
         return _columns(tensor, 1, most)[0]
     flat = inspector.as_numpy(tensor).reshape(-1)
     return (flat if flat.size <= most else flat[_places(flat.size, most)]).astype(np.float64)
 
 
 def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
-    """A matrix with a sample of each of the batch's rows, or with one row if it has none."""
-    if _is_far(tensor) and peak(tensor) < math.inf:
+    """Returns a sample of each of the batch's rows, as a matrix.
+
+    If the tensor's first axis is not the batch's, the matrix has a single row.
+    """
+    if _is_large_on_accelerator(tensor) and peak(tensor) < math.inf:
         rows = rows if tensor.shape[0] == rows else 1
         return _columns(tensor, rows, max(_ROW_SAMPLES // rows, 1))
     values = inspector.as_numpy(tensor)
@@ -94,7 +98,8 @@ def sample_of_rows(tensor: Tensor, rows: int) -> np.ndarray:
     most = max(_ROW_SAMPLES // len(values), 1)
     size = values.shape[1]
     found = (values if size <= most else values[:, _places(size, most)]).astype(np.float64)
-    if not peak(tensor) < math.inf:  # The sample must not miss that.
+    # The sample must not miss an Inf or a NaN, so each row that has one gets a NaN.
+    if not peak(tensor) < math.inf:
         found[:, 0] = np.where((values < math.inf).all(1), found[:, 0], math.nan)
     return found
 
@@ -107,7 +112,7 @@ def _columns(tensor: Tensor, rows: int, most: int) -> np.ndarray:
 
 
 def rows_beyond(values: np.ndarray, limit: float, rows: int) -> tuple[int, ...]:
-    """The batch's rows in which a magnitude is above the limit, or not finite."""
+    """Returns the batch's rows that hold a value above the limit, or one that is not finite."""
     if not values.ndim or len(values) % rows:
         return ()
     sizes = np.abs(values).reshape(rows, -1).max(1)
@@ -115,7 +120,7 @@ def rows_beyond(values: np.ndarray, limit: float, rows: int) -> tuple[int, ...]:
 
 
 def sketch(tensor: Tensor) -> np.ndarray:
-    """A short vector to which every value adds, with a fixed random sign.
+    """Folds a tensor into a short vector, to which each value adds with a fixed random sign.
 
     The distance between two sketches is that between their tensors, within a few percent.
     """
@@ -127,7 +132,7 @@ def sketch(tensor: Tensor) -> np.ndarray:
         factors = ops.convert_to_tensor(np.append(signs, 1)[:, None], "float32")
         return ops.sum(ops.cast(table, "float32") * factors, 0)
 
-    if _is_far(tensor):
+    if _is_large_on_accelerator(tensor):
         return inspector.reduced(tensor, fold).astype(np.float64)
     flat = inspector.as_numpy(tensor).reshape(-1).astype(np.float32, copy=False)
     if not rows:
@@ -143,7 +148,7 @@ def _places(size: int, count: int) -> np.ndarray:
 
 
 def relative_error(found: list[np.ndarray], reference: list[np.ndarray], limit: float) -> float:
-    """The largest relative error, by norm, among pairs of arrays.
+    """Returns the largest relative error, by norm, among pairs of arrays.
 
     A mask's values, at or below `-limit`, do not count.
     """
@@ -162,13 +167,14 @@ def relative_error(found: list[np.ndarray], reference: list[np.ndarray], limit: 
 
 @dataclasses.dataclass
 class Distribution:
-    """A layer's values in float32, held against the range of the policy's format.
+    """Sums up a layer's values in float32, and holds them against the range of a format.
 
     Attributes:
-        min, max: The range of the finite values.
+        min: The smallest finite value.
+        max: The largest finite value.
         histogram: For each exponent e, the number of values with `2**e <= |value| < 2**(e + 1)`.
         overflow: The share of all values that are too large for the format, or not finite.
-        underflow: The share of the values other than zero that the format rounds to zero.
+        underflow: The share of the nonzero values that the format rounds to zero.
     """
 
     min: float = math.inf
@@ -191,12 +197,12 @@ class Distribution:
         return max(self.max, -self.min, 0.0)
 
     def add(self, tensor: Tensor, format: Format) -> None:
-        if _is_far(tensor):
+        if _is_large_on_accelerator(tensor):
             for start in range(0, math.prod(tensor.shape), _PIECE):
-                self._add_far(tensor, slice(start, start + _PIECE), format)
+                self._add_on_accelerator(tensor, slice(start, start + _PIECE), format)
             return
         flat = inspector.as_numpy(tensor).reshape(-1)
-        # In pieces, so that the temporary arrays stay small beside the tensor.
+        # The tensor is read in pieces, so that the temporary arrays stay small.
         for start in range(0, flat.size, 2**18):
             piece = flat[start : start + 2**18].astype(np.float32, copy=False)
             finite = piece[np.isfinite(piece)]
@@ -209,7 +215,7 @@ class Distribution:
             counts = np.bincount(sizes.view(np.int32) >> 23)
             self.histogram.update({int(e) - 127: int(counts[e]) for e in np.flatnonzero(counts)})
 
-    def _add_far(self, tensor: Tensor, part: slice, format: Format) -> None:
+    def _add_on_accelerator(self, tensor: Tensor, part: slice, format: Format) -> None:
         def measure(x: Tensor) -> Tensor:
             x = ops.cast(ops.ravel(x)[part], "float32")
             is_finite = ops.isfinite(x)
@@ -226,10 +232,11 @@ class Distribution:
             return backend.vector([*ends, *counts, ops.bincount(exponents, minlength=256)])
 
         low, high, too_large, too_small, *counts = inspector.reduced(tensor, measure).tolist()
-        self.min, self.max = min(self.min, low), max(self.max, high)
+        self.min = min(self.min, low)
+        self.max = max(self.max, high)
         self.count += int(sum(counts))
-        self.too_large = self.too_large + int(too_large)
-        self.too_small = self.too_small + int(too_small)
+        self.too_large += int(too_large)
+        self.too_small += int(too_small)
         self.histogram.update({e - 127: int(n) for e, n in enumerate(counts[:255]) if n})
 
     def to_dict(self) -> dict[str, Any]:
@@ -245,7 +252,7 @@ class Distribution:
 
 @dataclasses.dataclass
 class LayerStatistics:
-    """A layer's outputs, and the unscaled gradients of the loss with respect to them."""
+    """Holds the distributions of a layer's outputs, and of the unscaled gradients of those."""
 
     activations: Distribution = dataclasses.field(default_factory=Distribution)
     gradients: Distribution = dataclasses.field(default_factory=Distribution)

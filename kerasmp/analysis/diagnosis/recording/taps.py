@@ -1,4 +1,4 @@
-"""What a run does at each layer besides watching: it counts values, and notes gradients."""
+"""Collects statistics of each layer's output in a watched run, and notes its gradient."""
 
 import weakref
 from collections import Counter
@@ -16,22 +16,24 @@ from kerasmp.sandbox.stand_ins import StandIns
 
 
 class LayerGradient(NamedTuple):
-    """A gradient, unscaled, as it passed one layer's output."""
+    """Sums up an unscaled gradient as it passed one layer's output."""
 
     path: str
     peak: float
     sample: np.ndarray
-    is_scaled: bool  # False for an inner gradient, and in a step that never calls `scale_loss`.
+    # This is False for an inner gradient, such as that of a gradient penalty, and in a step that
+    # never calls `scale_loss`.
+    is_scaled: bool
 
 
 class LayerTaps:
-    """Notes each gradient as it passes, so that none outlives its use.
+    """Notes each gradient at the moment that it passes, so that no gradient has to be kept.
 
     Args:
-        format: The policy's.
-        stand_ins: Those of a training step. None in a forward pass.
-        tally: Gets the statistics of each layer.
-        training_off: Calls every layer as in inference, whatever the step asks for.
+        format: The format of the policy.
+        stand_ins: The optimizers' stand-ins in a training step, or None in a forward pass.
+        tally: A dict that collects each layer's statistics, or None.
+        training_off: Whether to call every layer as in inference, whatever the step asks for.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class LayerTaps:
         tally: dict[str, LayerStatistics] | None = None,
         training_off: bool = False,
     ) -> None:
-        # In the order of the backward passes.
+        # The gradients are in the order in which the backward passes reach them.
         self.layer_gradients: dict[tuple[str, int], LayerGradient] = {}
         self._format = format
         self._stand_ins = stand_ins
@@ -52,7 +54,8 @@ class LayerTaps:
 
     def owner_outside_layers(self) -> str | None:
         if self._stand_ins and self._stand_ins.scale_now is not None:
-            return None  # A scaled gradient that overflows is no fault.
+            # A scaled gradient that overflows is the scaler's business, and not a fault.
+            return None
         return self._in_backward_of or LOSS
 
     def on_arguments(self, path: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -66,8 +69,8 @@ class LayerTaps:
             self._tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
         if self._stand_ins is None:
             return tensor
-        # PyTorch's graph holds its hooks out of the garbage collector's sight, and through this
-        # object they would hold the model, and the graph itself.
+        # The reference is weak because the garbage collector cannot see the hooks in PyTorch's
+        # graph. Through this object, a hook would keep the model and the graph itself alive.
         note = weakref.WeakMethod(self._note)
 
         def hook(grad: Any) -> None:
