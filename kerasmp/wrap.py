@@ -32,7 +32,8 @@ def wrap(
     """Makes an optimizer safe for mixed precision, without changing what it means.
 
     A model that is compiled with the result computes its outputs and its penalties in float32. Its
-    `fit` undoes bad batches, cures overflows, and raises `NonFiniteError` when it is stuck.
+    `fit` undoes bad batches, moves a layer that overflows to float32, and raises `NonFiniteError`
+    if it is stuck.
 
     Args:
         optimizer: A Keras optimizer or its name. Set clipping, weight decay, accumulation and EMA
@@ -41,24 +42,29 @@ def wrap(
             inside `train_step` alone: validation, `predict` and saved files stay float32. A pure
             one, "float16" or "bfloat16", converts the model as `convert` does. By default, the
             layers keep their own policies, and the global policy supplies the scaler.
-        loss_scale: Overrides the policy's: "auto", "dynamic", "logmax", a number or a `LossScaler`.
-        on_nonfinite: "skip" the step, or repair its gradients and apply it: "zero" or "saturate".
+        loss_scale: The loss scale, in place of the policy's. It is "auto", "dynamic", "logmax", a
+            number or a `LossScaler`.
+        on_nonfinite: What to do with a step whose gradients are not finite. "skip" leaves the step
+            out. "zero" and "saturate" repair its gradients, and apply it.
         ema_warmup: Caps the EMA's momentum at `(1 + n) / (10 + n)` after n updates.
         jit_compile: Whether the update is compiled, by XLA on TensorFlow and by `torch.compile` on
-            PyTorch. "auto" compiles the parts where that pays, and on TensorFlow True all of it.
+            PyTorch. "auto" compiles the parts where that pays. On TensorFlow, True compiles all of
+            it.
         skip_spikes: A number of standard deviations, such as 6. A finite step whose gradient norm
             is that far above its recent level, on a logarithmic scale, is skipped.
-        master_weights: With False, 16-bit variables get no float32 masters, which saves four bytes
-            a parameter. Each update is computed in float32 and rounded stochastically. It needs
-            Adam, AdamW, SGD, `CompactAdam` or `HybridAdafactor`.
+        master_weights: Whether each 16-bit variable gets a master, which is a float32 copy that the
+            optimizer trains. False saves four bytes a parameter. Each update is then computed in
+            float32 and rounded stochastically, which needs Adam, AdamW, SGD, `CompactAdam` or
+            `HybridAdafactor`.
         guard: Whether `fit` and `train_on_batch` run under a `NumericsGuard`. A guard
             among the callbacks takes its place.
 
     Returns:
-        A `LossScaleOptimizer`, for `compile` or a custom loop. One that is given is returned.
+        A `LossScaleOptimizer`, for `compile` or a custom loop. If `optimizer` is one already, it is
+        returned as it is.
 
     Raises:
-        ValueError: If an argument is not one of the above, if the scaler already serves another
+        ValueError: If an argument has another value, if the scaler already serves another
             optimizer, or if `optimizer` is already built on 16-bit variables.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -99,22 +105,23 @@ def convert(
 ) -> ModelT:
     """Puts a built or pretrained model under another policy, in place, and returns it.
 
-    The weights are kept. A layer becomes 16-bit if it runs a product, or if it is one of Keras's
-    activations, norms, pooling, dropout, reshaping or merging layers and reads only 16-bit values.
-    Even then these stay float32: the outputs, preprocessing layers, whatever carries ids, and
-    layers that cannot run in 16 bits. The model's optimizers are wrapped, and keep their state. If
-    the conversion fails, the model is as it was.
+    The weights keep their values. A layer becomes 16-bit if it runs a product. So does one of
+    Keras's activation, norm, pooling, dropout, reshaping or merging layers, if it reads only 16-bit
+    values. Some layers stay float32 even then: the outputs, preprocessing layers, layers that carry
+    ids, and layers that cannot run in 16 bits. The model's optimizers are wrapped, and keep their
+    state. If the conversion fails, the model is unchanged.
 
-    Unlike `wrap(optimizer, policy=...)`, this also counts for `evaluate`, `predict` and files.
+    Unlike `wrap(optimizer, policy=...)`, this also applies to `evaluate`, `predict` and files.
 
-    A pure policy stores in 16 bits the weights that a mixed one would cast at each use, so the
-    outputs are the same. A norm's weights, LoRA's, and whatever a layer or the model's own
-    `train_step` writes or reads in float32 stay float32. A tied embedding becomes 16-bit and
-    computes its logits in float32, which changes them by the rounding of its table.
+    A pure policy stores in 16 bits the weights that a mixed policy would cast at each use, so the
+    outputs are the same. Some weights stay float32: those of norms, LoRA's factors, and any that a
+    layer or the model's own `train_step` writes or reads in float32. A tied embedding becomes
+    16-bit and computes its logits in float32, so they change by the rounding of its table.
 
-    Weights are cast one at a time, with no second copy unless the model has its own `train_step`.
-    One that becomes 16-bit leaves its precise value to its master, and gets it back on the way to
-    float32. On TensorFlow it is a new `tf.Variable`, so trace your own `tf.function`s again.
+    Weights are cast one at a time. No second copy of them is made, unless the model has its own
+    `train_step`. A weight that becomes 16-bit leaves its precise value to its float32 master, and
+    gets that value back if it becomes float32 again. On TensorFlow, a cast weight is a new
+    `tf.Variable`, so trace your own `tf.function`s again.
 
     Args:
         model: Any Keras model.
@@ -126,7 +133,8 @@ def convert(
             what varies in an input, the layer that first reads it stays float32. A model's own
             `train_step` is run on them; if it needs targets, pass a dataset or a generator.
             Without `x`, none of such a model's weights become 16-bit.
-        cast_frozen: Under a mixed policy, stores the frozen weights as a pure one would.
+        cast_frozen: Whether a mixed policy stores the frozen weights in 16 bits, as a pure one
+            does.
 
     Returns:
         The same model.
@@ -149,7 +157,8 @@ def convert(
     if x is not None:
         data = Batches(model, x, batch_size=2, most=1)
         batch = data.first
-        if not data.is_batched:  # Two rows are enough to run on, but not to see what varies.
+        # Two rows are enough to run the model on, but too few to show what varies in an input.
+        if not data.is_batched:
             inputs = Batches(model, x, batch_size=32, most=1).first.x
     give_policy(
         model,

@@ -1,7 +1,11 @@
-"""Where a model's next `fit` finds the framework's own generators, from which its layers may draw.
+"""Decides the state in which a model's next `fit` finds the framework's global generators.
 
-As in stock Keras, that is wherever they are. But a model that was loaded goes on where its file
-left them, and a model that finds them where such a run has left them goes on where it was itself.
+Layers may draw from those generators. Normally a `fit` finds them wherever they happen to be, as in
+stock Keras. There are two exceptions:
+
+- A model that was just loaded continues from the states in its file.
+- If the generators are still where such a resumed run has left them, any other model continues from
+  where its own last run ended.
 """
 
 import contextlib
@@ -21,7 +25,10 @@ _AFTER_A_LOADED_RUN: States = {}
 
 @dataclasses.dataclass
 class _Draws:
-    """They are from a file, whose script had that `seed`, or from the end of the last run."""
+    """Holds a model's generator states, which are from a file or from the end of its last run.
+
+    For states from a file, `seed` is the global seed of the script that saved them.
+    """
 
     states: States
     is_loaded: bool = False
@@ -29,7 +36,7 @@ class _Draws:
 
 
 def are_waiting(model: keras.Model) -> bool:
-    """Whether a file has given it states that no run has taken yet."""
+    """Says whether a file has given the model states that no run has used yet."""
     own = attached(model, _Draws)
     return own is not None and own.is_loaded
 
@@ -45,15 +52,22 @@ def note_loaded(model: keras.Model, states: States, seed: int | None) -> None:
 
 @contextlib.contextmanager
 def going_on(model: keras.Model) -> Iterator[None]:
-    """Around a run's steps. It begins after Keras has built the model, which draws too."""
+    """Sets the generators for a run's steps, and notes their states when the block ends.
+
+    Enter it after Keras has built the model, since building draws random numbers too.
+    """
     now = trainer.generator_states()
     own = attached(model, _Draws)
     is_moved = bool(now) and all(
         np.array_equal(_AFTER_A_LOADED_RUN.get(k, ()), now[k]) for k in now
     )
-    is_resumed = bool(own and (global_seed() in (None, own.seed) if own.is_loaded else is_moved))
-    if is_resumed:
-        assert own
+    if own is None:
+        is_resumed = False
+    elif own.is_loaded:
+        is_resumed = global_seed() in (None, own.seed)
+    else:
+        is_resumed = is_moved
+    if own and is_resumed:
         trainer.set_generator_states(own.states)
     attach(model, _Draws({}))
     try:
@@ -62,4 +76,5 @@ def going_on(model: keras.Model) -> Iterator[None]:
         states = trainer.generator_states()
         attach(model, _Draws(states))
         _AFTER_A_LOADED_RUN.clear()
-        _AFTER_A_LOADED_RUN.update(states if is_resumed else {})
+        if is_resumed:
+            _AFTER_A_LOADED_RUN.update(states)

@@ -1,9 +1,9 @@
-"""Where a wrapped optimizer meets its model, which Keras never tells it of.
+"""Connects a wrapped optimizer to its model, which Keras never tells an optimizer about.
 
-The first `LossScaleOptimizer` that is made hooks two points of `keras.Model`: the end of `compile`,
-and `fit`. A model without such an optimizer passes through both unchanged. One that has it gets
-its step's plan, float32 outputs and penalties, and the guard. `evaluate`, `predict`, the methods
-for one batch and those for its entry in a file are intercepted on such a model alone.
+The first `LossScaleOptimizer` that is created hooks two points of `keras.Model`: the end of
+`compile`, and `fit`. A model with a stock optimizer passes through both unchanged. A model with a
+wrapped one gets its step's plan, float32 outputs and penalties, and the guard. Only on such a model
+are `evaluate`, `predict`, the methods for one batch, and saving and loading intercepted.
 
 A third hook, on `load_weights`, only explains why Keras cannot load a file with trained LoRA.
 """
@@ -23,7 +23,7 @@ from kerasmp._keras.callbacks import swapping_with
 from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.interception import Stage, Transform, has_own, intercept, intercepting
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.records import attach, attached, record_of
+from kerasmp._keras.records import attached, attached_or_new, record_of
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import call_after_compile, own_fit
 from kerasmp.backend import failures, trainer
@@ -76,7 +76,8 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
         return proceed(model, *args, **kwargs)
     policy = model_optimizers.asked_policy(model) or ""
     if formats.is_16_bit(policy):
-        # Its weights will be 16-bit, and no optimizer can be replaced once the run has begun.
+        # A pure policy will make the weights 16-bit, so any further optimizer must be wrapped too.
+        # That cannot be done once the run has begun.
         model_optimizers.wrap_optimizers(model, wrapper, resolved(policy), None)
     contract.require("Model", model, "`fit` with a wrapped optimizer")
     place = _FIT_PARAMETERS.index("callbacks")
@@ -99,43 +100,52 @@ def _after_compile(wrapper: type, model: keras.Model) -> None:
             record.compilation = Compilation()
         step_plan.release(model)
         serving.release(model)
-        if not has_own(model, "train_step"):  # That may hold further optimizers.
+        # A model with its own step may still hold further optimizers that are wrapped.
+        if not has_own(model, "train_step"):
             intercept(model, tuple(_ENTRIES), Stage.ENTRY, None)
         return
     is_loading = loss_scale_optimizer.is_being_loaded(model.optimizer)
-    model_optimizers.all_optimizers(model)  # For the calls that do not walk its objects again.
+    # This walks the model's objects once, for the later calls with `walks=False`.
+    model_optimizers.all_optimizers(model)
     model_record(model).compilation = Compilation(is_loading)
     _serve(model)
     is_asked = model_optimizers.asked_policy(model)
-    if not (is_loading or is_asked) and (message := lint.policy_set_too_late(model)):
-        warnings.warn(message, stacklevel=2)
+    if not (is_loading or is_asked):
+        message = lint.policy_set_too_late(model)
+        if message:
+            warnings.warn(message, stacklevel=2)
     preparation.at_compile(model)
 
 
 def _before_fit(model: keras.Model, run: Run, arguments: dict[str, Any]) -> Any:
-    """Returns the callbacks among the arguments of `fit`, with the guard added."""
+    """Sets up the run's listeners, and returns the callbacks for `fit` with the guard added."""
     callbacks: Any = arguments.get("callbacks")
     is_list = isinstance(callbacks, keras.callbacks.CallbackList)
-    given = callbacks.callbacks if is_list else keras.tree.flatten(callbacks) if callbacks else []
+    if is_list:
+        given = callbacks.callbacks
+    else:
+        given = keras.tree.flatten(callbacks) if callbacks else []
     optimizers = wrapped_optimizers(model, walks=False)
     _serve(model)
     preparation.follow_optimizers(model)
     preparation.listen(model, run)
     if has_own(model, "train_step"):
-        # As late as can be, since a callback that reads the scale says nothing of the step.
+        # This starts just before the first step. A callback that reads the scale before then must
+        # not count as a step that scales its loss.
         run.listen(_fit, Listener(before_first=lambda _: _allow_unscaled_steps(model, run)))
     run.at_exit.enter_context(_swapping_16_bit_weights(model, given))
 
     guard = next((callback for callback in given if isinstance(callback, NumericsGuard)), None)
     if guard is None and _wants_guard(model):
         guard = _default_guard(model)
-        # In front, so that a callback which ends the run or saves it comes after its checks.
+        # The guard comes first, so that its checks precede any callback that ends or saves the run.
         given.insert(0, guard)
         guard.set_model(model)
         run.at_exit.callback(given.remove, guard)
     for optimizer in optimizers:
         optimizer.guard = guard
-    if guard:  # Through the guard, the optimizer would keep the model alive.
+    # Otherwise the optimizer would keep the model alive through its guard.
+    if guard:
         run.at_exit.callback(guard.set_model, None)
     run.callbacks = given
     row_counts.listen(model, run)
@@ -145,7 +155,7 @@ def _before_fit(model: keras.Model, run: Run, arguments: dict[str, Any]) -> Any:
 
 def _default_guard(model: keras.Model) -> NumericsGuard:
     compilation = model_record(model).compilation
-    return attached(compilation, NumericsGuard) or attach(compilation, NumericsGuard())
+    return attached_or_new(compilation, NumericsGuard)
 
 
 def _allow_unscaled_steps(model: keras.Model, run: Run) -> None:
@@ -154,6 +164,7 @@ def _allow_unscaled_steps(model: keras.Model, run: Run) -> None:
 
 
 def _serve(model: keras.Model) -> None:
+    """Adds all the stages that a model with a wrapped optimizer gets."""
     for name, transform in _ENTRIES.items():
         intercept(model, name, Stage.ENTRY, transform)
     step_plan.serve(model)
@@ -205,7 +216,7 @@ def _call_outside_fit(
     name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
 ) -> Any:
     given = dict(zip(_parameters(getattr(type(model), name)), args, strict=False)) | kwargs
-    if name == "train_on_batch":  # Its run shows the batch to `preparation`.
+    if name == "train_on_batch":
         with Run(model).installed() as run:
             preparation.listen(model, run)
             if has_own(model, "train_step"):
@@ -250,8 +261,11 @@ def _wants_guard(model: keras.Model) -> bool:
 
 
 def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:
-    """A stock optimizer would not move the weights that `convert` has made 16-bit. And Keras adds
-    a loss scale only by the model's own policy, which is float32 in a subclass."""
+    """Wraps the stock optimizer of a converted model, if it could not train that model.
+
+    A stock optimizer would hardly move the weights that `convert` has made 16-bit. And Keras adds a
+    loss scale only if the model's own policy is float16, which it is not in a subclassed model.
+    """
     optimizers = model_optimizers.optimizers_of(model)
     if all(isinstance(o, WrappedOptimizer) for o in optimizers):
         return
@@ -272,12 +286,16 @@ def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:
 
 @contextlib.contextmanager
 def _swapping_16_bit_weights(model: keras.Model, callbacks: list[Any]) -> Iterator[None]:
-    """`SwapEMAWeights` would swap the masters and leave the weights, or round the averages."""
+    """Has each `SwapEMAWeights` swap through the wrapped optimizer, for one block.
+
+    By itself, that callback would swap the masters and leave the weights, or round the averages.
+    """
     swap_in: Callable[..., Any] = functools.partial(
         loss_scale_optimizer.averages_in_place, model.optimizer
     )
     with contextlib.ExitStack() as stack:
-        for callback in callbacks if isinstance(model.optimizer, WrappedOptimizer) else ():
-            if isinstance(callback, keras.callbacks.SwapEMAWeights):
-                stack.enter_context(swapping_with(callback, swap_in))
+        if isinstance(model.optimizer, WrappedOptimizer):
+            for callback in callbacks:
+                if isinstance(callback, keras.callbacks.SwapEMAWeights):
+                    stack.enter_context(swapping_with(callback, swap_in))
         yield

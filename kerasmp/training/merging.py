@@ -1,4 +1,4 @@
-"""`merge`: makes plain layers of those with LoRA or quantized weights."""
+"""Implements `merge`, which turns layers with LoRA or quantized weights into plain ones."""
 
 import glob
 from typing import Any, TypeVar
@@ -23,27 +23,29 @@ from kerasmp.training.comparison.model_copy import renew_optimizers
 from kerasmp.training.optimizer import LossScaleOptimizer
 
 M = TypeVar("M", bound=keras.Layer)
-_ELEMENTS_AT_ONCE = 2**24  # Of a vocabulary's table.
+# A quantized table is dequantized in parts of this size.
+_ELEMENTS_AT_ONCE = 2**24
 
 
 def merge(model: M, policy: Policy | str = "float32") -> M:
     """Turns each layer with LoRA or quantized weights into a plain one that computes the same.
 
-    The model is converted as by `convert`, and its layers are merged one at a time. Then it can be
-    saved, exported or made a preset without kerasmp. Its optimizers start afresh, since the weights
-    that they trained are gone.
+    The model is first converted as `convert` would do it, and its layers are then merged one at a
+    time. Afterwards it can be saved, exported or made into a preset without kerasmp. Its optimizers
+    start afresh, since the weights that they trained are gone.
 
     Args:
         model: Any Keras model. It is changed in place.
-        policy: That of the result. Under a pure 16-bit one, the merged weights are rounded to it.
-            The layers that a cure or `keep_float32` has made float32 stay so.
+        policy: The policy of the merged model. Under a pure 16-bit one, the merged weights are
+            rounded to that format. Layers that a cure or `keep_float32` has made float32 stay so.
 
     Returns:
         The model.
 
     Raises:
-        ValueError: As `convert` does, if a quantized layer has a `build` of its own, or if a cure
-            has moved the whole model out of that format. The model is then as it was.
+        ValueError: In the cases in which `convert` raises, if a quantized layer has a `build` of
+            its own, or if a cure has moved the whole model out of the policy's format. The model is
+            then unchanged.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
     >>> model.set_weights([ops.ones((2, 1))])

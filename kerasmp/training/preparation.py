@@ -1,7 +1,7 @@
-"""Readies a model for its wrapped optimizer: at `compile`, or if need be at its first batch.
+"""Prepares a model for its wrapped optimizer, at `compile` or else at its first batch.
 
-A mixed policy that `wrap` was given becomes the plan of the training step, and a pure one converts
-the model. A model whose layers are 16-bit computes its outputs and its penalties in float32.
+A mixed policy that `wrap` was given becomes the plan of the training step. A pure one converts the
+model. If the model's layers are 16-bit, its outputs and penalties are made float32.
 """
 
 import functools
@@ -36,7 +36,7 @@ from kerasmp.training.run import Listener, Run, give_plan, model_record, retrace
 
 
 def listen(model: keras.Model, run: Run) -> None:
-    """Has the run show its first batch, if the model waits for one."""
+    """Asks the run for its first batch, if the model needs one to be prepared."""
     compilation = model_record(model).compilation
     if compilation.is_prepared and compilation.has_trained:
         return
@@ -47,17 +47,21 @@ def listen(model: keras.Model, run: Run) -> None:
 
 
 def follow_optimizers(model: keras.Model) -> None:
-    """Before `fit`: an optimizer may have been replaced since `compile`, with another policy."""
+    """Drops the step's plan before `fit`, if the optimizer has been replaced since `compile`."""
     origin = step_plan.origin_of(model)
     policy = model_optimizers.step_policy(model)
-    if policy != (origin and origin.asked):
+    planned = origin.asked if origin else None
+    if policy != planned:
         step_plan.drop(model)
         model_record(model).compilation.has_trained = False
         retrace(model)
 
 
 def at_compile(model: keras.Model) -> None:
-    """Does what needs no data. If that fails, the first batch gets another try."""
+    """Does the preparation that needs no data.
+
+    If that fails, it is tried again at the first batch.
+    """
     policy = model_optimizers.step_policy(model)
     step_planner.start_again(model, policy)
     # A model with its own step may compute with its parts' results, which only a batch shows.
@@ -65,15 +69,18 @@ def at_compile(model: keras.Model) -> None:
         return
     with attempting():
         _prepare_layers(model, None)
-        # A file is about to bring its own plan, and a loss of the model's own needs a batch.
+        # The draft waits if a file is about to bring its own plan, or if the model's own
+        # `compute_loss` needs a batch.
         waits = model_record(model).compilation.is_loading or has_own(model, "compute_loss")
         if policy and not waits:
             step_planner.draft(model, policy, None)
 
 
 def outside_fit(model: keras.Model, given: dict[str, Any]) -> None:
-    """With the arguments of `evaluate`, `predict` or a method for one batch. If those are at fault,
-    Keras will say so."""
+    """Prepares the layers, given the arguments of `evaluate`, `predict` or a one-batch method.
+
+    Errors are ignored here. If the arguments are at fault, Keras will say so.
+    """
     with attempting():
         data = map(given.get, ("x", "y", "sample_weight"))
         batch = batches.without_reading(model, *data, batch_size=given.get("batch_size") or 32)
@@ -81,7 +88,11 @@ def outside_fit(model: keras.Model, given: dict[str, Any]) -> None:
 
 
 def serve_layers(model: keras.Model) -> None:
-    """LoRA may be turned on, or a layer quantized, after `compile` too."""
+    """Adds the stages that the layers need now.
+
+    It is called again before each `fit`, since LoRA may be enabled or a layer quantized after
+    `compile`.
+    """
     parts = with_descendants([model])
     if any(
         x.quantization_mode
@@ -107,7 +118,8 @@ def widen_penalties(layers: Layers) -> None:
 
 def _at_first_batch(model: keras.Model, run: Run, data: Any) -> None:
     compilation = model_record(model).compilation
-    with catching(even_memory=True) as outcome:  # The step may still work.
+    # If the preparation fails, the step may still work without it.
+    with catching(even_memory=True) as outcome:
         batch = run.as_batch(data)
         if not compilation.is_prepared:
             _prepare_layers(model, batch)
@@ -126,7 +138,7 @@ def _at_first_batch(model: keras.Model, run: Run, data: Any) -> None:
 
 
 def _prepare_layers(model: keras.Model, batch: Batch | None) -> None:
-    """Changes the layers for good, if they are 16-bit or a pure policy makes them so."""
+    """Converts the model under a pure policy, and gives 16-bit layers float32 outputs."""
     policy = model_optimizers.asked_policy(model)
     if policy and formats.is_16_bit(policy):
         sandbox = built_sandbox(model, batch)
@@ -155,6 +167,7 @@ def _prepare_step(model: keras.Model, batch: Batch) -> None:
         step_planner.settle(
             model, policy, batch, lambda found: set().union(*processes.gather(found))
         )
-    serve_layers(model)  # Its layers may only just have been built.
+    # The layers may only just have been built.
+    serve_layers(model)
     retrace(model)
     planner.say_if_nothing_is_narrow(model, policy)

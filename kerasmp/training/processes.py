@@ -1,7 +1,8 @@
-"""The processes of one `fit`, as far as they must come to one decision on the host.
+"""Lets the processes of one `fit` come to a common decision on the host.
 
-They exchange values on the framework's own collectives, so all must ask at the same points. One
-that fails on the way says so in place of its next value, and no other waits for it in vain.
+They exchange values through the framework's own collectives, so all of them must ask at the same
+points. A process that fails on the way sends its error in place of its next value. So no other
+process waits for it in vain.
 """
 
 import contextlib
@@ -22,12 +23,12 @@ T = TypeVar("T")
 
 
 class FailedElsewhereError(RuntimeError):
-    """Another process has raised, inside a block that all were to finish."""
+    """Reports that another process has raised, inside a block that all of them had to finish."""
 
 
 @final
 class Processes:
-    """With a single process, no method does anything but hand its argument on."""
+    """Coordinates the processes of a `fit`. With a single process, its methods do nothing."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -45,10 +46,10 @@ class Processes:
         return self._replicas.is_chief
 
     def gather(self, value: T) -> list[T]:
-        """Each one's value, in their order.
+        """Returns the value of each process, in the order of the processes.
 
         Raises:
-            FailedElsewhereError: If one has left a `together` with an error instead.
+            FailedElsewhereError: If a process has left a `together` block with an error instead.
         """
         if self.is_one:
             return [value]
@@ -61,8 +62,11 @@ class Processes:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises in one process, it raises in all. Before any collective of the
-        framework's own, such as a step's, it must `gather` or `meet`."""
+        """Runs a block that raises in all processes if it raises in one.
+
+        Inside the block, call `gather` or `meet` before any of the framework's own collectives,
+        such as those of a step.
+        """
         if self.is_one:
             yield
             return
@@ -83,13 +87,13 @@ class Processes:
                 rejoin(self._model)
 
     def meet(self) -> None:
-        """Inside `together`, before a step."""
+        """Waits for all processes before a step inside `together`, and raises if one has failed."""
         if not self.is_one:
             self.gather(None)
             rejoin(self._model)
 
     def alone(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, this process can run the model without the others, but not change it."""
+        """Lets this process run the model without the others for one block, but not change it."""
         if self.is_one:
             return contextlib.nullcontext()
         found = Inventory(self._model)
@@ -98,6 +102,9 @@ class Processes:
 
 
 def rejoin(model: keras.Model) -> None:
-    """On all processes, after the model was examined, which may have widened its weights."""
+    """Reconnects the processes after a check, which may have replaced the model's 16-bit weights.
+
+    All processes must call it.
+    """
     if trainer.joins_by_dtype(model) and weight_storage.narrow_weights(layer_paths(model)):
         trainer.rejoin(model)

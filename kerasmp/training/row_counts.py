@@ -1,7 +1,8 @@
-"""In `fit`, tells an accumulating optimizer how many values each micro-batch's loss is a mean of.
+"""Tells an accumulating optimizer how many values each micro-batch's loss is the mean of.
 
-A window then gives the gradient of one large batch, although labels are ignored, values are masked
-or weighted, or a batch is short. Where the terms of a loss have different counts, rows count.
+A window then gives the gradient of one large batch, even if labels are ignored, values are masked
+or weighted, or a batch is short. If the terms of a loss have different counts, the number of rows
+is used instead.
 """
 
 import dataclasses
@@ -35,7 +36,10 @@ def listen(model: keras.Model, run: Run) -> None:
 @final
 @dataclasses.dataclass(frozen=True)
 class _Counter:
-    """A `StepWrapper`. The batch's rows count for a loss that is not the compiled one."""
+    """Wraps the training step, and reports the count of its compiled loss to the optimizers.
+
+    For any other loss, it reports the batch's rows.
+    """
 
     model: keras.Model
     pending: tuple[PendingLoss, ...]

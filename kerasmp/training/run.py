@@ -1,7 +1,7 @@
-"""The one owner of a model's `train_function`, for a `fit`, a `train_on_batch` or a timing.
+"""Owns a model's `train_function` during a `fit` or a `train_on_batch`.
 
-A callback that edits `logs` reaches only the callbacks after it; what the function returns reaches
-all of them.
+kerasmp's callbacks listen to the training run in place of using Keras's hooks. A callback that
+edits `logs` reaches only the callbacks after it, while the train function's result reaches all.
 """
 
 import contextlib
@@ -37,16 +37,20 @@ from kerasmp.training import draws, processes
 
 
 class Listener(NamedTuple):
-    """What one callback wants of the run.
+    """Says what one callback wants from the training run.
 
     Attributes:
-        after_call: Returns values to add to the logs.
-        step: Each `train_step` runs through it. Equal ones share their compiled function.
-        keeps_batches: Whether `Run.feed` is to hold on to them.
-        before_first: Is shown the first batch, before its step.
-        first_failed: Is shown it again if that step raised, and says whether to try once more.
-        at_epoch_end: Is called before the epoch's metrics are read. It may name those that are NaN.
-        on_recompile: Is called if another callback has given the model new optimizers.
+        after_call: Runs after each call of the train function, and returns values to add to the
+            logs.
+        step: A stage, and a wrapper through which each `train_step` runs. Runs with equal wrappers
+            share their compiled function.
+        keeps_batches: Whether the run's `feed` is to hold on to the batches.
+        before_first: Receives the first batch, before its step.
+        first_failed: Receives the first batch and the error if that step raised, and says whether
+            to try the step again.
+        at_epoch_end: Runs before the epoch's metrics are read. It may return the keys of those that
+            are to be NaN.
+        on_recompile: Runs if another callback has given the model new optimizers.
     """
 
     after_call: Callable[[], dict[str, Any]] | None = None
@@ -61,13 +65,16 @@ class Listener(NamedTuple):
 @final
 @dataclasses.dataclass
 class Compilation:
-    """What holds until the model is compiled again. The guard attaches its own records to it.
+    """Holds the state that lasts until the model is compiled again.
+
+    The guard attaches its own records to this object.
 
     Attributes:
-        is_loading: Whether `load_model` has compiled the model, and is yet to read its weights.
-        is_prepared: Whether its outputs and penalties have been made float32.
-        has_trained: Whether it has met a batch to train on, which settles the plan of its step.
-        writes_weights: Whether its own step writes trainable weights. None until the guard knows.
+        is_loading: Whether `load_model` has compiled the model, and has yet to read its weights.
+        is_prepared: Whether the model's outputs and penalties have been made float32.
+        has_trained: Whether the model has met a training batch, which settles its step's plan.
+        writes_weights: Whether the model's own step writes trainable weights. It is None until the
+            guard has found out.
     """
 
     is_loading: bool = False
@@ -78,11 +85,12 @@ class Compilation:
 
 @final
 class ModelRecord:
-    """What kerasmp keeps of a model between its runs.
+    """Holds what kerasmp keeps of a model from one training run to the next.
 
     Attributes:
-        run: The present one.
-        functions: Twins of the plain train function whose steps have further stages, by those.
+        run: The present training run, or None.
+        functions: The train functions that were compiled with further stages on their step, by the
+            plain function and those stages.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -94,14 +102,13 @@ class ModelRecord:
 
 @final
 class Run:
-    """Stands in for a model's `train_function`, for any number of listeners.
+    """Takes the place of a model's `train_function`, and serves any number of listeners.
 
     Attributes:
         feed: Keeps the batches, if a listener wants that.
-        at_exit: Is closed when the run has ended, in whatever way.
-        callbacks: Those of a `fit`.
-        is_verbose: Whether that shows its progress.
-        timer: Is shown each call's result last of all.
+        at_exit: An exit stack that is closed when the run ends, even by an error.
+        callbacks: The callbacks of a `fit`.
+        is_verbose: Whether that `fit` shows its progress.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -127,7 +134,10 @@ class Run:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator["Run"]:
-        """Around Keras's own method. Afterwards the model has its plain function again."""
+        """Installs the run for one block, which should call `fit` or `train_on_batch`.
+
+        Afterwards the model has its plain train function again.
+        """
         methods: dict[str, Any] = {
             "make_train_function": self._make_and_stand_in,
             EPOCH_LOGS_METHOD: self._epoch_logs,
@@ -136,7 +146,7 @@ class Run:
         self._record.run = self
         try:
             with intercepting(self._model, Stage.RUN, **methods), self.at_exit:
-                self.at_exit.callback(self._step_aside)
+                self.at_exit.callback(self._uninstall)
                 yield self
         finally:
             self._record.run = outer
@@ -156,49 +166,56 @@ class Run:
         return result
 
     def listen(self, key: Any, listener: Listener) -> None:
-        """It takes the place of an earlier one with that key."""
+        """Adds a listener, in place of any earlier one with the same key."""
         self._listeners[key] = listener
         self._function = None
         self._keeps_batches = any(each.keeps_batches for each in self._listeners.values())
         self._adds_to_logs = any(each.after_call for each in self._listeners.values())
 
     def retrace(self) -> None:
-        """From the next step on, the model is called as it is now."""
-        if self._plain is None:  # Keras has yet to make it.
+        """Makes a new train function, so that the next step calls the model as it is now."""
+        # Keras has not made the function yet, and will do so before the first step.
+        if self._plain is None:
             return set_function(self._model, "train_function", None)
         self._plain = self._new_function()
         self._function = None
 
     def make_room(self, log: StepLog) -> None:
-        """For several optimizer steps in each of an execution's training steps."""
+        """Makes a step log large enough for one execution, in which each step may update 8
+        times."""
         if log.reserve(8 * self._model.steps_per_execution):
             self.retrace()
 
     def as_batch(self, data: Any) -> Batch:
-        """One that `feed` has kept, with the parts of all replicas."""
+        """Returns a batch that `feed` has kept, with the parts of all replicas joined."""
         return batches.as_batch(self.feed.whole(data))
 
     def train_on(self, batch: Any) -> None:
-        """One more step, of which `fit` and its callbacks are not told. They get its logs."""
+        """Takes an extra step on a batch.
+
+        `fit` and its callbacks see nothing of it but its logs.
+        """
         self._own_logs = self.feed.train_on(self._run, batch)
 
     def spoil_logs(self) -> list[str]:
-        """Makes the values of the last step NaN, and returns their keys."""
-        self._own_logs = _with_nan(self._own_logs or {}, keys := list(self._own_logs or ()))
+        """Makes the logs of the last step NaN, and returns their keys."""
+        keys = list(self._own_logs or ())
+        self._own_logs = _with_nan(self._own_logs or {}, keys)
         return keys
 
     @property
     def plain_function(self) -> Any:
-        """It is another one whenever the step is traced anew."""
+        """Returns Keras's own train function, which is a new object whenever the step is
+        retraced."""
         return self._plain
 
     def latest_logs(self) -> dict[str, float]:
-        """The last call's, as far as they are single numbers. It waits for the device."""
+        """Returns the scalar logs of the last call. It waits for the device."""
         logs = (self._last_logs or {}).items()
         return {key: float(value) for key, value in logs if not len(getattr(value, "shape", ()))}
 
     def skip_next_call(self, logs: dict[str, float]) -> None:
-        """It trains nothing, and returns these."""
+        """Has the next call return these logs without training."""
         self._logs_without_step = logs
 
     def _make_and_stand_in(self, proceed: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -219,7 +236,7 @@ class Run:
             for listener in listeners.values() if optimizers else ():
                 listener.on_recompile()
 
-    def _step_aside(self) -> None:
+    def _uninstall(self) -> None:
         self.feed.clear()
         if self._model.train_function is self:
             set_function(self._model, "train_function", self._plain)
@@ -233,10 +250,12 @@ class Run:
             functions = self._record.functions
             key = (self._plain, self._keeps_batches, *stages)
             if stages and trainer.can_wrap_train_step() and key not in functions:
-                # Under a distribution, Keras reads the variables to make the function.
+                # Under a distribution, Keras reads the variables while it makes the function. So
+                # they must hold the state that this call was given.
                 arguments = self.feed.set_aside(args)
                 functions = {k: f for k, f in functions.items() if k[0] is self._plain}
-                self._record.functions = functions = functions | {key: self._twin_with(stages)}
+                functions[key] = self._function_with(stages)
+                self._record.functions = functions
                 args = arguments()
             self._function = functions.get(key, self._plain)
         if self._keeps_batches:
@@ -247,13 +266,16 @@ class Run:
             return self._function(*args)
 
     def _new_function(self) -> Callable[..., Any]:
-        """The model keeps the one that it has."""
+        """Has Keras make a new train function, and returns it without installing it."""
         with keeping_train_function(self._model):
             self._make(force=True)
             return self._model.train_function
 
-    def _twin_with(self, stages: Sequence[tuple[Stage, StepWrapper]]) -> Callable[..., Any]:
-        """Only this function's steps have these stages. An examination's must not."""
+    def _function_with(self, stages: Sequence[tuple[Stage, StepWrapper]]) -> Callable[..., Any]:
+        """Returns a new train function whose step has these further stages.
+
+        The model's own `train_step` does not keep them, because a check must run without them.
+        """
         model = self._model
         with keeping_train_function(model), contextlib.ExitStack() as stack:
             for stage, wrapper in stages:
@@ -266,16 +288,21 @@ class Run:
             step = model.train_step
 
         def call(*args: Any) -> Any:
-            # A user's function, or Keras's for PyTorch before 3.16, looks the step up late.
+            # A user's own train function looks `train_step` up at each call. So does Keras's for
+            # PyTorch before 3.16.
             with with_train_step(model, step):
                 return function(*args)
 
         return call
 
     def _run_first(self, args: tuple[Any, ...]) -> Any:
-        """A step that raised before any optimizer took it has changed nothing, so it can repeat."""
-        looking = [each.before_first for each in self._listeners.values() if each.before_first]
-        if not looking:
+        """Shows the first batch to the listeners, and then takes its step.
+
+        If the step raises before any optimizer has taken it, it has changed nothing. A listener may
+        then have it repeated.
+        """
+        observers = [each.before_first for each in self._listeners.values() if each.before_first]
+        if not observers:
             self._is_first = False
             return self._run(*args)
         try:
@@ -284,8 +311,8 @@ class Run:
             self._meet_end_of_data(args)
             raise
         self._is_first = False
-        for look in looking:
-            look(batch)
+        for observe in observers:
+            observe(batch)
         processes.rejoin(self._model)
         steps = self._steps()
         while True:
@@ -299,8 +326,11 @@ class Run:
                 raise outcome.error
 
     def _meet_end_of_data(self, args: tuple[Any, ...]) -> None:
-        """As a resumed run may, at once. A graph that finds no batch can still move the seeds.
-        This one is not kept, since no listener has seen a batch yet."""
+        """Calls a train function on exhausted data, as stock Keras would have.
+
+        A resumed run may meet the end of its data at once, and a graph can move the seeds even if
+        it finds no batch. The function is not kept, since no listener has seen a batch yet.
+        """
         if not trainer.is_stateless:
             with attempting():
                 self._new_function()(*args)
@@ -319,9 +349,13 @@ class Run:
         return self._last_logs
 
     def _epoch_logs(self, proceed: Any, model: keras.Model, logs: Any) -> Any:
-        """Keras takes any unknown key for the mark of a custom step, and then reports the last
-        batch's logs in place of the metrics' own results, which differ under a strategy."""
-        if logs is not self._last_logs:  # Those of the validation.
+        """Hides the added logs while Keras works out an epoch's logs, and adds them afterwards.
+
+        Keras takes any unknown key as the sign of a custom step. It would then report the last
+        batch's logs in place of the metrics' results, which differ under a strategy.
+        """
+        # These are the logs of the validation.
+        if logs is not self._last_logs:
             return proceed(model, logs)
         empty = [key for each in self._listeners.values() for key in each.at_epoch_end() or ()]
         if not (self._added or empty):
@@ -331,7 +365,8 @@ class Run:
 
 def _with_nan(logs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     def nan_like(value: Any) -> Any:
-        return np.full(shape, np.nan) if (shape := tuple(getattr(value, "shape", ()))) else np.nan
+        shape = tuple(getattr(value, "shape", ()))
+        return np.full(shape, np.nan) if shape else np.nan
 
     return logs | {
         key: keras.tree.map_structure(nan_like, logs[key]) for key in keys if key in logs
@@ -343,7 +378,7 @@ def model_record(model: keras.Model) -> ModelRecord:
 
 
 def give_plan(layers: Layers, plan: LayerPlan) -> None:
-    """For good. If the model is in a run, that goes on with a function for the new plan."""
+    """Applies a plan to the layers themselves. A training run goes on with a new function."""
     if plan == plan_of(layers):
         return
     model = layers[ROOT]
@@ -367,7 +402,7 @@ def give_training_plan(layers: Layers, plan: LayerPlan) -> None:
 
 
 def give_saved_step_plan(model: keras.Model, asked: str, record: Record, *, is_whole: bool) -> None:
-    """`step_planner.take_over`, for a model that may be in a run."""
+    """Gives the model's step a saved plan, and has it traced again if that changes anything."""
     if step_planner.take_over(layer_paths(model), asked, record, is_whole=is_whole):
         retrace(model)
     if not is_whole:
@@ -384,7 +419,7 @@ def retrace(model: keras.Model) -> None:
 
 
 def require_wrapped(model: keras.Model, callback: str) -> list[WrappedOptimizer]:
-    """`wrapped_optimizers`, of which there is at least one."""
+    """Returns the model's wrapped optimizers, and raises in a callback's name if it has none."""
     found = wrapped_optimizers(model)
     if not found:
         cls = type(getattr(model, "optimizer", None))
@@ -397,6 +432,6 @@ def require_wrapped(model: keras.Model, callback: str) -> list[WrappedOptimizer]
 
 
 def current_run(model: keras.Model | None) -> Run | None:
-    """None in a custom loop."""
+    """Returns the model's present training run, or None outside `fit` and `train_on_batch`."""
     record = None if model is None else attached(model, ModelRecord)
     return record.run if record else None

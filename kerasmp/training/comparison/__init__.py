@@ -1,1 +1,1 @@
-"""`compare`: trains a model briefly under each policy, and measures it."""
+"""Implements `compare`, which trains a model briefly under each policy and measures it."""

@@ -1,4 +1,4 @@
-"""`compare`: cures, trains and measures a model under each policy, and leaves it as it was."""
+"""Cures, trains and measures a model under each policy, and leaves the model as it was."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,8 @@ from kerasmp.training.comparison.results import Comparison, Trial
 from kerasmp.training.optimizer import LossScaleOptimizer
 
 DEFAULT_POLICIES = "float32", "mixed_float16", "mixed_bfloat16"
-_LOSS_STEPS = 3  # Later, two healthy runs drift apart.
+# The losses are compared after this many steps. After more, even two healthy runs drift apart.
+_LOSS_STEPS = 3
 _LOSS_TOLERANCE = {"float32": 0.0, "float16": 0.02, "bfloat16": 0.05}
 # Without bfloat16 instructions, oneDNN's reference kernel can take 1,000 times float32's time.
 _TOO_SLOW = 100
@@ -46,38 +47,40 @@ def compare(
     """Trains a compiled model briefly under each policy, to say which suits it on this hardware.
 
     Each policy runs on copies of the weights and with a new optimizer of the same settings, so the
-    model is left as it was. It is diagnosed and cured, trains three steps with float32's random
-    draws, and is then timed in a real `fit`. Loading the data, callbacks and compiling are not
-    timed. Policies run one after another, so use a quiet machine.
+    model is left as it was. Under each policy, the model is first diagnosed and cured. It then
+    trains three steps with the same random draws as float32, to compare the losses. Finally it is
+    timed in a real `fit`, without data loading, callbacks or compiling. The policies run one after
+    another, so use a quiet machine.
 
     A policy is `ok` unless it raises, runs out of memory, has no cure, skips most steps, or has a
-    loss that is 2% off float32's (5% for bfloat16). One in which a small product takes 100 times as
-    long as in float32 is reported as too slow, and is not run. Two times are a tie if they differ
-    by less than their spread, or than 5%.
+    loss that is 2% off float32's (5% for bfloat16). If a small product takes 100 times as long in a
+    format as in float32, that policy is reported as too slow and is not run. Two times are a tie if
+    they differ by less than their spread, or by less than 5%.
 
-    The peak of memory is the device's, or on a CPU under Linux the process's, less the original
-    weights and optimizer. Those still take room, so compare before you train. On JAX with an
-    accelerator, it is the compiler's plan. float32 runs with your optimizer as it is: wrap it
-    first, to compare the formats alone. In a model with its own `train_step`, an optimizer that
-    `convert` would not wrap makes no updates.
+    The peak of memory is the device's, or the process's on a CPU under Linux. The original weights
+    and optimizer are subtracted from it. They still take room, so compare before you train. On JAX
+    with an accelerator, the peak is the compiler's estimate.
+
+    float32 runs with your optimizer as it is. To compare the formats alone, wrap it first. In a
+    model with its own `train_step`, an optimizer that `convert` would not wrap makes no updates.
 
     Args:
         model: A compiled Keras model.
         x: As in `fit`, or raw data for a KerasHub task. Its first `steps` batches are used.
-        y: The targets of arrays.
+        y: The targets, if `x` is arrays.
         policies: Names or `Policy` objects. By default float32 and both mixed ones; "float16" and
             "bfloat16" can be asked for.
-        batch_size: For arrays. Use that of training.
-        steps: How many steps are timed. Very short ones are timed in groups.
-        sample_weight: The weights of the samples of arrays, as in `fit`.
+        batch_size: The batch size, if `x` is arrays. Use the one that you train with.
+        steps: How many steps are timed. Very short steps are timed in groups.
+        sample_weight: A weight for each sample, if `x` is arrays, as in `fit`.
         class_weight: A weight for each class's samples, as in `fit`.
 
     Returns:
         A `Comparison`.
 
     Raises:
-        ValueError: If the model is not compiled, if the data is empty or does not
-            fit it, or if an argument is not one of the above.
+        ValueError: If the model is not compiled, if the data is empty or does not fit the model, or
+            if an argument has another value.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     >>> model.compile("sgd", "mse")
@@ -122,7 +125,7 @@ _NOT_WRAPPED = (
 
 
 class _Measurements:
-    """The runs of one `compare`. That of float32 must come first."""
+    """Makes the runs of one `compare`. The float32 run must come first, as the reference."""
 
     def __init__(
         self, model: keras.Model, batches: list[Batch], steps: int, show: Callable[[str], None]
@@ -130,7 +133,8 @@ class _Measurements:
         self.notes: list[str] = []
         self._model = model
         self._batches = batches
-        # A batch of another shape would be compiled for, in the middle of the timing.
+        # A batch of another shape is left out, since it would be compiled in the middle of the
+        # timing.
         self._data = [_on_host(batch) for batch in batches if _shapes(batch) == _shapes(batches[0])]
         self._steps = steps
         self._show = show
@@ -139,7 +143,11 @@ class _Measurements:
         self._memory = memory.MemoryMeter(idle=model_copy.idle_bytes(model))
 
     def run(self, policy: Policy, *, timed: bool = True, compiles: bool = False) -> Trial:
-        """The real `fit` stands in for the diagnosis's compiled run, unless it raises."""
+        """Diagnoses, trains and times the model under one policy.
+
+        The diagnosis needs no compiled run, since a real `fit` follows. Only if that `fit` raises
+        is everything repeated with `compiles`, to look for a cure.
+        """
         result = Trial(policy.name)
         with catching(even_memory=True) as outcome:
             problem = _slowness(formats.of_policy(policy.name).name)
@@ -151,7 +159,7 @@ class _Measurements:
                 self._show(f"{policy.name}, compiling")
                 with inspector.drawing(0):
                     steps = _LOSS_STEPS * self._model.steps_per_execution
-                    self._judge(stopwatch.fit(self._model, self._data, steps), result)
+                    self._compare_losses(stopwatch.fit(self._model, self._data, steps), result)
                 if timed:
                     self._show(f"{policy.name}, timing")
                     self._measure(result)
@@ -185,7 +193,7 @@ class _Measurements:
         if model_optimizers.wrapped_optimizers(model):
             step_plan.serve(model)
         for optimizer in model_optimizers.optimizers_of(model):
-            # So that no measured step is skipped while the scale finds its level.
+            # The scale starts at a level that suits the data, so that no measured step is skipped.
             if scale and isinstance(getattr(optimizer, "scaler", None), DynamicScaler):
                 optimizer.dynamic_scale.assign(min(scale, optimizer.initial_scale))
         cure = recommendation.Cure(policy.name, result.keep_float32)
@@ -201,7 +209,8 @@ class _Measurements:
                 built_sandbox(self._model, first), name, first, self._batches, compiles=compiles
             )
         error = outcome.error
-        if error:  # The policy may fit where the float32 reference does not.
+        # The policy may still fit into memory although the float32 reference run does not.
+        if error:
             self.notes.append(f"{name} ran without a diagnosis: {findings.raises(error)}")
             return False, None
         if report.ok or (cure and cure.policy == formats.mixed_policy(name)):
@@ -213,7 +222,7 @@ class _Measurements:
             )
         return needs_x, report.loss_scale
 
-    def _judge(self, logs: dict[str, float], result: Trial) -> None:
+    def _compare_losses(self, logs: dict[str, float], result: Trial) -> None:
         losses = {name: value for name, value in logs.items() if "loss" in name} or logs
         if not all(map(math.isfinite, losses.values())):
             result.problem = result.problem or "The loss is not finite."
@@ -231,7 +240,8 @@ class _Measurements:
         self._memory.begin_peak()
         seconds = stopwatch.seconds_a_step(self._model, self._data, self._steps)
         low, result.seconds, high = np.percentile(seconds, [25, 50, 75]).tolist()
-        result.spread, result.peak_bytes = high - low, self._memory.peak()
+        result.spread = high - low
+        result.peak_bytes = self._memory.peak()
         if result.peak_bytes is None and devices.accelerators():
             result.peak_bytes = devices.planned_step_bytes(self._model, self._batches[0].data)
         for optimizer in model_optimizers.optimizers_of(self._model):
@@ -241,7 +251,10 @@ class _Measurements:
 
 
 def _slowness(dtype: str) -> str:
-    if dtype == "float32" or (slowdown := hardware.slowdown(dtype)) < _TOO_SLOW:
+    if dtype == "float32":
+        return ""
+    slowdown = hardware.slowdown(dtype)
+    if slowdown < _TOO_SLOW:
         return ""
     return (
         f"It is too slow on this hardware, and was not run: a small product takes {slowdown:,.0f} "
@@ -250,7 +263,7 @@ def _slowness(dtype: str) -> str:
 
 
 def _policies(given: Any) -> dict[str, Policy]:
-    """Copies, since an optimizer takes its policy's scaler over."""
+    """Returns copies of the given policies by name, since an optimizer takes over its scaler."""
     given = [given] if isinstance(given, str | Policy) else given
     if given is not None and not (isinstance(given, Sequence) and given):
         raise validation.invalid("policies", given, 'a list of policies, such as ["mixed_float16"]')
@@ -263,6 +276,6 @@ def _shapes(batch: Batch) -> list[Any]:
 
 
 def _on_host(batch: Batch) -> Any:
-    """As `fit` is mostly fed, so that a step includes sending its batch to the device."""
+    """Returns a batch on the host, so that a timed step includes sending it to the device."""
     is_dense = all(map(inspector.is_dense, keras.tree.flatten(batch.data)))
     return as_numpy(batch) if is_dense else batch.data

@@ -1,4 +1,4 @@
-"""Lends a model to a trial run: whatever that trains or converts, the model gets back."""
+"""Lends a model to a trial, and restores whatever that trial trains or converts."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from kerasmp.training.optimizer import LossScaleOptimizer
 
 @contextlib.contextmanager
 def on_copies(model: keras.Model) -> Iterator[None]:
-    """Inside, the model has copies of its variables, new optimizers, and no compiled functions.
+    """Gives the model copies of its variables, new optimizers and no train function, for a block.
 
     The originals are not touched, so no error and no interruption can spoil them.
     """
@@ -41,14 +41,14 @@ def on_copies(model: keras.Model) -> Iterator[None]:
 
 
 def renew_optimizers(model: keras.Layer) -> None:
-    """Replaces each by a new one with the same settings."""
+    """Replaces each of the model's optimizers by a new one with the same settings."""
     new = {id(old): _new_like(old) for old in model_optimizers.optimizers_of(model)}
     for holder, name, old in list(model_optimizers.places(model)):
         replace_optimizer(holder, name, new[id(old)])
 
 
 def idle_bytes(model: keras.Model) -> int:
-    """Those of the originals, which wait on the device meanwhile."""
+    """Returns the bytes of the original weights and optimizers, which stay on the device."""
     state = [
         variable for each in model_optimizers.optimizers_of(model) for variable in each.variables
     ]

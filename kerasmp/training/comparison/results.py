@@ -1,4 +1,4 @@
-"""The result of `compare`, and how it is shown."""
+"""Defines `Comparison`, the result of `compare`, and how it is shown."""
 
 import dataclasses
 import html
@@ -15,7 +15,7 @@ _LEAST_NOISE = 0.05
 @final
 @dataclasses.dataclass
 class Trial:
-    """One policy's measurements. A figure is None where it could not be taken."""
+    """Holds one policy's measurements. A figure is None if it could not be taken."""
 
     policy: str
     seconds: float | None = None
@@ -34,15 +34,19 @@ class Trial:
 @final
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Comparison:
-    """What `compare` measured. Print it, or end a notebook cell with it.
+    """Holds what `compare` has measured.
+
+    Print it, or end a notebook cell with it.
 
     Args:
         model: The model's name.
         setting: The backend, the device and the batch size, in words.
-        results: For each policy's name: `seconds`, a step's median time, and their `spread`, the
-            distance between the quartiles; `peak_bytes`; `loss_error`, relative to float32;
-            `keep_float32`, its cure; `code`, the `convert` call; `ok`, and if not the `problem`.
-        notes: What helps to read the figures.
+        results: The measurements for each policy, by its name. `seconds` is a step's median time,
+            and `spread` is the distance between the quartiles of those times. `peak_bytes` is the
+            peak of memory, and `loss_error` is the loss's relative error against float32.
+            `keep_float32` is the cure, and `code` is the `convert` call. If the policy is not `ok`,
+            `problem` says why.
+        notes: Remarks that help to read the figures.
 
     >>> results = {"float32": Trial("float32", 0.3), "float16": Trial("float16", 0.1)}
     >>> Comparison(model="m", setting="", results=results, notes=[]).best
@@ -56,7 +60,7 @@ class Comparison:
 
     @property
     def best(self) -> str | None:
-        """The name of the fastest policy that is `ok`. None if none is."""
+        """Returns the name of the fastest policy that is `ok`, or None if none is."""
         times = {name: r.seconds for name, r in self.results.items() if r.ok and r.seconds}
         return min(times, key=times.__getitem__, default=None)
 
@@ -79,10 +83,7 @@ class Comparison:
         results = self.results.values()
         figure = plotting.new_figure(8, 0.9 + 0.45 * len(results), "`Comparison.plot`")
         names = [r.policy + ("" if r.ok else " (fails)") for r in results]
-        colours = [
-            "tab:green" if r.policy == self.best else "tab:blue" if r.ok else "silver"
-            for r in results
-        ]
+        colours = [self._colour(result) for result in results]
         sizes = {
             "milliseconds a step": [(r.seconds or 0) * 1e3 for r in results],
             "peak memory, MiB": [(r.peak_bytes or 0) / 2**20 for r in results],
@@ -112,6 +113,11 @@ class Comparison:
         body = f"{title}{table}{''.join(remarks)}<pre>{html.escape(self._code())}</pre>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
+    def _colour(self, result: Trial) -> str:
+        if result.policy == self.best:
+            return "tab:green"
+        return "tab:blue" if result.ok else "silver"
+
     def _title(self) -> str:
         return f"Training {self.model} with {self.setting}."
 
@@ -122,7 +128,9 @@ class Comparison:
         def verdict(name: str, r: Trial) -> str:
             if not r.ok:
                 return "FAILS"
-            return "tie" if name in tied else "best" if name == self.best else "ok"
+            if name in tied:
+                return "tie"
+            return "best" if name == self.best else "ok"
 
         def speed(r: Trial) -> str:
             if not (base and base.seconds and r.seconds):
@@ -145,16 +153,17 @@ class Comparison:
         ]
 
     def _tied(self) -> list[str]:
-        """The fastest and those within the noise of it, if there are any."""
+        """Returns the policies that tie for the fastest, or an empty list if there is no tie."""
         best = self.results.get(self.best or "")
         found = [name for name, r in self.results.items() if best and r.ok and _is_tie(r, best)]
         return found if len(found) > 1 else []
 
     def _remarks(self) -> list[str]:
         problems = [f"{name}: {r.problem}" for name, r in self.results.items() if not r.ok]
+        tied = self._tied()
         if self.best is None:
             verdict = "No policy trains this model on this data."
-        elif tied := self._tied():
+        elif tied:
             verdict = (
                 f"It is a tie between {' and '.join(tied)}: they differ by less than the noise."
             )
@@ -163,7 +172,7 @@ class Comparison:
         return [*problems, *self.notes, verdict]
 
     def _code(self) -> str:
-        """In a tie with float32, there is nothing to gain by leaving it."""
+        """Returns the best policy's `convert` call. In a tie with float32, that is float32's."""
         name = "float32" if "float32" in self._tied() else self.best
         return self.results[name].code if name else ""
 
@@ -176,4 +185,6 @@ def _is_tie(a: Trial, b: Trial) -> bool:
 
 
 def _figure(value: float) -> str:
-    return "" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if not value:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

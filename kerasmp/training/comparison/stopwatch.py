@@ -1,4 +1,4 @@
-"""Times the steps of a real `fit`. `compare` and the benchmark's whole steps both use it."""
+"""Times the steps of a real `fit`, for `compare` and for the benchmark."""
 
 import contextlib
 import functools
@@ -16,7 +16,9 @@ from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import model_optimizers
 from kerasmp.training.run import Run
 
-_SHORTEST_ROUND = 0.1  # Seconds. The host waits for the device once a round, and `fit` does not.
+# The host waits for the device once in each round, which a plain `fit` does not. So a round lasts
+# at least this many seconds.
+_SHORTEST_ROUND = 0.1
 _MOST_CALLS_IN_A_ROUND = 200
 _WARM_UP_CALLS = 2
 
@@ -24,16 +26,18 @@ _WARM_UP_CALLS = 2
 def fit(
     model: keras.Model, batches: Sequence[Any], steps: int, *callbacks: Any, hooked: bool = False
 ) -> dict[str, float]:
-    """Trains on batches that are ready for `train_step`, in turn. Returns the epoch's logs.
+    """Trains on prepared batches in turn, and returns the epoch's logs.
 
-    Unless it is `hooked`, no guard is added, which might cure the model while it is measured.
+    Unless `hooked` is set, this bypasses kerasmp's hook on `fit`. That would add a guard, which
+    might cure the model while it is being measured.
     """
     options = {"steps_per_epoch": steps, "callbacks": [*callbacks], "verbose": 0, "shuffle": False}
     is_bare = not isinstance(batches[0], tuple)
-    batches = [(batch,) for batch in batches] if is_bare else batches  # A generator yields tuples.
+    # Keras requires a generator to yield tuples.
+    batches = [(batch,) for batch in batches] if is_bare else batches
 
     def step(proceed: Any, *args: Any) -> Any:
-        """It also keeps JAX from reusing what it has traced under another policy."""
+        """Unpacks a bare batch. As a new function, it also keeps JAX from reusing an old trace."""
         return proceed(*args[:-1], args[-1][0] if is_bare else args[-1])
 
     with contextlib.ExitStack() as stack:
@@ -41,7 +45,8 @@ def fit(
             stack.enter_context(
                 intercepting(model, Stage.TIMING, train_step=trainer.as_written(step))
             )
-        # Not the model's own method: that of a KerasHub task would preprocess the batches again.
+        # This is Keras's own `fit`, since that of a KerasHub task would preprocess the batches
+        # again.
         history = (keras.Model.fit if hooked else own_fit())(
             model, trainer.endless(batches), **options
         )
@@ -49,8 +54,10 @@ def fit(
 
 
 def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> list[float]:
-    """One figure for each round, after the calls that compile. A round is one step, or as many as
-    fill 0.1 s or an accumulation window."""
+    """Returns the seconds that a step took in each round, after the calls that compile.
+
+    A round is one step, or as many steps as fill 0.1 seconds or an accumulation window.
+    """
     window = math.lcm(
         *(
             inner_of(o).gradient_accumulation_steps or 1
@@ -66,19 +73,21 @@ def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> l
 
 @final
 class _Stopwatch:
-    """It is no callback, since a hook at each batch would change how `fit` runs."""
+    """Times rounds of calls. It is not a callback, since one would change how `fit` runs."""
 
     def __init__(self, rounds: int, fewest_calls: int) -> None:
         self.seconds: list[float] = []
         self._rounds = rounds
         self._fewest_calls = fewest_calls
-        self._round = self._calls_left = _WARM_UP_CALLS
+        self._round = _WARM_UP_CALLS
+        self._calls_left = _WARM_UP_CALLS
         self._start: float | None = None
         self._is_sized = False
 
     def after_call(self, model: keras.Model, result: Any) -> None:
         self._calls_left -= 1
         if not self._calls_left:
+            # To read one of the logs waits for the device.
             for leaf in keras.tree.flatten(result[0] if trainer.is_stateless else result)[:1]:
                 keras.ops.convert_to_numpy(leaf)
             self._end_round()

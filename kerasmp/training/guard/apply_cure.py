@@ -1,4 +1,4 @@
-"""Gives a model a cure's plan in the middle of `fit`, and can give it its earlier plan back."""
+"""Applies a cure in the middle of `fit`, and can give the model its earlier plan back."""
 
 from collections.abc import Iterable
 from typing import final
@@ -23,7 +23,7 @@ from kerasmp.training.run import give_training_plan
 
 @final
 class CureAttempt:
-    """The changes for one incident."""
+    """Makes the changes to a model's plan for one incident, and remembers the plan before them."""
 
     def __init__(self, model: keras.Model, processes: Processes) -> None:
         self.keep_float32: list[str] = []
@@ -33,15 +33,14 @@ class CureAttempt:
         self._before = training_plan(self._layers)
 
     def follow(self, diagnosis: Diagnosis, batch: Batch) -> bool:
-        """Applies a diagnosis's cure. False if that changes nothing."""
+        """Applies the cure of a diagnosis, and says whether that has changed anything."""
         report, cure, _ = diagnosis
         policy = formats.mixed_policy(report.policy)
-        if (
-            cure
-            and cure.policy != policy
-            and (cure.policy == "float32" or not hardware.has_bfloat16())
-        ):
-            cure = Cure(policy, report.keep_float32) if report.keep_float32 else None
+        if cure and cure.policy != policy:
+            is_usable = cure.policy != "float32" and hardware.has_bfloat16()
+            if not is_usable:
+                # The model keeps its format, and only the listed layers move to float32.
+                cure = Cure(policy, report.keep_float32) if report.keep_float32 else None
         return cure is not None and self._apply(cure, batch)
 
     def keep_also(self, paths: Iterable[str], batch: Batch) -> bool:
@@ -59,7 +58,7 @@ class CureAttempt:
         return path in self._before.settings and not self._before.is_narrow(path)
 
     def in_words(self, subject: str | None) -> str:
-        """What has changed. `subject` is the layer that the sentence before was about."""
+        """Describes what has changed. `subject` is the layer that the sentence before has named."""
         now = training_plan(self._layers)
         changed = self._differences(self._before, now)
         if any(
@@ -69,7 +68,9 @@ class CureAttempt:
         others = [path for path in changed if path != subject]
         if subject not in changed or now.is_narrow(subject):
             return f"Now in float32: {validation.listed(changed)}."
-        return f"It now computes in float32{f', with {validation.listed(others)}' * bool(others)}."
+        if others:
+            return f"It now computes in float32, with {validation.listed(others)}."
+        return "It now computes in float32."
 
     def _apply(self, cure: Cure, batch: Batch) -> bool:
         plan = self._agreed_plan(cure, batch)
@@ -82,7 +83,10 @@ class CureAttempt:
         return is_changed
 
     def _agreed_plan(self, cure: Cure, batch: Batch) -> LayerPlan:
-        """That of the first process with rows, in case their data takes other ways."""
+        """Returns the cure's plan as the first process that has rows makes it.
+
+        All processes must use the same plan, although their data may take other paths in the model.
+        """
         plan = training_plan(self._layers)
         own = None
         if batch.size:
@@ -94,7 +98,10 @@ class CureAttempt:
         return plan if first == own else saved_plan.precision(plan, first)
 
     def _differences(self, a: LayerPlan, b: LayerPlan) -> list[str]:
-        """The layers that compute or store in other dtypes. A graph's own policy does nothing."""
+        """Returns the layers that compute or store in other dtypes in one plan than in the other.
+
+        Graph models are left out, since their own policy has no effect.
+        """
         return [
             path
             for path, layer in self._layers.items()

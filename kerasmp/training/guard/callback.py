@@ -1,4 +1,4 @@
-"""The callback that keeps a bad batch from doing lasting harm, and cures or stops a stuck run."""
+"""Defines `NumericsGuard`, the callback through which users configure and read the guard."""
 
 import os
 import weakref
@@ -20,31 +20,35 @@ from kerasmp.training.run import Run, current_run, model_record, require_wrapped
 class NumericsGuard(keras.callbacks.Callback):
     """Keeps a bad batch out of the layers' state and the metrics, and cures or stops a stuck run.
 
-    With a wrapped optimizer, `fit` and `train_on_batch` have one by default. Pass your own to
-    `fit` to change its arguments.
+    With a wrapped optimizer, `fit` and `train_on_batch` have a guard by default. To change its
+    arguments, pass one of your own to `fit`.
 
-    State is any variable that the model's attributes or code lead to, whether or not Keras lists
-    it. Seeds move on, or a draw that gives NaN would come again. A metric that is not finite on a
-    healthy batch, as with 0 / 0, leaves that batch out, with one warning.
+    State means any variable that the model's attributes or code can reach, whether or not Keras
+    lists it. Random seeds are not put back, or else a draw that gives NaN would be repeated. A
+    metric that is not finite on a healthy batch, as with 0 / 0, leaves that batch out and warns
+    once.
 
-    A cure is tested on the batch that failed, and taken back if that still fails after three tries.
-    A cured layer's weights become float32. If no layer would be left in float16, the model goes to
-    bfloat16 where the hardware has it, and otherwise to float32.
+    A cure moves the fewest layers to float32, together with their weights. It is tested on the
+    batch that failed, and is undone if that batch still fails after three tries. If no layer would
+    be left in float16, the model moves to bfloat16 where the hardware has it, and otherwise to
+    float32.
 
     Args:
-        patience: The skipped steps in a row after which it stops the run. The default leaves room
-            for the 29 halvings from the first scale down to the lowest. It also stops the run if
-            more than half of so many batches were lost to NaN or Inf that is not the scale's.
-        cure: Examines the first batch, later ones at growing intervals, and each incident. For a
-            fault of precision it moves the fewest layers to float32, for good, trains on the
-            batches that it lost, and goes on.
-        check_every: Examines the current batch every so many steps instead, and logs `headroom`:
-            the powers of two that the fullest 16-bit layer has left. Below 2, it is cured.
-        save_to: A folder for each incident's batch and report.
+        patience: The number of skipped steps in a row after which the run is stopped. The default
+            leaves room for the 29 halvings from the first loss scale down to the lowest. The run is
+            also stopped if, of that many batches, more than half were lost to NaN or Inf that the
+            loss scale did not cause.
+        cure: Whether to look for faults of precision, and to cure them. The guard then checks the
+            first batch, later ones at growing intervals, and each batch that fails. After a cure,
+            it trains on the batches that were lost.
+        check_every: Checks the current batch every so many steps, in place of the growing
+            intervals. It then also logs `headroom`, which is how many powers of two the fullest
+            16-bit layer has left before it overflows. A layer with fewer than 2 is cured.
+        save_to: A folder in which to save each incident's batch and report.
 
     Raises:
         NonFiniteError: From `fit`, when the run is stuck.
-        ValueError: If an argument is not one of the above; from `fit`, if no optimizer is wrapped.
+        ValueError: If an argument has another value, or from `fit` if no optimizer is wrapped.
 
     >>> import kerasmp, numpy as np
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
@@ -79,12 +83,13 @@ class NumericsGuard(keras.callbacks.Callback):
 
     @property
     def incidents(self) -> list[Incident]:
-        """Oldest first. Beyond 1,000, those in the middle are dropped."""
+        """Returns the incidents, oldest first. Of more than 1,000, the middle ones are dropped."""
         return self._record.incidents
 
     @property
     def keep_float32(self) -> list[str]:
-        """The cure of the latest `fit`'s model so far, ready for `convert`."""
+        """Returns the layers that have been cured in the latest `fit`'s model, ready for
+        `convert`."""
         return list(self._record.keep_float32)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -95,7 +100,8 @@ class NumericsGuard(keras.callbacks.Callback):
             raise ValueError(
                 "`NumericsGuard` works inside Keras's `fit` only. Leave it out of a custom loop."
             )
-        if self._latest_model() is not model:  # The cure so far names another model's layers.
+        # The cure so far names the layers of another model, so it is forgotten.
+        if self._latest_model() is not model:
             self._latest_model = weakref.ref(model)
             self._record.keep_float32.clear()
             self._record.said.clear()
@@ -119,7 +125,10 @@ def _no_model() -> None:
 
 
 def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: Run) -> None:
-    """For `train_on_batch`. All its calls until the next `compile` count as one `fit`."""
+    """Guards one call of `train_on_batch`.
+
+    All calls until the next `compile` count as one `fit`.
+    """
     compilation = model_record(model).compilation
     guarded = attached(compilation, GuardedFit)
     if guarded and guarded.can_go_on():
@@ -130,11 +139,11 @@ def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: Run) -> None:
 
 
 def state_of(guard: NumericsGuard) -> dict[str, Any]:
-    """For a backup, during `fit`."""
+    """Returns the guard's state during `fit`, for a backup."""
     return guard._fit.state() if guard._fit else {}  # noqa: SLF001
 
 
 def resume(guard: NumericsGuard, state: dict[str, Any]) -> None:
-    """After `on_train_begin`: goes on from a `state_of`."""
+    """Restores a state that `state_of` has returned. Call it after `on_train_begin`."""
     if guard._fit and state:  # noqa: SLF001
         guard._fit.resume(state)  # noqa: SLF001

@@ -1,7 +1,7 @@
-"""The guard's examinations of batches that did not fail, and its cures.
+"""Checks batches that did not fail against float32, and finds and applies cures.
 
-They catch what never gives a NaN, such as a norm that returns zeros. `IncidentHandler` has the
-steps that did fail, and asks here for their cure.
+The checks catch faults that never give a NaN, such as a norm that returns zeros. The steps that did
+fail go to `IncidentHandler`, which asks here for their cure.
 """
 
 import contextlib
@@ -31,20 +31,25 @@ from kerasmp.training.processes import Processes
 from kerasmp.training.run import Run
 
 LOW_HEADROOM = 2.0
-_ROUNDS = 3  # Of examining and curing one batch, whose real draws are not the examination's.
-_FUTILE_CHECKS = 3  # In a row, that were off and found no cure. Then this `fit` looks for none.
+# One batch is diagnosed and cured up to this many times, because the real step has other random
+# draws than the diagnosis.
+_ROUNDS = 3
+# After this many failed checks in a row without a cure, the `fit` stops looking for one.
+_FUTILE_CHECKS = 3
 _DIVERGED = "the run has diverged, or the model has no finite value there."
 
 
 @final
 class Examiner:
-    """For one `fit`.
+    """Makes the checks and the cures of one `fit`.
+
+    All processes call the same methods in the same order, and get the same answers.
 
     Attributes:
-        is_able: False once an examination has raised, in any process.
-        processes: All of them call the same methods, and get the same answers.
-        run: The one that it listens to.
-        joint: The examinations themselves.
+        is_able: False once a check or a diagnosis has raised in any process.
+        processes: The processes of the `fit`.
+        run: The training run that the guard listens to.
+        joint: Runs each check on all processes together.
     """
 
     def __init__(
@@ -76,7 +81,8 @@ class Examiner:
         return step_plan.training_policy(self._model) != "float32"
 
     def state(self) -> tuple[int, list[None]]:
-        """Version 1 of a backup has a list, with one entry for each check that found no cure."""
+        """Returns the state for a backup, which stores the futile checks as a list of that
+        length."""
         return self._checks, [None] * self._futile
 
     def resume(self, state: tuple[int, list[Any]]) -> None:
@@ -85,12 +91,13 @@ class Examiner:
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
-        """An examination that raises must not end a `fit` that would work without it."""
+        """Runs a check, and turns its error into a message, since the `fit` may work without it."""
         job = "kerasmp is comparing a batch with float32" if self.run.is_verbose else None
         with catching(even_memory=True) as outcome, self.processes.together(), after_a_while(job):
             self.run.feed.release_state()
             yield
-        if isinstance(outcome.error, Warning):  # The user's filter has made it an error.
+        # The user's warning filter has turned this warning into an error, so it is not swallowed.
+        if isinstance(outcome.error, Warning):
             raise outcome.error
         if outcome.error:
             self.is_able = False
@@ -100,7 +107,11 @@ class Examiner:
             )
 
     def before_first_step(self, data: Any, *, is_new: bool) -> None:
-        """If the model `is_new` to its optimizers, screens the whole step and sets the scale."""
+        """Checks the first batch, and chooses the first loss scale.
+
+        If the model `is_new` to its optimizers, the gradients are checked as well as the forward
+        pass.
+        """
         if not (self.can_cure and self._is_mixed):
             return
         with self.trying():
@@ -108,11 +119,13 @@ class Examiner:
             is_whole = is_new and not self.joint.may_wait(batch)
             screen = functools.partial(self._screen_step if is_whole else self._screen, batch)
             scale = self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
-            if (scale) is None:
+            if scale is None:
                 return
             for each in self._unset_scales():
-                low, high = map(each.scaler.get_config().__getitem__, ("min_scale", "max_scale"))
-                each.state["scale"].assign(min(max(scale, low), high))
+                config = each.scaler.get_config()
+                each.state["scale"].assign(
+                    min(max(scale, config["min_scale"]), config["max_scale"])
+                )
 
     def writes_weights(self, data: Any) -> bool:
         """Says whether the model's own step writes its trainable weights.
@@ -133,23 +146,23 @@ class Examiner:
         return has_no_scale and is_own and lint.trains_in(self._model, "float16")
 
     def check_gradients(self, data: Any) -> None:
-        """Screens the whole step on the latest batch."""
+        """Checks the whole step, with its gradients, on the latest batch."""
         if self.can_cure:
             with self.trying():
                 batch = self.run.as_batch(data)
                 screen = functools.partial(self._screen_step, batch)
-                self._deal_with(batch, self._log.steps() - 1, screen)
+                self._check_and_respond(batch, self._log.steps() - 1, screen)
 
     def after_first_step_raised(self, data: Any) -> bool:
-        """Whether it has cured a model that only the compiler refuses."""
+        """Cures a model that only the compiler refuses, and says whether it did."""
         if self.can_cure and self._is_mixed and would_compile(self._model):
-            # The step's own error is the one to report.
+            # If this fails too, the user should see the step's own error and not this one.
             with attempting(even_memory=True), self.processes.together():
                 return self._cure_unasked(self.run.as_batch(data), self._log.steps(), compiles=True)
         return False
 
     def check(self, data: Any, *, with_headroom: bool, is_first: bool) -> float | None:
-        """Examines the latest batch. Returns the least headroom, if it was wanted and is known."""
+        """Checks the latest batch, and returns the least headroom if that is wanted and known."""
         self._checks += 1
         if not (self.is_able and self._is_mixed):
             return None
@@ -160,7 +173,7 @@ class Examiner:
                 screen = functools.partial(self._screen_step, batch)
                 self._cure_if_it_helps(batch, step, screen, screen())
             screen = functools.partial(self._screen, batch, self._checks)
-            is_off = self._deal_with(batch, step, screen)
+            is_off = self._check_and_respond(batch, step, screen)
             return self._note_headroom(batch, step, is_off=is_off) if with_headroom else None
         return None
 
@@ -173,7 +186,12 @@ class Examiner:
         compiles: bool = False,
         is_asked: bool = True,
     ) -> bool:
-        """Examines and cures, until `works`. Otherwise it leaves the model as it was."""
+        """Diagnoses the batch and applies cures until `works` is true, and says whether it became
+        so.
+
+        If it did not, the model is left as it was. `is_asked` is False if no real step has failed
+        on the batch, in which case a cure that fails goes unreported.
+        """
         attempt = CureAttempt(self._model, self.processes)
         has_failed = False
         try:
@@ -202,8 +220,8 @@ class Examiner:
             self._log.say(incident, f"{cause} {explanations.IF_DIVERGED}", once="model")
         return False
 
-    def _deal_with(self, batch: Batch, step: int, screen: Callable[[], Screening]) -> bool:
-        """Cures or warns if the screening is off, and says whether it was."""
+    def _check_and_respond(self, batch: Batch, step: int, screen: Callable[[], Screening]) -> bool:
+        """Runs a check, cures or warns if the result is off, and says whether it was off."""
         before = screen()
         if not before.is_off or self._futile >= _FUTILE_CHECKS:
             return before.is_off
@@ -227,7 +245,11 @@ class Examiner:
     def _cure_if_it_helps(
         self, batch: Batch, step: int, screen: Callable[[], Screening], before: Screening
     ) -> Screening:
-        """Returns the screening of the model as it then is."""
+        """Cures a fault that a check has shown, and returns the check's result for the model as it
+        is.
+
+        The cure is kept if the check then passes, or if its distance is at least halved.
+        """
         latest = before
 
         def helps() -> bool:
@@ -246,7 +268,7 @@ class Examiner:
         return self.joint.screen(batch, whole_step=True, scale=scale)
 
     def _unset_scales(self) -> list[ScalerVariables]:
-        """Those that neither the user nor a step has chosen."""
+        """Returns the scalers whose scale neither the user nor a step has chosen yet."""
         is_unused = self._log.steps() == 0 and lint.trains_in(self._model, "float16")
         variables = (found for found in map(variables_of, self._scalers) if found and is_unused)
         return [
@@ -263,7 +285,10 @@ class Examiner:
         *,
         compiles: bool = False,
     ) -> bool:
-        """For a batch that no step has failed on. It is an incident only if there was a cure."""
+        """Cures a batch on which no step has failed.
+
+        It only counts as an incident if that works.
+        """
         incident = Incident(step, batch=self.joint.global_batch(batch))
         is_cured = self.cure(incident, batch, helps, compiles=compiles, is_asked=False)
         if is_cured:

@@ -1,4 +1,4 @@
-"""What a report says of an incident."""
+"""Puts the report on an incident into words, for messages and errors."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ IF_DIVERGED = (
 
 
 def advice(incident: Incident) -> str:
-    """What an examined incident's report says, and its cure."""
+    """Returns the cause of a diagnosed incident and its cure, or "" if none was found."""
     report = incident.report
     if report is None or report.ok:
         return ""
@@ -22,21 +22,25 @@ def advice(incident: Incident) -> str:
 
 
 def _first(report: Report) -> Finding:
-    """The first cause that is not the data's, if there is one."""
+    """Returns the report's first blocking finding, and prefers one that is not about the data."""
     return min(report.findings, key=lambda f: (not f.blocking, f.kind == "bad_input"))
 
 
 def cause(report: Report | None, is_float32: Callable[[str], bool] = lambda _: False) -> str:
     """Describes the first fault of a report.
 
-    If it shows in a layer that `is_float32` already, the text blames the 16-bit layers instead.
+    If the fault shows in a layer that `is_float32` already, the text blames the 16-bit layers.
     """
     if report is None or report.ok:
         return ""
     finding = _first(report)
     dtype = report.policy.removeprefix("mixed_")
-    what = f"overflowed {dtype}" if finding.kind.endswith("overflow") else f"failed in {dtype}"
-    what = "failed" if finding.kind == "float32_nan" else what
+    if finding.kind == "float32_nan":
+        what = "failed"
+    elif finding.kind.endswith("overflow"):
+        what = f"overflowed {dtype}"
+    else:
+        what = f"failed in {dtype}"
     sentence = finding.message.split(". ")[0].rstrip(".")
     op = f"{finding.op}: " if finding.op and finding.op not in sentence else ""
     if finding.layer and finding.kind != "float32_nan" and is_float32(finding.layer):
@@ -48,6 +52,7 @@ def cause(report: Report | None, is_float32: Callable[[str], bool] = lambda _: F
 
 
 def fill(incident: Incident, report: Report) -> None:
+    """Fills in an incident's kind and location from the report of its diagnosis."""
     incident.report = report
     incident.kind = "model" if report.policy == "float32" else "precision"
     if not report.ok:

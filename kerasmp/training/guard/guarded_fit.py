@@ -1,6 +1,9 @@
-"""One `fit` under the guard: when it looks at the device, when it examines, and when it stops.
+"""Runs the guard during one `fit`, and decides when it polls, checks and stops.
 
-A loop of `train_on_batch` counts as one such `fit`, which goes on from each call's run to the next.
+To *poll* is to read the outcomes of the latest steps from the device. That makes the host wait, so
+it only happens every few steps.
+
+A loop of `train_on_batch` counts as one `fit`, which continues from each call to the next.
 """
 
 import dataclasses
@@ -12,7 +15,7 @@ from typing import Any, NamedTuple, final
 import keras
 
 from kerasmp._keras.interception import Stage, intercepting
-from kerasmp._keras.records import attach, attached
+from kerasmp._keras.records import attached_or_new
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.sandbox import batches
 from kerasmp.scalers.base import LossScaler, is_dormant
@@ -26,25 +29,25 @@ from kerasmp.training.guard.rollback import rollback_of
 from kerasmp.training.guard.validation_cure import CuringEvaluate
 from kerasmp.training.run import Listener, Run, model_record
 
-# The host holds on to the batches between two looks at the device.
+# Between two polls, the host holds on to the batches in case one has failed. These limit how many.
 _MOST_HELD_BYTES = 2**27
-_MOST_HELD_STEPS = {False: 1024, True: 16}  # By whether it cures.
-# The steps between two examinations. They are primes, so as not to keep meeting the same batch of
-# an epoch; the last three take turns for good.
+_MOST_HELD_STEPS = 1024
+_MOST_HELD_STEPS_IF_CURING = 16
+# These are the numbers of steps between two checks. They are primes, so that the checks do not keep
+# meeting the same batch of an epoch. In the end, the last three take turns.
 _INTERVALS = 61, 89, 127, 181, 257, 367, 521, 743, 1009, 1013, 1019
-# Without a loss scale, float16 gradients are screened after these steps too. If the last layer
-# starts from zeros, the others' gradients are 0 at the first step, so no underflow shows there.
+# Without a loss scale, float16 gradients are also checked after these steps. The first step may not
+# show an underflow: if the last layer starts from zeros, all other gradients are 0 there.
 _EARLY_STEPS = 1, 4, 16
-_LONG_FIT = 32  # Steps, for each doubling of the number of fits.
-# Version 1 of a backup has the first by these keys, and the second in this order. Neither changes.
-_SAVED_SCHEDULE = "is_new", "examinations", "steps_left"
-_SAVED_COUNTS = "until_look", "until_check", "batch_bytes", "headroom"
+# A new `fit` has its first batch checked if the last such check was long enough ago. That is this
+# many steps, times the number of bits in the count of fits.
+_LONG_FIT = 32
 
 
 class Settings(NamedTuple):
-    """Those of `NumericsGuard`. A `check_every` of 0 stands for none.
+    """Holds the arguments of `NumericsGuard`.
 
-    Unless it is `in_fit`, the guard serves `train_on_batch`.
+    A `check_every` of 0 stands for None. `in_fit` is False if the guard serves `train_on_batch`.
     """
 
     patience: int
@@ -55,25 +58,26 @@ class Settings(NamedTuple):
 
 @dataclasses.dataclass
 class _Schedule:
-    """It goes on over all calls of `fit` until the model is compiled again."""
+    """Says when the next check is due. It lasts over all fits until the model is compiled again."""
 
     is_new: bool = True
-    examinations: int = 0
+    checks_done: int = 0
     steps_left: int = _INTERVALS[0]
     fits: int = 0
-    last_start: int = 0  # The step of the last `fit` whose first batch was screened.
+    # This is the step at which a `fit` last had its first batch checked.
+    last_start: int = 0
 
     def advance(self) -> None:
-        self.examinations += 1
-        late = _INTERVALS[-1 - self.examinations % 3]
-        self.steps_left = (
-            _INTERVALS[self.examinations] if self.examinations < len(_INTERVALS) else late
-        )
+        self.checks_done += 1
+        if self.checks_done < len(_INTERVALS):
+            self.steps_left = _INTERVALS[self.checks_done]
+        else:
+            self.steps_left = _INTERVALS[-1 - self.checks_done % 3]
 
 
 @final
 class GuardedFit:
-    """It listens to the run from the moment that it is made."""
+    """Guards one `fit`, by listening to its training run from the moment that it is created."""
 
     def __init__(
         self,
@@ -97,21 +101,22 @@ class GuardedFit:
             model, scalers, self._log, self._examiner, settings.patience
         )
         compilation = model_record(model).compilation
-        self._schedule = attached(compilation, _Schedule) or attach(compilation, _Schedule())
+        self._schedule = attached_or_new(compilation, _Schedule)
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in scalers]
         self._per_call = model.steps_per_execution if settings.in_fit else 1
         self._steps = self._log.steps()
-        self._until_look = self._until_check = self._batch_bytes = 0
+        self._until_poll = self._until_check = self._batch_bytes = 0
         self._headroom = math.nan
         self._has_tried_cure = self._is_resumed = False
-        # That callback must see a lost batch before the next is taken.
+        # `TerminateOnNaN` must see a lost batch in the logs before the next batch is taken.
         self._shows_nan = any(isinstance(c, keras.callbacks.TerminateOnNaN) for c in run.callbacks)
-        self._shown: list[str] = []  # The keys of the logs in which it has seen one this epoch.
+        # These are the keys of the logs that were made NaN for that callback in this epoch.
+        self._shown: list[str] = []
         self._listener = Listener(
             self._after_execution,
             (Stage.UNDO, self._rollback),
             keeps_batches=True,
-            before_first=self._before_first if self._screens_first_batch() else None,
+            before_first=self._before_first if self._checks_first_batch() else None,
             first_failed=self._first_failed,
             at_epoch_end=self._at_epoch_end,
             on_recompile=on_recompile,
@@ -134,8 +139,10 @@ class GuardedFit:
         run.listen(GuardedFit, self._listener)
 
     def count_bad_data(self) -> None:
-        """At the end, says how many batches were skipped for their data, if any were."""
-        is_terminated = self._shows_nan and self._model.stop_training  # `TerminateOnNaN` said why.
+        """Says how many batches were skipped for their data, at the end of a `fit` that skipped
+        any."""
+        # If `TerminateOnNaN` has stopped the run, it has already said why.
+        is_terminated = self._shows_nan and self._model.stop_training
         skipped = self._handler.lost.for_data
         if skipped and not is_terminated:
             self._log.tell(
@@ -144,13 +151,14 @@ class GuardedFit:
             )
 
     def require_an_update(self) -> None:
-        """At the end: a run that is shorter than `patience` can be stuck too."""
+        """Raises at the end of a `fit` that was stuck, even if it was shorter than `patience`."""
         if self._model.stop_training:  # A callback has ended the run, for a reason of its own.
             return
         for scaler, (steps, skipped) in zip(self._scalers, self._at_start, strict=True):
             steps = int(scaler.steps) - steps
             skipped = int(scaler.skipped_steps) - skipped
-            if not 1 < steps == skipped <= int(scaler.consecutive_skips):
+            skipped_all = steps > 1 and skipped == steps and int(scaler.consecutive_skips) >= steps
+            if not skipped_all:
                 continue
             is_stuck = (
                 isinstance(scaler, StaticScaler)
@@ -171,20 +179,28 @@ class GuardedFit:
             raise self._lost_batches_error()
 
     def state(self) -> dict[str, Any]:
-        """Plain values and arrays, with which `resume` has the guard do all that it would have."""
+        """Returns the plain values and arrays from which `resume` continues exactly as this
+        would."""
+        schedule = self._schedule
+        # The keys and the order of the counts belong to the format of a backup, and must not
+        # change.
         return {
-            "schedule": {key: getattr(self._schedule, key) for key in _SAVED_SCHEDULE},
-            "counts": [getattr(self, f"_{key}") for key in _SAVED_COUNTS],
+            "schedule": {
+                "is_new": schedule.is_new,
+                "examinations": schedule.checks_done,
+                "steps_left": schedule.steps_left,
+            },
+            "counts": [self._until_poll, self._until_check, self._batch_bytes, self._headroom],
             "handler": self._handler.state(),
             "examiner": self._examiner.state(),
             "log": self._log.state(),
         }
 
     def resume(self, state: dict[str, Any]) -> None:
-        for key in _SAVED_SCHEDULE:
-            setattr(self._schedule, key, state["schedule"][key])
-        for key, value in zip(_SAVED_COUNTS, state["counts"], strict=True):
-            setattr(self, f"_{key}", value)
+        self._schedule.is_new = state["schedule"]["is_new"]
+        self._schedule.checks_done = state["schedule"]["examinations"]
+        self._schedule.steps_left = state["schedule"]["steps_left"]
+        self._until_poll, self._until_check, self._batch_bytes, self._headroom = state["counts"]
         self._handler.resume(state["handler"])
         self._examiner.resume(state["examiner"])
         self._log.resume(state["log"])
@@ -192,8 +208,13 @@ class GuardedFit:
         self._steps = self._log.steps()
         self._is_resumed = True
 
-    def _screens_first_batch(self) -> bool:
-        """A loop of short fits would spend its time there. The periodic checks go on in them."""
+    def _checks_first_batch(self) -> bool:
+        """Says whether this `fit` has its first batch checked.
+
+        A loop of many short fits would spend most of its time on that. So it is done in the first,
+        second, fourth and eighth fit and so on, and whenever the last such check is long ago. The
+        periodic checks go on in all fits.
+        """
         schedule = self._schedule
         steps = max(steps for steps, _ in self._at_start)
         schedule.fits += 1
@@ -207,13 +228,19 @@ class GuardedFit:
         compilation = model_record(self._model).compilation
         if compilation.writes_weights is None:
             compilation.writes_weights = self._examiner.writes_weights(data)
-        if self._is_resumed:  # The run that was cut off would not have examined this batch.
+        # The interrupted run would not have checked this batch, so the resumed one does not either.
+        if self._is_resumed:
             return
         self._examiner.before_first_step(data, is_new=self._schedule.is_new)
-        self._schedule.is_new &= not self._settings.cures
+        if self._settings.cures:
+            self._schedule.is_new = False
 
     def _first_failed(self, data: Any, error: Exception) -> bool:
-        """First a cure, and then the step without the guard's undo, whose fault it may be."""
+        """Responds to a first step that raised, and says whether to try it again.
+
+        It first looks for a cure. After that it tries the step without the guard's rollback, which
+        may itself be the cause.
+        """
         if not self._has_tried_cure:
             self._has_tried_cure = True
             if self._examiner.after_first_step_raised(data):
@@ -235,27 +262,27 @@ class GuardedFit:
     def _after_execution(self) -> dict[str, Any]:
         if not self._settings.in_fit:
             self._run.feed.release_state()
-        # A look waits for the device, so it comes only when something may be due.
-        self._until_look -= self._per_call
+        # A poll waits for the device, so there is only one when something may be due.
+        self._until_poll -= self._per_call
         self._until_check -= self._per_call
         self._schedule.steps_left -= self._per_call
         before = self._steps
-        self._steps = self._steps + self._per_call
+        self._steps += self._per_call
         is_early = self._settings.cures and any(before < n <= self._steps for n in _EARLY_STEPS)
         if is_early and self._examiner.is_unscaled():
-            self._look(checks=False, is_early=True)
+            self._poll(checks=False, is_early=True)
         if self._settings.check_every:
             is_check_due = self._until_check <= 0
         else:
             is_check_due = self._settings.cures and self._schedule.steps_left <= 0
         # `train_on_batch` waits for the device anyway.
-        looks_always = self._shows_nan or not self._settings.in_fit
-        if self._until_look <= 0 or is_check_due or looks_always:
-            self._look(checks=is_check_due)
+        polls_always = self._shows_nan or not self._settings.in_fit
+        if self._until_poll <= 0 or is_check_due or polls_always:
+            self._poll(checks=is_check_due)
         return {"headroom": self._headroom} if self._settings.check_every else {}
 
     def _at_epoch_end(self) -> list[str]:
-        self._look(checks=False)
+        self._poll(checks=False)
         for name in self._rollback.restored_metrics():
             if self._log.is_news("metric", name):
                 warnings.warn(
@@ -265,20 +292,25 @@ class GuardedFit:
                 )
         shown = self._shown
         self._shown = []
-        # Its good batches say nothing of the weights that the epoch ends with.
+        # If the run has diverged, the epoch's good batches say nothing about the weights that it
+        # ends with. Its logs become NaN, so that no callback takes it for a good epoch.
         if shown or self._handler.has_diverged():
             return shown or self._run.spoil_logs()
         self._run.feed.release_state()
         return self._rollback.empty_results(self._examiner.processes)
 
-    def _look(self, *, checks: bool, is_early: bool = False) -> None:
+    def _poll(self, *, checks: bool, is_early: bool = False) -> None:
+        """Reads the latest steps' outcomes, responds to the failed ones, and makes a check if
+        due."""
         feed = self._run.feed
         settings = self._settings
         count = feed.count() if checks or is_early or not self._batch_bytes else 0
-        # One of the last execution's, and not always the last, which an epoch's length may fix.
-        back = 0 if settings.check_every else self._schedule.examinations % self._per_call
+        # This rotates which batch of the execution is checked. Always taking the last could check
+        # the same batch in every epoch.
+        back = 0 if settings.check_every else self._schedule.checks_done % self._per_call
         current = feed.get(max(count - 1 - back, 0)) if count else None
-        if current is not None and not self._batch_bytes:  # It decides when all processes look.
+        # All processes must poll at the same steps, so they agree on the size of a batch.
+        if current is not None and not self._batch_bytes:
             sizes = self._examiner.processes.gather(batches.bytes_in(feed.whole(current)))
             self._batch_bytes = max(sizes)
         if self._handler.catch_up() and self._shows_nan:
@@ -286,10 +318,12 @@ class GuardedFit:
         scaler, skips = self._worst()
         if skips >= settings.patience:
             self._handler.on_lasting_overflow()
-            scaler, skips = self._worst()  # A cure ends the run of skips.
+            # A cure may have ended the series of skipped steps.
+            scaler, skips = self._worst()
         if skips >= settings.patience and not (self._shown or self._model.stop_training):
             raise self._error(scaler)
-        # Skips that are all in a row may yet be cured, and otherwise have an error of their own.
+        # Skips that are all in one series do not count here. They may yet be cured, and otherwise
+        # raise the error above.
         has_lost_most = self._handler.lost.has_lost_most(more_than=skips)
         if has_lost_most and not (self._shown or self._model.stop_training):
             raise self._lost_batches_error()
@@ -298,26 +332,30 @@ class GuardedFit:
         elif is_early and current is not None:
             self._examiner.check_gradients(current)
         room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
-        self._until_look = min(settings.patience - skips, room, _MOST_HELD_STEPS[settings.cures])
+        most = _MOST_HELD_STEPS_IF_CURING if settings.cures else _MOST_HELD_STEPS
+        self._until_poll = min(settings.patience - skips, room, most)
 
     def _check(self, data: Any) -> None:
         self._until_check = self._settings.check_every
         self._schedule.advance()
-        self._handler.forgive()
+        self._handler.allow_diagnoses()
         if data is not None:
             headroom = self._examiner.check(
                 data,
                 with_headroom=bool(self._until_check),
-                is_first=self._schedule.examinations == 1,
+                is_first=self._schedule.checks_done == 1,
             )
-            self._headroom = self._headroom if headroom is None else headroom
+            if headroom is not None:
+                self._headroom = headroom
 
     def _worst(self) -> tuple[LossScaler, int]:
+        """Returns the scaler that has skipped the most steps in a row, and their number."""
         return max(((s, int(s.consecutive_skips)) for s in self._scalers), key=lambda pair: pair[1])
 
     def _error(self, scaler: LossScaler) -> NonFiniteError:
         self._run.feed.release_state()
-        self._handler.lost.take_count()  # A loop that goes on after the error starts a new window.
+        # This starts a new window, for a loop that catches the error and goes on.
+        self._handler.lost.take_count()
         incident = self._handler.explain_stuck_run()
         return explain(self._model, scaler, incident, self._handler.lost.bad_inputs)
 

@@ -1,4 +1,4 @@
-"""What the guard does about the steps that failed: it notes them, gets a cure, and repeats."""
+"""Responds to the steps that have failed: records them, gets a cure, and repeats their batches."""
 
 import math
 from collections import defaultdict
@@ -25,30 +25,47 @@ from kerasmp.training.guard.incidents import Incident
 from kerasmp.training.guard.lost_batches import LostBatches
 from kerasmp.training.run import Run
 
-_FUTILE_EXAMINATIONS = 3  # Since the last cure.
-_CONFIRMATIONS = 3  # That NaN or Inf in the same arrays fails in float32. Then that is known.
-_FALSE_ALARMS = 8  # Between two periodic checks: overflows that are examined, and are the scale's.
-_BACKOFFS = 4  # For a cured batch whose gradients overflow.
+# After this many diagnoses without a cure, incidents are not diagnosed until the next check.
+_FUTILE_DIAGNOSES = 3
+# Once NaN or Inf in the same arrays has made float32 fail this often, that is taken as known.
+_CONFIRMATIONS = 3
+# Between two periodic checks, at most this many overflows are tested that turn out to be the loss
+# scale's fault.
+_FALSE_ALARMS = 8
+# If the gradients of a cured batch overflow, the scaler may back off this many times.
+_BACKOFFS = 4
+# A run has diverged if its loss is `_DIVERGED` times the largest of the last `_USUAL_STEPS` losses.
 _DIVERGED = 10
-_USUAL_STEPS = 4  # A loss so many times the largest of so many steps.
-_MOST_LOST = 32  # The batches of a run of overflows that are kept, to train on after a cure.
-# Version 1 of a backup has these of a failed step, in this order.
+_USUAL_STEPS = 4
+# Of a series of overflowing steps, this many batches are kept to train on after a cure.
+_MOST_LOST = 32
+# A backup stores these fields of a failed step, in this order.
 _SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
 
 
 class Failed(NamedTuple):
-    """A step whose batch was bad, or that was skipped. `batch` is None if it could not be kept."""
+    """Describes a step whose batch was bad, or that the optimizer skipped.
+
+    Attributes:
+        number: The step's number.
+        is_bad: Whether the loss was not finite, or the step spoiled a layer's state.
+        is_skipped: Whether the optimizer skipped its update because of Inf or NaN.
+        batch: The step's batch, or None if it could not be kept.
+        sets_state: Whether no later step has written the layers' state. If the batch is trained on
+            again, its own writes are then the ones to keep.
+    """
 
     number: int
     is_bad: bool
     is_skipped: bool
     batch: Any
-    sets_state: bool  # Its writes to the layers' state were undone, and no later step made any.
+    sets_state: bool
 
 
 @final
 class IncidentHandler:
-    """For one `fit`. It runs between two executions, on what the device has noted about them."""
+    """Handles the failed steps of one `fit`, on the host, between two calls of the train
+    function."""
 
     def __init__(
         self,
@@ -67,31 +84,38 @@ class IncidentHandler:
         self._outcomes = log_of(scalers[0])
         self._cursor = self._outcomes.outcomes_written()
         self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
-        self._overflowed: list[Failed] = []  # In the present run: skipped, with a finite loss.
-        self._waiting: list[Failed | None] = []  # Taken from the device, and not yet dealt with.
+        # These steps of the present series were skipped although their loss was finite.
+        self._overflowed: list[Failed] = []
+        # These steps have been read from the device, but not handled yet.
+        self._waiting: list[Failed | None] = []
         self._futile = self._false_alarms = 0
-        self._good: Any = None  # The latest batch that has gone well.
-        self._last_lost: Incident | None = (
-            None  # That of the last step, if its loss was not finite.
-        )
+        # This is the latest batch that has gone well.
+        self._good: Any = None
+        # This is the incident of the last step, if its loss was not finite.
+        self._last_lost: Incident | None = None
         examiner.run.feed.clear()
 
     @property
     def _run(self) -> Run:
-        """The current run. In a loop of `train_on_batch`, each call has a new one."""
+        """Returns the current training run.
+
+        In a loop of `train_on_batch`, each call has a new one.
+        """
         return self._examiner.run
 
     def pass_over_other_steps(self) -> None:
-        """Goes on after the steps that a `fit` or the user's own code has taken meanwhile."""
+        """Ignores the steps that a `fit` or the user's own code has taken since the last call."""
         self._cursor = self._outcomes.outcomes_written()
 
     def state(self) -> dict[str, Any]:
-        """With the batches that failed, which a cure may yet have trained on."""
+        """Returns the state for a backup, with the failed batches that a cure may yet train on."""
 
         def on_host(step: Failed | None) -> list[Any] | None:
-            if step and step.batch is not None:
+            if step is None:
+                return None
+            if step.batch is not None:
                 step = step._replace(batch=batches.as_numpy(self._run.as_batch(step.batch)))
-            return step and [getattr(step, name) for name in _SAVED_STEP]
+            return [getattr(step, name) for name in _SAVED_STEP]
 
         self._waiting = self._take()
         return {
@@ -106,13 +130,11 @@ class IncidentHandler:
     def resume(self, state: dict[str, Any]) -> None:
         def on_device(saved: Sequence[Any]) -> Failed:
             step = Failed(**dict(zip(_SAVED_STEP, saved, strict=True)))
-            return (
-                step
-                if step.batch is None
-                else step._replace(batch=batches.as_batch(step.batch).data)
-            )
+            if step.batch is None:
+                return step
+            return step._replace(batch=batches.as_batch(step.batch).data)
 
-        self._waiting = [saved and on_device(saved) for saved in state["waiting"]]
+        self._waiting = [on_device(saved) if saved else None for saved in state["waiting"]]
         self._overflowed = list(map(on_device, state["overflowed"]))
         self._verdicts.update(state["verdicts"])
         self._futile = state["futile"]
@@ -120,8 +142,11 @@ class IncidentHandler:
         self.lost.resume(state.get("lost", [0, 0, []]))
 
     def catch_up(self) -> bool:
-        """Deals with the steps since the last call, and says whether a batch was lost to Inf or
-        NaN that is not the scale's. It waits for the device."""
+        """Handles the steps since the last call, for which it waits for the device.
+
+        Returns:
+            Whether a batch was lost to Inf or NaN that the loss scale did not cause.
+        """
         is_cured = is_lost = False
         for step in self._take():
             lost = None
@@ -129,6 +154,7 @@ class IncidentHandler:
                 self._log.beginning = None
                 self._overflowed = []
             elif is_cured and self._is_clean(step) and self._train_again(step):
+                # A cure for an earlier step has made this one work too.
                 pass
             elif step.is_bad or not self._is_the_scales_fault(step):
                 incident, is_made_up_for = self._on_bad_batch(step)
@@ -137,15 +163,19 @@ class IncidentHandler:
             is_lost |= lost is not None
             self._last_lost = lost if step and step.is_bad else None
             self.lost.add(lost if step and step.is_skipped else None)
-        # A scaler finds a scale of 1 in a few steps. Below that, a layer may be at fault.
+        # A scaler backs off to a scale of 1 within a few steps. If gradients still overflow below
+        # that, a layer may be at fault.
         is_lasting = len(self._overflowed) >= 8 and min(float(s.scale) for s in self._scalers) < 1
         if is_lasting and self._examiner.can_cure:
             self.on_lasting_overflow()
         return is_lost
 
     def has_diverged(self) -> bool:
-        """Whether the last step failed, and a batch that went well would now fail too, or have a
-        loss far above those of the last updates."""
+        """Says whether the last step has failed because the weights have diverged.
+
+        The test is a batch that went well earlier. The weights have diverged if it now fails too,
+        or if its loss is far above those of the last updates.
+        """
         if self._last_lost is None and not int(self._scalers[0].skipped_steps):
             return False
         written = self._outcomes.written()
@@ -160,12 +190,13 @@ class IncidentHandler:
                 return not math.isfinite(loss) or loss > limit
         return self._last_lost is not None and self._last_lost.kind != "data"
 
-    def forgive(self) -> None:
-        """Lets the next incidents be examined again, after ones that had no cure."""
+    def allow_diagnoses(self) -> None:
+        """Lets the next incidents be diagnosed again, after some that had no cure."""
         self._futile = self._false_alarms = 0
 
     def on_lasting_overflow(self) -> None:
-        """Gradients that overflow at any scale are an incident, once in a run of failed steps."""
+        """Treats gradients that keep overflowing as an incident, once in each series of failed
+        steps."""
         if self._log.beginning or not self._overflowed:
             return
         first, *rest = self._overflowed
@@ -175,7 +206,8 @@ class IncidentHandler:
             self._overflowed = []
 
     def explain_stuck_run(self) -> Incident | None:
-        """The incident that began it, examined."""
+        """Returns the incident that began the present series of failed steps, after diagnosing
+        it."""
         incident = self._log.beginning
         if (
             incident
@@ -187,13 +219,17 @@ class IncidentHandler:
             with catching(even_memory=True) as outcome, self._examiner.processes.together():
                 batch = self._joint.own_part(incident.batch)
                 explanations.fill(incident, self._joint.examine(batch).report)
-            if outcome.error:  # The run's own error is the one to report.
+            # The user should see the error of the stuck run, so this one is only mentioned.
+            if outcome.error:
                 incident.action += f" It could not be examined: {findings.raises(outcome.error)}"
             self._log.save(incident)
         return incident
 
     def bad_rows(self, batch: Batch) -> tuple[int, ...] | None:
-        """Those with NaN or Inf. None if the batch has no such value, or float32 copes with it."""
+        """Returns the rows of the batch that hold NaN or Inf.
+
+        It returns None if the batch has no such value, or if float32 copes with them.
+        """
         places = self._joint.suspects(batch)
         if not places:
             return None
@@ -202,17 +238,18 @@ class IncidentHandler:
             places = verdicts[0]
         elif self._examiner.is_able:
             self._run.feed.release_state()
-            # After an error, all of them are taken for bad.
+            # If this raises, all arrays with such values count as bad.
             with attempting(even_memory=True), self._examiner.processes.together():
                 places = self._joint.bad_arrays(batch)
-            verdicts += [places] * bool(places)
+            if places:
+                verdicts.append(places)
         if not places:
             return None
         self.lost.bad_inputs = self._joint.describe_bad_inputs(batch, places)
         return self._joint.bad_rows(batch, places)
 
     def _take(self) -> list[Failed | None]:
-        """None stands for a step that went well."""
+        """Returns the steps since the last call, with None for each step that went well."""
         feed = self._run.feed
         outcomes, self._cursor = self._outcomes.outcomes(self._cursor)
         # A `train_function` of the user's own hides its batches.
@@ -228,23 +265,30 @@ class IncidentHandler:
             self._good = get(good[-1])
         feed.clear()
         last_writer = max((i for i, step in enumerate(steps) if step is None), default=-1)
-        return [step and step._replace(sets_state=i > last_writer) for i, step in enumerate(steps)]
+        return [
+            step._replace(sets_state=index > last_writer) if step else None
+            for index, step in enumerate(steps)
+        ]
 
     def _is_the_scales_fault(self, step: Failed) -> bool:
-        """For gradients that overflowed behind a finite loss. Of a run of such steps, the first is
-        tried at a tiny scale. They wait among the `_overflowed`, in case the run lasts."""
-        is_due = self._futile < _FUTILE_EXAMINATIONS and self._false_alarms < _FALSE_ALARMS
+        """Says whether a step's gradients overflowed only because the loss scale was too high.
+
+        The first step in a series of such overflows is tried again at a tiny scale, to find out.
+        The steps are kept in `_overflowed`, in case the series goes on.
+        """
+        is_due = self._futile < _FUTILE_DIAGNOSES and self._false_alarms < _FALSE_ALARMS
         if is_due and self._examiner.can_cure and step.batch is not None and not self._overflowed:
             with self._examiner.trying():
                 batch = self._run.as_batch(step.batch)
                 if self._joint.overflows_at_any_scale(batch):
                     return False
             self._false_alarms += 1
-        self._overflowed += [step][: _MOST_LOST - len(self._overflowed)]
+        if len(self._overflowed) < _MOST_LOST:
+            self._overflowed.append(step)
         return True
 
     def _on_bad_batch(self, step: Failed) -> tuple[Incident, bool]:
-        """Its incident, and whether the batch was trained on after all."""
+        """Handles a failed step, and returns its incident and whether its batch was trained on."""
         incident = Incident(step.number)
         is_trained = False
         if step.batch is not None:
@@ -256,7 +300,7 @@ class IncidentHandler:
                 incident.rows = bad
                 rows = validation.listed(map(str, bad))
                 self._log.say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
-            elif self._examiner.can_cure and self._futile < _FUTILE_EXAMINATIONS:
+            elif self._examiner.can_cure and self._futile < _FUTILE_DIAGNOSES:
                 is_cured, is_trained = self._cure(incident, batch, step)
                 self._futile = 0 if is_cured else self._futile + 1
         self._log.note(incident)
@@ -264,7 +308,10 @@ class IncidentHandler:
         return incident, is_trained
 
     def _cure(self, incident: Incident, batch: Batch, step: Failed) -> tuple[bool, bool]:
-        """Whether it has cured the model, and whether it has trained on the batch."""
+        """Tries to cure a failed step.
+
+        Returns whether it did, and whether the batch was trained on.
+        """
 
         def works() -> bool:
             if not step.is_bad:
@@ -281,12 +328,17 @@ class IncidentHandler:
         return False, False
 
     def _raise_scale(self, incident: Incident) -> None:
-        """It has fallen for a layer's fault, and would take thousands of steps to come back."""
-        scale = (incident.report and incident.report.loss_scale) or DEFAULT_SCALE
+        """Raises a loss scale that has fallen because of a layer that is now cured.
+
+        By itself, the scale would take thousands of steps to come back.
+        """
+        recommended = incident.report.loss_scale if incident.report else None
+        scale = recommended or DEFAULT_SCALE
         for scaler in self._scalers:
-            if isinstance(scaler, DynamicScaler) and (variables := variables_of(scaler)):
+            variables = variables_of(scaler)
+            if isinstance(scaler, DynamicScaler) and variables:
                 self._run.feed.release_state()
-                # No higher than it has been at a finite step, if there was one.
+                # The scale goes no higher than it has been at a finite step, if there was one.
                 known = float(backend.to_numpy(variables.state["target"])) or DEFAULT_SCALE
                 variables.state["scale"].assign(min(scale, known, scaler.max_scale))
 
@@ -294,12 +346,16 @@ class IncidentHandler:
         return step.batch is not None and self.bad_rows(self._run.as_batch(step.batch)) is None
 
     def _train_again(self, step: Failed) -> bool:
-        """Whether the batch now goes better. One whose update was made is not repeated. If only its
-        gradients overflow, the scaler gets a few further tries."""
+        """Trains on a failed step's batch again, and says whether it goes better now.
+
+        A batch whose update was made is not repeated. If only the gradients overflow, the scaler
+        gets a few further tries to back off.
+        """
         if not step.is_skipped or step.batch is None:
             return True
         self._run.feed.release_state()
-        # State such as a stateful RNN's belongs to the latest batch, not to one that comes late.
+        # State such as a stateful RNN's must stay that of the latest batch, so it is restored after
+        # an older batch.
         state = [] if step.sets_state else Inventory(self._model).forward_state()
         latest = list(map(backend.snapshot, state))
         adapts = len(self._scalers) == 1 and _adapts(self._scalers[0])

@@ -1,4 +1,4 @@
-"""Where the guard puts what it finds: its lists, its folder, the logger's plot and the terminal."""
+"""Reports the guard's incidents: in its list, its folder, the logger's plot and the terminal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,20 +14,21 @@ from kerasmp.training.guard.incidents import Incident
 
 
 class Record(NamedTuple):
-    """What outlasts a `fit`."""
+    """Holds the part of a guard's state that outlasts a `fit`."""
 
     incidents: list[Incident]
     keep_float32: list[str]
     folder: Path | None
-    said: set[tuple[str, str | None]]  # The topics of what is said only once, with their layers.
+    # These pairs of a topic and a layer have had the message that is given only once.
+    said: set[tuple[str, str | None]]
 
 
 @final
 class IncidentLog:
-    """For one `fit`. It prints only if it `speaks`.
+    """Records the incidents of one `fit`, and prints them if it `speaks`.
 
     Attributes:
-        beginning: The incident that began the present run of failed steps.
+        beginning: The incident that began the present series of failed steps.
     """
 
     def __init__(
@@ -41,11 +42,11 @@ class IncidentLog:
         self._stems: dict[int, str] = {}
 
     def steps(self) -> int:
-        """Those taken so far, by the optimizer that has taken most."""
+        """Returns the number of steps so far, of the optimizer that has taken the most."""
         return max(int(scaler.steps) for scaler in self._scalers)
 
     def state(self) -> dict[str, Any]:
-        """Its incidents are without their batches and reports."""
+        """Returns the state for a backup, in which the incidents have no batches and reports."""
         found = self._record.incidents
         return {
             "incidents": [vars(each) | {"batch": None, "report": None} for each in found],
@@ -67,7 +68,8 @@ class IncidentLog:
         self.save(incident)
 
     def note_cure(self, incident: Incident, keep_float32: list[str]) -> None:
-        """Marks the step from which the cure holds. Its batch may be of an earlier one."""
+        """Records a cure at the step from which it holds, which may be later than the
+        incident's."""
         self._record.keep_float32[:] = keep_float32
         self.annotate(max(incident.step, self.steps() - 1), "cure", 1.0)
 
@@ -79,12 +81,14 @@ class IncidentLog:
         folder = self._record.folder
         if folder and log_of(self._scalers[0]).replicas.is_chief:
             stem = self._stems.get(incident.step) or incidents.free_stem(folder, incident.step)
-            if self.beginning in (None, incident):  # Only that one is saved a second time.
+            # Only the incident that began the series is saved again, after its diagnosis. So only
+            # its file name is remembered.
+            if self.beginning in (None, incident):
                 self._stems = {incident.step: stem}
             incidents.save(incident, self._model, folder, stem)
 
     def say(self, incident: Incident, cause: str, once: str = "") -> None:
-        """With `once`, only the first time for that topic and layer."""
+        """Prints an incident. If `once` names a topic, it does so once for that topic and layer."""
         if self._speaks and (not once or self.is_news(once, incident.layer)):
             self.tell(" ".join(filter(None, [f"Step {incident.step:,}:", cause, incident.action])))
 

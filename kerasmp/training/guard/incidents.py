@@ -1,4 +1,4 @@
-"""The record of what went wrong in a run: in memory, within bounds, and in a folder."""
+"""Defines `Incident`, keeps a bounded list of incidents, and saves them to a folder."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from kerasmp._keras.layers import symbolic_inputs
 from kerasmp.analysis.diagnosis.report import Report
 from kerasmp.sandbox.batches import Batch
 
-# Of each, half are the first and half the latest.
+# Within each of these limits, half of the places go to the first incidents and half to the latest.
 _MOST_INCIDENTS = 1000
 _MOST_BATCHES = 8
 
@@ -22,17 +22,18 @@ _MOST_BATCHES = 8
 @final
 @dataclasses.dataclass(eq=False)
 class Incident:
-    """A step that failed, other than by an ordinary overflow of the loss scale.
+    """Describes a step that has failed, other than by an ordinary overflow of the loss scale.
 
     Args:
-        step: Its number, from 0, as in the logger's history.
-        kind: "data", "precision", "model" if float32 fails too, or None if it was not examined.
-        rows: The rows of the batch that show the fault, if it lies in single ones.
+        step: The step's number, counted from 0 as in the logger's history.
+        kind: "data" for bad data, "precision" if only 16 bits fail, or "model" if float32 fails
+            too. It is None if the batch was not diagnosed.
+        rows: The rows of the batch that show the fault, if only some rows do.
         layer: The path of the layer at fault.
         op: The op at fault.
         batch: What `train_step` was given, as NumPy arrays.
-        report: The `Report` of its examination. Only the first four incidents and the latest four
-            keep this and the batch.
+        report: The `Report` of the batch's diagnosis. Only the first four incidents and the latest
+            four keep their report and their batch.
         action: What the guard did, in words.
 
     >>> Incident(3, "data", rows=(5,)).rows
@@ -50,7 +51,10 @@ class Incident:
 
 
 def add(incidents: list[Incident], incident: Incident, spared: Incident | None) -> None:
-    """`spared` keeps its batch wherever it stands, since it may yet be examined."""
+    """Appends an incident, and drops the batches and reports of older ones to bound the memory.
+
+    The `spared` incident keeps its batch in any case, since it may yet be diagnosed.
+    """
     incidents.append(incident)
     for older in incidents[_MOST_BATCHES // 2 : -_MOST_BATCHES // 2]:
         if older is not spared:
@@ -67,16 +71,21 @@ def save(incident: Incident, model: keras.Model, folder: Path, stem: str) -> Non
             for name, array in _named_arrays(Batch(incident.batch), model).items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                     np.save(entry, array, allow_pickle=False)
-    plain = vars(incident) | {"report": incident.report and incident.report.to_dict()}
+    report = incident.report.to_dict() if incident.report else None
+    plain = vars(incident) | {"report": report}
     del plain["batch"]
     with files.replacing(folder / f"{stem}.json") as draft:
         draft.write_text(json.dumps({"format_version": 1, **plain}), "utf-8")
 
 
 def free_stem(folder: Path, step: int) -> str:
-    """A name that no earlier run's incident has."""
-    stems = (f"step_{step}" + f"_{n}" * bool(n) for n in range(len(list(folder.iterdir())) + 1))
-    return next(stem for stem in stems if not (folder / f"{stem}.json").exists())
+    """Returns a file name for a step's incident that no earlier run has used."""
+    stem = f"step_{step}"
+    number = 0
+    while (folder / f"{stem}.json").exists():
+        number += 1
+        stem = f"step_{step}_{number}"
+    return stem
 
 
 def _named_arrays(batch: Batch, model: keras.Model) -> dict[str, Any]:

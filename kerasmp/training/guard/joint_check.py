@@ -1,7 +1,9 @@
-"""The guard's examinations, for all processes: each looks at its own rows, and all get one answer.
+"""Runs the guard's checks on all processes, so that all of them get the same answer.
 
-Each method is that of `periodic_check` or `bad_data`, for the global batch. Rows are numbered in
-that, with the first process's first. All must be called inside `Processes.together`.
+Each process looks at its own rows. Each method does for the global batch what the function of the
+same name in `periodic_check` or `bad_data` does for one process's. Rows are numbered within the
+global batch, starting with those of the first process. All methods must be called inside
+`Processes.together`.
 """
 
 import dataclasses
@@ -28,7 +30,7 @@ T = TypeVar("T")
 
 @final
 class JointCheck:
-    """A `batch` has this process's rows."""
+    """Joins the results of the processes' checks. Each `batch` argument has this process's rows."""
 
     def __init__(self, model: keras.Model, processes: Processes) -> None:
         self._model = model
@@ -50,7 +52,7 @@ class JointCheck:
         return sum(losses) / len(losses)
 
     def headroom(self, batch: Batch) -> dict[str, float]:
-        """The fullest layer comes first."""
+        """Returns each layer's least headroom in any process, with the fullest layer first."""
         found = self._each(periodic_check.headroom, batch).values()
         least = dict[str, float]()
         for path, left in (pair for each in found for pair in each.items()):
@@ -58,7 +60,8 @@ class JointCheck:
         return dict(sorted(least.items(), key=lambda pair: pair[1]))
 
     def examine(self, batch: Batch, *, compiles: bool = False) -> Diagnosis:
-        """That of the first process with a fault. Its cure has the others' layers too."""
+        """Returns the diagnosis of the first process with a fault, with all processes' cures
+        joined."""
         found = self._each(periodic_check.examine, batch, compiles=compiles)
         start = min(found, key=lambda start: (found[start].report.ok, not found[start].cure))
         report, cure, needs_x = found[start]
@@ -87,16 +90,20 @@ class JointCheck:
         return any(self._each(periodic_check.writes_weights, batch).values())
 
     def global_batch(self, batch: Batch) -> Any:
-        """On the host. One that has no rows to join stays this process's own."""
+        """Returns the rows of all processes on the host, or only this one's if they cannot be
+        joined."""
         own = batches.as_numpy(batch)
         found = self._processes.gather((own, _shape_of_rows(batch)))
         if len(found) == 1 or any(form is None or form != found[0][1] for _, form in found):
             return own
-        join = lambda *parts: None if parts[0] is None else np.concatenate(parts)  # noqa: E731
+
+        def join(*parts: Any) -> Any:
+            return None if parts[0] is None else np.concatenate(parts)
+
         return keras.tree.map_structure(join, *(part for part, _ in found))
 
     def own_part(self, data: Any) -> Batch:
-        """Of a `global_batch`."""
+        """Returns this process's share of a `global_batch`."""
         batch = batches.as_batch(data)
         count = len(self._processes.gather(None))
         if count == 1 or not batch.has_rows:
@@ -104,14 +111,17 @@ class JointCheck:
         return batch.rows(np.array_split(np.arange(batch.size), count)[self._processes.index])
 
     def _each(
-        self, look: Callable[..., T], batch: Batch, *args: Any, **kwargs: Any
+        self, function: Callable[..., T], batch: Batch, *args: Any, **kwargs: Any
     ) -> dict[int, T]:
         with self._processes.alone(), step_plan.as_in_step(self._model):
-            found = look(self._model, batch, *args, **kwargs) if batch.size else None
+            found = function(self._model, batch, *args, **kwargs) if batch.size else None
         return self._by_first_row(batch, found)
 
     def _by_first_row(self, batch: Batch, value: Any) -> dict[int, Any]:
-        """The values of the processes that have rows. A short last batch may leave one none."""
+        """Gathers a value from each process that has rows, by the number of its first row.
+
+        A short last batch may leave a process without any rows.
+        """
         found = {}
         start = 0
         for size, each in self._processes.gather((batch.size, value)):

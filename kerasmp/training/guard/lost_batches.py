@@ -1,4 +1,4 @@
-"""Counts the batches that a run has lost to NaN or Inf, other than by its loss scale."""
+"""Counts the batches that a run has lost to NaN or Inf that the loss scale did not cause."""
 
 import collections
 from typing import Any, final
@@ -8,11 +8,11 @@ from kerasmp.training.guard.incidents import Incident
 
 @final
 class LostBatches:
-    """It remembers which of the last `window` batches were lost.
+    """Remembers which of the last `window` batches were lost.
 
     Attributes:
-        batches: All that the run has had.
-        for_data: Those that were skipped for NaN or Inf in the data.
+        batches: The number of all batches in the run.
+        for_data: The number of batches that were skipped for NaN or Inf in the data.
         latest: The incident of the last lost batch.
         bad_inputs: The input and the columns that were at fault in the last batch of bad data.
     """
@@ -30,7 +30,8 @@ class LostBatches:
         self._recent.append(incident is not None)
         if incident:
             self.latest = incident
-            self.for_data += incident.kind == "data"
+            if incident.kind == "data":
+                self.for_data += 1
         if self.latest and len(self._recent) == self._recent.maxlen:
             self._most = max(self._most, sum(self._recent))
 
@@ -42,7 +43,8 @@ class LostBatches:
         return self._most > max(len(self._recent) // 2, more_than)
 
     def take_count(self) -> tuple[int, int]:
-        """Returns the most that a window has lost, and its size. Then it starts a new window."""
+        """Returns the most batches that a window has lost, and the window's size, and starts
+        anew."""
         found = self._most, len(self._recent)
         self._recent.clear()
         self._most = 0

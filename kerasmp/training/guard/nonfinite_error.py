@@ -1,4 +1,4 @@
-"""The error that stops a stuck run, and its words."""
+"""Defines the error that stops a stuck run, and words its message."""
 
 from typing import final
 
@@ -17,12 +17,13 @@ _DIAGNOSE = "`kerasmp.diagnose(model, x, y)` finds the layer."
 
 @final
 class NonFiniteError(FloatingPointError):
-    """Training is stuck on skipped steps, or skips most of its batches.
+    """Reports that training is stuck on skipped steps, or skips most of its batches.
 
     Args:
         message: What happened, and what to do next.
         cause: "weights", "loss" or "gradients": the first of these that is not finite.
-        variables: The paths of the weights that are not finite, or else whose gradients are not.
+        variables: The paths of the weights that are not finite. If all weights are finite, these
+            are the paths of those whose gradients are not.
         incident: The `Incident` that began the stuck run.
 
     >>> NonFiniteError("Training is stuck.", "loss").cause
@@ -68,10 +69,11 @@ def explain(
     if incident and incident.kind == "data":
         rows = validation.listed(map(str, incident.rows))
         found = f"That batch holds NaN or Inf, in row {rows}."
-        found += f" Look at {bad_inputs}. {_CLEAN}" if bad_inputs else ""
+        if bad_inputs:
+            found += f" Look at {bad_inputs}. {_CLEAN}"
     elif incident and incident.report and incident.report.ok:
         found = "Op by op that batch does not fail, so look at what tracing or compiling changes."
-    # Behind a bad loss all gradients are spoiled, so their names say nothing that a layer's does.
+    # A bad loss spoils all gradients. If the layer at fault is known, their names add nothing.
     is_explained = cause == "loss" and incident is not None and incident.layer is not None
     words = [message, "" if is_explained else general, found]
     return NonFiniteError(" ".join(filter(None, words)), cause, variables, incident)

@@ -1,8 +1,10 @@
-"""Looks at a model in the middle of its training, within the memory that its step takes anyway.
+"""Checks a model in the middle of its training, within the memory that its step takes anyway.
 
-A screening is two plain runs, in float32 and as the model trains. `PairedRun` says whether they are
-close, and only a fault is then diagnosed. For a large model, 16-bit weights are widened one layer
-at a time, and `portions.py` cuts the batch. The caller has entered the view of the model's step.
+A check is two plain runs, one in float32 and one as the model trains. `PairedRun` says whether they
+are close. Only if they are not does a full diagnosis follow. For a large model, 16-bit weights are
+widened one layer at a time, and `portions.py` cuts the batch into pieces.
+
+The caller must have entered the view of the model's step.
 """
 
 import contextlib
@@ -38,11 +40,12 @@ from kerasmp.training.guard.portions import Portions, is_quick, is_small, within
 from kerasmp.training.run import model_record
 
 _TINY = 2.0**-120
-_HEADROOM = 4  # For the first scale, since the next batches have other gradients.
+# The first loss scale leaves this factor of room, since the next batches have other gradients.
+_HEADROOM = 4
 
 
 class Screening(NamedTuple):
-    """How far the model is from float32's, in tolerances, and a loss scale if it has found one."""
+    """Holds a check's distance from float32 in tolerances, and a loss scale if it has found one."""
 
     distance: float
     scale: float | None
@@ -54,7 +57,7 @@ class Screening(NamedTuple):
 
 @dataclasses.dataclass
 class _Kept:
-    """A compiled model's sandbox, with its programs. It holds while the model stays as it is."""
+    """Keeps a compiled model's sandbox and its programs, for as long as `key` stays the same."""
 
     sandbox: Sandbox
     key: Any
@@ -68,24 +71,32 @@ def screen(
     whole_step: bool = False,
     scale: float | None = None,
 ) -> Screening:
-    """Screens the forward pass, on the rows that `turn` chooses. Or a `whole_step`, at that loss
-    scale, or for None at one that it looks for."""
+    """Compares the model with float32 on one piece of a batch.
+
+    Args:
+        model: The model.
+        batch: The batch.
+        turn: Chooses the piece, so that successive checks see different rows.
+        whole_step: Whether to compare the gradients as well as the forward pass.
+        scale: The loss scale for the gradients. If it is None, the check looks for a suitable one.
+    """
 
     def attempt(portions: Portions) -> Screening:
         piece = portions.pieces[turn % len(portions.pieces)]
         how = _way_to_run(model)
-        screened = functools.partial(
-            _screen, model, piece, portions, whole_step=whole_step, scale=scale
+        check_with = functools.partial(
+            _check_piece, model, piece, portions, whole_step=whole_step, scale=scale
         )
         if how == "kept program":
-            with attempting():  # What only the compiler refuses, the real step will show.
-                return screened(how)
-        return screened("unwatched")
+            # If the compiler refuses the model, the real step will show that.
+            with attempting():
+                return check_with(how)
+        return check_with("unwatched")
 
     return within_memory(model, batch, attempt)
 
 
-def _screen(
+def _check_piece(
     model: keras.Model,
     batch: Batch,
     portions: Portions,
@@ -95,41 +106,44 @@ def _screen(
     scale: float | None,
 ) -> Screening:
     found = None
-    # float32's gradients would need float32 copies of all 16-bit weights at once.
+    # The reference's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))
     needs_copies = (has_narrow or _is_quantized(model)) and not is_small(model, batch)
     has_room = portions.with_gradients and not needs_copies
-    # The first step's programs serve the later screenings too.
+    # A kept program takes the gradients even where they are not compared. That way the later checks
+    # can reuse the programs of the first.
     gradients = has_room and (whole_step or (how == "kept program" and not may_wait(model, batch)))
     with _runner(
         model,
         batch,
         gradients=gradients,
-        screens=True,
+        is_check=True,
         recomputes=gradients and portions.recomputes,
     ) as runner:
         case = _training_case(runner, batch)
         run = None
         pair = PairedRun.with_reference(case, runner, unit_scale if gradients else None, how=how)
         if not pair.reference.finite:
-            return Screening(math.inf if whole_step and not bad_data.suspects(batch) else 0, None)
+            # If float32 fails too, only a check of the whole step on clean data asks for a
+            # diagnosis.
+            needs_diagnosis = whole_step and not bad_data.suspects(batch)
+            return Screening(math.inf if needs_diagnosis else 0, None)
         with catching() as outcome:
             if whole_step and gradients and scale is None:
                 found, run = _fitting_scale(runner, case, has_narrow, how)
             else:
-                run = runner.run(
-                    case, runner.own, (lambda _: scale or 1.0) if gradients else None, how
-                )
+                scale_of = (lambda _: scale or 1.0) if gradients else None
+                run = runner.run(case, runner.own, scale_of, how)
         if outcome.error and how == "kept program":
             raise outcome.error
-        # What runs in float32 and raises as the model is, is the policy's fault.
+        # The model has just run in float32, so an error under its own plan is the policy's fault.
         distance = math.inf
         if run and not outcome.error:
             # An overflow of the gradients is the scaler's to deal with.
             has_gradients = bool(run.gradients) and not run.first_bad_gradient
             distance = pair.distance(run, whole_step=whole_step and has_gradients)
     if whole_step and not has_room and scale is None and distance <= 1:
-        # After an error the real step raises too, and can then be cured.
+        # If this raises, the real step will raise too, and can be cured then.
         with (
             attempting(even_memory=True),
             _plain_runner(model, batch, recomputes=portions.recomputes) as runner,
@@ -139,13 +153,16 @@ def _screen(
 
 
 def may_wait(model: keras.Model, batch: Batch) -> bool:
-    """Whether its gradients are first screened at a periodic check. In bfloat16 they have float32's
-    range and need no scale, and a large model's would take longer than all else at the start."""
+    """Says whether the check of the model's gradients can wait until the first periodic check.
+
+    In bfloat16, gradients have the range of float32 and need no loss scale. For a large model, to
+    check them would take longer than everything else before the first step.
+    """
     return not (is_quick(model, batch) or lint.trains_in(model, "float16"))
 
 
 def overflows_at_any_scale(model: keras.Model, batch: Batch) -> bool:
-    """Whether the model as it is has a gradient that is not finite even at a tiny loss scale."""
+    """Says whether the model has a gradient that is not finite even at a tiny loss scale."""
 
     def attempt(portions: Portions) -> bool:
         with _plain_runner(model, batch, recomputes=portions.recomputes) as runner:
@@ -163,7 +180,8 @@ def writes_weights(model: keras.Model, batch: Batch) -> bool:
         piece = portions.pieces[0]
         with _plain_runner(model, piece) as runner:
             runner.sandbox.prepare_step(piece)
-            # A function that the user has compiled would keep a trace with idle optimizers.
+            # The step runs op by op. Otherwise a function that the user has compiled would keep a
+            # trace in which the optimizers are idle.
             with runner.sandbox.entered(), inspector.op_by_op():
                 step = functools.partial(runner.sandbox.train, piece)
                 return written_weights.are_written(model.trainable_weights, step)
@@ -172,7 +190,7 @@ def writes_weights(model: keras.Model, batch: Batch) -> bool:
 
 
 def loss_of(model: keras.Model, batch: Batch) -> float:
-    """The first that its step computes, in training mode; NaN if any is not finite."""
+    """Returns the first loss that the model's step computes, or NaN if any loss is not finite."""
 
     def attempt(portions: Portions) -> float:
         with _plain_runner(model, batch) as runner:
@@ -201,7 +219,10 @@ def headroom(model: keras.Model, batch: Batch) -> dict[str, float]:
 
 
 def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diagnosis:
-    """`diagnose`, by default without its compiled run: the caller is about to make a real one."""
+    """Diagnoses the model on one batch, in pieces that fit into memory.
+
+    By default there is no compiled run, since the caller is about to take a real step.
+    """
     sandbox = _sandbox(model, batch)
     policy = layer_plan.policy_of(model)
 
@@ -215,11 +236,13 @@ def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diag
             forward_only=forward_only,
             is_for_cure=True,
         )
-        for number, finding in enumerate(found.report.findings):  # As rows of the whole batch.
+        # Each finding counts its rows within one piece, but the user knows only the whole batch.
+        for number, finding in enumerate(found.report.findings):
             start = sum(piece.size for piece in pieces[: finding.batch or 0])
-            rows = tuple(start + row for row in finding.rows)
             found.report.findings[number] = dataclasses.replace(
-                finding, rows=rows, batch=finding.batch and 0
+                finding,
+                rows=tuple(start + row for row in finding.rows),
+                batch=None if finding.batch is None else 0,
             )
         return found
 
@@ -236,9 +259,12 @@ def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diag
 
 
 def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
-    """`bad_data.culprits`. For a large model, the forward pass decides."""
+    """Returns the places of the arrays that make float32 fail.
+
+    For a large model, only the forward pass is run to decide that.
+    """
     with_gradients = is_small(model, batch)
-    with _runner(model, batch, gradients=with_gradients, screens=True) as runner:
+    with _runner(model, batch, gradients=with_gradients, is_check=True) as runner:
         case = _training_case(runner, batch)
         case = case._replace(has_step=case.has_step and with_gradients)
         return bad_data.culprits(batch, functools.partial(runner.fails_in_float32, case))
@@ -247,8 +273,12 @@ def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
 def _fitting_scale(
     runner: Runner, case: Case, has_narrow: bool, how: How
 ) -> tuple[float | None, Run | None]:
-    """The default scale, unless the gradients overflow near it or are far too small for it. If the
-    model `has_narrow` weights, their gradients must fit even where the run had float32 copies."""
+    """Looks for a loss scale at which the batch does not overflow, and returns it with its run.
+
+    That is the default scale, unless the gradients overflow near it, or are far too small for it.
+    The scale is None if none works. If the model `has_narrow` weights, their gradients must fit 16
+    bits, although this run had float32 copies of them.
+    """
     trial = DEFAULT_SCALE * _HEADROOM
     while trial >= MIN_SCALE:
         run = runner.run(case, runner.own, lambda _: trial, how)  # noqa: B023
@@ -256,10 +286,12 @@ def _fitting_scale(
             return None, run
         peak = max((gradient.peak for gradient in run.gradients), default=0.0)
         if not (run.first_bad_gradient or (has_narrow and peak * trial > runner.format.largest)):
-            # Raised only as far as leaves the largest gradient a thousandfold room.
+            # A scale above the default must leave the largest gradient room to grow a thousandfold.
             ample = 2.0 ** math.floor(math.log2(runner.format.largest / 1024 / peak)) if peak else 0
             is_tiny = trial > DEFAULT_SCALE and ample > DEFAULT_SCALE
-            return min(ample, MAX_SCALE) if is_tiny else max(trial / _HEADROOM, MIN_SCALE), run
+            if is_tiny:
+                return min(ample, MAX_SCALE), run
+            return max(trial / _HEADROOM, MIN_SCALE), run
         trial /= 8
     return None, run
 
@@ -274,10 +306,11 @@ def _runner(
     batch: Batch,
     *,
     gradients: bool,
-    screens: bool = False,
+    is_check: bool = False,
     recomputes: bool = False,
 ) -> Iterator[Runner]:
-    sandbox = _sandbox(model, batch, screens=screens)
+    """Yields a runner for the model with its weights in float32, as a reference run needs."""
+    sandbox = _sandbox(model, batch, is_check=is_check)
     layers = layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
     copied = gradients or sandbox.has_own_step
@@ -294,8 +327,8 @@ def _runner(
 def _plain_runner(
     model: keras.Model, batch: Batch, *, recomputes: bool = False
 ) -> Iterator[Runner]:
-    """For the model as it is, with its own weights."""
-    sandbox = _sandbox(model, batch, screens=True)
+    """Yields a runner for the model as it is, with its own weights."""
+    sandbox = _sandbox(model, batch, is_check=True)
     layers = layer_paths(model)
     format = formats.of_policy(layer_plan.policy_of(model))
     with (
@@ -307,30 +340,36 @@ def _plain_runner(
 
 @contextlib.contextmanager
 def _recomputing(layers: Layers, own: LayerPlan, *, is_wanted: bool) -> Iterator[LayerPlan]:
-    """Yields the layers' plan, if wanted with their blocks recomputed. A user's choice stays."""
+    """Yields the layers' plan, with their blocks recomputed if that is wanted.
+
+    If the user has already chosen layers to recompute, that choice stays.
+    """
     is_added = is_wanted and not any(setting.recomputed for setting in own.settings.values())
     if is_added:
-        with contextlib.suppress(ValueError):  # The model has no blocks.
+        # A `ValueError` means that the model has no blocks.
+        with contextlib.suppress(ValueError):
             own = recompute.plan_for(layers)
     with running.setting(running.RECOMPUTING_UNASKED, is_added):
         yield own
 
 
-def _sandbox(model: keras.Model, batch: Batch, *, screens: bool = False) -> Sandbox:
+def _sandbox(model: keras.Model, batch: Batch, *, is_check: bool = False) -> Sandbox:
+    """Returns a sandbox for the model. A check reuses the last one while the model is unchanged."""
     compilation = model_record(model).compilation
     layers = layer_paths(model)
     trains = [layer.trainable for layer in layers.values()], list(map(id, model.trainable_weights))
     kept = attached(compilation, _Kept)
     key = (plan_of(layers), trains)
-    if screens and kept and kept.key == key:
+    if is_check and kept and kept.key == key:
         sandbox = kept.sandbox
     else:
         sandbox = built_sandbox(model, batch)
         sandbox.is_exact = False
-        sandbox.needs_outputs = not screens
-        if screens:
+        sandbox.needs_outputs = not is_check
+        if is_check:
             attach(compilation, _Kept(sandbox, key))
-    if not sandbox.has_own_step:  # Its own step may add to them.
+    # A model's own step may accumulate into the gradients that PyTorch has kept.
+    if not sandbox.has_own_step:
         trainer.release_gradients(model)
     return sandbox
 
@@ -338,7 +377,7 @@ def _sandbox(model: keras.Model, batch: Batch, *, screens: bool = False) -> Sand
 def _training_case(runner: Runner, batch: Batch) -> Case:
     if runner.sandbox.has_own_step:
         return cases.choose(runner.sandbox, Flow(), batch, runner.try_out)[0][-1]
-    # Keras's own step runs on this batch, so there is nothing to try out.
+    # Keras's own step is known to run on this batch, so there is nothing to try out.
     runner.sandbox.prepare_step(batch)
     return Case(
         batch,

@@ -1,8 +1,8 @@
-"""How much of a batch the guard looks at in one run, so that a check fits where the step does.
+"""Decides how much of a batch a check runs at once, so that it fits wherever the step does.
 
-A float32 run that goes op by op needs more memory for each row than the step. So a large batch is
-cut into quarters, and where it has too few rows for that, the model's blocks are recomputed. If
-memory runs out all the same, the pieces are halved, and at last the gradients are left out.
+A float32 run that goes op by op needs more memory for each row than the step does. So a large batch
+is cut into quarters. If it has too few rows for that, the model's blocks are recomputed. If memory
+runs out all the same, the pieces are halved, and finally the gradients are left out.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from kerasmp._keras.layers import symbolic_inputs
-from kerasmp._keras.records import attach, attached
+from kerasmp._keras.records import attached_or_new
 from kerasmp.backend.failures import is_out_of_memory
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
@@ -22,16 +22,17 @@ from kerasmp.training.run import model_record
 
 T = TypeVar("T")
 
-_SMALL = 2**20  # In weights, and in bytes of a batch. Below it, memory is no concern.
+# With fewer weights than this, and fewer bytes in a batch, memory is no concern.
+_SMALL = 2**20
 _PIECES = 4
 
 
 class Portions(NamedTuple):
-    """One way to cut a batch.
+    """Describes one way to cut a batch.
 
     Attributes:
-        pieces: For a run that takes gradients.
-        forward_pieces: For a forward pass, which keeps no activations.
+        pieces: The pieces for a run that takes gradients.
+        forward_pieces: The pieces for a forward pass, which keeps no activations and may be larger.
         with_gradients: Whether there is room for gradients at all.
         recomputes: Whether a run that takes gradients should recompute the model's blocks.
     """
@@ -44,7 +45,7 @@ class Portions(NamedTuple):
 
 @dataclasses.dataclass
 class _Shortage:
-    """What a compiled model's checks have learnt from running out of memory."""
+    """Remembers the limits at which a compiled model's checks stopped running out of memory."""
 
     most_rows: int | None = None
     with_gradients: bool = True
@@ -53,7 +54,7 @@ class _Shortage:
 def within_memory(model: keras.Model, batch: Batch, attempt: Callable[[Portions], T]) -> T:
     """Calls `attempt` with ever smaller portions until one fits. Later calls start from that."""
     compilation = model_record(model).compilation
-    shortage = attached(compilation, _Shortage) or attach(compilation, _Shortage())
+    shortage = attached_or_new(compilation, _Shortage)
     while True:
         portions = _portions(model, batch, shortage)
         try:
@@ -88,7 +89,8 @@ def _portions(model: keras.Model, batch: Batch, shortage: _Shortage) -> Portions
     is_large = not is_small(model, batch)
     if _can_be_cut(model, batch):
         needed = math.ceil(batch.size / (shortage.most_rows or batch.size))
-        # A single row has no statistics, and some kernels fail on it where the real step does not.
+        # A piece has at least two rows if it can. A single row has no batch statistics, and some
+        # kernels fail on it although the real step works.
         count = max(needed, min(_PIECES, batch.size // 2) if is_large else 1)
     recomputes = is_large and count < _PIECES
     return Portions(_cut(batch, count), _cut(batch, needed), shortage.with_gradients, recomputes)

@@ -1,7 +1,7 @@
 """Undoes what a bad batch wrote into a model's state and its metrics.
 
-It works inside the training step: the host sees neither the steps within one execution nor each
-replica's own copy of a variable.
+This has to happen inside the training step. The host sees neither the single steps of one
+execution, nor each replica's own copy of a variable.
 """
 
 import functools
@@ -14,7 +14,7 @@ from keras import ops
 
 from kerasmp._internal import formats
 from kerasmp._keras.interception import has_own
-from kerasmp._keras.records import attach, attached
+from kerasmp._keras.records import attached_or_new
 from kerasmp._keras.trainer import single_metrics
 from kerasmp.backend import Tensor, Variable, backend, trainer
 from kerasmp.optimizers.unwrapping import inner_of
@@ -30,12 +30,14 @@ from kerasmp.training.run import model_record
 
 @final
 class Rollback:
-    """A `StepWrapper` that undoes a bad batch: one whose loss is not finite, or that spoils a
-    layer's state.
+    """Wraps the training step, and undoes it if its batch is bad or if it made no update.
 
-    A metric that a healthy batch spoils is put back alone, and flagged in the first log, which also
-    gets each step's outcome. It also undoes any step that made no update. `in_fit`, an undone
-    step's logs are those from before it; the caller of `train_on_batch` gets the step's own.
+    A batch is bad if its loss is not finite, or if it spoils a layer's state. If a healthy batch
+    spoils only a metric, that metric alone is restored, and is flagged in the first optimizer's
+    step log. That log also gets the outcome of each step.
+
+    With `in_fit`, an undone step returns the logs from before it. The caller of `train_on_batch`
+    gets the step's own logs instead.
 
     Trainable weights are left to the optimizers, unless the model's own step writes them too.
     """
@@ -46,7 +48,8 @@ class Rollback:
         self.scalers = scalers
         self.logs = list(map(log_of, scalers))
         self._state: list[Variable] | None = None
-        # On a CPU, to read a value costs no wait, and far less than the ops that it saves.
+        # An eager step on a CPU can read a value without waiting. That is far cheaper than the ops
+        # below, so it first looks whether there is anything to undo.
         is_on_cpu = isinstance(forms.for_device_of(self.logs[0].metric_flags), forms.Branching)
         self._looks_first = trainer.is_eager and is_on_cpu and self.logs[0].replicas.is_one_process
 
@@ -71,17 +74,18 @@ class Rollback:
             return logs
         if weights_before:
             self._take_back_weights(weights_before, counts)
-        made_none = (sum(skips) > 0) & (
-            sum(skips) == sum(s.steps - steps for s, (steps, _) in pairs)
-        )
-        # A spike is skipped too, and does not count in `consecutive_skips`.
-        overflowed = (
-            sum(n * s.consecutive_skips for n, s in zip(skips, self.scalers, strict=True)) > 0
-        )
-        # In an eager first step, a metric has only just got its variables.
+        total_skips = sum(skips)
+        total_steps = sum(scaler.steps - steps for scaler, (steps, _) in pairs)
+        made_none = (total_skips > 0) & (total_skips == total_steps)
+        # A step that was skipped as a spike has not overflowed, and leaves `consecutive_skips` at
+        # 0.
+        overflows = (n * s.consecutive_skips for n, s in zip(skips, self.scalers, strict=True))
+        overflowed = sum(overflows) > 0
+        # In an eager first step, a metric has only just got its variables, which were zeros.
         olds = [
             [before[id(v)] if id(v) in before else ops.zeros_like(v) for v in g] for g in groups
         ]
+        # The first group is the layers' state. If that or the loss is spoiled, the batch is bad.
         spoiled = list(map(_is_spoiled, groups, olds))
         for log in self.logs:
             spoiled[0] = spoiled[0] | log.last_loss_was_bad()
@@ -98,7 +102,8 @@ class Rollback:
         return logs
 
     def empty_results(self, processes: Processes) -> list[str]:
-        """The keys of the metrics that have counted no batch, since all were undone."""
+        """Returns the log keys of the metrics that have counted no batch, because all were
+        undone."""
         flagged = self.restored_metrics()
         metrics = single_metrics(self.model)
         if not (
@@ -112,20 +117,22 @@ class Rollback:
         ]
         found = zip(metrics, *processes.gather(own), strict=True)
         empty = [metric for metric, *are_empty in found if all(are_empty)]
-        # The first is the loss's. A model's own step may not use it.
+        # The first metric is the loss tracker. A model's own step may not use it, so there all
+        # metrics must be empty.
         judges = metrics if has_own(self.model, "train_step") else metrics[:1]
         if all(metric in empty or not metric.variables for metric in judges):
             return [key for metric in metrics for key in _results(metric)]
         return [key for metric in empty if metric.name in flagged for key in _results(metric)]
 
     def restored_metrics(self) -> list[str]:
-        """The names of the flagged metrics. It waits for the device."""
+        """Returns the names of the metrics that were restored alone. It waits for the device."""
         flags = backend.to_numpy(self.logs[0].metric_flags)
         metrics = single_metrics(self.model)
         return [metric.name for metric, flag in zip(metrics, flags, strict=False) if flag]
 
     def begin_fit(self) -> None:
-        self._state = None  # Layers may have been frozen or thawed since the last.
+        # Layers may have been frozen or unfrozen since the last `fit`.
+        self._state = None
         backend.write(self.logs[0].metric_flags, ops.zeros(METRIC_FLAGS, "float32"))
 
     def _take_back_weights(
@@ -152,13 +159,13 @@ class Rollback:
 
 
 class _Rollbacks(dict[bool, Rollback]):
-    """A compiled model's, by `in_fit`."""
+    """Keeps a compiled model's two rollbacks, by their `in_fit`."""
 
 
 def rollback_of(model: keras.Model, *, in_fit: bool) -> Rollback:
-    """The same one while the model has the same optimizers, so that its step is traced once."""
+    """Returns the same rollback while the model has the same optimizers, so it is traced once."""
     compilation = model_record(model).compilation
-    kept = attached(compilation, _Rollbacks) or attach(compilation, _Rollbacks())
+    kept = attached_or_new(compilation, _Rollbacks)
     scalers = [optimizer.scaler for optimizer in wrapped_optimizers(model, walks=False)]
     if in_fit not in kept or kept[in_fit].scalers != scalers:
         kept[in_fit] = Rollback(model, scalers, in_fit=in_fit)
@@ -166,7 +173,10 @@ def rollback_of(model: keras.Model, *, in_fit: bool) -> Rollback:
 
 
 def _is_spoiled(variables: Sequence[Variable], before: Sequence[Tensor]) -> Tensor:
-    """Whether any element was finite and no longer is. A running minimum starts from Inf."""
+    """Says whether any element was finite before and no longer is.
+
+    An element that was never finite does not count, since a running minimum starts from Inf.
+    """
     pairs = [
         pair for pair in zip(variables, before, strict=True) if formats.is_float(pair[0].dtype)
     ]
@@ -176,7 +186,7 @@ def _is_spoiled(variables: Sequence[Variable], before: Sequence[Tensor]) -> Tens
 
 
 def _is_empty(values: Sequence[Tensor]) -> Tensor:
-    """Whether a metric with these values has counted nothing."""
+    """Says whether a metric whose variables have these values has counted nothing."""
     vector = backend.vector([*values, 0.0])
     return ops.all((vector == 0) | ~ops.isfinite(vector))
 
@@ -193,17 +203,19 @@ def _as_before(
     is_undone: Tensor,
     is_bad: Tensor,
 ) -> dict[str, Any]:
-    """With no batch before it, a bad batch's result is NaN, and any other's is its own."""
+    """Returns the logs with a metric's restored result in place of that of an undone step.
+
+    If the metric had counted nothing before, there is no such result. A bad batch then logs NaN,
+    and any other batch logs its own value.
+    """
     logs = dict(logs)
     is_empty = _is_empty(old)
     for key, value in _results(metric).items():
         own: Any = logs.get(key)
-        if ops.is_tensor(own) or isinstance(own, float):  # An eager step may have read it.
+        # An eager step may already have converted the value to a float.
+        if ops.is_tensor(own) or isinstance(own, float):
             dtype = formats.dtype_name(own.dtype) if ops.is_tensor(own) else "float32"
-            own = (
-                backend.where(is_bad, math.nan, ops.cast(own, dtype))
-                if formats.is_float(dtype)
-                else own
-            )
+            if formats.is_float(dtype):
+                own = backend.where(is_bad, math.nan, ops.cast(own, dtype))
             logs[key] = backend.where(is_undone & ~is_empty, ops.cast(value, dtype), own)
     return logs

@@ -14,10 +14,13 @@ from kerasmp.training.guard.incident_handler import IncidentHandler
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
 
+# At most this many failing batches of one validation are diagnosed.
+_MOST_DIAGNOSED = 8
+
 
 @final
 class CuringEvaluate:
-    """A transform of the model's `evaluate` during one `fit`."""
+    """Intercepts the model's `evaluate` during one `fit`, and repeats it after a cure."""
 
     def __init__(
         self, model: keras.Model, log: IncidentLog, examiner: Examiner, handler: IncidentHandler
@@ -34,7 +37,7 @@ class CuringEvaluate:
         if "_use_cached_eval_dataset" not in kwargs or self._is_futile or self._is_finite(logs):
             return logs
         self._is_futile = True
-        # A step's plan does not hold in validation, so to change it would cure nothing there.
+        # A step's plan does not hold in validation, so changing that plan would cure nothing there.
         is_mixed = layer_plan.policy_of(self._model) != "float32"
         if self._examiner.can_cure and is_mixed and not step_plan.origin_of(self._model):
             with self._examiner.trying():
@@ -43,19 +46,24 @@ class CuringEvaluate:
         return logs if self._is_futile else proceed(*args, **kwargs)
 
     def _failing(self, given: dict[str, Any]) -> Iterator[Batch]:
-        """A generator cannot be read again, so of that it takes the next batches."""
+        """Returns the validation batches that fail although their data is clean.
+
+        A generator cannot be read again, so from a generator these are the next batches.
+        """
         data = (given.get(name) for name in ("x", "y", "sample_weight"))
         found = Batches(
             self._model, *data, batch_size=given.get("batch_size") or 32, most=given.get("steps")
         )
         failing = (batch for batch in found if not self._passes(batch))
         clean = (batch for batch in failing if self._handler.bad_rows(batch) is None)
-        return itertools.islice(clean, _MOST_EXAMINED)
+        return itertools.islice(clean, _MOST_DIAGNOSED)
 
     def _passes(self, batch: Batch) -> bool:
         self._examiner.processes.meet()
-        self._model.reset_metrics()  # Keras 3.13 would add to the last batch's NaN.
-        # Keras's own method: that of a KerasHub task would preprocess the batch again.
+        # Without this, Keras 3.13 would add to the NaN of the last batch.
+        self._model.reset_metrics()
+        # This is Keras's own method, since that of a KerasHub task would preprocess the batch
+        # again.
         return self._is_finite(
             keras.Model.test_on_batch(self._model, *batch.parts.values(), return_dict=True)
         )
@@ -73,6 +81,3 @@ class CuringEvaluate:
         is_cured = self._examiner.cure(incident, batch, lambda: self._passes(batch))
         self._log.note(incident)
         return is_cured
-
-
-_MOST_EXAMINED = 8

@@ -1,7 +1,8 @@
 """Finds out whether a step writes weights by itself, as sharpness-aware training does.
 
-To compare the weights would not tell: such a step adds something and takes it away again, which
-often leaves every bit as it was. The caller has entered a sandbox, whose optimizers are idle.
+Comparing the weights before and after would not tell. Such a step adds something and takes it away
+again, which often leaves every bit as it was. The caller must have entered a sandbox, whose
+optimizers are idle.
 """
 
 import math
@@ -18,7 +19,8 @@ def are_written(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
 
 
 def _are_replaced(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
-    """A stateless step returns the very arrays that it has left alone, which a trace shows."""
+    """Traces a stateless step, which returns the very same arrays for weights that it left
+    alone."""
     before = list(map(backend.read, weights))
     replaced = list[bool]()
 

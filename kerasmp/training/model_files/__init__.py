@@ -1,1 +1,1 @@
-"""What kerasmp adds to `.keras` and `.weights.h5` files, in entries that Keras passes over."""
+"""Adds kerasmp's entries to `.keras` and `.weights.h5` files, where plain Keras ignores them."""

@@ -1,7 +1,9 @@
-"""The model's own entry: its plan and its seeds. `docs/files.md` gives the format.
+"""Saves and loads a model's plan and its seeds.
 
-Keras saves and loads the model before its layers, so the weights already have their dtypes when
-their values arrive.
+`docs/files.md` gives the format.
+
+Keras loads a model's own entry before those of its layers. So the weights already have their saved
+dtypes when their values arrive.
 """
 
 import json
@@ -28,7 +30,7 @@ _NAME = "_kerasmp"
 
 
 def save(model: keras.Model, store: Any) -> None:
-    """After the model's own `save_own_variables`, with the same `store`."""
+    """Writes the entry. Call it after the model's `save_own_variables`, with the same `store`."""
     entry = entry_beside(store, _NAME)
     if entry is None:
         return
@@ -50,10 +52,10 @@ def save(model: keras.Model, store: Any) -> None:
 
 
 def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
-    """After the model's own `load_own_variables`. Returns whether the model's plan has changed.
+    """Reads the entry after the model's `load_own_variables`, and says whether the plan changed.
 
-    A model that `is_rebuilt` from this file gets the whole plan. One that the user has built keeps
-    its policy, and gets only the cure that the file has for the same 16-bit format.
+    A model that `is_rebuilt` from this file gets the whole saved plan. A model that the user has
+    built keeps its policy. It only gets the file's cure, if that is for the same 16-bit format.
     """
     entry = entry_beside(store, _NAME)
     if entry is None or "format_version" not in entry:
@@ -66,9 +68,10 @@ def load(model: keras.Model, store: Any, *, is_rebuilt: bool) -> bool:
         )
     layers = layer_paths(model)
     theirs = json.loads(saved["plan"].tobytes())
-    # The plan under which the file's model trained.
+    # The saved model trained under its step's plan if it had one, and otherwise under its layers'.
     trained = theirs.get("step") or theirs
-    plan = before = plan_of(layers)
+    before = plan_of(layers)
+    plan = before
     if is_rebuilt:
         plan = saved_plan.whole(before, theirs["layers"])
     elif not model_optimizers.step_policy(model):
@@ -98,7 +101,8 @@ def _with_saved_precision(model: keras.Model, own: LayerPlan, trained: dict[str,
 
 def _load_step_plan(model: keras.Model, trained: dict[str, Any]) -> None:
     asked = model_optimizers.step_policy(model)
-    if asked is None:  # A subclassed model may only now have got its 16-bit layers back.
+    # A subclassed model may only now have got its 16-bit layers back, and then needs no step plan.
+    if asked is None:
         step_plan.drop(model)
         return
     record = trained["layers"]
@@ -110,10 +114,12 @@ def _load_step_plan(model: keras.Model, trained: dict[str, Any]) -> None:
 def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
     seeds = sandbox.seeds_of(model)
     if len(seeds) != len(saved.get("seeds", ())):
-        return  # The same weights, in a model with other random layers.
+        # The weights fit, but this model has other random layers than the saved one.
+        return
     theirs = json.loads(saved["global_seed"].tobytes()) if "global_seed" in saved else global_seed()
     if global_seed() not in (None, theirs):
-        return  # This script asks for other draws than those of the run that goes on from here.
+        # This script has set another seed, so it asks for other draws than the saved run's.
+        return
     for seed, value in zip(seeds, saved.get("seeds", ()), strict=True):
         seed.assign(value.astype(seed.dtype))
     states = {

@@ -19,10 +19,13 @@ from kerasmp.transforms import lora_entry
 
 @contextlib.contextmanager
 def rehearsing(model: keras.Model) -> Iterator[None]:
-    """Inside, loading only compares shapes, for which it need not read the values. The user's own
-    code for loading is left out, since it must run once."""
+    """Has loading only compare shapes for one block, without reading or assigning any value.
+
+    The user's own code for loading is left out, since it must run only once.
+    """
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The real load will give them.
+        # The real load will give the same warnings.
+        warnings.simplefilter("ignore")
         for value in reachable.objects(model):
             methods: dict[str, Any] = {}
             if isinstance(value, keras.Variable):
