@@ -17,11 +17,11 @@ from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import ROOT, Layers, layer_paths
 from kerasmp._keras.layers import graph_of, own_statistics
 from kerasmp._keras.trainer import compiled_afresh, compiled_as
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
-from kerasmp.sandbox import calls, probes, sandbox
-from kerasmp.sandbox.dataflow import Probe
+from kerasmp.sandbox import calls, sandbox, tracing
+from kerasmp.sandbox.dataflow import ModelCall
 from kerasmp.transforms import chunks, output_tail, row_scores
 from kerasmp.transforms.output_tail import HeadCall, Tail
 from kerasmp.transforms.row_scores import NotRowByRowError
@@ -90,8 +90,8 @@ def _checked_head(layers: Layers) -> str:
     if own:
         raise NotRowByRowError(f"it has its own `{own[0]}`, which would need the whole output")
     try:
-        probe = probes.survey(sandbox.Sandbox(model), layers).probes[-1]
-    except probes.NeedsBatchError:
+        model_call = tracing.trace_model(sandbox.Sandbox(model), layers).model_calls[-1]
+    except tracing.NeedsBatchError:
         raise NotRowByRowError("it is not built. Call it on a batch first") from None
     in_graphs = {}
     for path, layer in layers.items():
@@ -99,15 +99,15 @@ def _checked_head(layers: Layers) -> str:
         product = None if graph is None else last_matmul(graph)
         if product:
             in_graphs[path + _MATMUL] = product
-    path = _last_product(layers | in_graphs, probe)
-    tail = _tail(layers | in_graphs, path, probe)
+    path = _last_product(layers | in_graphs, model_call)
+    tail = _tail(layers | in_graphs, path, model_call)
     _require_row_by_row(tail, layers, path)
     if getattr(model, "loss", None) is not None:
         _require_split_scores(model, tail)
     return path.removesuffix(_MATMUL)
 
 
-def _last_product(layers: Layers, probe: Probe) -> str:
+def _last_product(layers: Layers, model_call: ModelCall) -> str:
     """Calls the model, and returns the path of the last wide product that it runs."""
     products: list[str] = []
     counts: list[int] = []
@@ -119,7 +119,7 @@ def _last_product(layers: Layers, probe: Probe) -> str:
         counts[:] = [len(keras.tree.flatten(result))]
         return result
 
-    probe(lambda: calls.hooked(layers, note, lambda *_: None))
+    model_call(lambda: calls.hooked(layers, note, lambda *_: None))
     if counts != [1]:
         raise NotRowByRowError(f"it has {counts[0]} outputs, and not one")
     if not products:
@@ -129,7 +129,7 @@ def _last_product(layers: Layers, probe: Probe) -> str:
     return products[-1]
 
 
-def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
+def _tail(layers: Layers, head: str, model_call: ModelCall) -> Tail:
     """Calls the model with its output layer held back, and returns what is left to compute."""
     held: list[HeadCall] = []
     found: list[Tail] = []
@@ -145,7 +145,7 @@ def _tail(layers: Layers, head: str, probe: Probe) -> Tail:
         return outputs
 
     with catching() as outcome:
-        probe(
+        model_call(
             lambda: calls.hooked(
                 {path: layers[path] for path in (ROOT, head)}, hold, lambda *_: None
             )

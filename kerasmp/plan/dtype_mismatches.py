@@ -11,14 +11,14 @@ from kerasmp._internal import formats
 from kerasmp._keras import layer_tree
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp.backend import Tensor, inspector, structures
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.plan import float32_rules, layer_plan, paying_layers
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox import calls
-from kerasmp.sandbox.dataflow import Flow, Probe
+from kerasmp.sandbox.dataflow import Flow, ModelCall
 
 
-class Failure(NamedTuple):
+class DtypeMismatch(NamedTuple):
     """Describes one thing that did not work in 16 bits, and how it was fixed.
 
     Attributes:
@@ -36,23 +36,23 @@ class Failure(NamedTuple):
 
 
 def resolve(
-    layers: layer_tree.Layers, plan: LayerPlan, flow: Flow, probes: Iterable[Probe]
-) -> tuple[LayerPlan, list[Failure]]:
+    layers: layer_tree.Layers, plan: LayerPlan, flow: Flow, model_calls: Iterable[ModelCall]
+) -> tuple[LayerPlan, list[DtypeMismatch]]:
     """Returns a plan under which all the calls work, and the mismatches that it had to fix.
 
     Call it inside `layer_plan.experimenting`. It leaves the returned plan in force there.
     """
     layer_plan.try_out(layers, plan)
     resolver = _Resolver(layers, plan, flow)
-    for probe in probes:
-        resolver.resolve(probe)
-    return resolver.plan, resolver.failures
+    for model_call in model_calls:
+        resolver.resolve(model_call)
+    return resolver.plan, resolver.mismatches
 
 
 class _Resolver:
     def __init__(self, layers: layer_tree.Layers, plan: LayerPlan, flow: Flow) -> None:
         self.plan = plan
-        self.failures: list[Failure] = []
+        self.mismatches: list[DtypeMismatch] = []
         self._layers = layers
         self._flow = flow
         # Only a plan of the planner's, whose layers have reasons, gets casts of results. Policies
@@ -66,13 +66,13 @@ class _Resolver:
         self._results: list[str] = []
         self._narrow_losses: list[str] = []
 
-    def resolve(self, probe: Probe) -> None:
+    def resolve(self, model_call: ModelCall) -> None:
         while True:
             self._makers = {}
             self._results = []
             self._narrow_losses = []
             with catching() as outcome:
-                probe(lambda: calls.hooked(self._layers, self._call, self._on_loss))
+                model_call(lambda: calls.hooked(self._layers, self._call, self._on_loss))
             if self._resolve_losses():
                 continue
             if outcome.error is None:
@@ -153,7 +153,7 @@ class _Resolver:
                 if self._casts_results:
                     self.plan = paying_layers.with_result_casts(self._layers, self._flow, self.plan)
                 layer_plan.try_out(self._layers, self.plan)
-                self.failures.append(Failure(path or moved[0], cause, error, moved))
+                self.mismatches.append(DtypeMismatch(path or moved[0], cause, error, moved))
                 return True
         return False
 

@@ -10,7 +10,7 @@ from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import computing_in_float32, is_graph
 from kerasmp.plan import dtype_mismatches, float32_rules, layer_plan
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting, plan_of
-from kerasmp.sandbox import probes
+from kerasmp.sandbox import tracing
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox
@@ -30,22 +30,22 @@ def plan_for(sandbox: Sandbox, batch: Batch | None) -> LayerPlan:
         layers, copied=sandbox.has_own_step, without_gradients=True
     ) as own:
         if batch is None or sandbox.has_own_step:
-            survey = probes.survey(sandbox, layers, batch)
+            trace = tracing.trace_model(sandbox, layers, batch)
         else:
-            survey = probes.survey_as_without_x(sandbox, layers, batch)[0]
-        found = float32_rules.output_reasons(layers, survey.flow, own.with_float32_results)
+            trace = tracing.trace_on_zeros_first(sandbox, layers, batch)[0]
+        found = float32_rules.output_reasons(layers, trace.flow, own.with_float32_results)
         found = {
             p: reason
             for p, reason in found.items()
             if own.is_narrow(p) and own.settings[p].reason is None
         }
-        large = float32_rules.large_outputs(layers, survey.flow) & found.keys()
+        large = float32_rules.large_outputs(layers, trace.flow) & found.keys()
         plan = own.keeping({path: reason for path, reason in found.items() if path not in large})
         plan = plan.changing(
             lambda path, s: s._replace(widens_result=s.widens_result or path in large)
         )
-        if _feeds_16_bits(layers, survey.flow, set(found)):
-            plan = dtype_mismatches.resolve(layers, plan, survey.flow, survey.probes)[0]
+        if _feeds_16_bits(layers, trace.flow, set(found)):
+            plan = dtype_mismatches.resolve(layers, plan, trace.flow, trace.model_calls)[0]
 
     def change(path: str, old: LayerSetting) -> LayerSetting:
         new = plan.settings[path]

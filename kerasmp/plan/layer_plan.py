@@ -42,7 +42,7 @@ from kerasmp._keras.stock_layers import has_stock_product
 from kerasmp._keras.variables import stored_dtype
 from kerasmp._keras.views import Precision, View, precision_of
 from kerasmp.backend import inspector, trainer
-from kerasmp.plan import stages, weight_storage
+from kerasmp.plan import layer_stages, weight_storage
 from kerasmp.transforms import saved_config
 
 _INPUT = "(input)"
@@ -375,7 +375,7 @@ def _readied_for_view(layers: Layers, plan: LayerPlan) -> list[tuple[keras.Layer
         is_cast = setting.widens_result or setting.result_dtype
         if is_cast and not record_of(layer).is_cast_in_a_view:
             note(layer, is_cast_in_a_view=True)
-            stages.follow_record(layer)
+            layer_stages.follow_record(layer)
     return precisions
 
 
@@ -394,7 +394,7 @@ def _set_all_but_precision(layer: keras.Layer, setting: LayerSetting) -> None:
     if getattr(layer, "reverse_dtype", None) != setting.logits_dtype:
         set_attribute(layer, "reverse_dtype", setting.logits_dtype)
     _set_built_tensors(layer, dict(setting.narrow_tensors))
-    stages.follow_record(layer)
+    layer_stages.follow_record(layer)
 
 
 def _set_built_tensors(layer: keras.Layer, narrow: Mapping[str, str]) -> None:
@@ -421,7 +421,7 @@ def _publish(layers: Layers) -> None:
     left_out = set(map(id, saved_config.layers_without_policy(layers)))
     for layer in layers.values():
         note(layer, unsaved_policy=layer.dtype_policy if id(layer) in left_out else None)
-        stages.follow_record(layer)
+        layer_stages.follow_record(layer)
         drop_functions(layer)
     for output in symbolic_outputs(layers[ROOT]):
         if formats.is_16_bit(output.dtype):

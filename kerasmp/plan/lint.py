@@ -14,10 +14,10 @@ from kerasmp._keras.layers import is_graph, own_weights
 from kerasmp._keras.records import record_of
 from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp.backend import backend
-from kerasmp.backend.failures import attempting
+from kerasmp.backend.errors import attempting
 from kerasmp.fast_layers import attention_blocks
 from kerasmp.plan import float32_rules, step_plan
-from kerasmp.sandbox import probes
+from kerasmp.sandbox import tracing
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox
@@ -30,8 +30,8 @@ def flow_if_mixed(model: keras.Layer, batch: Batch | None = None) -> Flow:
     """
     layers = layer_paths(model)
     if any(formats.is_16_bit(layer.compute_dtype) for layer in layers.values()):
-        with contextlib.suppress(probes.NeedsBatchError):
-            return probes.survey_as_without_x(Sandbox(model), layers, batch, (False,))[0].flow
+        with contextlib.suppress(tracing.NeedsBatchError):
+            return tracing.trace_on_zeros_first(Sandbox(model), layers, batch, (False,))[0].flow
     return Flow()
 
 
@@ -40,7 +40,7 @@ def quadratic_layers(model: keras.Layer, batch: Batch) -> set[str]:
     sizes = [math.prod(leaf.shape[1:]) for leaf in keras.tree.flatten(batch.x) if leaf is not None]
     if max(sizes, default=0) > attention_blocks.SHORT:
         with attempting():  # A model with a step of its own may not take these inputs.
-            return probes.flow_on_shapes(Sandbox(model), layer_paths(model), batch).quadratic
+            return tracing.flow_on_shapes(Sandbox(model), layer_paths(model), batch).quadratic
     return set()
 
 

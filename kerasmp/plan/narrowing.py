@@ -20,7 +20,7 @@ from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
 from kerasmp.plan.weight_storage import Dtypes
 from kerasmp.sandbox import calls
 from kerasmp.sandbox.batches import Batch
-from kerasmp.sandbox.dataflow import Flow, Probe
+from kerasmp.sandbox.dataflow import Flow, ModelCall
 from kerasmp.sandbox.sandbox import Sandbox
 from kerasmp.sandbox.stand_ins import StandIns
 
@@ -46,7 +46,9 @@ def tables(layers: layer_tree.Layers, *, frozen_only: bool) -> set[str]:
     }
 
 
-def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: bool) -> Dtypes:
+def choose(
+    layers: layer_tree.Layers, model_calls: Iterable[ModelCall], *, frozen_only: bool
+) -> Dtypes:
     """Returns the weights to store in 16 bits under the layers' present plan, with their dtypes.
 
     Those are the weights that Keras casts at each use anyway, and that only an optimizer writes.
@@ -73,7 +75,7 @@ def choose(layers: layer_tree.Layers, probes: Iterable[Probe], *, frozen_only: b
             refused.add(id(weight))
 
     watched = [weight for key, (weight, _) in dtypes.items() if key not in refused]
-    _watch_weights(probes, layers, watched, on_read, lambda weight: refused.add(id(weight)))
+    _watch_weights(model_calls, layers, watched, on_read, lambda weight: refused.add(id(weight)))
     return [pair for key, pair in dtypes.items() if key not in refused]
 
 
@@ -135,7 +137,7 @@ def _is_table(layer: keras.Layer) -> bool:
 
 
 def _watch_weights(
-    probes: Iterable[Probe],
+    model_calls: Iterable[ModelCall],
     layers: layer_tree.Layers,
     weights: list[Variable],
     on_read: Callable[[keras.Layer, Variable, Tensor], None],
@@ -166,5 +168,5 @@ def _watch_weights(
                 stack.enter_context(watching_variable(weight, *hooks))
             yield
 
-    for probe in probes:
-        probe(watching)
+    for model_call in model_calls:
+        model_call(watching)

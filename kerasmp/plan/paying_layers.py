@@ -22,19 +22,23 @@ from kerasmp.sandbox.dataflow import Flow, Node, upstream
 _FOLLOWING_OPS = ARRANGING_OPS - {"Mean", "Sum"}
 
 
-def choose(layers: Layers, flow: Flow, float32: Container[str], also: Container[str]) -> set[str]:
+def choose(
+    layers: Layers, flow: Flow, float32: Container[str], extra_narrow: Container[str]
+) -> set[str]:
     """Returns the paths of the 16-bit layers.
 
     Args:
         layers: The model's layers.
         flow: The model's flow in float32.
         float32: Layers that must stay float32, whatever they compute.
-        also: Layers that are to be 16-bit although they may run no product.
+        extra_narrow: Layers that are to be 16-bit although they may run no product.
     """
     chosen = _with_products(layers, flow)
     # A plain graph casts nothing, so its policy changes no number. It gets the 16-bit policy
     # because that tells Keras that the model needs a loss scale.
-    chosen |= {path for path, layer in layers.items() if path in also or is_saved_by_config(layer)}
+    chosen |= {
+        path for path, layer in layers.items() if path in extra_narrow or is_saved_by_config(layer)
+    }
     # A follower is a harmless layer, which is 16-bit only if all its inputs are.
     followers = {
         path

@@ -28,11 +28,11 @@ from kerasmp.plan import (
 from kerasmp.plan.float32_rules import KEPT, Reasons
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
 from kerasmp.policy import Policy
-from kerasmp.sandbox import probes
+from kerasmp.sandbox import tracing
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
-from kerasmp.sandbox.probes import Survey
 from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
+from kerasmp.sandbox.tracing import ModelTrace
 
 
 def for_policy(
@@ -43,7 +43,7 @@ def for_policy(
     *,
     cast_frozen: bool,
     inputs: Any = None,
-) -> tuple[LayerPlan, Survey | None]:
+) -> tuple[LayerPlan, ModelTrace | None]:
     """Returns the plan that `convert` applies, and the trace behind it, which is None for float32.
 
     The model is run on `batch`. If that has too few rows to show what varies in the inputs,
@@ -62,24 +62,26 @@ def for_policy(
         if policy == "float32":
             return own.float32(), None
         layer_plan.try_out(layers, own.float32())
-        survey = probes.survey(sandbox, layers, batch)
+        trace = tracing.trace_model(sandbox, layers, batch)
         if batch is not None:
-            readers = raw_inputs.readers_of(layers, survey.flow)
+            readers = raw_inputs.readers_of(layers, trace.flow)
             at_risk = raw_inputs.at_risk(readers, batch.x if inputs is None else inputs, policy)
             kept = dict.fromkeys(at_risk, raw_inputs.REASON) | kept
-        also = set[str]()
+        extra_narrow = set[str]()
         if narrows:
-            own = own.tying(narrowing.tied_embeddings(layers, survey.flow, frozen_only=not is_pure))
-            also = narrowing.tables(layers, frozen_only=not is_pure)
-        plan = runnable(layers, own, formats.mixed_policy(policy), survey, kept, also)
-        chosen = narrowing.choose(layers, survey.probes, frozen_only=not is_pure) if narrows else []
-        if sandbox.has_own_step and chosen and not (batch and survey.step):
+            own = own.tying(narrowing.tied_embeddings(layers, trace.flow, frozen_only=not is_pure))
+            extra_narrow = narrowing.tables(layers, frozen_only=not is_pure)
+        plan = runnable(layers, own, formats.mixed_policy(policy), trace, kept, extra_narrow)
+        chosen = (
+            narrowing.choose(layers, trace.model_calls, frozen_only=not is_pure) if narrows else []
+        )
+        if sandbox.has_own_step and chosen and not (batch and trace.step):
             _warn_of_unseen_step(sandbox.model.name)
             chosen = [pair for pair in chosen if id(pair[0]) in already]
         elif batch:
             chosen = _unwritten(sandbox, batch, chosen)
     plan = plan.storing(layers, {id(weight): dtype for weight, dtype in chosen})
-    return narrowing.pure(layers, plan) if is_pure else plan, survey
+    return narrowing.pure(layers, plan) if is_pure else plan, trace
 
 
 def for_step(
@@ -93,9 +95,9 @@ def for_step(
         if policy == "float32":
             return own.float32(), {}
         layer_plan.try_out(layers, own.float32())
-        survey = probes.survey_of_step(sandbox, layers, batch)
-        plan = runnable(layers, own, policy, survey, kept, ())
-    return plan, raw_inputs.readers_of(layers, survey.flow)
+        trace = tracing.trace_step(sandbox, layers, batch)
+        plan = runnable(layers, own, policy, trace, kept, ())
+    return plan, raw_inputs.readers_of(layers, trace.flow)
 
 
 def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> LayerPlan:
@@ -105,7 +107,7 @@ def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> 
     """
     layers = layer_paths(sandbox.model)
     kept = _as_kept(layer_tree.matching(layers, keep_float32))
-    also = narrow_by_choice(layers)
+    extra_narrow = narrow_by_choice(layers)
     is_pure = formats.is_16_bit(layer_plan.policy_of(sandbox.model))
     stored = {id(weight): weight.dtype for weight in weight_storage.narrow_weights(layers)}
     is_for_step = views.is_in_view(sandbox.model)
@@ -113,8 +115,8 @@ def for_cure(sandbox: Sandbox, policy: str, keep_float32: Any, batch: Batch) -> 
         layers, copied=sandbox.has_own_step, without_gradients=True
     ) as own:
         layer_plan.try_out(layers, own.float32())
-        survey = probes.survey_as_planned(sandbox, layers, batch, is_for_step=is_for_step)[0]
-        plan = runnable(layers, own, policy, survey, kept, also)
+        trace = tracing.trace_as_planned(sandbox, layers, batch, is_for_step=is_for_step)[0]
+        plan = runnable(layers, own, policy, trace, kept, extra_narrow)
         chosen = _unwritten(sandbox, batch, narrowing.still_fitting(layers, stored))
     plan = plan.storing(layers, {id(weight): dtype for weight, dtype in chosen})
     return narrowing.pure(layers, plan) if is_pure else plan
@@ -134,7 +136,12 @@ def narrow_by_choice(layers: Layers) -> set[str]:
 
 
 def by_rules(
-    layers: Layers, own: LayerPlan, policy: str, flow: Flow, kept: Reasons, also: Collection[str]
+    layers: Layers,
+    own: LayerPlan,
+    policy: str,
+    flow: Flow,
+    kept: Reasons,
+    extra_narrow: Collection[str],
 ) -> LayerPlan:
     """Returns the plan with a mixed policy where that pays, and float32 everywhere else.
 
@@ -144,18 +151,18 @@ def by_rules(
         policy: The name of the mixed policy.
         flow: The model's flow in float32.
         kept: Layers that stay float32, with the reasons.
-        also: Layers that are 16-bit although they may run no product.
+        extra_narrow: Layers that are 16-bit although they may run no product.
     """
     tied = {path for path, setting in own.settings.items() if setting.is_tied}
     large = float32_rules.large_outputs(layers, flow) - tied
     reasons = float32_rules.float32_layers(layers, flow, kept, large | tied)
-    narrow = paying_layers.choose(layers, flow, reasons, also)
+    narrow = paying_layers.choose(layers, flow, reasons, extra_narrow)
     reasons = {path: NO_GAIN for path in layers if path not in narrow} | reasons
 
     def finish(path: str, setting: LayerSetting) -> LayerSetting:
         # A layer that keeps the user's own policy keeps a reason of None, so that the next cure
         # recognizes it too.
-        is_the_users = path in also and path in narrow and own.settings[path].reason is None
+        is_the_users = path in extra_narrow and path in narrow and own.settings[path].reason is None
         return setting._replace(
             widens_result=path in large and path in narrow,
             reason=None if is_the_users else setting.reason,
@@ -169,16 +176,16 @@ def runnable(
     layers: Layers,
     own: LayerPlan,
     policy: str,
-    survey: Survey,
+    trace: ModelTrace,
     kept: Reasons,
-    also: Collection[str],
+    extra_narrow: Collection[str],
 ) -> LayerPlan:
     """Returns the plan of `by_rules`, after moving to float32 whatever raises under it.
 
     Call it inside `layer_plan.experimenting`. It leaves the returned plan in force there.
     """
-    plan = by_rules(layers, own, policy, survey.flow, kept, also)
-    return dtype_mismatches.resolve(layers, plan, survey.flow, survey.probes)[0]
+    plan = by_rules(layers, own, policy, trace.flow, kept, extra_narrow)
+    return dtype_mismatches.resolve(layers, plan, trace.flow, trace.model_calls)[0]
 
 
 def _as_kept(paths: Iterable[str]) -> Reasons:
@@ -226,14 +233,14 @@ def give_policy(
 ) -> None:
     """Makes the plan for a policy, applies it, and wraps the model's optimizers."""
     sandbox = built_sandbox(model, batch)
-    plan, survey = for_policy(
+    plan, trace = for_policy(
         sandbox, policy.name, keep_float32, batch, cast_frozen=cast_frozen, inputs=inputs
     )
     with uninterrupted():
         layer_plan.apply(layer_paths(model), plan, lasting=lasting)
-        if survey:
+        if trace:
             weight_storage.give_masters(model)
-            model_optimizers.wrap_optimizers(model, wrapper, policy, survey.step)
+            model_optimizers.wrap_optimizers(model, wrapper, policy, trace.step)
         model_optimizers.forget_policies(model)
         step_plan.drop(model)
 

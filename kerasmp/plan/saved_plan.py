@@ -13,7 +13,7 @@ from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
 
 # A saved plan has one entry for each layer, by its path.
-Record = dict[str, dict[str, Any]]
+SavedPlan = dict[str, dict[str, Any]]
 # This maps the fields of a setting to their keys in a file, which must never change. An entry also
 # has the keys `policy`, `compute_dtype`, `stored` and `narrow_tensors`.
 _KEYS = {
@@ -33,7 +33,7 @@ _NOT_IN_EVERY_FILE = {"cured_from": None, "result_dtype": None}
 _SAVINGS = "recomputed", "chunk_rows", "is_chunked_head", "is_factored"
 
 
-def to_json(plan: LayerPlan) -> Record:
+def to_json(plan: LayerPlan) -> SavedPlan:
     return {
         path: {
             "policy": quantized.plain_name(own.policy),
@@ -46,7 +46,7 @@ def to_json(plan: LayerPlan) -> Record:
     }
 
 
-def whole(plan: LayerPlan, record: Record) -> LayerPlan:
+def whole(plan: LayerPlan, record: SavedPlan) -> LayerPlan:
     """Returns a plan with the saved setting in each layer whose weights match the saved ones.
 
     Layers are matched by their position if there are equally many, as Keras matches weights. Their
@@ -69,7 +69,7 @@ def whole(plan: LayerPlan, record: Record) -> LayerPlan:
     return plan.changing(change)
 
 
-def precision(plan: LayerPlan, record: Record) -> LayerPlan:
+def precision(plan: LayerPlan, record: SavedPlan) -> LayerPlan:
     """Returns what `whole` does, but keeps the model's present ways of saving memory."""
     return whole(plan, record).changing(
         lambda path, own: own._replace(
@@ -78,7 +78,7 @@ def precision(plan: LayerPlan, record: Record) -> LayerPlan:
     )
 
 
-def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
+def with_cure(plan: LayerPlan, record: SavedPlan) -> LayerPlan:
     """Returns a plan that takes over only the saved float32 layers, and makes no weight 16-bit."""
     saved = precision(plan, record)
     # A cured layer's result may be too large for 16 bits. So with a cure, the layers that the
@@ -103,12 +103,12 @@ def with_cure(plan: LayerPlan, record: Record) -> LayerPlan:
     return plan.changing(change)
 
 
-def cured_from(record: Record) -> str:
+def cured_from(record: SavedPlan) -> str:
     """Returns the policy that the saved model had before its cure, or "" if it was not cured."""
     return record[ROOT].get("cured_from") or ""
 
 
-def without_bfloat16(record: Record) -> Record:
+def without_bfloat16(record: SavedPlan) -> SavedPlan:
     """Returns the saved plan with float32 in the place of bfloat16."""
 
     def widened(value: Any) -> Any:

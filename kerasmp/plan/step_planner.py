@@ -72,7 +72,7 @@ def to_json(model: keras.Layer) -> dict[str, Any] | None:
     }
 
 
-def take_over(layers: Layers, asked: str, record: saved_plan.Record, *, is_whole: bool) -> bool:
+def take_over(layers: Layers, asked: str, record: saved_plan.SavedPlan, *, is_whole: bool) -> bool:
     """Gives the step a saved plan, and says whether the step now computes differently.
 
     If `is_whole` is False, the saved plan was made for layers that were 16-bit themselves, or

@@ -21,7 +21,7 @@ from kerasmp.sandbox import calls
 
 # This runs a model without changing it. Its argument makes a context manager, such as a watcher's,
 # which it enters around the model's call.
-Probe = Callable[[Callable[[], Context]], None]
+ModelCall = Callable[[Callable[[], Context]], None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,9 +106,9 @@ def upstream(start: Iterable[Node], through: Callable[[Node], bool]) -> Iterator
                 pending += node.inputs
 
 
-def trace(layers: layer_tree.Layers, probe: Probe) -> Flow:
+def trace(layers: layer_tree.Layers, model_call: ModelCall) -> Flow:
     recorder = _Recorder(layers)
-    probe(recorder.watching)
+    model_call(recorder.watching)
     return recorder.flow
 
 

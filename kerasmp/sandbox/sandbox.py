@@ -27,7 +27,7 @@ from kerasmp._keras.trainer import (
 )
 from kerasmp._keras.variables import global_seeds
 from kerasmp.backend import Variable, backend, inspector, trainer
-from kerasmp.backend.failures import attempting
+from kerasmp.backend.errors import attempting
 from kerasmp.fast_layers import serving
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory

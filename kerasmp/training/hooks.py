@@ -26,7 +26,7 @@ from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.records import attached, attached_or_new, record_of
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import call_after_compile, own_fit
-from kerasmp.backend import failures, trainer
+from kerasmp.backend import errors, trainer
 from kerasmp.fast_layers import serving
 from kerasmp.optimizers import loss_scale_optimizer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
@@ -42,12 +42,12 @@ from kerasmp.policy import resolved
 from kerasmp.training import preparation, row_counts
 from kerasmp.training.backup import callback as backup
 from kerasmp.training.guard.callback import NumericsGuard, guard_one_batch
-from kerasmp.training.model_files import model_entry, rehearsal
+from kerasmp.training.model_files import model_entry, shape_check
 from kerasmp.training.run import (
     Compilation,
     Listener,
     ModelRecord,
-    Run,
+    TrainingRun,
     current_run,
     model_record,
 )
@@ -82,13 +82,13 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
     contract.require("Model", model, "`fit` with a wrapped optimizer")
     place = _FIT_PARAMETERS.index("callbacks")
     given = dict(zip(_FIT_PARAMETERS, args, strict=False)) | kwargs
-    with Run(model).installed() as run, running.setting(running.FITTING, model):
+    with TrainingRun(model).installed() as run, running.setting(running.FITTING, model):
         run.is_verbose = bool(given.get("verbose", "auto"))
         if len(args) > place:
             args = (*args[:place], _before_fit(model, run, given), *args[place + 1 :])
         else:
             kwargs["callbacks"] = _before_fit(model, run, given)
-        with failures.advising_on_memory(_OUT_OF_MEMORY), trainer.on_all_workers(model):
+        with errors.advising_on_memory(_OUT_OF_MEMORY), trainer.on_all_workers(model):
             return proceed(model, *args, **kwargs)
 
 
@@ -117,7 +117,7 @@ def _after_compile(wrapper: type, model: keras.Model) -> None:
     preparation.at_compile(model)
 
 
-def _before_fit(model: keras.Model, run: Run, arguments: dict[str, Any]) -> Any:
+def _before_fit(model: keras.Model, run: TrainingRun, arguments: dict[str, Any]) -> Any:
     """Sets up the run's listeners, and returns the callbacks for `fit` with the guard added."""
     callbacks: Any = arguments.get("callbacks")
     is_list = isinstance(callbacks, keras.callbacks.CallbackList)
@@ -158,7 +158,7 @@ def _default_guard(model: keras.Model) -> NumericsGuard:
     return attached_or_new(compilation, NumericsGuard)
 
 
-def _allow_unscaled_steps(model: keras.Model, run: Run) -> None:
+def _allow_unscaled_steps(model: keras.Model, run: TrainingRun) -> None:
     for optimizer in wrapped_optimizers(model, walks=False):
         run.at_exit.enter_context(loss_scale_optimizer.allowing_unscaled_steps(optimizer))
 
@@ -191,7 +191,7 @@ def _load(proceed: Any, model: keras.Model, store: Any) -> None:
 
 def _load_weights(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     if wrapped_optimizers(model) and has_stock_method(model, "load_weights"):
-        with rehearsal.rehearsing(model):
+        with shape_check.comparing_shapes(model):
             type(model).load_weights(model, *args, **kwargs)
     return proceed(model, *args, **kwargs)
 
@@ -217,7 +217,7 @@ def _call_outside_fit(
 ) -> Any:
     given = dict(zip(_parameters(getattr(type(model), name)), args, strict=False)) | kwargs
     if name == "train_on_batch":
-        with Run(model).installed() as run:
+        with TrainingRun(model).installed() as run:
             preparation.listen(model, run)
             if has_own(model, "train_step"):
                 _allow_unscaled_steps(model, run)

@@ -16,7 +16,7 @@ from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import demands_flash_attention, is_under_remat_scope, replace_penalties
 from kerasmp._keras.records import record_of
 from kerasmp.analysis.diagnosis import findings
-from kerasmp.backend.failures import attempting, catching
+from kerasmp.backend.errors import attempting, catching
 from kerasmp.fast_layers import serving
 from kerasmp.plan import (
     float32_outputs,
@@ -32,10 +32,10 @@ from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import built_sandbox
 from kerasmp.training.processes import Processes
-from kerasmp.training.run import Listener, Run, give_plan, model_record, retrace
+from kerasmp.training.run import Listener, TrainingRun, give_plan, model_record, retrace
 
 
-def listen(model: keras.Model, run: Run) -> None:
+def listen(model: keras.Model, run: TrainingRun) -> None:
     """Asks the run for its first batch, if the model needs one to be prepared."""
     compilation = model_record(model).compilation
     if compilation.is_prepared and compilation.has_trained:
@@ -116,7 +116,7 @@ def widen_penalties(layers: Layers) -> None:
         )
 
 
-def _at_first_batch(model: keras.Model, run: Run, data: Any) -> None:
+def _at_first_batch(model: keras.Model, run: TrainingRun, data: Any) -> None:
     compilation = model_record(model).compilation
     # If the preparation fails, the step may still work without it.
     with catching(even_memory=True) as outcome:

@@ -19,10 +19,10 @@ from kerasmp.backend import inspector
 from kerasmp.optimizers.loss_scale_optimizer import pending_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
 from kerasmp.step.pending import PendingLoss
-from kerasmp.training.run import Listener, Run
+from kerasmp.training.run import Listener, TrainingRun
 
 
-def listen(model: keras.Model, run: Run) -> None:
+def listen(model: keras.Model, run: TrainingRun) -> None:
     accumulating = (
         o
         for o in wrapped_optimizers(model, walks=False)

@@ -23,13 +23,13 @@ from kerasmp._keras.trainer import (
     with_train_step,
 )
 from kerasmp.backend import trainer
-from kerasmp.backend.failures import attempting, catching
+from kerasmp.backend.errors import attempting, catching
 from kerasmp.backend.interfaces.training import StepWrapper
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.plan import layer_plan, step_plan, step_planner
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
-from kerasmp.plan.saved_plan import Record
+from kerasmp.plan.saved_plan import SavedPlan
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.step.step_log import StepLog
@@ -95,13 +95,13 @@ class ModelRecord:
 
     def __init__(self, model: keras.Model) -> None:
         self.feed = trainer.feed(model)
-        self.run: Run | None = None
+        self.run: TrainingRun | None = None
         self.compilation = Compilation()
         self.functions: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
 
 @final
-class Run:
+class TrainingRun:
     """Takes the place of a model's `train_function`, and serves any number of listeners.
 
     Attributes:
@@ -133,7 +133,7 @@ class Run:
         self._logs_without_step: dict[str, float] | None = None
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator["Run"]:
+    def installed(self) -> Iterator["TrainingRun"]:
         """Installs the run for one block, which should call `fit` or `train_on_batch`.
 
         Afterwards the model has its plain train function again.
@@ -401,7 +401,9 @@ def give_training_plan(layers: Layers, plan: LayerPlan) -> None:
         retrace(layers[ROOT])
 
 
-def give_saved_step_plan(model: keras.Model, asked: str, record: Record, *, is_whole: bool) -> None:
+def give_saved_step_plan(
+    model: keras.Model, asked: str, record: SavedPlan, *, is_whole: bool
+) -> None:
     """Gives the model's step a saved plan, and has it traced again if that changes anything."""
     if step_planner.take_over(layer_paths(model), asked, record, is_whole=is_whole):
         retrace(model)
@@ -431,7 +433,7 @@ def require_wrapped(model: keras.Model, callback: str) -> list[WrappedOptimizer]
     return found
 
 
-def current_run(model: keras.Model | None) -> Run | None:
+def current_run(model: keras.Model | None) -> TrainingRun | None:
     """Returns the model's present training run, or None outside `fit` and `train_on_batch`."""
     record = None if model is None else attached(model, ModelRecord)
     return record.run if record else None

@@ -21,7 +21,7 @@ from kerasmp._keras.records import attach, attached
 from kerasmp._keras.trainer import function_of, with_function
 from kerasmp._keras.variables import scope_with
 from kerasmp.backend import Tensor, trainer
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 
 _SAMPLE = 2, 3  # The samples and the positions of a trial.
 

@@ -21,7 +21,7 @@ from kerasmp._keras.calls import with_descendants
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_saved_by_config
 from kerasmp._keras.records import record_of
-from kerasmp.backend.failures import attempting
+from kerasmp.backend.errors import attempting
 
 
 def layers_without_policy(layers: layer_tree.Layers) -> list[keras.Layer]:

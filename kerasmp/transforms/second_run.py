@@ -33,7 +33,7 @@ from kerasmp._keras.records import note, record_of
 from kerasmp._keras.stock_layers import is_keras_class
 from kerasmp._keras.variables import scope_mapping
 from kerasmp.backend import Tensor, backend, inspector, structures, trainer
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.backend.interfaces.training import Results, Tensors
 
 _SMALL = 2**12  # Elements.

@@ -142,7 +142,7 @@ def failing_examination(place):
         raise MemoryError("No room.")
 
     with (
-        mock.patch.object(periodic_check, "examine", fail)
+        mock.patch.object(periodic_check, "diagnose", fail)
         if place.rank
         else contextlib.nullcontext()
     ):

@@ -13,7 +13,7 @@ import kerasmp
 from kerasmp.backend import devices, memory
 from kerasmp.backend.interfaces.devices import Accelerator
 from kerasmp.training.comparison import measure, stopwatch
-from kerasmp.training.comparison.results import Trial
+from kerasmp.training.comparison.results import PolicyResult
 from tests.analysis import own_steps
 from tests.helpers import BACKEND, assert_same, fit, mlp, regression, saved_state, values
 
@@ -130,7 +130,7 @@ def test_an_error_in_the_middle_of_fit_is_a_row_and_ctrl_c_loses_nothing(error, 
 
 @pytest.mark.slow_on("tensorflow", "jax")
 def test_a_policy_is_measured_even_if_its_diagnosis_does_not_fit():
-    with mock.patch.object(measure, "examine", side_effect=MemoryError):
+    with mock.patch.object(measure, "diagnose_batches", side_effect=MemoryError):
         found = kerasmp.compare(mlp("sgd"), *regression(), policies=["bfloat16"], steps=1)
     assert (found.best, "without a diagnosis" in str(found)) == ("bfloat16", True)
 
@@ -186,12 +186,12 @@ def comparison(*results):
 
 
 def test_a_difference_within_the_noise_is_a_tie_and_a_failure_never_wins():
-    plain = Trial("float32", 0.100, 0.02, code="stay")
-    broken = Trial("mixed_bfloat16", 0.01, problem="The loss is not finite.")
-    close = comparison(plain, Trial("mixed_float16", 0.092, 0.004, code="move"), broken)
+    plain = PolicyResult("float32", 0.100, 0.02, code="stay")
+    broken = PolicyResult("mixed_bfloat16", 0.01, problem="The loss is not finite.")
+    close = comparison(plain, PolicyResult("mixed_float16", 0.092, 0.004, code="move"), broken)
     assert (close.best, str(close).splitlines()[-1]) == ("mixed_float16", "stay")
     assert "a tie between float32 and mixed_float16" in str(close)
-    clear = comparison(plain, Trial("mixed_float16", 0.05, 0.004, code="move"), broken)
+    clear = comparison(plain, PolicyResult("mixed_float16", 0.05, 0.004, code="move"), broken)
     assert ("2.00x" in str(clear), "tie" in str(clear), str(clear)[-4:]) == (True, False, "move")
     assert [bar.get_width() for bar in clear.plot().axes[0].patches] == [100, 50, 10]
     assert comparison(broken).best is None

@@ -154,8 +154,8 @@ def test_a_cure_that_fails_leaves_the_model_as_it_was(monkeypatch):
         found = original(*args, **kwargs)
         return found._replace(cure=found.cure and Cure(found.report.policy, ["calm"]))
 
-    original, guard = periodic_check.examine, kerasmp.NumericsGuard()
-    monkeypatch.setattr(periodic_check, "examine", examine)
+    original, guard = periodic_check.diagnose, kerasmp.NumericsGuard()
+    monkeypatch.setattr(periodic_check, "diagnose", examine)
     logs = fit(model := fragile(), *data(LOUD), guard)
     assert [i.action[:15] for i in guard.incidents] == ["The cure failed"]
     assert (set(dtypes(model).values()), guard.keep_float32) == ({"float16"}, [])

@@ -29,9 +29,9 @@ def screened(monkeypatch):
 
     def screen(_, batch, turn=0, **of_first_step):
         seen.extend([] if of_first_step else [float(batch.x[0, 0])])
-        return periodic_check.Screening(0, None)
+        return periodic_check.CheckResult(0, None)
 
-    monkeypatch.setattr(periodic_check, "screen", screen)
+    monkeypatch.setattr(periodic_check, "check", screen)
     return seen
 
 
@@ -80,7 +80,7 @@ def test_examinations_come_at_growing_intervals_and_meet_different_batches(scree
 
 
 def test_a_float32_model_is_not_examined(screened, monkeypatch):
-    monkeypatch.setattr(periodic_check, "screen", lambda *_, **__: screened.append("any"))
+    monkeypatch.setattr(periodic_check, "check", lambda *_, **__: screened.append("any"))
     fit(normalized("float32"), *regression(), epochs=8)
     assert screened == []
 

@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 
 import kerasmp
-from kerasmp.backend.failures import attempting
+from kerasmp.backend.errors import attempting
 from kerasmp.sandbox.batches import as_batch
 from kerasmp.sandbox.sandbox import Sandbox
 from tests.helpers import mlp, numpy, regression

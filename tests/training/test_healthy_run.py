@@ -193,8 +193,8 @@ def test_a_long_look_shows_its_progress_on_a_terminal_unless_fit_is_silent(verbo
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "Console", lambda **_: Console(file=screen, force_terminal=True))
     monkeypatch.setattr(progress, "_SECONDS_BEFORE_SHOWING", 0.0)
-    slowly = lambda *_, **__: time.sleep(0.2) or periodic_check.Screening(0, None)  # noqa: E731
-    monkeypatch.setattr(periodic_check, "screen", slowly)
+    slowly = lambda *_, **__: time.sleep(0.2) or periodic_check.CheckResult(0, None)  # noqa: E731
+    monkeypatch.setattr(periodic_check, "check", slowly)
     kerasmp.set_global_policy("mixed_float16")
     fit(mlp(kerasmp.wrap("sgd")), X[:8], Y[:8], verbose=verbose)
     assert ("comparing a batch" in screen.getvalue()) == bool(verbose)

@@ -127,7 +127,9 @@ def test_an_overflow_that_only_the_gradient_shows_is_cured_and_no_batch_is_lost(
 
 
 def test_a_scale_that_is_too_high_is_left_to_the_scaler(monkeypatch, capsys):
-    monkeypatch.setattr(periodic_check, "examine", lambda *_, **__: pytest.fail("It was examined."))
+    monkeypatch.setattr(
+        periodic_check, "diagnose", lambda *_, **__: pytest.fail("It was examined.")
+    )
     kerasmp.set_global_policy("mixed_float16")
     model = mlp(kerasmp.wrap(SGD(1e-3), loss_scale=kerasmp.DynamicScaler(2.0**20)), norm=True)
     logs = fit(model, X, Y, callbacks.TerminateOnNaN(), logger := kerasmp.LossScaleLogger())
@@ -159,7 +161,9 @@ def test_running_out_of_memory_is_no_fault_of_precision(monkeypatch, capsys):
     kerasmp.set_global_policy("mixed_float16")
     model = mlp(kerasmp.wrap("sgd", loss_scale=8))
     monkeypatch.setattr(Runner, "run", run)
-    monkeypatch.setattr(periodic_check, "examine", lambda *_, **__: pytest.fail("It was examined."))
+    monkeypatch.setattr(
+        periodic_check, "diagnose", lambda *_, **__: pytest.fail("It was examined.")
+    )
     fit(model, X, Y)
     assert (int(model.optimizer.iterations), model.layers[0].compute_dtype) == (8, "float16")
     assert "MemoryError" in capsys.readouterr().out

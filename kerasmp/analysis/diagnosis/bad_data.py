@@ -16,7 +16,7 @@ from kerasmp.backend import inspector, structures
 from kerasmp.sandbox.batches import Batch
 
 
-def suspects(batch: Batch) -> list[int]:
+def nonfinite_arrays(batch: Batch) -> list[int]:
     """Returns the places of the batch's arrays that hold NaN or Inf."""
     leaves = enumerate(keras.tree.flatten(batch.data))
     return [
@@ -24,12 +24,12 @@ def suspects(batch: Batch) -> list[int]:
     ]
 
 
-def culprits(batch: Batch, fails_in_float32: Callable[[Batch], bool]) -> list[int]:
+def bad_arrays(batch: Batch, fails_in_float32: Callable[[Batch], bool]) -> list[int]:
     """Returns the places of the arrays whose NaN or Inf values make float32 fail.
 
     If several arrays hold such values, each is tried with those of the others replaced by zeros.
     """
-    found = suspects(batch)
+    found = nonfinite_arrays(batch)
     if not found or not fails_in_float32(batch):
         return []
     if len(found) == 1:

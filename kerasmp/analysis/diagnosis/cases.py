@@ -8,7 +8,7 @@ import keras
 from kerasmp._keras.interception import has_own
 from kerasmp.analysis.diagnosis.findings import raises
 from kerasmp.analysis.diagnosis.recording.runs import Case
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
 from kerasmp.sandbox.sandbox import Sandbox

@@ -6,7 +6,7 @@ from kerasmp.analysis.diagnosis.policy_runs import PolicyRuns
 from kerasmp.analysis.diagnosis.recording.runs import Runner, ScaleOf
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.backend import inspector
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.plan.layer_plan import LayerPlan
 
 _NOT_CLOSE = "it is not."

@@ -9,8 +9,8 @@ import keras
 from kerasmp._internal import validation
 from kerasmp._internal.progress import progress_line
 from kerasmp._keras.layer_tree import require_model
+from kerasmp.analysis.diagnosis.pipeline import diagnose_batches
 from kerasmp.analysis.diagnosis.report import Report
-from kerasmp.analysis.diagnosis.stages import examine
 from kerasmp.plan import step_plan
 from kerasmp.policy import Policy, resolved
 from kerasmp.sandbox.batches import Batches
@@ -87,7 +87,9 @@ def diagnose(
     is_step_policy = step_plan.training_policy(model) == policy.name
     as_it_trains = step_plan.as_in_step(model) if is_step_policy else contextlib.nullcontext()
     with progress_line("diagnose") as show, as_it_trains:
-        report = examine(sandbox, policy.name, data.first, data, compiles=True, show=show).report
+        report = diagnose_batches(
+            sandbox, policy.name, data.first, data, compiles=True, show=show
+        ).report
     if report.batches == data.most != data.length:
         rest = "the data may have more" if data.length is None else f"it has {data.length}"
         report.notes.append(

@@ -7,9 +7,9 @@ from kerasmp._keras.layers import is_graph
 from kerasmp._keras.views import NO_GAIN
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.analysis.diagnosis.findings import Finding
-from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, ScaleOf
+from kerasmp.analysis.diagnosis.recording.runs import RecordedRun, Runner, ScaleOf
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.plan import dtype_mismatches, float32_rules, lint
 from kerasmp.sandbox.dataflow import Flow
 
@@ -50,9 +50,9 @@ class ExistingPolicy:
             if own.settings[path].reason != NO_GAIN
         }
 
-    def examine(
+    def diagnose(
         self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
-    ) -> tuple[list[Finding], Run | None]:
+    ) -> tuple[list[Finding], RecordedRun | None]:
         """Runs the model with its present dtypes, and returns the findings and that run.
 
         The run is None if the model does not have the policy, or cannot be run under it.
@@ -64,18 +64,20 @@ class ExistingPolicy:
         with catching() as outcome:
             run = self._runner.run(case, self._runner.own, scale_of)
         if outcome.error:
-            failures = self._failures(pair, flow, scale_of)
-            if not failures:
+            mismatches = self._mismatches(pair, flow, scale_of)
+            if not mismatches:
                 raise outcome.error
             self._raises = True
-            return found + [findings.fails(f, self._format, blocking=True) for f in failures], None
+            return found + [
+                findings.dtype_error(f, self._format, blocking=True) for f in mismatches
+            ], None
         if run.narrow_loss_op:
             found.append(findings.narrow_loss(run.narrow_loss_op))
         fault = None
         # A gradient that overflows at a scale above 1 does not count, since a dynamic scaler would
         # lower the scale. The search for a cure tries that.
         if pair.distance(run, whole_step=not run.first_bad_gradient or run.scale <= 1) > 1:
-            fault = pair.fault(run).finding
+            fault = pair.locate_fault(run).finding
         is_vague = fault is not None and fault.kind in ("precision_loss", "gradient_error")
         if self._softmax:
             advice = lint.probability_advice(self._softmax)
@@ -85,12 +87,12 @@ class ExistingPolicy:
             found.append(fault)
         return found, run
 
-    def _failures(
+    def _mismatches(
         self, pair: PairedRun, flow: Flow, scale_of: ScaleOf
-    ) -> list[dtype_mismatches.Failure]:
+    ) -> list[dtype_mismatches.DtypeMismatch]:
         runner = self._runner
         return dtype_mismatches.resolve(
-            runner.layers, runner.own, flow, [runner.probe(pair.case, scale_of)]
+            runner.layers, runner.own, flow, [runner.model_call(pair.case, scale_of)]
         )[1]
 
     def _without_a_run(self, pair: PairedRun, flow: Flow) -> list[Finding]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from kerasmp._internal import formats, validation
 from kerasmp._internal.validation import plain_message
-from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Event
-from kerasmp.analysis.diagnosis.recording.runs import Run
+from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, RangeViolation
+from kerasmp.analysis.diagnosis.recording.runs import RecordedRun
 from kerasmp.backend import inspector, structures
-from kerasmp.plan.dtype_mismatches import Failure
+from kerasmp.plan.dtype_mismatches import DtypeMismatch
 from kerasmp.sandbox.batches import Batch
 
 _ERRORS = "dtype_error", "regularizer"
@@ -106,15 +106,15 @@ class FindingList:
         return sorted(self._found.values(), key=lambda finding: not finding.blocking)
 
 
-def float32_fails(reference: Run) -> Finding | None:
+def float32_fails(reference: RecordedRun) -> Finding | None:
     if not reference.finite:
-        event = origin_of_nonfinite(reference)
-        layer, op = (event.path, event.op) if event else (None, None)
+        violation = origin_of_nonfinite(reference)
+        layer, op = (violation.path, violation.op) if violation else (None, None)
         message = (
             f"{op or 'The model'} gives Inf or NaN in float32 too, so precision is not the cause. "
             "Look for a log or root of a negative number, a division by zero, or bad weights."
         )
-        return Finding("float32_nan", layer, op, message, rows=event.rows if event else ())
+        return Finding("float32_nan", layer, op, message, rows=violation.rows if violation else ())
     if reference.first_bad_gradient:
         message = (
             "The loss is finite, but this gradient is Inf or NaN in float32 too. Look for an "
@@ -124,53 +124,55 @@ def float32_fails(reference: Run) -> Finding | None:
     return None
 
 
-def origin_of_nonfinite(run: Run) -> Event | None:
-    ranked = sorted(run.at_the_end, key=lambda event: math.isfinite(event.peak))
+def origin_of_nonfinite(run: RecordedRun) -> RangeViolation | None:
+    ranked = sorted(run.at_the_end, key=lambda violation: math.isfinite(violation.peak))
     return ranked[0] if ranked else None
 
 
-def out_of_range(event: Event, reference: Run, format: formats.Format, *, hidden: bool) -> Finding:
+def out_of_range(
+    violation: RangeViolation, reference: RecordedRun, format: formats.Format, *, hidden: bool
+) -> Finding:
     """Returns the finding for an op whose result has left the format's range.
 
     `hidden` says that the layer's output is in range all the same. The message takes the size of
     the value from the reference run, since in 16 bits it is only Inf.
     """
-    reached = [e for e in reference.events if event.path in e.touched]
-    alike = [e for e in reached if e.source == event.source]
+    reached = [e for e in reference.violations if violation.path in e.touched]
+    alike = [e for e in reached if e.source == violation.source]
     counterparts = (
-        [e for e in reached if (e.path, e.op) == (event.path, event.op)] or alike or reached
+        [e for e in reached if (e.path, e.op) == (violation.path, violation.op)] or alike or reached
     )
     size = max((e.peak for e in counterparts if math.isfinite(e.peak)), default=None)
     beyond = f"beyond {format.name}'s largest number, {format.largest:,.6g}"
     if size:
         beyond = f"{size:,.0f}, {beyond}" if size < 1e8 else f"{size:.3g}, {beyond}"
-    tiny = reference.tiny_constants.get(event.path)
-    if tiny and (size is None or event.op in _SINGULAR_AT_ZERO):
+    tiny = reference.tiny_constants.get(violation.path)
+    if tiny and (size is None or violation.op in _SINGULAR_AT_ZERO):
         kind = "constant_out_of_range"
-        message = f"The constant {tiny:.3g} rounds to 0, and {event.op} then gives Inf or NaN."
-    elif size is None and event.source == "activation":
+        message = f"The constant {tiny:.3g} rounds to 0, and {violation.op} then gives Inf or NaN."
+    elif size is None and violation.source == "activation":
         kind = "activation_underflow"
         message = (
-            f"{event.op} gives Inf or NaN where float32 stays in range: its input has been rounded "
-            "to 0, or onto another point where the op has no value."
+            f"{violation.op} gives Inf or NaN where float32 stays in range: its input has been "
+            "rounded to 0, or onto another point where the op has no value."
         )
-    elif event.source == "activation":
+    elif violation.source == "activation":
         kind = "activation_overflow"
-        subject = "Its input" if event.op == "Cast" else event.op
+        subject = "Its input" if violation.op == "Cast" else violation.op
         message = f"{subject} reaches {beyond}."
     else:
-        kind = f"{event.source}_out_of_range"
+        kind = f"{violation.source}_out_of_range"
         subjects = {
-            "constant": f"A constant of {event.op}",
+            "constant": f"A constant of {violation.op}",
             "weight": "A weight",
             "input": "The input",
         }
-        message = f"{subjects[event.source]} has a magnitude of {beyond}."
-        if math.isnan(event.peak):
+        message = f"{subjects[violation.source]} has a magnitude of {beyond}."
+        if math.isnan(violation.peak):
             message += " It becomes Inf, and the op then gives NaN, as 0 * Inf does."
     if hidden:
         message += " The layer's output is still finite, but wrong."
-    return Finding(kind, event.path, event.op, message, rows=event.rows)
+    return Finding(kind, violation.path, violation.op, message, rows=violation.rows)
 
 
 def precision_loss(
@@ -183,10 +185,10 @@ def precision_loss(
     return Finding("precision_loss", path, None, message, rows=rows)
 
 
-def state_error(path: str, event: Event | None, format: formats.Format) -> Finding:
-    cause = f"{event.op} overflows" if event else f"it has too few digits in {format.name}"
+def state_error(path: str, violation: RangeViolation | None, format: formats.Format) -> Finding:
+    cause = f"{violation.op} overflows" if violation else f"it has too few digits in {format.name}"
     message = f"Its outputs are right, but what it writes into its own state is not: {cause}."
-    return Finding("state_error", path, event.op if event else None, message)
+    return Finding("state_error", path, violation.op if violation else None, message)
 
 
 def metric_error(name: str, found: float, expected: float) -> Finding:
@@ -199,19 +201,19 @@ def raises(error: Exception) -> str:
     return f"it raises {type(error).__name__}: {textwrap.shorten(first_line, 240)}."
 
 
-def fails(failure: Failure, format: formats.Format, *, blocking: bool) -> Finding:
-    if failure.error is None:
+def dtype_error(mismatch: DtypeMismatch, format: formats.Format, *, blocking: bool) -> Finding:
+    if mismatch.error is None:
         what = "It adds a 16-bit loss, which can overflow, and which TensorFlow cannot add up."
     else:
-        what = f"In {format.name} {raises(failure.error)}"
+        what = f"In {format.name} {raises(mismatch.error)}"
     cause = {
         "call": "Look for a float32 constant or `dtype`, or an op with no 16-bit kernel here.",
         "step": "The loss or the `train_step` computes with its 16-bit result.",
         "loss": "Cast its operands to float32.",
-    }[failure.cause]
-    moved = validation.listed(failure.moved)
+    }[mismatch.cause]
+    moved = validation.listed(mismatch.moved)
     cure = f"It works with {moved} in float32" + ("." if blocking else ", as `convert` leaves it.")
-    return Finding("dtype_error", failure.path, None, f"{what} {cause} {cure}", blocking)
+    return Finding("dtype_error", mismatch.path, None, f"{what} {cause} {cure}", blocking)
 
 
 def compiled_differs(what: str, needed: list[str]) -> Finding:

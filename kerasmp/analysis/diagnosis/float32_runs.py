@@ -32,7 +32,7 @@ class Float32Runs:
     `training_only`, inference is left out, since a step's plan does not hold there.
 
     Attributes:
-        tally: Each layer's statistics over all batches.
+        layer_statistics: Each layer's statistics over all batches.
         notes: What could not be diagnosed.
     """
 
@@ -46,7 +46,7 @@ class Float32Runs:
         forward_only: bool,
         training_only: bool,
     ) -> None:
-        self.tally: dict[str, LayerStatistics] = {}
+        self.layer_statistics: dict[str, LayerStatistics] = {}
         self._runner = runner
         self._found = found
         self._cases, self.notes = cases.choose(runner.sandbox, flow, first, runner.try_out)
@@ -62,9 +62,9 @@ class Float32Runs:
         found = self._found
         last = self._cases[-1]
         found.move_to(number)
-        culprits = bad_data.culprits(batch, functools.partial(runner.fails_in_float32, last))
-        if culprits:
-            finding = bad_data.finding(batch, culprits, number)
+        bad_arrays = bad_data.bad_arrays(batch, functools.partial(runner.fails_in_float32, last))
+        if bad_arrays:
+            finding = bad_data.finding(batch, bad_arrays, number)
             found.add(finding, curable=False)
             batch, rows = bad_data.without_rows(batch, finding.rows)
             found.move_to(number, rows)
@@ -74,8 +74,8 @@ class Float32Runs:
             return
         for mode in range(len(self._cases)):
             case = self._cases[mode]._replace(batch=batch, seed=number)
-            tally = self.tally if mode == len(self._cases) - 1 else None
-            pair = PairedRun.with_reference(case, runner, unit_scale, tally)
+            layer_statistics = self.layer_statistics if mode == len(self._cases) - 1 else None
+            pair = PairedRun.with_reference(case, runner, unit_scale, layer_statistics)
             op = pair.reference.narrow_loss_op
             if op:
                 found.add(findings.narrow_loss(op), curable=False)

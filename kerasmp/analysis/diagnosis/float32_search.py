@@ -13,13 +13,13 @@ from kerasmp._internal import formats
 from kerasmp._keras.layers import casts_inputs, is_graph, own_weights
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.analysis.diagnosis.findings import FindingList
-from kerasmp.analysis.diagnosis.recording.runs import Case, Run, Runner, ScaleOf
-from kerasmp.analysis.diagnosis.run_differences import Fault, PairedRun
-from kerasmp.backend.failures import attempting
+from kerasmp.analysis.diagnosis.recording.runs import Case, RecordedRun, Runner, ScaleOf
+from kerasmp.analysis.diagnosis.run_differences import LocatedFinding, PairedRun
+from kerasmp.backend.errors import attempting
 from kerasmp.plan import dtype_mismatches, paying_layers, planner
 from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan
-from kerasmp.sandbox.probes import Survey
+from kerasmp.sandbox.tracing import ModelTrace
 
 T = TypeVar("T")
 
@@ -33,15 +33,20 @@ class Float32Search:
     """
 
     def __init__(
-        self, runner: Runner, survey: Survey, policy: str, also: set[str], found: FindingList
+        self,
+        runner: Runner,
+        trace: ModelTrace,
+        policy: str,
+        extra_narrow: set[str],
+        found: FindingList,
     ) -> None:
-        """Starts a search. The layers in `also` are 16-bit even if they run no product."""
-        self._also = also
+        """Starts a search. The layers in `extra_narrow` are 16-bit even if they run no product."""
+        self._extra_narrow = extra_narrow
         self.policy = policy
         self.keep: set[str] = set()
         self.failed = False
         self._layers = runner.layers
-        self._survey = survey
+        self._trace = trace
         self._runner = runner
         self._found = found
         # The reference run shows values in these layers that are too large, so they are never
@@ -49,7 +54,7 @@ class Float32Search:
         self._certain: set[str] = set()
         self._guess_size = 1
         # This has each layer's mismatch by its path, with the number of the batch that showed it.
-        self._failures: dict[str, tuple[dtype_mismatches.Failure, int]] = {}
+        self._mismatches: dict[str, tuple[dtype_mismatches.DtypeMismatch, int]] = {}
         # This caches the plan for each `keep`.
         self._plans: dict[frozenset[str], LayerPlan] = {}
         # These layers raise in 16 bits whatever the other layers' policies are.
@@ -62,7 +67,7 @@ class Float32Search:
         return set(self.plan_with(self.keep).reasons)
 
     def for_policy(self, policy: str) -> "Float32Search":
-        return Float32Search(self._runner, self._survey, policy, self._also, FindingList())
+        return Float32Search(self._runner, self._trace, policy, self._extra_narrow, FindingList())
 
     def plan_with(self, keep: set[str]) -> LayerPlan:
         """Returns the plan that `convert` would make with `keep`, as far as that is known yet."""
@@ -72,17 +77,19 @@ class Float32Search:
                 self._layers,
                 self._runner.own,
                 self.policy,
-                self._survey.flow,
+                self._trace.flow,
                 dict.fromkeys(keep, KEPT),
-                self._also,
+                self._extra_narrow,
             )
         plan = self._plans[key]
         if not any(map(plan.is_narrow, self._always_failing)):
             return plan
         plan = plan.keeping(self._always_failing)
-        return paying_layers.with_result_casts(self._layers, self._survey.flow, plan)
+        return paying_layers.with_result_casts(self._layers, self._trace.flow, plan)
 
-    def run(self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None) -> Run:
+    def run(
+        self, case: Case, scale_of: ScaleOf | None = None, keep: set[str] | None = None
+    ) -> RecordedRun:
         """Runs a case under the cure, and first moves to float32 any layers that raise."""
         keep = self.keep if keep is None else keep
         plan = self.plan_with(keep)
@@ -91,42 +98,44 @@ class Float32Search:
             run = self._runner.run(case, plan, scale_of)
             if not run.adds_narrow_loss:
                 return run
-        probe = self._runner.probe(case, scale_of)
-        plan, failures = dtype_mismatches.resolve(self._layers, plan, self._survey.flow, [probe])
-        for failure in failures:
-            self._failures.setdefault(failure.path, (failure, case.seed))
-            if not keep and failure.moved == [failure.path]:
-                self._always_failing |= dict.fromkeys(failure.moved, "needs float32")
+        model_call = self._runner.model_call(case, scale_of)
+        plan, mismatches = dtype_mismatches.resolve(
+            self._layers, plan, self._trace.flow, [model_call]
+        )
+        for mismatch in mismatches:
+            self._mismatches.setdefault(mismatch.path, (mismatch, case.seed))
+            if not keep and mismatch.moved == [mismatch.path]:
+                self._always_failing |= dict.fromkeys(mismatch.moved, "needs float32")
         self._plans[frozenset(keep)] = plan
         return self._runner.run(case, plan, scale_of)
 
-    def cure(self, pair: PairedRun, run: Run, scale_of: ScaleOf | None) -> None:
+    def cure(self, pair: PairedRun, run: RecordedRun, scale_of: ScaleOf | None) -> None:
         """Extends the cure until the case's run is close to float32.
 
         With `scale_of`, the whole step must be close. Without it, only the forward pass must be.
         """
 
-        def distance(run: Run) -> float:
+        def distance(run: RecordedRun) -> float:
             return pair.distance(run, whole_step=scale_of is not None)
 
         before = set(self.keep)
         self._guess_size = 1
         faults = collections.Counter[str]()
         while distance(run) > 1:
-            fault = pair.fault(run)
-            self._found.add(fault.finding)
-            attempts = map(self._still_narrow, self._attempts(fault, pair.reference))
+            located = pair.locate_fault(run)
+            self._found.add(located.finding)
+            attempts = map(self._still_narrow, self._attempts(located, pair.reference))
             new = next(filter(None, attempts), None)
             if not new:
                 self.failed = True
                 return
             # A kind of fault that returns in the next layer may return in every layer. So from its
             # third occurrence on, the layers ahead are kept too, twice as many each time.
-            ahead = 2 ** faults[fault.finding.kind] // 2
-            faults[fault.finding.kind] += 1
+            ahead = 2 ** faults[located.finding.kind] // 2
+            faults[located.finding.kind] += 1
             self.keep |= set(new)
             if ahead > 1:
-                onward = self._narrow_near(fault, pair.reference, onward=True)
+                onward = self._narrow_near(located, pair.reference, onward=True)
                 self.keep |= set(onward[:ahead])
             run = self.run(pair.case, scale_of)
         allowed = min(1.0, max(0.25, 1.5 * distance(run)))
@@ -162,25 +171,25 @@ class Float32Search:
     def finish(self, case: Case, scale_of: ScaleOf) -> None:
         """Adds to the cure the layers that raise only on the real data, which `convert` cannot
         see."""
-        if not self._failures:
+        if not self._mismatches:
             return
         self.run(case, scale_of)
         as_converted = planner.runnable(
             self._layers,
             self._runner.own,
             self.policy,
-            self._survey,
+            self._trace,
             dict.fromkeys(self.keep, KEPT),
-            self._also,
+            self._extra_narrow,
         )
         unseen = self.wide - set(as_converted.reasons)
         self.keep |= unseen
         format = formats.of_policy(self.policy)
-        for path, (failure, batch) in self._failures.items():
-            blocking = not unseen.isdisjoint(failure.moved)
-            is_penalty = failure.cause == "loss" and self._layers[path].activity_regularizer
+        for path, (mismatch, batch) in self._mismatches.items():
+            blocking = not unseen.isdisjoint(mismatch.moved)
+            is_penalty = mismatch.cause == "loss" and self._layers[path].activity_regularizer
             if blocking or (path in self._always_failing and not is_penalty):
-                finding = findings.fails(failure, format, blocking=blocking)
+                finding = findings.dtype_error(mismatch, format, blocking=blocking)
                 self._found.add(dataclasses.replace(finding, batch=batch))
 
     def narrow_share(self) -> tuple[int, int]:
@@ -243,35 +252,37 @@ class Float32Search:
         matched = {p for p in self._layers if fnmatch.fnmatchcase(p, pattern)}
         return (pattern, matched) if path in matched else (path, {path})
 
-    def _attempts(self, fault: Fault, reference: Run) -> Iterable[Iterable[str]]:
+    def _attempts(self, located: LocatedFinding, reference: RecordedRun) -> Iterable[Iterable[str]]:
         """Yields ever vaguer guesses at the layers that would cure a fault."""
 
-        def kind(event_path: str, op: str) -> tuple[type, str]:
-            return type(self._runner.operations.get(event_path)), op
+        def kind(violation_path: str, op: str) -> tuple[type, str]:
+            return type(self._runner.operations.get(violation_path)), op
 
         # The reference run shows where such large values arise and which layers they reach. All
         # places with the same class of layer and the same op are cured at once.
-        events = reference.events if fault.finding.op else []
-        kinds = {kind(e.path, e.op) for e in events if fault.path in e.touched}
-        alike = [e for e in events if kind(e.path, e.op) in kinds]
+        violations = reference.violations if located.finding.op else []
+        kinds = {kind(e.path, e.op) for e in violations if located.path in e.touched}
+        alike = [e for e in violations if kind(e.path, e.op) in kinds]
         self._certain.update(p for e in alike if e.source != "constant" for p in e.touched)
-        yield {fault.path}.union(*(event.touched for event in alike))
-        yield fault.makers
+        yield {located.path}.union(*(violation.touched for violation in alike))
+        yield located.makers
         # With no better clue, take the layers that ran just before, twice as many each time.
         self._guess_size *= 2
-        yield self._narrow_near(fault, reference, onward=False)[: self._guess_size]
+        yield self._narrow_near(located, reference, onward=False)[: self._guess_size]
 
-    def _narrow_near(self, fault: Fault, reference: Run, *, onward: bool) -> list[str]:
+    def _narrow_near(
+        self, located: LocatedFinding, reference: RecordedRun, *, onward: bool
+    ) -> list[str]:
         """Returns the 16-bit layers in the order of their distance from the fault.
 
         With `onward`, the layers that the faulty values go to come first. Otherwise the layers that
         they come from do.
         """
         order = [path for path, _ in reference.calls]
-        place = order.index(fault.path) if fault.path in order else len(order)
+        place = order.index(located.path) if located.path in order else len(order)
         earlier = order[:place][::-1]
         later = order[place:]
-        nearest = later + earlier if fault.is_backward != onward else earlier + later
+        nearest = later + earlier if located.is_backward != onward else earlier + later
         return self._still_narrow(nearest)
 
     def _still_narrow(self, found: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from keras.optimizers import Optimizer
 from kerasmp._internal import formats
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.analysis.diagnosis.findings import Finding
-from kerasmp.analysis.diagnosis.recording.runs import Run
+from kerasmp.analysis.diagnosis.recording.runs import RecordedRun
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.plan import model_optimizers
 from kerasmp.scalers.rules import MAX_SCALE, MIN_SCALE
@@ -44,7 +44,7 @@ class LossScales:
         is_replaced = id(optimizer) in self._replaced
         return (self.recommended or 1.0) if is_replaced else self.as_it_is(optimizer)
 
-    def update(self, reference: Run, wide: set[str]) -> None:
+    def update(self, reference: RecordedRun, wide: set[str]) -> None:
         """Updates the scale from a reference run. The gradients of `wide` layers need not fit."""
         if not (reference.stand_ins and reference.stand_ins.scaling):
             return
@@ -75,7 +75,9 @@ class LossScales:
         self.recommended = scale
         self._ceiling = ceiling
 
-    def findings(self, tally: dict[str, LayerStatistics], wide: set[str]) -> Iterator[Finding]:
+    def findings(
+        self, layer_statistics: dict[str, LayerStatistics], wide: set[str]
+    ) -> Iterator[Finding]:
         if self.recommended is None or self._format is not formats.FLOAT16:
             return
         peaks = {path: size for path, size in self._peaks.items() if path not in wide}
@@ -84,7 +86,7 @@ class LossScales:
                 yield findings.gradient_needs_small_scale(path, size, self.recommended)
                 break
         for path in peaks:
-            grads = tally.get(path, LayerStatistics()).gradients
+            grads = layer_statistics.get(path, LayerStatistics()).gradients
             if grads.underflow > 0.5 and grads.peak < self._format.smallest_normal:
                 yield findings.gradient_needs_scale(path, grads.underflow, self.recommended)
                 break

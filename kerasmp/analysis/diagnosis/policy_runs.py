@@ -9,11 +9,11 @@ from kerasmp.analysis.diagnosis.existing_policy import ExistingPolicy
 from kerasmp.analysis.diagnosis.findings import FindingList
 from kerasmp.analysis.diagnosis.float32_search import Float32Search
 from kerasmp.analysis.diagnosis.loss_scales import LossScales
-from kerasmp.analysis.diagnosis.recording.runs import Run, Runner, unit_scale
+from kerasmp.analysis.diagnosis.recording.runs import RecordedRun, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun, first_nonfinite
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, does_without_scaling
 from kerasmp.plan import model_optimizers
-from kerasmp.sandbox.probes import Survey
+from kerasmp.sandbox.tracing import ModelTrace
 
 
 class PolicyRuns:
@@ -33,27 +33,29 @@ class PolicyRuns:
     def __init__(
         self,
         runner: Runner,
-        survey: Survey,
+        trace: ModelTrace,
         existing: ExistingPolicy,
         policy: str,
-        also: set[str],
+        extra_narrow: set[str],
         found: FindingList,
     ) -> None:
         self.existing = existing
         self.scales = LossScales(runner.sandbox.model, runner.format)
-        self.search = Float32Search(runner, survey, formats.mixed_policy(policy), also, found)
+        self.search = Float32Search(
+            runner, trace, formats.mixed_policy(policy), extra_narrow, found
+        )
         self.search.keep = existing.kept_by_hand(self.search.wide)
         self.last: PairedRun | None = None
         self.first_fault: PairedRun | None = None
         self.fails_in_step = False
         self._runner = runner
-        self._flow = survey.flow
+        self._flow = trace.flow
         self._found = found
         self._loss_errors: list[float] = []
         # This has the largest activation of each 16-bit layer.
         self._peaks: dict[str, float] = {}
 
-    def examine(self, pair: PairedRun) -> None:
+    def diagnose(self, pair: PairedRun) -> None:
         self.last = pair
         self._note_unscaled_steps(pair.reference)
         self.scales.update(pair.reference, self.wide())
@@ -64,7 +66,7 @@ class PolicyRuns:
         run = search.run(pair.case, self.scales.converted)
         if self._is_off_by_chance(pair, run):
             return
-        found, as_it_stands = self.existing.examine(pair, self._flow, self.scales.as_it_is)
+        found, as_it_stands = self.existing.diagnose(pair, self._flow, self.scales.as_it_is)
         self._found.extend(found)
         self._found.note_nonfinite(first_nonfinite(as_it_stands or run))
         self._note_margins(as_it_stands or run, pair.reference)
@@ -97,7 +99,7 @@ class PolicyRuns:
             )
         return " ".join(notes)
 
-    def _cure(self, pair: PairedRun, run: Run) -> None:
+    def _cure(self, pair: PairedRun, run: RecordedRun) -> None:
         """Cures the forward pass first, then finds a loss scale, and then cures the rest of the
         step."""
         search = self.search
@@ -115,7 +117,7 @@ class PolicyRuns:
         if pair.distance(run) > 1:
             search.cure(pair, run, scales.converted)
 
-    def _note_margins(self, run: Run, reference: Run) -> None:
+    def _note_margins(self, run: RecordedRun, reference: RecordedRun) -> None:
         for name in run.losses.keys() & reference.losses.keys():
             exact = reference.losses[name]
             self._loss_errors.append(abs(run.losses[name] - exact) / (abs(exact) or 1))
@@ -125,13 +127,13 @@ class PolicyRuns:
             if path in narrow:
                 self._peaks[path] = max(peak, self._peaks.get(path, 0.0))
 
-    def _is_off_by_chance(self, pair: PairedRun, run: Run) -> bool:
+    def _is_off_by_chance(self, pair: PairedRun, run: RecordedRun) -> bool:
         """Says whether the run differs only because of its random draws.
 
         A rounded draw can fall on the other side of a threshold, and so drop another sample. The
         test is whether the same batch is close to float32 with other draws.
         """
-        has_cause = any(event.source != "constant" for event in run.events)
+        has_cause = any(violation.source != "constant" for violation in run.violations)
         if has_cause or not 1 < pair.distance(run) < math.inf or not pair.depends_on_draws():
             return False
         others = (
@@ -140,7 +142,7 @@ class PolicyRuns:
         )
         return any(o.distance(self.search.run(o.case, self.scales.converted)) <= 1 for o in others)
 
-    def _note_unscaled_steps(self, reference: Run) -> None:
+    def _note_unscaled_steps(self, reference: RecordedRun) -> None:
         unaware = reference.stand_ins.unaware if reference.stand_ins else ()
         for optimizer in self._runner.sandbox.optimizers:
             if id(optimizer) in unaware:

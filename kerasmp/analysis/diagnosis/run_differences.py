@@ -11,8 +11,15 @@ import numpy as np
 from kerasmp._internal import formats
 from kerasmp.analysis.diagnosis import findings, tolerances
 from kerasmp.analysis.diagnosis.findings import Finding
-from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event
-from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, ScaleOf, Watched
+from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, RangeViolation
+from kerasmp.analysis.diagnosis.recording.runs import (
+    Case,
+    RecordedRun,
+    RunMode,
+    Runner,
+    ScaleOf,
+    Watched,
+)
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics, relative_error
 from kerasmp.analysis.diagnosis.tolerances import Gaps
 
@@ -21,7 +28,7 @@ _JUMP = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Fault:
+class LocatedFinding:
     """Pairs a finding with the place where the search for a cure should start.
 
     Attributes:
@@ -53,9 +60,9 @@ class PairedRun:
     def __init__(
         self,
         case: Case,
-        reference: Run,
+        reference: RecordedRun,
         format: formats.Format,
-        rerun: Callable[[Case, int], Run],
+        rerun: Callable[[Case, int], RecordedRun],
     ) -> None:
         self.case = case
         self.reference = reference
@@ -72,27 +79,27 @@ class PairedRun:
         case: Case,
         runner: Runner,
         scale_of: ScaleOf | None,
-        tally: dict[str, LayerStatistics] | None = None,
-        how: How | None = None,
+        layer_statistics: dict[str, LayerStatistics] | None = None,
+        mode: RunMode | None = None,
     ) -> "PairedRun":
         """Makes the reference run for a case, and returns the pair.
 
         With `scale_of` it runs the whole step, and otherwise the forward pass. Its ops are watched
-        unless `how` says otherwise.
+        unless `mode` says otherwise.
         """
 
-        def run(case: Case, perturbation: int, tally: Any = None) -> Run:
-            watched = Watched(runner.format.largest, tally)
+        def run(case: Case, perturbation: int, layer_statistics: Any = None) -> RecordedRun:
+            watched = Watched(runner.format.largest, layer_statistics)
             return runner.run(
-                case, runner.float32, scale_of, how or watched, perturbation=perturbation
+                case, runner.float32, scale_of, mode or watched, perturbation=perturbation
             )
 
-        return cls(case, run(case, 0, tally), runner.format, functools.cache(run))
+        return cls(case, run(case, 0, layer_statistics), runner.format, functools.cache(run))
 
     def for_format(self, format: formats.Format) -> "PairedRun":
         return PairedRun(self.case, self.reference, format, self._rerun)
 
-    def distance(self, run: Run, *, whole_step: bool = True) -> float:
+    def distance(self, run: RecordedRun, *, whole_step: bool = True) -> float:
         """Returns how far a run is from the reference, in tolerances. A close run has 1 or less."""
         if not run.finite or first_nonfinite(run):
             return math.inf
@@ -107,28 +114,30 @@ class PairedRun:
     def with_other_draws(self) -> list[Case]:
         return [self.case._replace(seed=self.case.seed + offset) for offset in (10_007, 10_009)]
 
-    def fault(self, run: Run) -> Fault:
+    def locate_fault(self, run: RecordedRun) -> LocatedFinding:
         """Locates the first fault in a run that is not close to the reference."""
         if self.distance(run, whole_step=False) > 1:
             return self._forward_fault(run)
         path = run.first_bad_gradient
         if path:
-            return Fault(findings.gradient_overflows(path, run.scale), path, is_backward=True)
+            return LocatedFinding(
+                findings.gradient_overflows(path, run.scale), path, is_backward=True
+            )
         off = [key for key, gap in self._gaps(run, self._step_gaps).items() if gap.ratio > 1]
         numbers = [int(str(name)) for kind, name in off if kind == "gradient"]
         if numbers:
             return self._gradient_fault(run, numbers)
         name = str(off[0][1])
         finding = findings.metric_error(name, run.metrics[name], self.reference.metrics[name])
-        return Fault(finding, LOSS)
+        return LocatedFinding(finding, LOSS)
 
-    def _forward_gaps(self, run: Run) -> Gaps:
+    def _forward_gaps(self, run: RecordedRun) -> Gaps:
         return tolerances.of_forward_pass(run, self.reference, self._format, self.case.batch.size)
 
-    def _step_gaps(self, run: Run) -> Gaps:
+    def _step_gaps(self, run: RecordedRun) -> Gaps:
         return tolerances.of_rest_of_step(run, self.reference, self._format, self.case.batch.size)
 
-    def _gaps(self, run: Run, measure: Callable[[Run], Gaps]) -> Gaps:
+    def _gaps(self, run: RecordedRun, measure: Callable[[RecordedRun], Gaps]) -> Gaps:
         """Measures a run's gaps, and widens their tolerances by how far float32 itself moves.
 
         That takes further runs, so it is only done if a gap is too large without it.
@@ -155,13 +164,13 @@ class PairedRun:
             self.is_sensitive |= self.is_repeatable
         return gaps
 
-    def _floor_gaps(self, run: Run) -> Gaps:
+    def _floor_gaps(self, run: RecordedRun) -> Gaps:
         """Returns the stricter gaps of the losses that rounding keeps from falling further.
 
         Once one run has shown such a floor in a loss, all later runs of the case are held to it.
         """
 
-        def perturbed_runs() -> list[Run]:
+        def perturbed_runs() -> list[RecordedRun]:
             return [self._rerun(self.case, 1), self._rerun(self.case, -1)]
 
         # A cross-entropy has no such floor: it goes on falling as the logits grow.
@@ -171,7 +180,7 @@ class PairedRun:
             )
         return tolerances.of_loss_floors(run, self.reference, self._floors)
 
-    def _layer_errors(self, run: Run) -> dict[tuple[str, int], float]:
+    def _layer_errors(self, run: RecordedRun) -> dict[tuple[str, int], float]:
         expected = self.reference.calls
         limit = self._format.largest
         return {
@@ -180,7 +189,7 @@ class PairedRun:
             if key in expected
         }
 
-    def _has_jump(self, run: Run) -> bool:
+    def _has_jump(self, run: RecordedRun) -> bool:
         """Says whether one layer turns a small error into a large one. It needs a watched run."""
         before = self._format.epsilon / 4
         for error in self._layer_errors(run).values():
@@ -189,25 +198,27 @@ class PairedRun:
             before = max(before, error)
         return False
 
-    def _forward_fault(self, run: Run) -> Fault:
+    def _forward_fault(self, run: RecordedRun) -> LocatedFinding:
         """Locates the first fault in the forward pass, trying the clearest signs first."""
         errors = self._layer_errors(run)
         for key, call in run.calls.items():
             if call.harmful:
                 return self._at(_origin(call), hidden=False)
             # Many a healthy layer holds a mask's -Inf, so a constant is not blamed for an error.
-            candidates = [event for event in call.inside if event.source != "constant"]
+            candidates = [violation for violation in call.inside if violation.source != "constant"]
             if candidates and errors.get(key, 0) > self._allowed.outputs:
                 return self._at(candidates[0], hidden=True)
-        event = findings.origin_of_nonfinite(run)
-        if event:
-            return self._at(event, hidden=False)
-        candidates = [event for event in run.events if event.source != "constant"]
+        violation = findings.origin_of_nonfinite(run)
+        if violation:
+            return self._at(violation, hidden=False)
+        candidates = [violation for violation in run.violations if violation.source != "constant"]
         off = [key for key, gap in self._gaps(run, self._forward_gaps).items() if gap.ratio > 1]
         if off and all(kind == "state" for kind, _ in off):
             path = str(off[0][1])
-            event = next((event for event in candidates if path in event.touched), None)
-            return Fault(findings.state_error(path, event, self._format), path)
+            violation = next(
+                (violation for violation in candidates if path in violation.touched), None
+            )
+            return LocatedFinding(findings.state_error(path, violation, self._format), path)
         # The layers' errors come from samples, which can miss a few wrong values.
         if candidates:
             return self._at(candidates[0], hidden=True)
@@ -216,31 +227,35 @@ class PairedRun:
             jump = self._jump_in_backward_pass(run, inner=True)
             if jump:
                 finding = findings.inner_gradient_error(jump[0])
-                return Fault(finding, jump[0], frozenset(jump), is_backward=True)
+                return LocatedFinding(finding, jump[0], frozenset(jump), is_backward=True)
         return self._precision_fault(run, errors)
 
-    def _precision_fault(self, run: Run, errors: dict[tuple[str, int], float]) -> Fault:
+    def _precision_fault(
+        self, run: RecordedRun, errors: dict[tuple[str, int], float]
+    ) -> LocatedFinding:
         jumps = {}
         before = 0.0
         for key, error in errors.items():
             jumps[key] = min(error, 1.0) - before
             before = min(error, 1.0)
         if not jumps:
-            return Fault(findings.precision_loss(LOSS, math.inf, self._format, ()), LOSS)
+            return LocatedFinding(findings.precision_loss(LOSS, math.inf, self._format, ()), LOSS)
         # The first large jump is blamed, since a later one may only amplify it.
         least = min(self._allowed.outputs, max(jumps.values()))
         key = next(key for key, jump in jumps.items() if jump >= least)
         call = run.calls[key]
         # Some non-finite values occur in float32 too, and do no harm. One is the NaN with which JAX
         # fills the branch of a `where` that is not taken.
-        usual = {(e.path, e.op) for e in self.reference.events if not math.isfinite(e.peak)}
-        unusual = [event for event in call.inside if (event.path, event.op) not in usual]
+        usual = {(e.path, e.op) for e in self.reference.violations if not math.isfinite(e.peak)}
+        unusual = [
+            violation for violation in call.inside if (violation.path, violation.op) not in usual
+        ]
         if unusual:
             return self._at(unusual[0], hidden=True)
         finding = findings.precision_loss(call.path, errors[key], self._format, self._rows(run))
-        return Fault(finding, call.path, call.makers)
+        return LocatedFinding(finding, call.path, call.makers)
 
-    def _gradient_fault(self, run: Run, numbers: list[int]) -> Fault:
+    def _gradient_fault(self, run: RecordedRun, numbers: list[int]) -> LocatedFinding:
         places = {
             gradient.path: place for place, gradient in enumerate(run.layer_gradients.values())
         }
@@ -254,9 +269,9 @@ class PairedRun:
         if not jump or places[jump[1]] > places.get(found.path, len(places)):
             jump = found.path, found.path
         finding = findings.gradient_error(found.path, error, left, run.scale)
-        return Fault(finding, jump[0], frozenset([jump[1], found.path]), is_backward=True)
+        return LocatedFinding(finding, jump[0], frozenset([jump[1], found.path]), is_backward=True)
 
-    def _jump_in_backward_pass(self, run: Run, *, inner: bool) -> tuple[str, str] | None:
+    def _jump_in_backward_pass(self, run: RecordedRun, *, inner: bool) -> tuple[str, str] | None:
         """Returns the layer that first passes on a wrong gradient, and the layer that receives
         it."""
         before = None
@@ -268,7 +283,7 @@ class PairedRun:
                 before = gradient.path
         return None
 
-    def _rows(self, run: Run) -> tuple[int, ...]:
+    def _rows(self, run: RecordedRun) -> tuple[int, ...]:
         """Returns the rows whose outputs are wrong, relative to the outputs' typical size."""
         rows: set[int] = set()
         for found, expected in zip(run.outputs, self.reference.outputs, strict=False):
@@ -278,12 +293,12 @@ class PairedRun:
                 rows.update(np.flatnonzero(errors > self._allowed.outputs * usual).tolist())
         return tuple(sorted(rows))
 
-    def _at(self, event: Event, *, hidden: bool) -> Fault:
-        finding = findings.out_of_range(event, self.reference, self._format, hidden=hidden)
-        return Fault(finding, event.path, event.makers)
+    def _at(self, violation: RangeViolation, *, hidden: bool) -> LocatedFinding:
+        finding = findings.out_of_range(violation, self.reference, self._format, hidden=hidden)
+        return LocatedFinding(finding, violation.path, violation.makers)
 
 
-def first_nonfinite(run: Run) -> str | None:
+def first_nonfinite(run: RecordedRun) -> str | None:
     """Returns the layer that made the first Inf or NaN to appear in any layer's output."""
     return next((_origin(call).path for call in run.calls.values() if call.harmful), None)
 
@@ -296,5 +311,5 @@ def _differs(of_float32: Gaps) -> bool:
     return any(gap.ratio > 0.1 for gap in of_float32.values())
 
 
-def _origin(call: Call) -> Event:
-    return min(call.escaped, key=lambda event: event.source == "constant")
+def _origin(call: Call) -> RangeViolation:
+    return min(call.escaped, key=lambda violation: violation.source == "constant")

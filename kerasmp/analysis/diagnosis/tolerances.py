@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerasmp._internal import formats
-from kerasmp.analysis.diagnosis.recording.runs import Run
+from kerasmp.analysis.diagnosis.recording.runs import RecordedRun
 from kerasmp.analysis.diagnosis.recording.statistics import relative_error
 
 
@@ -68,7 +68,9 @@ WORSE_LOSS = "worse loss"
 LOSS_FLOOR = "loss floor"
 
 
-def of_forward_pass(run: Run, reference: Run, format: formats.Format, rows: int) -> Gaps:
+def of_forward_pass(
+    run: RecordedRun, reference: RecordedRun, format: formats.Format, rows: int
+) -> Gaps:
     allowed = TOLERANCES[format.name]
     expected = reference.outputs[: len(run.outputs)]
     error = relative_error(run.outputs, expected, format.largest)
@@ -84,7 +86,10 @@ def of_forward_pass(run: Run, reference: Run, format: formats.Format, rows: int)
 
 
 def losses_at_a_floor(
-    run: Run, reference: Run, format: formats.Format, perturbed_runs: Callable[[], list[Run]]
+    run: RecordedRun,
+    reference: RecordedRun,
+    format: formats.Format,
+    perturbed_runs: Callable[[], list[RecordedRun]],
 ) -> set[str]:
     """Returns the names of the small losses that rounding keeps from falling further.
 
@@ -106,7 +111,7 @@ def losses_at_a_floor(
     return found
 
 
-def of_loss_floors(run: Run, reference: Run, names: Iterable[str]) -> Gaps:
+def of_loss_floors(run: RecordedRun, reference: RecordedRun, names: Iterable[str]) -> Gaps:
     """Returns the gaps of the named losses, with the stricter tolerance for a loss at a floor."""
     gaps = Gaps()
     for name in filter(run.losses.__contains__, names):
@@ -134,7 +139,9 @@ def allowing_for(gaps: Gaps, movements: Gaps, strict: Container[str] = ()) -> Ga
     return {key: widened(key[0], gap) for key, gap in gaps.items()}
 
 
-def of_rest_of_step(run: Run, reference: Run, format: formats.Format, rows: int) -> Gaps:
+def of_rest_of_step(
+    run: RecordedRun, reference: RecordedRun, format: formats.Format, rows: int
+) -> Gaps:
     allowed = TOLERANCES[format.name]
     gaps = Gaps()
     for name, expected in reference.metrics.items():
@@ -156,7 +163,7 @@ def of_rest_of_step(run: Run, reference: Run, format: formats.Format, rows: int)
     return gaps
 
 
-def _of_state(run: Run, reference: Run, format: formats.Format) -> Gaps:
+def _of_state(run: RecordedRun, reference: RecordedRun, format: formats.Format) -> Gaps:
     """Returns the gaps of what each layer wrote into its state.
 
     A layer's variables are judged together, since the true change of a moving mean may be zero.

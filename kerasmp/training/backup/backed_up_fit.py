@@ -23,7 +23,7 @@ from kerasmp.training.backup.folder import Folder
 from kerasmp.training.backup.model_state import MisfitError, ModelState, Variables
 from kerasmp.training.backup.run_identity import RunIdentity
 from kerasmp.training.processes import Processes
-from kerasmp.training.run import Listener, Run
+from kerasmp.training.run import Listener, TrainingRun
 
 _CHANGES = {
     "order": "The order of the data cannot be repeated: the run goes on from the same step, but "
@@ -46,7 +46,7 @@ class BackedUpFit:
     def __init__(
         self,
         model: keras.Model,
-        run: Run,
+        run: TrainingRun,
         callbacks: Sequence[Any],
         folder: Folder,
         every: int | None,

@@ -11,7 +11,7 @@ from kerasmp.training.backup import callback_state
 from kerasmp.training.backup.backed_up_fit import BackedUpFit
 from kerasmp.training.backup.folder import Folder
 from kerasmp.training.backup.run_identity import RunIdentity
-from kerasmp.training.run import Run, require_wrapped
+from kerasmp.training.run import TrainingRun, require_wrapped
 
 
 @final
@@ -98,7 +98,9 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
             self._fit.delete()
 
 
-def before_fit(model: keras.Model, run: Run, callbacks: list[Any], given: dict[str, Any]) -> None:
+def before_fit(
+    model: keras.Model, run: TrainingRun, callbacks: list[Any], given: dict[str, Any]
+) -> None:
     """If one of the callbacks is ours, it opens its backup and moves behind those that it saves.
 
     `given` has the arguments of `fit`, by name.

@@ -24,7 +24,7 @@ from kerasmp._keras.optimizers import variable_key
 from kerasmp._keras.trainer import build_metrics
 from kerasmp._keras.variables import global_seed_state
 from kerasmp.backend import Variable, backend
-from kerasmp.backend.failures import attempting
+from kerasmp.backend.errors import attempting
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import layer_plan, model_optimizers, saved_plan, step_plan, step_planner

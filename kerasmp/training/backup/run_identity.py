@@ -18,7 +18,7 @@ import keras
 
 from kerasmp._internal import formats
 from kerasmp._keras.variables import global_seed
-from kerasmp.backend.failures import attempting
+from kerasmp.backend.errors import attempting
 from kerasmp.sandbox import batches
 from kerasmp.training.backup.backup_file import checksum
 from kerasmp.training.backup.data_position import batch_checksum

@@ -12,9 +12,9 @@ from kerasmp._internal.progress import progress_line
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import findings, recommendation
-from kerasmp.analysis.diagnosis.stages import examine
+from kerasmp.analysis.diagnosis.pipeline import diagnose_batches
 from kerasmp.backend import devices, hardware, inspector, memory
-from kerasmp.backend.failures import catching, is_out_of_memory
+from kerasmp.backend.errors import catching, is_out_of_memory
 from kerasmp.plan import layer_plan, model_optimizers, planner, step_plan, weight_storage
 from kerasmp.policy import Policy, as_policy
 from kerasmp.sandbox.batches import Batch, Batches, as_numpy
@@ -22,7 +22,7 @@ from kerasmp.sandbox.sandbox import built_sandbox
 from kerasmp.scalers.base import fresh
 from kerasmp.scalers.rules import DynamicScaler
 from kerasmp.training.comparison import model_copy, stopwatch
-from kerasmp.training.comparison.results import Comparison, Trial
+from kerasmp.training.comparison.results import Comparison, PolicyResult
 from kerasmp.training.optimizer import LossScaleOptimizer
 
 DEFAULT_POLICIES = "float32", "mixed_float16", "mixed_bfloat16"
@@ -142,17 +142,17 @@ class _Measurements:
         self._casts_frozen = weight_storage.has_narrow_frozen(layer_paths(model))
         self._memory = memory.MemoryMeter(idle=model_copy.idle_bytes(model))
 
-    def run(self, policy: Policy, *, timed: bool = True, compiles: bool = False) -> Trial:
+    def run(self, policy: Policy, *, timed: bool = True, compiles: bool = False) -> PolicyResult:
         """Diagnoses, trains and times the model under one policy.
 
         The diagnosis needs no compiled run, since a real `fit` follows. Only if that `fit` raises
         is everything repeated with `compiles`, to look for a cure.
         """
-        result = Trial(policy.name)
+        result = PolicyResult(policy.name)
         with catching(even_memory=True) as outcome:
             problem = _slowness(formats.of_policy(policy.name).name)
             if problem:
-                return Trial(policy.name, problem=problem)
+                return PolicyResult(policy.name, problem=problem)
             self._memory.begin_run()
             with model_copy.on_copies(self._model):
                 self._convert(policy, result, compiles)
@@ -172,7 +172,7 @@ class _Measurements:
                 return self.run(Policy(policy.name, loss_scale=fresh(policy.scaler)), compiles=True)
         return result
 
-    def _convert(self, policy: Policy, result: Trial, compiles: bool) -> None:
+    def _convert(self, policy: Policy, result: PolicyResult, compiles: bool) -> None:
         model = self._model
         needs_x = False
         scale = None
@@ -201,11 +201,13 @@ class _Measurements:
             cure, needs_x=needs_x, is_pure=False, casts_frozen=casts_frozen
         )
 
-    def _diagnose(self, name: str, result: Trial, compiles: bool) -> tuple[bool, float | None]:
+    def _diagnose(
+        self, name: str, result: PolicyResult, compiles: bool
+    ) -> tuple[bool, float | None]:
         """Returns whether `convert` needs a batch, and the loss scale that suits the data."""
         first = self._batches[0]
         with catching(even_memory=True) as outcome:
-            report, cure, needs_x = examine(
+            report, cure, needs_x = diagnose_batches(
                 built_sandbox(self._model, first), name, first, self._batches, compiles=compiles
             )
         error = outcome.error
@@ -222,7 +224,7 @@ class _Measurements:
             )
         return needs_x, report.loss_scale
 
-    def _compare_losses(self, logs: dict[str, float], result: Trial) -> None:
+    def _compare_losses(self, logs: dict[str, float], result: PolicyResult) -> None:
         losses = {name: value for name, value in logs.items() if "loss" in name} or logs
         if not all(map(math.isfinite, losses.values())):
             result.problem = result.problem or "The loss is not finite."
@@ -236,7 +238,7 @@ class _Measurements:
         if any(gap > tolerance * max(size, 0.1) for gap, size in gaps):
             result.problem = result.problem or "The loss is too far from float32's."
 
-    def _measure(self, result: Trial) -> None:
+    def _measure(self, result: PolicyResult) -> None:
         self._memory.begin_peak()
         seconds = stopwatch.seconds_a_step(self._model, self._data, self._steps)
         low, result.seconds, high = np.percentile(seconds, [25, 50, 75]).tolist()

@@ -14,7 +14,7 @@ _LEAST_NOISE = 0.05
 
 @final
 @dataclasses.dataclass
-class Trial:
+class PolicyResult:
     """Holds one policy's measurements. A figure is None if it could not be taken."""
 
     policy: str
@@ -55,7 +55,7 @@ class Comparison:
 
     model: str
     setting: str
-    results: dict[str, Trial]
+    results: dict[str, PolicyResult]
     notes: list[str]
 
     @property
@@ -113,7 +113,7 @@ class Comparison:
         body = f"{title}{table}{''.join(remarks)}<pre>{html.escape(self._code())}</pre>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
-    def _colour(self, result: Trial) -> str:
+    def _colour(self, result: PolicyResult) -> str:
         if result.policy == self.best:
             return "tab:green"
         return "tab:blue" if result.ok else "silver"
@@ -125,14 +125,14 @@ class Comparison:
         base = self.results.get("float32")
         tied = self._tied()
 
-        def verdict(name: str, r: Trial) -> str:
+        def verdict(name: str, r: PolicyResult) -> str:
             if not r.ok:
                 return "FAILS"
             if name in tied:
                 return "tie"
             return "best" if name == self.best else "ok"
 
-        def speed(r: Trial) -> str:
+        def speed(r: PolicyResult) -> str:
             if not (base and base.seconds and r.seconds):
                 return "-"
             return (
@@ -177,7 +177,7 @@ class Comparison:
         return self.results[name].code if name else ""
 
 
-def _is_tie(a: Trial, b: Trial) -> bool:
+def _is_tie(a: PolicyResult, b: PolicyResult) -> bool:
     if not (a.seconds and b.seconds):
         return False
     noise = max((a.spread + b.spread) / 2, _LEAST_NOISE * max(a.seconds, b.seconds))

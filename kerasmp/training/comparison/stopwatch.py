@@ -14,7 +14,7 @@ from kerasmp._keras.trainer import own_fit
 from kerasmp.backend import trainer
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import model_optimizers
-from kerasmp.training.run import Run
+from kerasmp.training.run import TrainingRun
 
 # The host waits for the device once in each round, which a plain `fit` does not. So a round lasts
 # at least this many seconds.
@@ -65,7 +65,7 @@ def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> l
         )
     )
     stopwatch = _Stopwatch(rounds, window // math.gcd(window, model.steps_per_execution))
-    with Run(model).installed() as run:
+    with TrainingRun(model).installed() as run:
         run.timer = functools.partial(stopwatch.after_call, model)
         fit(model, batches, 2**30)
     return [seconds / model.steps_per_execution for seconds in stopwatch.seconds]

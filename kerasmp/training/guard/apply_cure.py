@@ -9,8 +9,8 @@ from kerasmp._internal import formats, validation
 from kerasmp._keras.layer_tree import ROOT, layer_paths
 from kerasmp._keras.layers import is_graph
 from kerasmp._keras.views import NO_GAIN
+from kerasmp.analysis.diagnosis.pipeline import Diagnosis
 from kerasmp.analysis.diagnosis.recommendation import Cure
-from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import hardware
 from kerasmp.plan import planner, saved_plan
 from kerasmp.plan.layer_plan import LayerPlan

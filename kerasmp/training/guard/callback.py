@@ -11,9 +11,9 @@ import keras
 from kerasmp._internal import validation
 from kerasmp._keras.records import attach, attached
 from kerasmp.training.guard.guarded_fit import GuardedFit, Settings
-from kerasmp.training.guard.incident_log import Record
+from kerasmp.training.guard.incident_log import GuardMemory
 from kerasmp.training.guard.incidents import Incident
-from kerasmp.training.run import Run, current_run, model_record, require_wrapped
+from kerasmp.training.run import TrainingRun, current_run, model_record, require_wrapped
 
 
 @final
@@ -77,20 +77,20 @@ class NumericsGuard(keras.callbacks.Callback):
         self._check_every = (
             0 if check_every is None else validation.count("check_every", check_every)
         )
-        self._record = Record([], [], None if save_to is None else Path(save_to), set())
+        self._memory = GuardMemory([], [], None if save_to is None else Path(save_to), set())
         self._latest_model: Callable[[], Any] = _no_model
         self._fit: GuardedFit | None = None
 
     @property
     def incidents(self) -> list[Incident]:
         """Returns the incidents, oldest first. Of more than 1,000, the middle ones are dropped."""
-        return self._record.incidents
+        return self._memory.incidents
 
     @property
     def keep_float32(self) -> list[str]:
         """Returns the layers that have been cured in the latest `fit`'s model, ready for
         `convert`."""
-        return list(self._record.keep_float32)
+        return list(self._memory.keep_float32)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
@@ -103,12 +103,12 @@ class NumericsGuard(keras.callbacks.Callback):
         # The cure so far names the layers of another model, so it is forgotten.
         if self._latest_model() is not model:
             self._latest_model = weakref.ref(model)
-            self._record.keep_float32.clear()
-            self._record.said.clear()
-        if self._record.folder:
-            self._record.folder.mkdir(parents=True, exist_ok=True)
+            self._memory.keep_float32.clear()
+            self._memory.said.clear()
+        if self._memory.folder:
+            self._memory.folder.mkdir(parents=True, exist_ok=True)
         settings = Settings(self.patience, self._cures, self._check_every, in_fit=True)
-        self._fit = GuardedFit(model, run, self._record, settings, on_recompile=self.on_train_begin)
+        self._fit = GuardedFit(model, run, self._memory, settings, on_recompile=self.on_train_begin)
         run.at_exit.callback(setattr, self, "_fit", None)
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -124,7 +124,7 @@ def _no_model() -> None:
     return None
 
 
-def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: Run) -> None:
+def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: TrainingRun) -> None:
     """Guards one call of `train_on_batch`.
 
     All calls until the next `compile` count as one `fit`.
@@ -135,7 +135,7 @@ def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: Run) -> None:
         guarded.go_on(run)
     else:
         settings = Settings(guard.patience, cures=True, check_every=0, in_fit=False)
-        attach(compilation, GuardedFit(model, run, guard._record, settings))  # noqa: SLF001
+        attach(compilation, GuardedFit(model, run, guard._memory, settings))  # noqa: SLF001
 
 
 def state_of(guard: NumericsGuard) -> dict[str, Any]:

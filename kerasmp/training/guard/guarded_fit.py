@@ -21,13 +21,13 @@ from kerasmp.sandbox import batches
 from kerasmp.scalers.base import LossScaler, is_dormant
 from kerasmp.scalers.rules import StaticScaler
 from kerasmp.step.step_log import log_of
-from kerasmp.training.guard.examiner import Examiner
+from kerasmp.training.guard.checker import Checker
 from kerasmp.training.guard.incident_handler import IncidentHandler
-from kerasmp.training.guard.incident_log import IncidentLog, Record
+from kerasmp.training.guard.incident_log import GuardMemory, IncidentLog
 from kerasmp.training.guard.nonfinite_error import NonFiniteError, explain, explain_lost_batches
 from kerasmp.training.guard.rollback import rollback_of
 from kerasmp.training.guard.validation_cure import CuringEvaluate
-from kerasmp.training.run import Listener, Run, model_record
+from kerasmp.training.run import Listener, TrainingRun, model_record
 
 # Between two polls, the host holds on to the batches in case one has failed. These limit how many.
 _MOST_HELD_BYTES = 2**27
@@ -82,8 +82,8 @@ class GuardedFit:
     def __init__(
         self,
         model: keras.Model,
-        run: Run,
-        record: Record,
+        run: TrainingRun,
+        memory: GuardMemory,
         settings: Settings,
         *,
         on_recompile: Callable[[], None] = lambda: None,
@@ -95,11 +95,9 @@ class GuardedFit:
         self._rollback.begin_fit()
         run.make_room(self._rollback.logs[0])
         self._scalers = scalers = self._rollback.scalers
-        self._log = IncidentLog(model, scalers, record, speaks=settings.cures)
-        self._examiner = Examiner(model, run, scalers, self._log, cures=settings.cures)
-        self._handler = IncidentHandler(
-            model, scalers, self._log, self._examiner, settings.patience
-        )
+        self._log = IncidentLog(model, scalers, memory, speaks=settings.cures)
+        self._checker = Checker(model, run, scalers, self._log, cures=settings.cures)
+        self._handler = IncidentHandler(model, scalers, self._log, self._checker, settings.patience)
         compilation = model_record(model).compilation
         self._schedule = attached_or_new(compilation, _Schedule)
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in scalers]
@@ -123,16 +121,16 @@ class GuardedFit:
         )
         run.listen(GuardedFit, self._listener)
         if settings.in_fit:
-            evaluate = CuringEvaluate(model, self._log, self._examiner, self._handler)
+            evaluate = CuringEvaluate(model, self._log, self._checker, self._handler)
             run.at_exit.enter_context(intercepting(model, Stage.CURE_VALIDATION, evaluate=evaluate))
 
     def can_go_on(self) -> bool:
         """Says whether the model still has the optimizers that this guard was made for."""
         return rollback_of(self._model, in_fit=self._settings.in_fit) is self._rollback
 
-    def go_on(self, run: Run) -> None:
+    def go_on(self, run: TrainingRun) -> None:
         """Listens to the run of the next `train_on_batch`."""
-        self._run = self._examiner.run = run
+        self._run = self._checker.run = run
         self._handler.pass_over_other_steps()
         if not self._schedule.is_new:
             self._listener = self._listener._replace(before_first=None)
@@ -192,7 +190,7 @@ class GuardedFit:
             },
             "counts": [self._until_poll, self._until_check, self._batch_bytes, self._headroom],
             "handler": self._handler.state(),
-            "examiner": self._examiner.state(),
+            "examiner": self._checker.state(),
             "log": self._log.state(),
         }
 
@@ -202,7 +200,7 @@ class GuardedFit:
         self._schedule.steps_left = state["schedule"]["steps_left"]
         self._until_poll, self._until_check, self._batch_bytes, self._headroom = state["counts"]
         self._handler.resume(state["handler"])
-        self._examiner.resume(state["examiner"])
+        self._checker.resume(state["examiner"])
         self._log.resume(state["log"])
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in self._scalers]
         self._steps = self._log.steps()
@@ -227,11 +225,11 @@ class GuardedFit:
     def _before_first(self, data: Any) -> None:
         compilation = model_record(self._model).compilation
         if compilation.writes_weights is None:
-            compilation.writes_weights = self._examiner.writes_weights(data)
+            compilation.writes_weights = self._checker.writes_weights(data)
         # The interrupted run would not have checked this batch, so the resumed one does not either.
         if self._is_resumed:
             return
-        self._examiner.before_first_step(data, is_new=self._schedule.is_new)
+        self._checker.before_first_step(data, is_new=self._schedule.is_new)
         if self._settings.cures:
             self._schedule.is_new = False
 
@@ -243,7 +241,7 @@ class GuardedFit:
         """
         if not self._has_tried_cure:
             self._has_tried_cure = True
-            if self._examiner.after_first_step_raised(data):
+            if self._checker.after_first_step_raised(data):
                 return True
         if self._listener.step is None:
             return False
@@ -269,7 +267,7 @@ class GuardedFit:
         before = self._steps
         self._steps += self._per_call
         is_early = self._settings.cures and any(before < n <= self._steps for n in _EARLY_STEPS)
-        if is_early and self._examiner.is_unscaled():
+        if is_early and self._checker.is_unscaled():
             self._poll(checks=False, is_early=True)
         if self._settings.check_every:
             is_check_due = self._until_check <= 0
@@ -297,7 +295,7 @@ class GuardedFit:
         if shown or self._handler.has_diverged():
             return shown or self._run.spoil_logs()
         self._run.feed.release_state()
-        return self._rollback.empty_results(self._examiner.processes)
+        return self._rollback.empty_results(self._checker.processes)
 
     def _poll(self, *, checks: bool, is_early: bool = False) -> None:
         """Reads the latest steps' outcomes, responds to the failed ones, and makes a check if
@@ -311,7 +309,7 @@ class GuardedFit:
         current = feed.get(max(count - 1 - back, 0)) if count else None
         # All processes must poll at the same steps, so they agree on the size of a batch.
         if current is not None and not self._batch_bytes:
-            sizes = self._examiner.processes.gather(batches.bytes_in(feed.whole(current)))
+            sizes = self._checker.processes.gather(batches.bytes_in(feed.whole(current)))
             self._batch_bytes = max(sizes)
         if self._handler.catch_up() and self._shows_nan:
             self._shown = self._run.spoil_logs()
@@ -330,7 +328,7 @@ class GuardedFit:
         if checks:
             self._check(current)
         elif is_early and current is not None:
-            self._examiner.check_gradients(current)
+            self._checker.check_gradients(current)
         room = max(_MOST_HELD_BYTES // max(self._batch_bytes, 1), 2)
         most = _MOST_HELD_STEPS_IF_CURING if settings.cures else _MOST_HELD_STEPS
         self._until_poll = min(settings.patience - skips, room, most)
@@ -340,7 +338,7 @@ class GuardedFit:
         self._schedule.advance()
         self._handler.allow_diagnoses()
         if data is not None:
-            headroom = self._examiner.check(
+            headroom = self._checker.check(
                 data,
                 with_headroom=bool(self._until_check),
                 is_first=self._schedule.checks_done == 1,

@@ -11,7 +11,7 @@ import numpy as np
 from kerasmp._internal import validation
 from kerasmp.analysis.diagnosis import findings
 from kerasmp.backend import backend
-from kerasmp.backend.failures import attempting, catching
+from kerasmp.backend.errors import attempting, catching
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.inventory import Inventory
@@ -19,11 +19,11 @@ from kerasmp.scalers.base import LossScaler, is_dormant, variables_of
 from kerasmp.scalers.rules import DEFAULT_SCALE, DynamicScaler, StaticScaler
 from kerasmp.step.step_log import log_of
 from kerasmp.training.guard import explanations
-from kerasmp.training.guard.examiner import Examiner
+from kerasmp.training.guard.checker import Checker
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
 from kerasmp.training.guard.lost_batches import LostBatches
-from kerasmp.training.run import Run
+from kerasmp.training.run import TrainingRun
 
 # After this many diagnoses without a cure, incidents are not diagnosed until the next check.
 _FUTILE_DIAGNOSES = 3
@@ -43,7 +43,7 @@ _MOST_LOST = 32
 _SAVED_STEP = "number", "is_bad", "is_skipped", "batch", "sets_state"
 
 
-class Failed(NamedTuple):
+class FailedStep(NamedTuple):
     """Describes a step whose batch was bad, or that the optimizer skipped.
 
     Attributes:
@@ -72,36 +72,36 @@ class IncidentHandler:
         model: keras.Model,
         scalers: Sequence[LossScaler],
         log: IncidentLog,
-        examiner: Examiner,
+        checker: Checker,
         patience: int,
     ) -> None:
         self.lost = LostBatches(patience)
         self._model = model
         self._scalers = scalers
         self._log = log
-        self._examiner = examiner
-        self._joint = examiner.joint
+        self._checker = checker
+        self._joint = checker.joint
         self._outcomes = log_of(scalers[0])
         self._cursor = self._outcomes.outcomes_written()
         self._verdicts: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
         # These steps of the present series were skipped although their loss was finite.
-        self._overflowed: list[Failed] = []
+        self._overflowed: list[FailedStep] = []
         # These steps have been read from the device, but not handled yet.
-        self._waiting: list[Failed | None] = []
+        self._waiting: list[FailedStep | None] = []
         self._futile = self._false_alarms = 0
         # This is the latest batch that has gone well.
         self._good: Any = None
         # This is the incident of the last step, if its loss was not finite.
         self._last_lost: Incident | None = None
-        examiner.run.feed.clear()
+        checker.run.feed.clear()
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> TrainingRun:
         """Returns the current training run.
 
         In a loop of `train_on_batch`, each call has a new one.
         """
-        return self._examiner.run
+        return self._checker.run
 
     def pass_over_other_steps(self) -> None:
         """Ignores the steps that a `fit` or the user's own code has taken since the last call."""
@@ -110,7 +110,7 @@ class IncidentHandler:
     def state(self) -> dict[str, Any]:
         """Returns the state for a backup, with the failed batches that a cure may yet train on."""
 
-        def on_host(step: Failed | None) -> list[Any] | None:
+        def on_host(step: FailedStep | None) -> list[Any] | None:
             if step is None:
                 return None
             if step.batch is not None:
@@ -128,8 +128,8 @@ class IncidentHandler:
         }
 
     def resume(self, state: dict[str, Any]) -> None:
-        def on_device(saved: Sequence[Any]) -> Failed:
-            step = Failed(**dict(zip(_SAVED_STEP, saved, strict=True)))
+        def on_device(saved: Sequence[Any]) -> FailedStep:
+            step = FailedStep(**dict(zip(_SAVED_STEP, saved, strict=True)))
             if step.batch is None:
                 return step
             return step._replace(batch=batches.as_batch(step.batch).data)
@@ -166,7 +166,7 @@ class IncidentHandler:
         # A scaler backs off to a scale of 1 within a few steps. If gradients still overflow below
         # that, a layer may be at fault.
         is_lasting = len(self._overflowed) >= 8 and min(float(s.scale) for s in self._scalers) < 1
-        if is_lasting and self._examiner.can_cure:
+        if is_lasting and self._checker.can_cure:
             self.on_lasting_overflow()
         return is_lost
 
@@ -184,8 +184,8 @@ class IncidentHandler:
             return False
         usual = np.abs(rows.loss[rows.skipped == 0][-_USUAL_STEPS:])
         limit = _DIVERGED * max(usual.max(), 0.1) if usual.size else math.inf
-        if self._good is not None and self._examiner.is_able:
-            with self._examiner.trying():
+        if self._good is not None and self._checker.is_able:
+            with self._checker.trying():
                 loss = self._joint.loss_of(self._run.as_batch(self._good))
                 return not math.isfinite(loss) or loss > limit
         return self._last_lost is not None and self._last_lost.kind != "data"
@@ -213,12 +213,12 @@ class IncidentHandler:
             incident
             and incident.kind is None
             and incident.batch is not None
-            and self._examiner.is_able
+            and self._checker.is_able
         ):
             self._run.feed.release_state()
-            with catching(even_memory=True) as outcome, self._examiner.processes.together():
+            with catching(even_memory=True) as outcome, self._checker.processes.together():
                 batch = self._joint.own_part(incident.batch)
-                explanations.fill(incident, self._joint.examine(batch).report)
+                explanations.fill(incident, self._joint.diagnose(batch).report)
             # The user should see the error of the stuck run, so this one is only mentioned.
             if outcome.error:
                 incident.action += f" It could not be examined: {findings.raises(outcome.error)}"
@@ -230,16 +230,16 @@ class IncidentHandler:
 
         It returns None if the batch has no such value, or if float32 copes with them.
         """
-        places = self._joint.suspects(batch)
+        places = self._joint.nonfinite_arrays(batch)
         if not places:
             return None
         verdicts = self._verdicts[tuple(places)]
         if len(verdicts) >= _CONFIRMATIONS and verdicts.count(verdicts[0]) == len(verdicts):
             places = verdicts[0]
-        elif self._examiner.is_able:
+        elif self._checker.is_able:
             self._run.feed.release_state()
             # If this raises, all arrays with such values count as bad.
-            with attempting(even_memory=True), self._examiner.processes.together():
+            with attempting(even_memory=True), self._checker.processes.together():
                 places = self._joint.bad_arrays(batch)
             if places:
                 verdicts.append(places)
@@ -248,7 +248,7 @@ class IncidentHandler:
         self.lost.bad_inputs = self._joint.describe_bad_inputs(batch, places)
         return self._joint.bad_rows(batch, places)
 
-    def _take(self) -> list[Failed | None]:
+    def _take(self) -> list[FailedStep | None]:
         """Returns the steps since the last call, with None for each step that went well."""
         feed = self._run.feed
         outcomes, self._cursor = self._outcomes.outcomes(self._cursor)
@@ -257,7 +257,7 @@ class IncidentHandler:
         steps = self._waiting
         self._waiting = []
         steps += [
-            Failed(*outcome, get(index), False) if any(outcome[1:]) else None
+            FailedStep(*outcome, get(index), False) if any(outcome[1:]) else None
             for index, outcome in enumerate(outcomes)
         ]
         good = [index for index, outcome in enumerate(outcomes) if not any(outcome[1:])]
@@ -270,15 +270,15 @@ class IncidentHandler:
             for index, step in enumerate(steps)
         ]
 
-    def _is_the_scales_fault(self, step: Failed) -> bool:
+    def _is_the_scales_fault(self, step: FailedStep) -> bool:
         """Says whether a step's gradients overflowed only because the loss scale was too high.
 
         The first step in a series of such overflows is tried again at a tiny scale, to find out.
         The steps are kept in `_overflowed`, in case the series goes on.
         """
         is_due = self._futile < _FUTILE_DIAGNOSES and self._false_alarms < _FALSE_ALARMS
-        if is_due and self._examiner.can_cure and step.batch is not None and not self._overflowed:
-            with self._examiner.trying():
+        if is_due and self._checker.can_cure and step.batch is not None and not self._overflowed:
+            with self._checker.trying():
                 batch = self._run.as_batch(step.batch)
                 if self._joint.overflows_at_any_scale(batch):
                     return False
@@ -287,7 +287,7 @@ class IncidentHandler:
             self._overflowed.append(step)
         return True
 
-    def _on_bad_batch(self, step: Failed) -> tuple[Incident, bool]:
+    def _on_bad_batch(self, step: FailedStep) -> tuple[Incident, bool]:
         """Handles a failed step, and returns its incident and whether its batch was trained on."""
         incident = Incident(step.number)
         is_trained = False
@@ -300,14 +300,14 @@ class IncidentHandler:
                 incident.rows = bad
                 rows = validation.listed(map(str, bad))
                 self._log.say(incident, f"NaN or Inf in the data, in row {rows}.", once="data")
-            elif self._examiner.can_cure and self._futile < _FUTILE_DIAGNOSES:
+            elif self._checker.can_cure and self._futile < _FUTILE_DIAGNOSES:
                 is_cured, is_trained = self._cure(incident, batch, step)
                 self._futile = 0 if is_cured else self._futile + 1
         self._log.note(incident)
         self._log.beginning = None if is_trained else self._log.beginning or incident
         return incident, is_trained
 
-    def _cure(self, incident: Incident, batch: Batch, step: Failed) -> tuple[bool, bool]:
+    def _cure(self, incident: Incident, batch: Batch, step: FailedStep) -> tuple[bool, bool]:
         """Tries to cure a failed step.
 
         Returns whether it did, and whether the batch was trained on.
@@ -318,10 +318,10 @@ class IncidentHandler:
                 self._raise_scale(incident)
             return self._train_again(step)
 
-        with self._examiner.trying():
-            if self._examiner.cure(incident, batch, works):
+        with self._checker.trying():
+            if self._checker.cure(incident, batch, works):
                 return True, True
-            self._examiner.processes.meet()
+            self._checker.processes.meet()
             if incident.report and incident.report.ok and self._train_again(step):
                 incident.action = "It did not fail again, and was trained on."
                 return False, True
@@ -342,10 +342,10 @@ class IncidentHandler:
                 known = float(backend.to_numpy(variables.state["target"])) or DEFAULT_SCALE
                 variables.state["scale"].assign(min(scale, known, scaler.max_scale))
 
-    def _is_clean(self, step: Failed) -> bool:
+    def _is_clean(self, step: FailedStep) -> bool:
         return step.batch is not None and self.bad_rows(self._run.as_batch(step.batch)) is None
 
-    def _train_again(self, step: Failed) -> bool:
+    def _train_again(self, step: FailedStep) -> bool:
         """Trains on a failed step's batch again, and says whether it goes better now.
 
         A batch whose update was made is not repeated. If only the gradients overflow, the scaler

@@ -13,7 +13,7 @@ from kerasmp.training.guard import incidents
 from kerasmp.training.guard.incidents import Incident
 
 
-class Record(NamedTuple):
+class GuardMemory(NamedTuple):
     """Holds the part of a guard's state that outlasts a `fit`."""
 
     incidents: list[Incident]
@@ -32,12 +32,17 @@ class IncidentLog:
     """
 
     def __init__(
-        self, model: keras.Model, scalers: Sequence[LossScaler], record: Record, *, speaks: bool
+        self,
+        model: keras.Model,
+        scalers: Sequence[LossScaler],
+        memory: GuardMemory,
+        *,
+        speaks: bool,
     ) -> None:
         self.beginning: Incident | None = None
         self._model = model
         self._scalers = scalers
-        self._record = record
+        self._memory = memory
         self._speaks = speaks
         self._stems: dict[int, str] = {}
 
@@ -47,30 +52,30 @@ class IncidentLog:
 
     def state(self) -> dict[str, Any]:
         """Returns the state for a backup, in which the incidents have no batches and reports."""
-        found = self._record.incidents
+        found = self._memory.incidents
         return {
             "incidents": [vars(each) | {"batch": None, "report": None} for each in found],
             "beginning": found.index(self.beginning) if self.beginning in found else None,
-            "keep_float32": list(self._record.keep_float32),
-            "said": list(self._record.said),
+            "keep_float32": list(self._memory.keep_float32),
+            "said": list(self._memory.said),
         }
 
     def resume(self, state: dict[str, Any]) -> None:
-        found = self._record.incidents
+        found = self._memory.incidents
         found[:] = [Incident(**each) for each in state["incidents"]]
         self.beginning = None if state["beginning"] is None else found[state["beginning"]]
-        self._record.keep_float32[:] = state["keep_float32"]
-        self._record.said.update(state["said"])
+        self._memory.keep_float32[:] = state["keep_float32"]
+        self._memory.said.update(state["said"])
 
     def note(self, incident: Incident) -> None:
-        incidents.add(self._record.incidents, incident, self.beginning)
+        incidents.add(self._memory.incidents, incident, self.beginning)
         self.annotate(incident.step, "incident", 1.0)
         self.save(incident)
 
     def note_cure(self, incident: Incident, keep_float32: list[str]) -> None:
         """Records a cure at the step from which it holds, which may be later than the
         incident's."""
-        self._record.keep_float32[:] = keep_float32
+        self._memory.keep_float32[:] = keep_float32
         self.annotate(max(incident.step, self.steps() - 1), "cure", 1.0)
 
     def annotate(self, step: int, name: str, value: float) -> None:
@@ -78,7 +83,7 @@ class IncidentLog:
             log_of(scaler).annotate(step, name, value)
 
     def save(self, incident: Incident) -> None:
-        folder = self._record.folder
+        folder = self._memory.folder
         if folder and log_of(self._scalers[0]).replicas.is_chief:
             stem = self._stems.get(incident.step) or incidents.free_stem(folder, incident.step)
             # Only the incident that began the series is saved again, after its diagnosis. So only
@@ -101,6 +106,6 @@ class IncidentLog:
             print(tables.printable(text), flush=True)
 
     def is_news(self, topic: str, layer: str | None) -> bool:
-        is_news = (topic, layer) not in self._record.said
-        self._record.said.add((topic, layer))
+        is_news = (topic, layer) not in self._memory.said
+        self._memory.said.add((topic, layer))
         return is_news

@@ -16,13 +16,13 @@ import numpy as np
 
 from kerasmp.analysis.diagnosis import bad_data
 from kerasmp.analysis.diagnosis.findings import Finding
+from kerasmp.analysis.diagnosis.pipeline import Diagnosis
 from kerasmp.analysis.diagnosis.recommendation import Cure
-from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.plan import step_plan
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.training.guard import periodic_check
-from kerasmp.training.guard.periodic_check import Screening
+from kerasmp.training.guard.periodic_check import CheckResult
 from kerasmp.training.processes import Processes
 
 T = TypeVar("T")
@@ -36,10 +36,10 @@ class JointCheck:
         self._model = model
         self._processes = processes
 
-    def screen(self, batch: Batch, turn: int = 0, **options: Any) -> Screening:
-        found = self._each(periodic_check.screen, batch, turn, **options).values()
+    def check(self, batch: Batch, turn: int = 0, **options: Any) -> CheckResult:
+        found = self._each(periodic_check.check, batch, turn, **options).values()
         scales = [each.scale for each in found if each.scale is not None]
-        return Screening(max(each.distance for each in found), min(scales, default=None))
+        return CheckResult(max(each.distance for each in found), min(scales, default=None))
 
     def may_wait(self, batch: Batch) -> bool:
         return all(self._processes.gather(periodic_check.may_wait(self._model, batch)))
@@ -59,10 +59,10 @@ class JointCheck:
             least[path] = min(left, least.get(path, math.inf))
         return dict(sorted(least.items(), key=lambda pair: pair[1]))
 
-    def examine(self, batch: Batch, *, compiles: bool = False) -> Diagnosis:
+    def diagnose(self, batch: Batch, *, compiles: bool = False) -> Diagnosis:
         """Returns the diagnosis of the first process with a fault, with all processes' cures
         joined."""
-        found = self._each(periodic_check.examine, batch, compiles=compiles)
+        found = self._each(periodic_check.diagnose, batch, compiles=compiles)
         start = min(found, key=lambda start: (found[start].report.ok, not found[start].cure))
         report, cure, needs_x = found[start]
         report.findings[:] = [_from_row(start, finding) for finding in report.findings]
@@ -72,8 +72,8 @@ class JointCheck:
             cure = Cure(cure.policy, list(kept))
         return Diagnosis(report, cure, needs_x)
 
-    def suspects(self, batch: Batch) -> list[int]:
-        return sorted(set().union(*self._processes.gather(bad_data.suspects(batch))))
+    def nonfinite_arrays(self, batch: Batch) -> list[int]:
+        return sorted(set().union(*self._processes.gather(bad_data.nonfinite_arrays(batch))))
 
     def bad_arrays(self, batch: Batch) -> list[int]:
         return sorted(set().union(*self._each(periodic_check.bad_arrays, batch).values()))

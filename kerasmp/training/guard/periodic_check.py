@@ -23,12 +23,12 @@ from kerasmp._keras.layer_tree import Layers, layer_paths
 from kerasmp._keras.layers import is_graph
 from kerasmp._keras.records import attach, attached
 from kerasmp._keras.trainer import would_compile
-from kerasmp.analysis.diagnosis import bad_data, cases, stages
-from kerasmp.analysis.diagnosis.recording.runs import Case, How, Run, Runner, unit_scale
+from kerasmp.analysis.diagnosis import bad_data, cases, pipeline
+from kerasmp.analysis.diagnosis.pipeline import Diagnosis
+from kerasmp.analysis.diagnosis.recording.runs import Case, RecordedRun, RunMode, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
-from kerasmp.analysis.diagnosis.stages import Diagnosis
 from kerasmp.backend import inspector, trainer
-from kerasmp.backend.failures import attempting, catching
+from kerasmp.backend.errors import attempting, catching
 from kerasmp.plan import layer_plan, lint, recompute, weight_storage
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.sandbox.batches import Batch
@@ -44,7 +44,7 @@ _TINY = 2.0**-120
 _HEADROOM = 4
 
 
-class Screening(NamedTuple):
+class CheckResult(NamedTuple):
     """Holds a check's distance from float32 in tolerances, and a loss scale if it has found one."""
 
     distance: float
@@ -63,14 +63,14 @@ class _Kept:
     key: Any
 
 
-def screen(
+def check(
     model: keras.Model,
     batch: Batch,
     turn: int = 0,
     *,
     whole_step: bool = False,
     scale: float | None = None,
-) -> Screening:
+) -> CheckResult:
     """Compares the model with float32 on one piece of a batch.
 
     Args:
@@ -81,16 +81,16 @@ def screen(
         scale: The loss scale for the gradients. If it is None, the check looks for a suitable one.
     """
 
-    def attempt(portions: Portions) -> Screening:
+    def attempt(portions: Portions) -> CheckResult:
         piece = portions.pieces[turn % len(portions.pieces)]
-        how = _way_to_run(model)
+        mode = _way_to_run(model)
         check_with = functools.partial(
             _check_piece, model, piece, portions, whole_step=whole_step, scale=scale
         )
-        if how == "kept program":
+        if mode == "kept program":
             # If the compiler refuses the model, the real step will show that.
             with attempting():
-                return check_with(how)
+                return check_with(mode)
         return check_with("unwatched")
 
     return within_memory(model, batch, attempt)
@@ -100,11 +100,11 @@ def _check_piece(
     model: keras.Model,
     batch: Batch,
     portions: Portions,
-    how: How,
+    mode: RunMode,
     *,
     whole_step: bool,
     scale: float | None,
-) -> Screening:
+) -> CheckResult:
     found = None
     # The reference's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))
@@ -112,7 +112,7 @@ def _check_piece(
     has_room = portions.with_gradients and not needs_copies
     # A kept program takes the gradients even where they are not compared. That way the later checks
     # can reuse the programs of the first.
-    gradients = has_room and (whole_step or (how == "kept program" and not may_wait(model, batch)))
+    gradients = has_room and (whole_step or (mode == "kept program" and not may_wait(model, batch)))
     with _runner(
         model,
         batch,
@@ -122,19 +122,19 @@ def _check_piece(
     ) as runner:
         case = _training_case(runner, batch)
         run = None
-        pair = PairedRun.with_reference(case, runner, unit_scale if gradients else None, how=how)
+        pair = PairedRun.with_reference(case, runner, unit_scale if gradients else None, mode=mode)
         if not pair.reference.finite:
             # If float32 fails too, only a check of the whole step on clean data asks for a
             # diagnosis.
-            needs_diagnosis = whole_step and not bad_data.suspects(batch)
-            return Screening(math.inf if needs_diagnosis else 0, None)
+            needs_diagnosis = whole_step and not bad_data.nonfinite_arrays(batch)
+            return CheckResult(math.inf if needs_diagnosis else 0, None)
         with catching() as outcome:
             if whole_step and gradients and scale is None:
-                found, run = _fitting_scale(runner, case, has_narrow, how)
+                found, run = _fitting_scale(runner, case, has_narrow, mode)
             else:
                 scale_of = (lambda _: scale or 1.0) if gradients else None
-                run = runner.run(case, runner.own, scale_of, how)
-        if outcome.error and how == "kept program":
+                run = runner.run(case, runner.own, scale_of, mode)
+        if outcome.error and mode == "kept program":
             raise outcome.error
         # The model has just run in float32, so an error under its own plan is the policy's fault.
         distance = math.inf
@@ -148,8 +148,8 @@ def _check_piece(
             attempting(even_memory=True),
             _plain_runner(model, batch, recomputes=portions.recomputes) as runner,
         ):
-            found = _fitting_scale(runner, case, has_narrow, how)[0]
-    return Screening(distance, found)
+            found = _fitting_scale(runner, case, has_narrow, mode)[0]
+    return CheckResult(distance, found)
 
 
 def may_wait(model: keras.Model, batch: Batch) -> bool:
@@ -218,7 +218,7 @@ def headroom(model: keras.Model, batch: Batch) -> dict[str, float]:
     return within_memory(model, batch, attempt)
 
 
-def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diagnosis:
+def diagnose(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diagnosis:
     """Diagnoses the model on one batch, in pieces that fit into memory.
 
     By default there is no compiled run, since the caller is about to take a real step.
@@ -227,7 +227,7 @@ def examine(model: keras.Model, batch: Batch, *, compiles: bool = False) -> Diag
     policy = layer_plan.policy_of(model)
 
     def diagnosed(pieces: list[Batch], *, forward_only: bool) -> Diagnosis:
-        found = stages.examine(
+        found = pipeline.diagnose_batches(
             sandbox,
             policy,
             pieces[0],
@@ -267,12 +267,12 @@ def bad_arrays(model: keras.Model, batch: Batch) -> list[int]:
     with _runner(model, batch, gradients=with_gradients, is_check=True) as runner:
         case = _training_case(runner, batch)
         case = case._replace(has_step=case.has_step and with_gradients)
-        return bad_data.culprits(batch, functools.partial(runner.fails_in_float32, case))
+        return bad_data.bad_arrays(batch, functools.partial(runner.fails_in_float32, case))
 
 
 def _fitting_scale(
-    runner: Runner, case: Case, has_narrow: bool, how: How
-) -> tuple[float | None, Run | None]:
+    runner: Runner, case: Case, has_narrow: bool, mode: RunMode
+) -> tuple[float | None, RecordedRun | None]:
     """Looks for a loss scale at which the batch does not overflow, and returns it with its run.
 
     That is the default scale, unless the gradients overflow near it, or are far too small for it.
@@ -281,7 +281,7 @@ def _fitting_scale(
     """
     trial = DEFAULT_SCALE * _HEADROOM
     while trial >= MIN_SCALE:
-        run = runner.run(case, runner.own, lambda _: trial, how)  # noqa: B023
+        run = runner.run(case, runner.own, lambda _: trial, mode)  # noqa: B023
         if not (run.finite and run.stand_ins and run.stand_ins.scaling):
             return None, run
         peak = max((gradient.peak for gradient in run.gradients), default=0.0)
@@ -296,7 +296,7 @@ def _fitting_scale(
     return None, run
 
 
-def _way_to_run(model: keras.Model) -> How:
+def _way_to_run(model: keras.Model) -> RunMode:
     return "kept program" if inspector.compiles_each_op and would_compile(model) else "unwatched"
 
 

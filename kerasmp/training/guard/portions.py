@@ -15,7 +15,7 @@ import numpy as np
 
 from kerasmp._keras.layers import symbolic_inputs
 from kerasmp._keras.records import attached_or_new
-from kerasmp.backend.failures import is_out_of_memory
+from kerasmp.backend.errors import is_out_of_memory
 from kerasmp.sandbox import batches
 from kerasmp.sandbox.batches import Batch
 from kerasmp.training.run import model_record

@@ -9,7 +9,7 @@ import keras
 
 from kerasmp.plan import layer_plan, step_plan
 from kerasmp.sandbox.batches import Batch, Batches
-from kerasmp.training.guard.examiner import Examiner
+from kerasmp.training.guard.checker import Checker
 from kerasmp.training.guard.incident_handler import IncidentHandler
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
@@ -23,11 +23,11 @@ class CuringEvaluate:
     """Intercepts the model's `evaluate` during one `fit`, and repeats it after a cure."""
 
     def __init__(
-        self, model: keras.Model, log: IncidentLog, examiner: Examiner, handler: IncidentHandler
+        self, model: keras.Model, log: IncidentLog, checker: Checker, handler: IncidentHandler
     ) -> None:
         self._model = model
         self._log = log
-        self._examiner = examiner
+        self._checker = checker
         self._handler = handler
         self._is_futile = False
 
@@ -39,8 +39,8 @@ class CuringEvaluate:
         self._is_futile = True
         # A step's plan does not hold in validation, so changing that plan would cure nothing there.
         is_mixed = layer_plan.policy_of(self._model) != "float32"
-        if self._examiner.can_cure and is_mixed and not step_plan.origin_of(self._model):
-            with self._examiner.trying():
+        if self._checker.can_cure and is_mixed and not step_plan.origin_of(self._model):
+            with self._checker.trying():
                 cures = [self._cure(batch) for batch in self._failing(kwargs)]
                 self._is_futile = not any(cures)
         return logs if self._is_futile else proceed(*args, **kwargs)
@@ -59,7 +59,7 @@ class CuringEvaluate:
         return itertools.islice(clean, _MOST_DIAGNOSED)
 
     def _passes(self, batch: Batch) -> bool:
-        self._examiner.processes.meet()
+        self._checker.processes.meet()
         # Without this, Keras 3.13 would add to the NaN of the last batch.
         self._model.reset_metrics()
         # This is Keras's own method, since that of a KerasHub task would preprocess the batch
@@ -70,14 +70,14 @@ class CuringEvaluate:
 
     def _is_finite(self, logs: dict[str, Any]) -> bool:
         losses = (keras.ops.sum(value) for name, value in logs.items() if "loss" in name)
-        return all(self._examiner.processes.gather(all(map(math.isfinite, losses))))
+        return all(self._checker.processes.gather(all(map(math.isfinite, losses))))
 
     def _cure(self, batch: Batch) -> bool:
         incident = Incident(
             self._log.steps() - 1,
-            batch=self._examiner.joint.global_batch(batch),
+            batch=self._checker.joint.global_batch(batch),
             action="It was a validation batch.",
         )
-        is_cured = self._examiner.cure(incident, batch, lambda: self._passes(batch))
+        is_cured = self._checker.cure(incident, batch, lambda: self._passes(batch))
         self._log.note(incident)
         return is_cured

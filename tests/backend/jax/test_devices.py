@@ -8,7 +8,7 @@ from keras import distribution
 
 import kerasmp
 from kerasmp.backend import xla_sweep
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from tests.helpers import fit, mlp, regression
 
 

@@ -31,7 +31,7 @@ _NO_ARITHMETIC = {
 
 
 @dataclasses.dataclass(eq=False)
-class Event:
+class RangeViolation:
     """Describes an op that made a value beyond the limit out of values within the limit.
 
     Attributes:
@@ -68,8 +68,8 @@ class Call:
 
     path: str
     samples: list[np.ndarray]
-    inside: list[Event]
-    escaped: list[Event]
+    inside: list[RangeViolation]
+    escaped: list[RangeViolation]
     harmful: bool
     makers: frozenset[str]
 
@@ -79,7 +79,7 @@ class _Mark(NamedTuple):
 
     Attributes:
         source: What it comes from: "activation", "constant", "weight" or "input".
-        events: The range violations that have reached it.
+        violations: The range violations that have reached it.
         makers: The layers whose results it was computed from.
         computed_by: The layer and the name of the last op that did arithmetic on it.
         size: Its largest magnitude if it is an activation, without the values of a mask.
@@ -89,7 +89,7 @@ class _Mark(NamedTuple):
     """
 
     source: str = "constant"
-    events: tuple[Event, ...] = ()
+    violations: tuple[RangeViolation, ...] = ()
     makers: frozenset[str] = frozenset()
     computed_by: tuple[str, str] = ("", "")
     size: float = 0.0
@@ -129,9 +129,9 @@ class RangeWatcher(calls.Watcher):
     def __init__(self, operations: calls.Operations, limit: float, rows: int, taps: Taps) -> None:
         super().__init__(operations)
         self.calls: dict[tuple[str, int], Call] = {}
-        self.events: list[Event] = []
+        self.violations: list[RangeViolation] = []
         self.outputs: list[np.ndarray] = []
-        self.reaching_outputs: list[Event] = []
+        self.reaching_outputs: list[RangeViolation] = []
         self.tiny_constants: dict[str, float] = {}
         self.narrow_loss_op: str | None = None
         self.adds_narrow_loss = False
@@ -141,7 +141,7 @@ class RangeWatcher(calls.Watcher):
         self._taps = taps
         self._marks: dict[int, _Mark] = defaultdict(_Mark)
         self._marks.update(dict.fromkeys(self.weight_ids(), _Mark("weight")))
-        self._casts: dict[int, Event] = {}
+        self._casts: dict[int, RangeViolation] = {}
         self._counts: Counter[str] = Counter()
         self._paused = False
 
@@ -160,17 +160,19 @@ class RangeWatcher(calls.Watcher):
             missing = frozenset[str]()
             if structures.is_float(tensor):
                 size, missing = statistics.peak_without(tensor, statistics.NOT_FINITE)
-            events = []
+            violations = []
             if not self._within(size):
-                events = [
-                    self._event(layer_tree.ROOT, "Input", "input", tensor, frozenset(), missing)
+                violations = [
+                    self._record_violation(
+                        layer_tree.ROOT, "Input", "input", tensor, frozenset(), missing
+                    )
                 ]
             self._marks[inspector.tensor_id(tensor)] = _Mark(
-                "input", tuple(events), missing=missing
+                "input", tuple(violations), missing=missing
             )
 
-    def events_of(self, structure: Any) -> list[Event]:
-        return _events(map(self._mark, structures.floats_in(structure)))
+    def violations_of(self, structure: Any) -> list[RangeViolation]:
+        return _violations(map(self._mark, structures.floats_in(structure)))
 
     def on_op(
         self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
@@ -187,15 +189,15 @@ class RangeWatcher(calls.Watcher):
             self._note_fullness(path, output, mark.size)
             if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
                 self.narrow_loss_op = self.narrow_loss_op or op
-        for event in read.mark.events:
-            event.touched.add(path)
+        for violation in read.mark.violations:
+            violation.touched.add(path)
         for constant in read.constants:
             if 0 < constant <= formats.FLOAT16.smallest / 2:
                 self.tiny_constants.setdefault(path, constant)
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = structures.floats_in((args, kwargs))
-        first = len(self.events)
+        first = len(self.violations)
         dtype = getattr(self._operations[path], "compute_dtype", None)
         for tensor in given:
             self._note_fullness(path, tensor, self._mark(tensor).size)
@@ -205,16 +207,16 @@ class RangeWatcher(calls.Watcher):
             if cast and formats.dtype_name(tensor.dtype) == dtype:
                 cast.path = path
                 cast.op = "Cast"
-                first = min(first, self.events.index(cast))
-        for event in self.events_of(given):
-            event.touched.add(path)
+                first = min(first, self.violations.index(cast))
+        for violation in self.violations_of(given):
+            violation.touched.add(path)
         makers = frozenset().union(*(self._mark(tensor).makers for tensor in given))
         with self.paused():
             args, kwargs = self._taps.on_arguments(path, args, kwargs)
         outputs = call(*args, **kwargs)
         if not all(map(inspector.has_values, structures.floats_in(outputs))):
             return outputs
-        self._note_call(path, outputs, self.events[first:], makers)
+        self._note_call(path, outputs, self.violations[first:], makers)
         return structures.map_floats(lambda tensor: self._pass_on(path, tensor), outputs)
 
     def on_loss(self, path: str, loss: Tensor) -> None:
@@ -225,7 +227,7 @@ class RangeWatcher(calls.Watcher):
         constants = self._constants(inputs)
         mark = _Mark(
             source=_source(op, marks),
-            events=tuple(_events(marks)),
+            violations=tuple(_violations(marks)),
             makers=frozenset().union(*(mark.makers for mark in marks)),
             computed_by=marks[0].computed_by if op in _NO_ARITHMETIC and marks else (path, op),
             size=marks[0].size if marks else 0.0,
@@ -237,7 +239,7 @@ class RangeWatcher(calls.Watcher):
     def _mark_result(self, path: str, op: str, read: _Operands, output: Tensor) -> _Mark:
         """Returns the mark for one of an op's results."""
         source, inherited, makers, computed_by, size, is_masked, missing = read.mark
-        events = inherited if formats.dtype_name(output.dtype) == "variant" else ()
+        violations = inherited if formats.dtype_name(output.dtype) == "variant" else ()
         only_moves = op in _NO_ARITHMETIC and op != "Cast" and source != "weight" and not inherited
         is_float = structures.is_float(output)
         if is_float and not only_moves:
@@ -245,14 +247,14 @@ class RangeWatcher(calls.Watcher):
             excused = statistics.NOT_FINITE if missing - {"nan"} else missing
             size, missing = statistics.peak_without(output, excused)
             if not self._within(size):
-                events = inherited or (self._blame(path, op, read, output),)
+                violations = inherited or (self._blame(path, op, read, output),)
             is_masked = is_masked and not size < _MASK / 2
             if is_masked:
                 size = statistics.highest(output)
         size = size if is_float and source in ("activation", "input") else 0.0
         return _Mark(
             source,
-            events,
+            violations,
             makers,
             computed_by,
             size,
@@ -260,7 +262,7 @@ class RangeWatcher(calls.Watcher):
             missing if is_float else frozenset(),
         )
 
-    def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> Event:
+    def _blame(self, path: str, op: str, read: _Operands, output: Tensor) -> RangeViolation:
         """Records the range violation of an op whose operands were still in range."""
         mark = read.mark
         limit = min(self._limit, _largest(output))
@@ -273,20 +275,22 @@ class RangeWatcher(calls.Watcher):
         # op is to blame then, and not the cast.
         blamed_op = mark.computed_by[1] if mark.computed_by[0] == path and is_activation else op
         source = "constant" if is_constant else mark.source
-        event = self._event(path, blamed_op, source, output, mark.makers, mark.missing)
+        violation = self._record_violation(
+            path, blamed_op, source, output, mark.makers, mark.missing
+        )
         if op == "Cast":
-            self._casts[inspector.tensor_id(output)] = event
-        return event
+            self._casts[inspector.tensor_id(output)] = violation
+        return violation
 
     def _note_call(
-        self, path: str, outputs: Any, inside: list[Event], makers: frozenset[str]
+        self, path: str, outputs: Any, inside: list[RangeViolation], makers: frozenset[str]
     ) -> None:
         tensors = structures.floats_in(outputs)
-        escaped = self.events_of(outputs)
+        escaped = self.violations_of(outputs)
         harmful = any(
-            event.source != "constant" or not _is_mask(tensor, _largest(tensor))
+            violation.source != "constant" or not _is_mask(tensor, _largest(tensor))
             for tensor in tensors
-            for event in self._mark(tensor).events
+            for violation in self._mark(tensor).violations
         )
         samples = [statistics.sample(tensor, SAMPLE) for tensor in tensors]
         self.calls[path, self._counts[path]] = Call(path, samples, inside, escaped, harmful, makers)
@@ -318,7 +322,7 @@ class RangeWatcher(calls.Watcher):
         floats = filter(structures.is_float, inputs)
         return sizes + [statistics.peak(t) for t in floats if self._mark(t).source == "constant"]
 
-    def _event(
+    def _record_violation(
         self,
         path: str,
         op: str,
@@ -326,15 +330,15 @@ class RangeWatcher(calls.Watcher):
         tensor: Tensor,
         makers: frozenset[str],
         missing: frozenset[str],
-    ) -> Event:
+    ) -> RangeViolation:
         values = statistics.without(inspector.as_numpy(tensor), missing)[0]
         rows = () if source == "weight" else statistics.rows_beyond(values, self._limit, self._rows)
-        self.events.append(
-            Event(
+        self.violations.append(
+            RangeViolation(
                 path, op, source, statistics.peak_without(tensor, missing)[0], makers, rows, {path}
             )
         )
-        return self.events[-1]
+        return self.violations[-1]
 
     def _mark(self, tensor: Tensor) -> _Mark:
         return self._marks[inspector.tensor_id(tensor)]
@@ -352,8 +356,8 @@ def _source(op: str, marks: list[_Mark]) -> str:
     return "activation" if sources & {"input", "activation", "weight"} else "constant"
 
 
-def _events(marks: Iterable[_Mark]) -> list[Event]:
-    return list(dict.fromkeys(event for mark in marks for event in mark.events))
+def _violations(marks: Iterable[_Mark]) -> list[RangeViolation]:
+    return list(dict.fromkeys(violation for mark in marks for violation in mark.violations))
 
 
 def _is_mask(tensor: Tensor, limit: float) -> bool:

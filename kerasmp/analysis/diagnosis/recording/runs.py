@@ -15,16 +15,21 @@ from kerasmp._keras import layer_tree
 from kerasmp._keras.layers import is_autocast, operation_nodes, own_attributes, own_weights
 from kerasmp._keras.variables import storage_of
 from kerasmp.analysis.diagnosis.recording import statistics
-from kerasmp.analysis.diagnosis.recording.range_watcher import LOSS, Call, Event, RangeWatcher
+from kerasmp.analysis.diagnosis.recording.range_watcher import (
+    LOSS,
+    Call,
+    RangeViolation,
+    RangeWatcher,
+)
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.analysis.diagnosis.recording.taps import LayerGradient, LayerTaps
 from kerasmp.backend import Gradient, Tensor, Variable, backend, inspector, structures, trainer
 from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan
-from kerasmp.sandbox import calls, probes
+from kerasmp.sandbox import calls, tracing
 from kerasmp.sandbox.batches import Batch
-from kerasmp.sandbox.dataflow import Probe
+from kerasmp.sandbox.dataflow import ModelCall
 from kerasmp.sandbox.sandbox import Sandbox
 from kerasmp.sandbox.stand_ins import StandIns
 
@@ -56,18 +61,18 @@ class Watched(NamedTuple):
 
     Attributes:
         limit: The largest magnitude that counts as in range.
-        tally: A dict that collects each layer's statistics, or None.
+        layer_statistics: A dict that collects each layer's statistics, or None.
     """
 
     limit: float = math.inf
-    tally: dict[str, LayerStatistics] | None = None
+    layer_statistics: dict[str, LayerStatistics] | None = None
 
 
 # A run is either watched, or keeps only its results. In that case it is one of these:
 # - "unwatched" goes op by op.
 # - "compiled" is the program that `fit` would compile.
 # - "kept program" is compiled quickly, with few optimizations, and is kept in the sandbox.
-How = Watched | Literal["unwatched", "compiled", "kept program"]
+RunMode = Watched | Literal["unwatched", "compiled", "kept program"]
 WATCHED = Watched()
 
 
@@ -92,7 +97,7 @@ class StateChange(NamedTuple):
 
 
 @dataclasses.dataclass
-class Run:
+class RecordedRun:
     """Holds what is recorded of one run. The fields with defaults mostly need a watched run."""
 
     outputs: list[np.ndarray]
@@ -103,9 +108,9 @@ class Run:
     stand_ins: StandIns | None = None
     scale: float = 1.0
     calls: dict[tuple[str, int], Call] = dataclasses.field(default_factory=dict)
-    events: list[Event] = dataclasses.field(default_factory=list)
+    violations: list[RangeViolation] = dataclasses.field(default_factory=list)
     # These are the range violations that reach the outputs or the losses.
-    at_the_end: list[Event] = dataclasses.field(default_factory=list)
+    at_the_end: list[RangeViolation] = dataclasses.field(default_factory=list)
     layer_gradients: dict[tuple[str, int], LayerGradient] = dataclasses.field(default_factory=dict)
     tiny_constants: dict[str, float] = dataclasses.field(default_factory=dict)
     narrow_loss_op: str | None = None
@@ -183,10 +188,10 @@ class Runner:
         case: Case,
         plan: LayerPlan,
         scale_of: ScaleOf | None = None,
-        how: How = WATCHED,
+        mode: RunMode = WATCHED,
         *,
         perturbation: int = 0,
-    ) -> Run:
+    ) -> RecordedRun:
         """Runs one case under a plan, and returns what was recorded.
 
         Only a watched run under `float32` looks at all variables to find those that the model
@@ -197,7 +202,7 @@ class Runner:
             plan: The plan to run under.
             scale_of: Gives each optimizer's loss scale. If it is None, only the forward pass is
                 run, unless the case needs its step.
-            how: Whether the run is watched or compiled.
+            mode: Whether the run is watched or compiled.
             shake: With 1, the trainable weights are perturbed about as much as rounding would move
                 them. With -1, they are perturbed in the opposite direction.
         """
@@ -206,19 +211,25 @@ class Runner:
         # its sums and draws in float32.
         is_ours = plan is not self.own or self._is_wrapped
         with trainer.float32_sums_and_draws() if is_ours else contextlib.nullcontext():
-            if how in ("compiled", "kept program"):
-                is_kept = how != "compiled"
+            if mode in ("compiled", "kept program"):
+                is_kept = mode != "compiled"
                 run = self._compiled(
                     case, plan, scale_of, is_kept=is_kept, perturbation=perturbation
                 )
             else:
-                run = self._op_by_op(case, plan, scale_of, how, perturbation=perturbation)
+                run = self._op_by_op(case, plan, scale_of, mode, perturbation=perturbation)
         run.has_cross_entropy = self.sandbox.has_cross_entropy
         return run
 
     def _op_by_op(
-        self, case: Case, plan: LayerPlan, scale_of: ScaleOf | None, how: How, *, perturbation: int
-    ) -> Run:
+        self,
+        case: Case,
+        plan: LayerPlan,
+        scale_of: ScaleOf | None,
+        mode: RunMode,
+        *,
+        perturbation: int,
+    ) -> RecordedRun:
         is_reference = plan is self.float32
         watcher = None
         gradients = list[WeightGradient]()
@@ -239,8 +250,8 @@ class Runner:
         stand_ins = (
             StandIns(scale_of or unit_scale, on_gradients) if _takes_step(case, scale_of) else None
         )
-        if isinstance(how, Watched):
-            taps = LayerTaps(self.format, stand_ins, how.tally, not case.training)
+        if isinstance(mode, Watched):
+            taps = LayerTaps(self.format, stand_ins, mode.layer_statistics, not case.training)
             state = self.sandbox.state if is_reference else list(self._written.values())
         else:
             state = self._statistics()
@@ -253,14 +264,14 @@ class Runner:
         ):
             if perturbation:
                 self._perturb_weights(perturbation)
-            if isinstance(how, Watched):
-                watcher = RangeWatcher(self.operations, how.limit, case.batch.size, taps)
+            if isinstance(mode, Watched):
+                watcher = RangeWatcher(self.operations, mode.limit, case.batch.size, taps)
                 watcher.mark_inputs(case.batch.data)
             root = {layer_tree.ROOT: self.sandbox.model}
             with watcher.watching() if watcher else calls.hooked(root, on_call, lambda *_: None):
                 _, losses, logs = self._execute(case, stand_ins)
             changes = self._changes(state, map(backend.read, state))
-            run = Run(
+            run = RecordedRun(
                 outputs,
                 *_numbers(losses, logs),
                 changes,
@@ -274,8 +285,8 @@ class Runner:
             run,
             outputs=watcher.outputs,
             calls=watcher.calls,
-            events=watcher.events,
-            at_the_end=watcher.reaching_outputs + watcher.events_of([losses, logs]),
+            violations=watcher.violations,
+            at_the_end=watcher.reaching_outputs + watcher.violations_of([losses, logs]),
             layer_gradients=taps.layer_gradients,
             tiny_constants=watcher.tiny_constants,
             narrow_loss_op=None if case.needs_step else watcher.narrow_loss_op,
@@ -286,11 +297,11 @@ class Runner:
             fullness=watcher.fullness,
         )
 
-    def probe(self, case: Case, scale_of: ScaleOf | None) -> Probe:
+    def model_call(self, case: Case, scale_of: ScaleOf | None) -> ModelCall:
         """Returns the same run as a call for `dtype_mismatches`, which watches it in its own
         way."""
         stand_ins = StandIns() if _takes_step(case, scale_of) else None
-        return probes.in_sandbox(self.sandbox, lambda: self._execute(case, stand_ins), stand_ins)
+        return tracing.in_sandbox(self.sandbox, lambda: self._execute(case, stand_ins), stand_ins)
 
     def fails_in_float32(self, case: Case, batch: Batch) -> bool:
         """Says whether the case, on that batch, gives Inf or NaN anywhere even in float32."""
@@ -301,7 +312,7 @@ class Runner:
     def try_out(self, case: Case) -> None:
         """Runs a case in float32 without recording anything, to see whether it raises."""
         layer_plan.try_out(self.layers, self.float32)
-        self.probe(case, unit_scale)(contextlib.nullcontext)
+        self.model_call(case, unit_scale)(contextlib.nullcontext)
 
     def _compiled(
         self,
@@ -311,7 +322,7 @@ class Runner:
         *,
         is_kept: bool,
         perturbation: int,
-    ) -> Run:
+    ) -> RecordedRun:
         programs = self.sandbox.programs if is_kept else {}
         takes_step = _takes_step(case, scale_of)
         state = self._statistics() if is_kept else list(self._written.values())
@@ -329,7 +340,7 @@ class Runner:
             pairs = zip(traced["places"], grads, strict=True)
             gradients = [_weight_gradient(path, update, grad) for (path, update), grad in pairs]
             changes = self._changes(state, values)
-            return Run(
+            return RecordedRun(
                 _samples(outputs, case),
                 *_numbers(losses, logs),
                 changes,

@@ -32,7 +32,7 @@ class LayerTaps:
     Args:
         format: The format of the policy.
         stand_ins: The optimizers' stand-ins in a training step, or None in a forward pass.
-        tally: A dict that collects each layer's statistics, or None.
+        layer_statistics: A dict that collects each layer's statistics, or None.
         training_off: Whether to call every layer as in inference, whatever the step asks for.
     """
 
@@ -40,14 +40,14 @@ class LayerTaps:
         self,
         format: formats.Format,
         stand_ins: StandIns | None = None,
-        tally: dict[str, LayerStatistics] | None = None,
+        layer_statistics: dict[str, LayerStatistics] | None = None,
         training_off: bool = False,
     ) -> None:
         # The gradients are in the order in which the backward passes reach them.
         self.layer_gradients: dict[tuple[str, int], LayerGradient] = {}
         self._format = format
         self._stand_ins = stand_ins
-        self._tally = tally
+        self._tally = layer_statistics
         self._training_off = training_off
         self._counts: Counter[str] = Counter()
         self._in_backward_of: str | None = None

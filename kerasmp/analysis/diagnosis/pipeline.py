@@ -28,7 +28,7 @@ from kerasmp.analysis.diagnosis.recording.runs import Runner
 from kerasmp.analysis.diagnosis.report import Report
 from kerasmp.analysis.diagnosis.run_differences import PairedRun
 from kerasmp.plan import layer_plan, narrowing, planner, weight_storage
-from kerasmp.sandbox import probes
+from kerasmp.sandbox import tracing
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import Sandbox
 
@@ -41,7 +41,7 @@ class Diagnosis(NamedTuple):
     needs_x: bool
 
 
-def examine(
+def diagnose_batches(
     sandbox: Sandbox,
     policy: str,
     first: Batch,
@@ -76,11 +76,11 @@ def examine(
     without_copies = forward_only and not sandbox.has_own_step
     is_for_step = views.is_in_view(model)
     if is_for_cure:
-        also = planner.narrow_by_choice(layers)
+        extra_narrow = planner.narrow_by_choice(layers)
     elif is_pure or casts_frozen:
-        also = narrowing.tables(layers, frozen_only=not is_pure)
+        extra_narrow = narrowing.tables(layers, frozen_only=not is_pure)
     else:
-        also = set()
+        extra_narrow = set()
     with (
         layer_plan.experimenting(
             layers, copied=not without_copies, without_gradients=without_copies
@@ -91,18 +91,18 @@ def examine(
         existing = ExistingPolicy(runner)
         layer_plan.try_out(layers, runner.float32)
         # The model is traced as the planner will trace it, so that both arrive at the same plan.
-        survey, needs_x = probes.survey_as_planned(sandbox, layers, first, is_for_step=is_for_step)
+        trace, needs_x = tracing.trace_as_planned(sandbox, layers, first, is_for_step=is_for_step)
         references = Float32Runs(
-            runner, survey.flow, first, found, forward_only=forward_only, training_only=is_for_step
+            runner, trace.flow, first, found, forward_only=forward_only, training_only=is_for_step
         )
-        runs = PolicyRuns(runner, survey, existing, policy, also, found)
+        runs = PolicyRuns(runner, trace, existing, policy, extra_narrow, found)
 
         count = 0
         for count, batch in enumerate(batches, 1):
             show(f"batch {count}")
             for pair in references.of_batch(batch, count - 1):
                 if policy != "float32":
-                    runs.examine(pair)
+                    runs.diagnose(pair)
 
         show("confirming")
         cure = None
@@ -110,7 +110,9 @@ def examine(
         last = runs.last
         if last:
             found.move_to(None)
-            found.extend(runs.scales.findings(references.tally, runs.wide()), curable=False)
+            found.extend(
+                runs.scales.findings(references.layer_statistics, runs.wide()), curable=False
+            )
             _find_lost_updates(lost, runner, last, found)
             cure, notes = _conclude(runner, runs, last, found, compiles=compiles)
             # `convert` makes such a model's weights 16-bit only if it can run the step.
@@ -130,7 +132,7 @@ def examine(
         first_nonfinite=found.first_nonfinite,
         keep_float32=[] if runs.search.failed else runs.search.entries(),
         loss_scale=None if leaves_format else runs.scales.recommended,
-        layers=references.tally,
+        layers=references.layer_statistics,
         notes=notes + references.notes,
         batches=count,
         cure=call,

@@ -13,11 +13,11 @@ from kerasmp._keras.interception import has_own
 from kerasmp._keras.layers import build_shapes, symbolic_inputs
 from kerasmp._keras.trainer import call_model
 from kerasmp.backend import inspector
-from kerasmp.backend.failures import catching
+from kerasmp.backend.errors import catching
 from kerasmp.backend.interfaces import inspection
 from kerasmp.sandbox import dataflow
 from kerasmp.sandbox.batches import Batch
-from kerasmp.sandbox.dataflow import Flow, Probe
+from kerasmp.sandbox.dataflow import Flow, ModelCall
 from kerasmp.sandbox.sandbox import NeedsBatchError, Sandbox
 from kerasmp.sandbox.stand_ins import StandIns
 
@@ -25,29 +25,29 @@ from kerasmp.sandbox.stand_ins import StandIns
 _SIZES = 2, 32, 256
 
 
-class Survey(NamedTuple):
+class ModelTrace(NamedTuple):
     """Holds the calls that work on a model, and the flow of values that they showed.
 
     Attributes:
-        probes: The calls that worked. The planner repeats them to try a plan.
+        model_calls: The calls that worked. The planner repeats them to try a plan.
         flow: The ops of all those calls.
         step: What the optimizers saw, if the model's own `train_step` was among the calls.
         has_loose_layers: Whether plain layers had to be called one by one, because the model itself
             could not be. The result of each then counts as an output.
     """
 
-    probes: list[Probe]
+    model_calls: list[ModelCall]
     flow: Flow
     step: StandIns | None
     has_loose_layers: bool = False
 
 
-def survey(
+def trace_model(
     sandbox: Sandbox,
     layers: layer_tree.Layers,
     batch: Batch | None = None,
     modes: tuple[bool, ...] = (False, True),
-) -> Survey:
+) -> ModelTrace:
     """Traces a model once for each value of `training` in `modes`.
 
     If the model has its own `train_step`, this also traces that step and each sub-model, since the
@@ -57,17 +57,17 @@ def survey(
         NeedsBatchError: If there is no batch, and the model cannot be called on zeros.
     """
     model = sandbox.model
-    probes = list[Probe]()
+    model_calls = list[ModelCall]()
     flow = Flow()
     errors = list[Exception]()
 
-    def works(probe: Probe) -> bool:
+    def works(model_call: ModelCall) -> bool:
         with catching() as outcome:
-            flow.extend(dataflow.trace(layers, probe))
+            flow.extend(dataflow.trace(layers, model_call))
         if outcome.error:
             errors.append(outcome.error)
             return False
-        probes.append(probe)
+        model_calls.append(model_call)
         return True
 
     def reaches(layer: keras.Layer, candidates: Iterator[Any] | list[Any]) -> bool:
@@ -77,8 +77,8 @@ def survey(
             first, *others = (_call(sandbox, layer, x, training) for training in modes)
             if works(first):
                 # These may fail, since some models train only with further arguments.
-                for probe in others:
-                    works(probe)
+                for model_call in others:
+                    works(model_call)
                 return True
         return False
 
@@ -93,16 +93,16 @@ def survey(
                 is_reached = True
                 step = stand_ins
         # The step is set aside, since only the other calls can show that all parts were reached.
-        of_step = [probes.pop()] if step else []
+        of_step = [model_calls.pop()] if step else []
         parts = [
             c for c in layer_tree.children(model) if isinstance(c, keras.Model) or not is_reached
         ]
         missed = [part for part in parts if not reaches(part, _blank_inputs(part))]
         has_loose_layers = any(part.weights and not isinstance(part, keras.Model) for part in parts)
-        is_reached |= bool(probes) and not any(map(_has_weights_or_may_get_some, missed))
-        probes += of_step
+        is_reached |= bool(model_calls) and not any(map(_has_weights_or_may_get_some, missed))
+        model_calls += of_step
     if is_reached:
-        return Survey(probes, flow, step, has_loose_layers)
+        return ModelTrace(model_calls, flow, step, has_loose_layers)
     if batch is not None:
         raise errors[-1]
     reason = "it cannot be called on zeros" if errors else "it does not know its input's shape"
@@ -110,47 +110,47 @@ def survey(
     raise NeedsBatchError(model, reason if model.built else "it is not built") from cause
 
 
-def survey_of_step(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch | None) -> Survey:
+def trace_step(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch | None) -> ModelTrace:
     """Traces a model only as its training step calls it, and uses the batch only if it must."""
     model = sandbox.model
     if sandbox.has_own_step:
-        return survey(sandbox, layers, batch)
+        return trace_model(sandbox, layers, batch)
     # A model's own `compute_loss` may call further layers.
     if batch is not None and has_own(model, "compute_loss"):
-        probe = in_sandbox(sandbox, lambda: sandbox.forward(batch, True, with_loss=True))
-        return Survey([probe], dataflow.trace(layers, probe), None)
-    return survey_as_without_x(sandbox, layers, batch, modes=(True,))[0]
+        model_call = in_sandbox(sandbox, lambda: sandbox.forward(batch, True, with_loss=True))
+        return ModelTrace([model_call], dataflow.trace(layers, model_call), None)
+    return trace_on_zeros_first(sandbox, layers, batch, modes=(True,))[0]
 
 
-def survey_as_without_x(
+def trace_on_zeros_first(
     sandbox: Sandbox,
     layers: layer_tree.Layers,
     batch: Batch | None,
     modes: tuple[bool, ...] = (False, True),
-) -> tuple[Survey, bool]:
+) -> tuple[ModelTrace, bool]:
     """Traces a model as `convert` does without `x`, and falls back on the batch if that fails.
 
     Returns:
         The trace, and whether it needed the batch.
     """
     with contextlib.suppress(NeedsBatchError):
-        found = survey(sandbox, layers, None, modes)
+        found = trace_model(sandbox, layers, None, modes)
         if not found.has_loose_layers:
             return found, False
-    return survey(sandbox, layers, batch, modes), True
+    return trace_model(sandbox, layers, batch, modes), True
 
 
-def survey_as_planned(
+def trace_as_planned(
     sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch, *, is_for_step: bool
-) -> tuple[Survey, bool]:
+) -> tuple[ModelTrace, bool]:
     """Traces a model as the planner does, for a step's plan or else for `convert`.
 
     Returns:
         The trace, and whether `convert` would need a batch for it.
     """
     if is_for_step:
-        return survey_of_step(sandbox, layers, batch), False
-    return survey_as_without_x(sandbox, layers, batch)
+        return trace_step(sandbox, layers, batch), False
+    return trace_on_zeros_first(sandbox, layers, batch)
 
 
 def flow_on_shapes(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch) -> Flow:
@@ -165,17 +165,17 @@ def flow_on_shapes(sandbox: Sandbox, layers: layer_tree.Layers, batch: Batch) ->
 
 def in_sandbox(
     sandbox: Sandbox, run: Callable[[], Any], stand_ins: StandIns | None = None
-) -> Probe:
+) -> ModelCall:
     """Returns a call that runs `run` op by op inside the sandbox."""
 
-    def probe(around: Callable[[], inspection.Context]) -> None:
+    def model_call(around: Callable[[], inspection.Context]) -> None:
         with sandbox.entered(stand_ins=stand_ins), inspector.op_by_op(), around():
             run()
 
-    return probe
+    return model_call
 
 
-def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe:
+def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> ModelCall:
     """Returns a call of the layer on `x`. If `x` is symbolic, that call computes nothing."""
     if not any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(x)):
         return in_sandbox(sandbox, lambda: call_model(layer, x, training))
@@ -184,11 +184,11 @@ def _call(sandbox: Sandbox, layer: keras.Layer, x: Any, training: bool) -> Probe
         with inspector.op_by_op(), around():
             call_model(layer, x, training)
 
-    def probe(around: Callable[[], inspection.Context]) -> None:
+    def model_call(around: Callable[[], inspection.Context]) -> None:
         with sandbox.entered():
             inspector.trace(functools.partial(call, around), x)
 
-    return probe
+    return model_call
 
 
 def _blank_inputs(layer: keras.Layer) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from kerasmp.transforms import lora_entry
 
 
 @contextlib.contextmanager
-def rehearsing(model: keras.Model) -> Iterator[None]:
+def comparing_shapes(model: keras.Model) -> Iterator[None]:
     """Has loading only compare shapes for one block, without reading or assigning any value.
 
     The user's own code for loading is left out, since it must run only once.

@@ -16,7 +16,7 @@ from kerasmp._internal.progress import after_a_while
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.trainer import would_compile
 from kerasmp.analysis.diagnosis import findings
-from kerasmp.backend.failures import attempting, catching
+from kerasmp.backend.errors import attempting, catching
 from kerasmp.plan import lint, step_plan
 from kerasmp.sandbox.batches import Batch
 from kerasmp.scalers.base import LossScaler, ScalerVariables, is_dormant, variables_of
@@ -26,9 +26,9 @@ from kerasmp.training.guard.apply_cure import CureAttempt
 from kerasmp.training.guard.incident_log import IncidentLog
 from kerasmp.training.guard.incidents import Incident
 from kerasmp.training.guard.joint_check import JointCheck
-from kerasmp.training.guard.periodic_check import Screening
+from kerasmp.training.guard.periodic_check import CheckResult
 from kerasmp.training.processes import Processes
-from kerasmp.training.run import Run
+from kerasmp.training.run import TrainingRun
 
 LOW_HEADROOM = 2.0
 # One batch is diagnosed and cured up to this many times, because the real step has other random
@@ -40,7 +40,7 @@ _DIVERGED = "the run has diverged, or the model has no finite value there."
 
 
 @final
-class Examiner:
+class Checker:
     """Makes the checks and the cures of one `fit`.
 
     All processes call the same methods in the same order, and get the same answers.
@@ -55,7 +55,7 @@ class Examiner:
     def __init__(
         self,
         model: keras.Model,
-        run: Run,
+        run: TrainingRun,
         scalers: Sequence[LossScaler],
         log: IncidentLog,
         *,
@@ -117,8 +117,10 @@ class Examiner:
         with self.trying():
             batch = self.run.as_batch(data)
             is_whole = is_new and not self.joint.may_wait(batch)
-            screen = functools.partial(self._screen_step if is_whole else self._screen, batch)
-            scale = self._cure_if_it_helps(batch, self._log.steps(), screen, screen()).scale
+            run_check = functools.partial(
+                self._check_step if is_whole else self._check_forward, batch
+            )
+            scale = self._cure_if_it_helps(batch, self._log.steps(), run_check, run_check()).scale
             if scale is None:
                 return
             for each in self._unset_scales():
@@ -150,8 +152,8 @@ class Examiner:
         if self.can_cure:
             with self.trying():
                 batch = self.run.as_batch(data)
-                screen = functools.partial(self._screen_step, batch)
-                self._check_and_respond(batch, self._log.steps() - 1, screen)
+                run_check = functools.partial(self._check_step, batch)
+                self._check_and_respond(batch, self._log.steps() - 1, run_check)
 
     def after_first_step_raised(self, data: Any) -> bool:
         """Cures a model that only the compiler refuses, and says whether it did."""
@@ -170,10 +172,10 @@ class Examiner:
         with self.trying():
             batch = self.run.as_batch(data)
             if self._cures and (self.is_unscaled() or (is_first and self.joint.may_wait(batch))):
-                screen = functools.partial(self._screen_step, batch)
-                self._cure_if_it_helps(batch, step, screen, screen())
-            screen = functools.partial(self._screen, batch, self._checks)
-            is_off = self._check_and_respond(batch, step, screen)
+                run_check = functools.partial(self._check_step, batch)
+                self._cure_if_it_helps(batch, step, run_check, run_check())
+            run_check = functools.partial(self._check_forward, batch, self._checks)
+            is_off = self._check_and_respond(batch, step, run_check)
             return self._note_headroom(batch, step, is_off=is_off) if with_headroom else None
         return None
 
@@ -197,7 +199,7 @@ class Examiner:
         try:
             with self.processes.together():
                 for _ in range(_ROUNDS):
-                    diagnosis = self.joint.examine(batch, compiles=compiles)
+                    diagnosis = self.joint.diagnose(batch, compiles=compiles)
                     if incident.report is None:
                         explanations.fill(incident, diagnosis.report)
                     if not attempt.follow(diagnosis, batch):
@@ -220,13 +222,15 @@ class Examiner:
             self._log.say(incident, f"{cause} {explanations.IF_DIVERGED}", once="model")
         return False
 
-    def _check_and_respond(self, batch: Batch, step: int, screen: Callable[[], Screening]) -> bool:
+    def _check_and_respond(
+        self, batch: Batch, step: int, run_check: Callable[[], CheckResult]
+    ) -> bool:
         """Runs a check, cures or warns if the result is off, and says whether it was off."""
-        before = screen()
+        before = run_check()
         if not before.is_off or self._futile >= _FUTILE_CHECKS:
             return before.is_off
         if self._cures:
-            is_cured = self._cure_if_it_helps(batch, step, screen, before) is not before
+            is_cured = self._cure_if_it_helps(batch, step, run_check, before) is not before
             self._futile = 0 if is_cured else self._futile + 1
         else:
             self._warn(batch, step)
@@ -243,8 +247,8 @@ class Examiner:
         return least
 
     def _cure_if_it_helps(
-        self, batch: Batch, step: int, screen: Callable[[], Screening], before: Screening
-    ) -> Screening:
+        self, batch: Batch, step: int, run_check: Callable[[], CheckResult], before: CheckResult
+    ) -> CheckResult:
         """Cures a fault that a check has shown, and returns the check's result for the model as it
         is.
 
@@ -254,18 +258,18 @@ class Examiner:
 
         def helps() -> bool:
             nonlocal latest
-            latest = screen()
+            latest = run_check()
             return not latest.is_off or latest.distance < before.distance / 2
 
         return latest if before.is_off and self._cure_unasked(batch, step, helps) else before
 
-    def _screen(self, batch: Batch, turn: int = 0) -> Screening:
-        return self.joint.screen(batch, turn)
+    def _check_forward(self, batch: Batch, turn: int = 0) -> CheckResult:
+        return self.joint.check(batch, turn)
 
-    def _screen_step(self, batch: Batch) -> Screening:
+    def _check_step(self, batch: Batch) -> CheckResult:
         scales = [found.current_scale() for found in map(variables_of, self._scalers) if found]
         scale = None if self._unset_scales() else max(scales)
-        return self.joint.screen(batch, whole_step=True, scale=scale)
+        return self.joint.check(batch, whole_step=True, scale=scale)
 
     def _unset_scales(self) -> list[ScalerVariables]:
         """Returns the scalers whose scale neither the user nor a step has chosen yet."""
@@ -296,7 +300,7 @@ class Examiner:
         return is_cured
 
     def _warn(self, batch: Batch, step: int) -> None:
-        report = self.joint.examine(batch).report
+        report = self.joint.diagnose(batch).report
         self._futile += 1
         if not report.ok and self._log.is_news("fault", report.findings[0].layer):
             incident = Incident(
