@@ -57,7 +57,10 @@ CLAUSES = (
     Clause("Model", "", "evaluate predict train_on_batch test_on_batch predict_on_batch",
            "A first batch; the guard; averages"),
     Clause("Model", "", "make_train_function train_function train_step "
-           "_get_metrics_result_or_logs", "The run"),
+           "_get_metrics_result_or_logs", "The training run"),
+    Clause("Model", "", "test_function predict_function", "Chunks; to drop them after a new plan"),
+    Clause("Model.evaluate", "_use_cached_eval_dataset?", "",
+           "A keyword argument: to tell the validation of `fit` from other calls"),
     Clause("Model", "", "_symbolic_build _initial_epoch", "To resume"),
     Clause("Model", "", "_maybe_symbolic_build _autoconvert_optionals",
            "To resume, to keep batches, and to build on several workers", "tensorflow"),
@@ -81,6 +84,7 @@ CLAUSES = (
            "_compute_attention", "A fast layer, as for GroupQueryAttention and KerasHub's layers"),
     Clause("KerasHub", "_use_fused_attention_op?", "generate_step fused_attention_op_available "
            "running_on_gpu gpu_supports_fused_attention_op", "Long attention in blocks", "hub"),
+    Clause("KerasHub", "", "generate_function", "To drop it after a new plan", "hub"),
     Clause("backend", "ops", only="3.16"),
     Clause("backend.nn", "", "dot_product_attention", "Long attention in blocks"),
     Clause("backend.nn", "_can_use_flash_attention", only="jax"),

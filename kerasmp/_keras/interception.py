@@ -218,6 +218,54 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+def replace(target: Any, **attributes: Any) -> None:
+    """Gives attributes of an object other values for good, without Keras tracking them.
+
+    Raises:
+        ContractError: If the object has no such attribute.
+    """
+    contract.require_patchable(target, attributes)
+    vars(target).update(attributes)
+
+
+def decorating(attribute: str, decorate: Callable[[Any, Any], Any]) -> Transform:
+    """Returns a transform for a method that stores a new function in an attribute of its object.
+
+    `make_train_function` is such a method. Whenever it has stored a function, the transform
+    replaces that by `decorate(target, function)`.
+    """
+
+    def transform(proceed: Any, target: Any, /, *args: Any, **kwargs: Any) -> None:
+        before = getattr(target, attribute)
+        proceed(target, *args, **kwargs)
+        function = getattr(target, attribute)
+        if function is not before:
+            replace(target, **{attribute: decorate(target, function)})
+
+    return transform
+
+
+def observe_assignments(cls: type, name: str, observer: Callable[[Any], None]) -> None:
+    """Calls `observer(instance)` after each assignment of that attribute, from now on.
+
+    An attribute has one observer, so a second call for it changes nothing.
+    """
+    contract.require_patchable(cls, [name])
+
+    def get(instance: Any) -> Any:
+        if name not in vars(instance):
+            raise AttributeError(name)
+        return vars(instance)[name]
+
+    def set(instance: Any, value: Any) -> None:
+        vars(instance)[name] = value
+        observer(instance)
+
+    with _LOCK:
+        if name not in vars(cls):
+            _set(cls, name, property(get, set))
+
+
 def has_own(layer: keras.Layer, method: str) -> bool:
     """Says whether the user's class or object overrides a method of `keras.Model` or `Layer`."""
     base = keras.Model if isinstance(layer, keras.Model) else keras.Layer

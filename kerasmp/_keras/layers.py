@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasmp._keras import contract
-from kerasmp._keras.interception import patched, variant
+from kerasmp._keras.interception import patched, replace, variant
 
 Functional = contract.imported("keras.src.models.functional", "Functional")
 _to_snake_case = contract.imported("keras.src.utils.naming", "to_snake_case")
@@ -74,8 +74,6 @@ def scratch_attributes(layer: keras.Layer) -> Iterator[None]:
     own.update(
         {name: copy.copy(value) for name, value in own.items() if name.startswith("_self_unc")}
     )
-    if "_compile_config" in own:
-        own["_compile_config"] = type(own["_compile_config"])(**own["_compile_config"].config)
     try:
         yield
     finally:
@@ -226,20 +224,20 @@ def set_attribute(layer: keras.Layer, name: str, value: Any) -> None:
     vars(layer)[name] = value
 
 
-def replace_penalties(layer: keras.Layer, replace: Callable[[Any, str], Any]) -> None:
-    """Replaces each regularizer of the layer by `replace(regularizer, dtype_of_its_input)`."""
-    vars(layer)["activity_regularizer"] = replace(layer.activity_regularizer, layer.compute_dtype)
+def replace_penalties(layer: keras.Layer, change: Callable[[Any, str], Any]) -> None:
+    """Replaces each regularizer of the layer by `change(regularizer, dtype_of_its_input)`."""
+    vars(layer)["activity_regularizer"] = change(layer.activity_regularizer, layer.compute_dtype)
     for weight in own_weights(layer):
-        weight.regularizer = replace(weight.regularizer, weight.dtype)
+        weight.regularizer = change(weight.regularizer, weight.dtype)
 
 
 def drop_functions(layer: keras.Layer) -> None:
     """Drops a model's compiled functions, so that its next call of any kind is traced again."""
     if isinstance(layer, keras.Model):
-        layer.train_function = layer.test_function = layer.predict_function = None
+        replace(layer, train_function=None, test_function=None, predict_function=None)
     # KerasHub's text generators keep a function of their own.
     if hasattr(layer, "generate_function"):
-        layer.generate_function = None
+        replace(layer, generate_function=None)
 
 
 def set_trainable_alone(layer: keras.Layer, is_trainable: bool) -> None:

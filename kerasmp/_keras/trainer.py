@@ -8,11 +8,14 @@ import keras
 from keras.optimizers import Optimizer
 
 from kerasmp._keras import contract
-from kerasmp._keras.interception import patched, variant
+from kerasmp._keras.interception import observe_assignments, patched, replace, variant
 
 LossFunctionWrapper = contract.imported("keras.src.losses.losses", "LossFunctionWrapper")
 CompileLoss = contract.imported("keras.src.trainers.compile_utils", "CompileLoss")
 CompileMetrics = contract.imported("keras.src.trainers.compile_utils", "CompileMetrics")
+
+# `fit` passes this keyword argument to `evaluate`, and nobody else does.
+_FROM_FIT = "_use_cached_eval_dataset"
 
 
 def call_model(layer: keras.Layer, x: Any, training: bool) -> Any:
@@ -21,9 +24,11 @@ def call_model(layer: keras.Layer, x: Any, training: bool) -> Any:
 
 
 def replace_optimizer(holder: keras.Layer, name: str, optimizer: Optimizer) -> None:
+    """Puts another optimizer in an attribute, and in the saved arguments of `compile`."""
     setattr(holder, name, optimizer)
     if name == "optimizer" and _is_compiled(holder):
-        holder._compile_config.config["optimizer"] = optimizer
+        arguments = holder._compile_config.config | {"optimizer": optimizer}
+        replace(holder, _compile_config=type(holder._compile_config)(**arguments))
 
 
 def compiled_afresh(model: keras.Model, loss: Any) -> dict[str, Any]:
@@ -52,14 +57,21 @@ def compiled_as(
     return patched(model, **attributes)
 
 
-def set_function(model: keras.Model, name: str, function: Any) -> None:
-    """`name` is "train_function" or "test_function"."""
-    vars(model)[name] = function
+def set_train_function(model: keras.Model, function: Any) -> None:
+    """Replaces the model's `train_function`. With None, Keras makes a new one when it needs it."""
+    replace(model, train_function=function)
+
+
+def with_train_function(
+    model: keras.Model, function: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Gives the model another `train_function` for one block."""
+    return patched(model, train_function=function)
 
 
 def keeping_train_function(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """Restores the model's present `train_function` after the block."""
-    return patched(model, train_function=model.train_function)
+    return with_train_function(model, model.train_function)
 
 
 def with_train_step(model: keras.Model, step: Any) -> contextlib.AbstractContextManager[None]:
@@ -98,24 +110,19 @@ def own_fit() -> Callable[..., Any]:
     return super(keras.Model, keras.Model).fit
 
 
+def is_validation_of_fit(arguments: dict[str, Any]) -> bool:
+    """Says whether these keyword arguments of `evaluate` come from `fit` itself."""
+    return contract.has(_FROM_FIT) and _FROM_FIT in arguments
+
+
 def call_after_compile(function: Callable[[keras.Model], None]) -> None:
-    """From now on, `compile` ends by calling `function` with the model.
+    """Has every `compile` from now on end by calling `function` with the model.
 
-    To replace `compile` would come too late for `model.compile(wrap(...))`, where Python looks the
-    method up before it makes the first optimizer. So this watches its last assignment.
+    To intercept `compile` itself would be too late for `model.compile(wrap(...))`, where Python
+    looks the method up before it creates the first optimizer. So this observes the last assignment
+    that `compile` makes.
     """
-
-    def get(model: keras.Model) -> Any:
-        if "_compile_config" not in vars(model):
-            raise AttributeError("_compile_config")
-        return vars(model)["_compile_config"]
-
-    def set(model: keras.Model, config: Any) -> None:
-        vars(model)["_compile_config"] = config
-        function(model)
-
-    if "_compile_config" not in vars(keras.Model):
-        keras.Model._compile_config = property(get, set)
+    observe_assignments(keras.Model, "_compile_config", function)
 
 
 def finish_compile_again(model: keras.Layer) -> None:

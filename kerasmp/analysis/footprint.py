@@ -13,7 +13,7 @@ from kerasmp._keras.optimizers import accumulator_slots, parts_of, unbuilt_like
 from kerasmp._keras.records import record_of
 from kerasmp._keras.variables import without_values
 from kerasmp.backend import Variable
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import model_optimizers
 from kerasmp.step import ema, master_weights
@@ -51,7 +51,7 @@ def of_training(model: keras.Layer) -> dict[str, int]:
 
 def _of_optimizer(optimizer: keras.optimizers.Optimizer, trained: list[Variable]) -> dict[str, int]:
     inner = inner_of(optimizer)
-    is_ours = isinstance(optimizer, WrappedOptimizer)
+    is_ours = isinstance(optimizer, LossScaleOptimizer)
     has_masters = is_ours and options_of(optimizer)["master_weights"]
     if inner.built:
         trained = master_weights.variables_of(inner)

@@ -11,9 +11,9 @@ from typing import Any
 from absl import flags
 
 from kerasmp._internal import validation
+from kerasmp.analysis.comparison.measure import DEFAULT_POLICIES, compare
 from kerasmp.cli import data_files, inputs, pages
 from kerasmp.policy import NAMES
-from kerasmp.training.comparison.measure import DEFAULT_POLICIES, compare
 
 ARGUMENTS = ("MODEL.keras",)
 

@@ -14,9 +14,9 @@ from kerasmp._internal import files, formats, validation
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.layers import is_graph
 from kerasmp.cli import inputs
+from kerasmp.plan.convert import convert
 from kerasmp.policy import resolved
 from kerasmp.transforms import saved_config
-from kerasmp.wrap import convert
 
 ARGUMENTS = ("IN.keras", "OUT.keras")
 

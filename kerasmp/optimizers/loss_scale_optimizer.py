@@ -3,11 +3,10 @@
 It checks the arguments of each call, and leaves the work of a step to `step/`.
 """
 
-import abc
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, final
 
 import keras
 from keras import ops
@@ -32,8 +31,38 @@ from kerasmp.step.update.route import UpdateRoute
 _DORMANT = "scaler_is_dormant"
 
 
-class WrappedOptimizer(KerasCompatibleWrapper):
-    """All of `LossScaleOptimizer` but its way to the model, which lies in `training/`."""
+# An optimizer meets its model through hooks on `keras.Model`. Those are in `training/`, which this
+# tier cannot import, so the package's `__init__` adds the function that installs them.
+hook_installers: list[Callable[[], None]] = []
+
+
+@final
+@keras.saving.register_keras_serializable("kerasmp")
+class LossScaleOptimizer(KerasCompatibleWrapper):
+    """Scales the loss, and skips the steps that overflow. This is what `wrap` returns.
+
+    Options and methods that it does not have itself, such as `clipnorm` or `beta_1`, are read from
+    and set on `inner_optimizer`.
+
+    Args:
+        inner_optimizer: The optimizer to wrap, as `wrap` takes it.
+        initial_scale: The first scale of a dynamic scaler, as in Keras's `LossScaleOptimizer`.
+            Give either this or `loss_scale`.
+        dynamic_growth_steps: The finite steps after which that scale is doubled, as in Keras.
+        name: The optimizer's name.
+        **kwargs: `policy`, `loss_scale`, `on_nonfinite`, `ema_warmup`, `jit_compile`,
+            `skip_spikes`, `master_weights` and `guard`, as in `wrap`.
+
+    Raises:
+        ValueError: In the cases in which `wrap` raises.
+
+    >>> weight, optimizer = keras.Variable(1.0), LossScaleOptimizer(keras.optimizers.SGD(0.25), 8.0)
+    >>> float(optimizer.scale_loss(2.0))  # This is the loss `2 * weight`.
+    16.0
+    >>> optimizer.apply([keras.ops.array(16.0)], [weight])  # This is its scaled gradient.
+    >>> float(weight.numpy()), float(optimizer.scaler.grad_norm)
+    (0.5, 2.0)
+    """
 
     built: bool
 
@@ -77,7 +106,7 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         if jit_compile is True and not replicas.can_compile:
             warnings.warn("`jit_compile=True` has no effect under a strategy.", stacklevel=3)
 
-        self._meet_keras()
+        install_hooks()
         with replicas.creating():
             super().__init__(inner, name, **kwargs)
         self._scaler_variables = ScalerVariables(
@@ -412,17 +441,13 @@ class WrappedOptimizer(KerasCompatibleWrapper):
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> "WrappedOptimizer":
+    ) -> "LossScaleOptimizer":
         arguments = keras.saving.deserialize_keras_object(dict(config), custom_objects)
         is_dormant = arguments.pop(_DORMANT, False)
         optimizer = cls(**arguments)
         optimizer._scaler_variables.is_dormant = is_dormant
         optimizer._is_from_config = True
         return optimizer
-
-    @abc.abstractmethod
-    def _meet_keras(self) -> None:
-        """Sees to it that this optimizer will learn which model it trains."""
 
     def _build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -502,31 +527,37 @@ class WrappedOptimizer(KerasCompatibleWrapper):
         )
 
 
-def averages_in_place(optimizer: WrappedOptimizer) -> Callable[[], None]:
+def install_hooks() -> None:
+    """Has `compile` and `fit` look out for wrapped optimizers and converted models from now on."""
+    for install in hook_installers:
+        install()
+
+
+def averages_in_place(optimizer: LossScaleOptimizer) -> Callable[[], None]:
     """Gives the model its averaged weights, and returns a function that undoes that."""
     ema.require_ema(optimizer.inner_optimizer)
     return optimizer._runner.step.average.swap_in() if optimizer._runner else lambda: None  # noqa: SLF001
 
 
-def is_being_loaded(optimizer: WrappedOptimizer) -> bool:
+def is_being_loaded(optimizer: LossScaleOptimizer) -> bool:
     """Says whether the optimizer was just made from a config. Only the first call says yes."""
     is_new = optimizer._is_from_config  # noqa: SLF001
     optimizer._is_from_config = False  # noqa: SLF001
     return is_new
 
 
-def asked_policy(optimizer: WrappedOptimizer) -> str | None:
+def asked_policy(optimizer: LossScaleOptimizer) -> str | None:
     """Returns the name of the policy that `wrap` was given, or None if it took the global one."""
     return optimizer._asked_policy  # noqa: SLF001
 
 
-def forget_policy(optimizer: WrappedOptimizer) -> None:
+def forget_policy(optimizer: LossScaleOptimizer) -> None:
     """Leaves the dtypes to the layers' own policies, once a model has been converted."""
     optimizer._asked_policy = None  # noqa: SLF001
 
 
 @contextlib.contextmanager
-def allowing_unscaled_steps(optimizer: WrappedOptimizer) -> Iterator[None]:
+def allowing_unscaled_steps(optimizer: LossScaleOptimizer) -> Iterator[None]:
     """Lets a step that neither scales its loss nor reads the scale run with a scale of 1."""
     optimizer._is_in_fit = True  # noqa: SLF001
     if not optimizer._has_scaled:  # noqa: SLF001
@@ -537,21 +568,21 @@ def allowing_unscaled_steps(optimizer: WrappedOptimizer) -> Iterator[None]:
         optimizer._is_in_fit = False  # noqa: SLF001
 
 
-def does_without_scaling(optimizer: WrappedOptimizer) -> bool:
+def does_without_scaling(optimizer: LossScaleOptimizer) -> bool:
     """Says whether a step that never scales its loss trains correctly with this optimizer."""
     return optimizer._is_in_fit or optimizer._has_default_scaler or is_dormant(optimizer.scaler)  # noqa: SLF001
 
 
-def pending_of(optimizer: WrappedOptimizer) -> PendingLoss:
+def pending_of(optimizer: LossScaleOptimizer) -> PendingLoss:
     return optimizer._pending  # noqa: SLF001
 
 
-def options_of(optimizer: WrappedOptimizer) -> dict[str, Any]:
+def options_of(optimizer: LossScaleOptimizer) -> dict[str, Any]:
     """Returns the arguments that `wrap` was given, except the policy and the loss scale."""
     return optimizer._options._asdict()  # noqa: SLF001
 
 
-def rebuild(optimizer: WrappedOptimizer) -> None:
+def rebuild(optimizer: LossScaleOptimizer) -> None:
     """Builds the optimizer's step again, after `master_weights.Retyping` has changed dtypes."""
     former = optimizer._built("`rebuild`").step.masters  # noqa: SLF001
     for index in former.own:
@@ -560,7 +591,7 @@ def rebuild(optimizer: WrappedOptimizer) -> None:
     optimizer.build(former.variables)
 
 
-def routes_of(optimizer: WrappedOptimizer) -> dict[str, UpdateRoute]:
+def routes_of(optimizer: LossScaleOptimizer) -> dict[str, UpdateRoute]:
     """Returns the route by which each variable is updated from a dense gradient, by its path."""
     step = optimizer._built("`routes_of`").step  # noqa: SLF001
     return dict(zip(map(path_of, step.masters.variables), step.updater.routes(), strict=True))

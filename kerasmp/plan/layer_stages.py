@@ -1,13 +1,12 @@
 """Sets the stages on a layer's methods according to its part of the plan."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
 from kerasmp._keras.calls import RUN_GRAPH, last_matmul
-from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, intercept
+from kerasmp._keras.interception import FORWARD, Stage, Transform, chains_of, decorating, intercept
 from kerasmp._keras.layers import graph_of
 from kerasmp._keras.records import LayerRecord, note, record_of
 from kerasmp.fast_layers import serving
@@ -41,8 +40,8 @@ _TABLE = (
             ("train_step", "test_step"): chunks.step,
             "compute_loss": chunks.compute_loss,
             "compute_metrics": chunks.compute_metrics,
-            "make_train_function": functools.partial(chunks.make_function, "train_function"),
-            "make_test_function": functools.partial(chunks.make_function, "test_function"),
+            "make_train_function": decorating("train_function", chunks.checking_labels),
+            "make_test_function": decorating("test_function", chunks.checking_labels),
         },
     ),
     _Row(lambda record: record.is_chunked_head, Stage.CHUNK_HEAD, {FORWARD: chunks.call_head}),

@@ -11,22 +11,20 @@ from kerasmp._internal import formats
 from kerasmp._keras import layer_tree, reachable
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import layer_paths
-from kerasmp._keras.optimizers import micro_batches
+from kerasmp._keras.optimizers import micro_batches, unbuilt_like
 from kerasmp._keras.records import attach, attached, record_of
 from kerasmp._keras.trainer import replace_optimizer
 from kerasmp.backend import backend, trainer
 from kerasmp.optimizers import loss_scale_optimizer
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.policy import Policy
 from kerasmp.sandbox.stand_ins import StandIns
-from kerasmp.scalers.base import variables_of
+from kerasmp.scalers.base import fresh, is_dormant, variables_of
 from kerasmp.scalers.rules import StaticScaler, is_unscaled
 
 
-def wrap_optimizers(
-    model: keras.Layer, wrapper: type, policy: Policy, step: StandIns | None
-) -> None:
+def wrap_optimizers(model: keras.Layer, policy: Policy, step: StandIns | None) -> None:
     """Wraps each of the model's optimizers that is not wrapped suitably yet.
 
     `step` has what a run of the model's own `train_step` showed, or is None if there was no run.
@@ -37,7 +35,7 @@ def wrap_optimizers(
         if id(optimizer) in wrapped:
             continue
         scales = not step or id(optimizer) not in step.unaware
-        new = _wrapped(optimizer, wrapper, policy, scales)
+        new = _wrapped(optimizer, policy, scales)
         wrapped[id(optimizer)] = new
         if new is not optimizer and not step and has_own(model, "train_step"):
             # Only the step's first run will show whether it calls `scale_loss`.
@@ -48,13 +46,20 @@ def wrap_optimizers(
         replace_optimizer(holder, name, wrapped[id(optimizer)])
 
 
+def renew_optimizers(model: keras.Layer) -> None:
+    """Replaces each of the model's optimizers by a new one with the same settings."""
+    new = {id(old): _new_like(old) for old in optimizers_of(model)}
+    for holder, name, old in list(places(model)):
+        replace_optimizer(holder, name, new[id(old)])
+
+
 def optimizers_of(model: keras.Layer) -> list[Optimizer]:
     return list({id(optimizer): optimizer for _, _, optimizer in places(model)}.values())
 
 
-def wrapped_optimizers(model: keras.Layer, *, walks: bool = True) -> list[WrappedOptimizer]:
+def wrapped_optimizers(model: keras.Layer, *, walks: bool = True) -> list[LossScaleOptimizer]:
     found = all_optimizers(model, walks=walks).values()
-    return [each for each in found if isinstance(each, WrappedOptimizer)]
+    return [each for each in found if isinstance(each, LossScaleOptimizer)]
 
 
 def asked_policy(model: keras.Layer) -> str | None:
@@ -137,14 +142,14 @@ def all_optimizers(model: keras.Layer, *, walks: bool = True) -> dict[str, Optim
 
 
 def has_stepped(optimizer: Optimizer) -> bool:
-    if isinstance(optimizer, WrappedOptimizer) and int(optimizer.scaler.steps):
+    if isinstance(optimizer, LossScaleOptimizer) and int(optimizer.scaler.steps):
         return True
     return bool(backend.to_numpy(micro_batches(inner_of(optimizer))))
 
 
 def fixed_scale(optimizer: Optimizer) -> float | None:
     """Returns an optimizer's constant loss scale, or None if its scale adapts."""
-    if isinstance(optimizer, WrappedOptimizer):
+    if isinstance(optimizer, LossScaleOptimizer):
         scaler = optimizer.scaler
         return scaler.get_config()["scale"] if isinstance(scaler, StaticScaler) else None
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -172,17 +177,33 @@ def places(model: keras.Layer) -> Iterator[tuple[keras.Layer, str, Optimizer]]:
 
 def _stays(optimizer: Optimizer, dtype: str, scales: bool) -> bool:
     # A scale of 1 suits bfloat16, but it would let float16's gradients underflow.
-    is_ours = isinstance(optimizer, WrappedOptimizer)
+    is_ours = isinstance(optimizer, LossScaleOptimizer)
     return is_ours and not (is_unscaled(optimizer.scaler) and dtype == "float16" and scales)
 
 
-def _wrapped(optimizer: Optimizer, wrapper: type, policy: Policy, scales: bool) -> Optimizer:
+def _wrapped(optimizer: Optimizer, policy: Policy, scales: bool) -> Optimizer:
     if _stays(optimizer, policy.compute_dtype, scales):
         return optimizer
     # Where the step never calls `scale_loss`, any other scale would shrink its gradients.
     options: dict[str, Any] = {} if scales else {"loss_scale": 1.0}
-    if isinstance(optimizer, WrappedOptimizer):
+    if isinstance(optimizer, LossScaleOptimizer):
         options |= options_of(optimizer)
         optimizer = optimizer.inner_optimizer
     with trainer.replicas_of(optimizer).creating():
-        return wrapper(optimizer, policy=policy, **options)
+        return LossScaleOptimizer(optimizer, policy=policy, **options)
+
+
+def _new_like(optimizer: Optimizer) -> Optimizer:
+    """Returns an unbuilt optimizer with the same settings, and without a policy of its own."""
+    inner = inner_of(optimizer)
+    with trainer.replicas_of(inner).creating():
+        new = unbuilt_like(inner)
+        if not isinstance(optimizer, LossScaleOptimizer):
+            return new
+        scaler = fresh(optimizer.scaler)
+        new = LossScaleOptimizer(new, policy="float32", loss_scale=scaler, **options_of(optimizer))
+    loss_scale_optimizer.forget_policy(new)
+    state = variables_of(scaler)
+    if state:
+        state.is_dormant = is_dormant(optimizer.scaler)
+    return new

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from kerasmp._internal import formats, tables, validation
-from kerasmp._internal.interrupts import uninterrupted
 from kerasmp._keras import layer_tree, views
 from kerasmp._keras.interception import has_own
 from kerasmp._keras.layer_tree import Layers, layer_paths
@@ -18,7 +17,6 @@ from kerasmp.plan import (
     dtype_mismatches,
     float32_rules,
     layer_plan,
-    model_optimizers,
     narrowing,
     paying_layers,
     raw_inputs,
@@ -27,11 +25,10 @@ from kerasmp.plan import (
 )
 from kerasmp.plan.float32_rules import KEPT, Reasons
 from kerasmp.plan.layer_plan import LayerPlan, LayerSetting
-from kerasmp.policy import Policy
 from kerasmp.sandbox import tracing
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.dataflow import Flow
-from kerasmp.sandbox.sandbox import Sandbox, built_sandbox
+from kerasmp.sandbox.sandbox import Sandbox
 from kerasmp.sandbox.tracing import ModelTrace
 
 
@@ -218,31 +215,6 @@ def _warn_of_unseen_step(model: str) -> None:
         "step needs targets.",
         stacklevel=5,
     )
-
-
-def give_policy(
-    model: keras.Layer,
-    policy: Policy,
-    keep_float32: Any,
-    batch: Batch | None,
-    *,
-    wrapper: type,
-    cast_frozen: bool,
-    lasting: bool,
-    inputs: Any = None,
-) -> None:
-    """Makes the plan for a policy, applies it, and wraps the model's optimizers."""
-    sandbox = built_sandbox(model, batch)
-    plan, trace = for_policy(
-        sandbox, policy.name, keep_float32, batch, cast_frozen=cast_frozen, inputs=inputs
-    )
-    with uninterrupted():
-        layer_plan.apply(layer_paths(model), plan, lasting=lasting)
-        if trace:
-            weight_storage.give_masters(model)
-            model_optimizers.wrap_optimizers(model, wrapper, policy, trace.step)
-        model_optimizers.forget_policies(model)
-        step_plan.drop(model)
 
 
 def say_if_nothing_is_narrow(model: keras.Layer, policy: str) -> None:

@@ -110,7 +110,7 @@ def store(model: keras.Layer, dtypes: Dtypes) -> None:
             )
     finally:
         for optimizer, follower in zip(built, followers, strict=True):
-            if follower.finish() and isinstance(optimizer, loss_scale_optimizer.WrappedOptimizer):
+            if follower.finish() and isinstance(optimizer, loss_scale_optimizer.LossScaleOptimizer):
                 loss_scale_optimizer.rebuild(optimizer)
 
 
@@ -122,7 +122,7 @@ def give_masters(model: keras.Layer) -> None:
 
 
 def _wants_masters(optimizer: keras.optimizers.Optimizer) -> bool:
-    is_wrapped = isinstance(optimizer, loss_scale_optimizer.WrappedOptimizer)
+    is_wrapped = isinstance(optimizer, loss_scale_optimizer.LossScaleOptimizer)
     return not is_wrapped or loss_scale_optimizer.options_of(optimizer)["master_weights"]
 
 

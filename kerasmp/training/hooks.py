@@ -29,7 +29,7 @@ from kerasmp._keras.trainer import call_after_compile, own_fit
 from kerasmp.backend import errors, trainer
 from kerasmp.fast_layers import serving
 from kerasmp.optimizers import loss_scale_optimizer
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, options_of
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, options_of
 from kerasmp.plan import (
     layer_plan,
     lint,
@@ -60,25 +60,22 @@ _OUT_OF_MEMORY = (
 )
 
 
-def install(wrapper: type[WrappedOptimizer]) -> None:
-    """`wrapper` is the class in which a converted model's stock optimizer is to be put."""
-    intercept(keras.Model, "fit", Stage.ENTRY, _with(_fit, wrapper))
+def install() -> None:
+    """Puts the three hooks on `keras.Model`. Further calls change nothing."""
+    intercept(keras.Model, "fit", Stage.ENTRY, _fit)
     intercept(keras.Model, "load_weights", Stage.FILES, _explaining_lora)
-    call_after_compile(_with(_after_compile, wrapper))
+    call_after_compile(_after_compile)
 
 
-_with = functools.cache(functools.partial)  # The same transform each time, which changes nothing.
-
-
-def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    _wrap_if_converted(model, wrapper)
+def _fit(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    _wrap_if_converted(model)
     if not wrapped_optimizers(model):
         return proceed(model, *args, **kwargs)
     policy = model_optimizers.asked_policy(model) or ""
     if formats.is_16_bit(policy):
         # A pure policy will make the weights 16-bit, so any further optimizer must be wrapped too.
         # That cannot be done once the run has begun.
-        model_optimizers.wrap_optimizers(model, wrapper, resolved(policy), None)
+        model_optimizers.wrap_optimizers(model, resolved(policy), None)
     contract.require("Model", model, "`fit` with a wrapped optimizer")
     place = _FIT_PARAMETERS.index("callbacks")
     given = dict(zip(_FIT_PARAMETERS, args, strict=False)) | kwargs
@@ -92,9 +89,9 @@ def _fit(wrapper: type, proceed: Any, model: keras.Model, /, *args: Any, **kwarg
             return proceed(model, *args, **kwargs)
 
 
-def _after_compile(wrapper: type, model: keras.Model) -> None:
-    _wrap_if_converted(model, wrapper)
-    if not isinstance(model.optimizer, WrappedOptimizer):
+def _after_compile(model: keras.Model) -> None:
+    _wrap_if_converted(model)
+    if not isinstance(model.optimizer, LossScaleOptimizer):
         record = attached(model, ModelRecord)
         if record and has_own(model, "train_step"):
             record.compilation = Compilation()
@@ -260,14 +257,14 @@ def _wants_guard(model: keras.Model) -> bool:
     )
 
 
-def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:
+def _wrap_if_converted(model: keras.Model) -> None:
     """Wraps the stock optimizer of a converted model, if it could not train that model.
 
     A stock optimizer would hardly move the weights that `convert` has made 16-bit. And Keras adds a
     loss scale only if the model's own policy is float16, which it is not in a subclassed model.
     """
     optimizers = model_optimizers.optimizers_of(model)
-    if all(isinstance(o, WrappedOptimizer) for o in optimizers):
+    if all(isinstance(o, LossScaleOptimizer) for o in optimizers):
         return
     converted = {
         p: x for p, x in layer_paths(model).items() if record_of(x).reason not in (None, "output")
@@ -279,9 +276,7 @@ def _wrap_if_converted(model: keras.Model, wrapper: type) -> None:
     )
     if lacks_scale or weight_storage.narrow_weights(converted):
         weight_storage.give_masters(model)
-        model_optimizers.wrap_optimizers(
-            model, wrapper, resolved(layer_plan.policy_of(model)), None
-        )
+        model_optimizers.wrap_optimizers(model, resolved(layer_plan.policy_of(model)), None)
 
 
 @contextlib.contextmanager
@@ -294,7 +289,7 @@ def _swapping_16_bit_weights(model: keras.Model, callbacks: list[Any]) -> Iterat
         loss_scale_optimizer.averages_in_place, model.optimizer
     )
     with contextlib.ExitStack() as stack:
-        if isinstance(model.optimizer, WrappedOptimizer):
+        if isinstance(model.optimizer, LossScaleOptimizer):
             for callback in callbacks:
                 if isinstance(callback, keras.callbacks.SwapEMAWeights):
                     stack.enter_context(swapping_with(callback, swap_in))

@@ -19,13 +19,13 @@ from kerasmp._keras.running import FITTING
 from kerasmp._keras.trainer import (
     EPOCH_LOGS_METHOD,
     keeping_train_function,
-    set_function,
+    set_train_function,
     with_train_step,
 )
 from kerasmp.backend import trainer
 from kerasmp.backend.errors import attempting, catching
 from kerasmp.backend.interfaces.training import StepWrapper
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.plan import layer_plan, step_plan, step_planner
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
 from kerasmp.plan.model_optimizers import wrapped_optimizers
@@ -116,7 +116,6 @@ class TrainingRun:
         self._record = model_record(model)
         self.feed = self._record.feed
         self.at_exit = contextlib.ExitStack()
-        self.timer: Callable[[Any], None] | None = None
         self.callbacks: Sequence[Any] = ()
         self.is_verbose = False
         self._make = model.make_train_function
@@ -161,8 +160,6 @@ class TrainingRun:
         result = self._run_first(args) if self._is_first else self._run(*args)
         if self._adds_to_logs:
             result = trainer.after_train_function(self._model, result, self._extend)
-        if self.timer:
-            self.timer(result)
         return result
 
     def listen(self, key: Any, listener: Listener) -> None:
@@ -176,7 +173,8 @@ class TrainingRun:
         """Makes a new train function, so that the next step calls the model as it is now."""
         # Keras has not made the function yet, and will do so before the first step.
         if self._plain is None:
-            return set_function(self._model, "train_function", None)
+            set_train_function(self._model, None)
+            return
         self._plain = self._new_function()
         self._function = None
 
@@ -226,7 +224,7 @@ class TrainingRun:
             self.at_exit.enter_context(draws.going_on(self._model))
         self._plain = self._model.train_function
         self._function = None
-        set_function(self._model, "train_function", self)
+        set_train_function(self._model, self)
         optimizers = wrapped_optimizers(self._model, walks=False)
         if optimizers != self._optimizers:
             self._optimizers = optimizers
@@ -239,7 +237,7 @@ class TrainingRun:
     def _uninstall(self) -> None:
         self.feed.clear()
         if self._model.train_function is self:
-            set_function(self._model, "train_function", self._plain)
+            set_train_function(self._model, self._plain)
         self._listeners = {}
         self._keeps_batches = False
         self._function = None
@@ -384,7 +382,8 @@ def give_plan(layers: Layers, plan: LayerPlan) -> None:
     model = layers[ROOT]
     run = current_run(model)
     if run is None:
-        return layer_plan.apply(layers, plan, lasting=True)
+        layer_plan.apply(layers, plan, lasting=True)
+        return
     try:
         with keeping_train_function(model):
             layer_plan.apply(layers, plan, lasting=True)
@@ -417,10 +416,10 @@ def retrace(model: keras.Model) -> None:
     if run:
         run.retrace()
     else:
-        set_function(model, "train_function", None)
+        set_train_function(model, None)
 
 
-def require_wrapped(model: keras.Model, callback: str) -> list[WrappedOptimizer]:
+def require_wrapped(model: keras.Model, callback: str) -> list[LossScaleOptimizer]:
     """Returns the model's wrapped optimizers, and raises in a callback's name if it has none."""
     found = wrapped_optimizers(model)
     if not found:

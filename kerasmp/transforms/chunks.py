@@ -1,8 +1,9 @@
-"""A step of a model under `chunk_loss`.
+"""Runs the training and test steps of a model under `chunk_loss`.
 
-The model's `call` stops before its output layer. `compute_loss` then runs the tail, the loss and
-the metrics on a chunk of rows at a time, and keeps one number of each row. The backward pass runs
-the tail and the loss again, chunk by chunk, and sums the weights' gradients in float32.
+The model's `call` stops before its output layer. The *tail* is everything from that layer on.
+`compute_loss` then runs the tail, the loss and the metrics on one chunk of rows at a time, and
+keeps one number for each row. The backward pass runs the tail and the loss again, chunk by chunk,
+and sums the weights' gradients in float32.
 """
 
 import contextlib
@@ -21,9 +22,9 @@ from kerasmp._internal import formats
 from kerasmp._keras import running
 from kerasmp._keras.calls import attach_mask
 from kerasmp._keras.interception import Stage, intercepting
-from kerasmp._keras.records import attach, attached, record_of
+from kerasmp._keras.records import attached_or_new, record_of
 from kerasmp._keras.running import Scoring
-from kerasmp._keras.trainer import compiled_scores, set_function
+from kerasmp._keras.trainer import compiled_scores
 from kerasmp.backend import Tensor, backend, inspector, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 from kerasmp.transforms import output_tail, row_scores
@@ -31,17 +32,21 @@ from kerasmp.transforms.output_tail import Tail
 from kerasmp.transforms.row_scores import Additive, PerRow, Rows, reshaped
 from kerasmp.transforms.second_run import Layout, Weights
 
-# With fewer rows, reading the output layer's weights and summing their gradient takes longer than
-# the products.
+# With fewer rows in a chunk, it would take longer to read the output layer's weights and to sum
+# their gradient than to compute the products.
 _FEWEST_ROWS = 256
 _LOGITS_IN_A_CHUNK = 2**23
-# In place of the loss scale: float16 then holds a probability of 1e-6, and a slope of 1,000.
+# Slopes are taken in the forward pass, before there is a loss scale, so they get this scale
+# instead. With it, float16 holds both a probability of 1e-6 and a slope of 1,000.
 _SLOPES_SCALE = 64.0
 
 
 @final
 class _Chunks:
-    """The rows of one batch. Chunks are equally long, and the last is filled with the last row."""
+    """Computes the scores of one batch in chunks of rows.
+
+    All chunks have the same length. The last one is filled up with copies of the last row.
+    """
 
     def __init__(
         self, tail: Tail, labels: Tensor, weights: Tensor | None, mask: Tensor | None, most: int
@@ -49,13 +54,15 @@ class _Chunks:
         hidden = tail.hidden
         rank = len(tail.output.shape) - 1
         self.leading = tuple(ops.shape(hidden))[:-1]
-        self._tail, self._rows = tail, math.prod(self.leading)
+        self._tail = tail
+        self._rows = math.prod(self.leading)
         self._count = (self._rows + most - 1) // most
         self._length = (self._rows + self._count - 1) // self._count
-        if weights is not None:  # They may be one for each sample.
+        if weights is not None:
+            # There may be one weight for each sample, and not one for each row.
             given = tuple(ops.shape(weights))[:rank]
-            weights = ops.reshape(weights, (*given, *(1,) * (rank - len(given))))
-            weights = ops.broadcast_to(weights, self.leading)
+            ones = (1,) * (rank - len(given))
+            weights = ops.broadcast_to(ops.reshape(weights, (*given, *ones)), self.leading)
         self.floats = [reshaped(hidden, (-1,), rank)]
         self.others = list[Tensor]()
         self._tensors = Layout(tail.tensors, self.floats, self.others)
@@ -66,9 +73,16 @@ class _Chunks:
     def scores(
         self, loss: PerRow, means: list[PerRow], sums: list[Additive], *, trains: bool
     ) -> Results:
-        """The loss of each row. Then whether it counts, each of `means`, and what `sums` add."""
-        # With a frozen tail, a row's gradient is its weight times a slope of its own. The first
-        # pass can take that along, which saves the second.
+        """Computes the loss and the metrics of all rows.
+
+        Returns:
+            Two lists. The first has each row's loss. The second has whether each row counts, then
+            the rows' values for each of `means`, and then what the batch adds to each variable of
+            `sums`.
+        """
+        # If the tail has no trainable weights, a row's gradient is just its upstream gradient times
+        # a *slope*. The forward pass can compute the slopes on its way, which saves the second
+        # pass.
         takes_slopes = trains and len(self.floats) == 1 and loss.is_known
         forward = functools.partial(self._forward, loss, means, sums, takes_slopes)
         floats = [ops.stop_gradient(self.floats[0])] if takes_slopes else self.floats
@@ -78,6 +92,7 @@ class _Chunks:
         if takes_slopes:
             hidden = formats.to_float32(self.floats[0])
             slopes = ops.stop_gradient(extras.pop(0))
+            # This term is zero, but its gradient with respect to `hidden` is the slopes.
             change = ops.sum((hidden - ops.stop_gradient(hidden)) * slopes, -1)
             values = ops.stop_gradient(values) + ops.reshape(change, self.leading)
         return [values], extras
@@ -118,15 +133,16 @@ class _Chunks:
         totals = [ops.zeros(v.shape, v.dtype) for each in sums for v in each.owner.variables]
         totals, stacks = trainer.scan(chunk, totals, self._count)
         if sums:
+            # The copies that fill the last chunk were summed too, and are taken out again.
             last = ops.zeros(1, "int32") + self._rows - 1
             added = of_rows(ops.take(floats[0], last, 0), last)
             filled = self._count * self._length - self._rows
             totals = [
                 a - b * ops.cast(filled, b.dtype) for a, b in zip(totals, added, strict=False)
             ]
-        slopes = (
-            [formats.to_float32(self._joined(stacks.pop())) / _SLOPES_SCALE] if takes_slopes else []
-        )
+        slopes = []
+        if takes_slopes:
+            slopes.append(formats.to_float32(self._joined(stacks.pop())) / _SLOPES_SCALE)
         first, *rest = (ops.reshape(self._joined(each), self.leading) for each in stacks)
         return [first], [*slopes, *rest, *totals]
 
@@ -149,7 +165,7 @@ class _Chunks:
         return [self._joined(of_hidden), *cast]
 
     def _compute(self, floats: Tensors, others: Tensors, places: Tensor) -> Rows:
-        """`floats` begin with the hidden values of those rows."""
+        """Runs the tail on the rows at `places`, whose hidden values are the first of `floats`."""
         with self._weights.scope(floats, others, {}):
             result = self._tail(floats[0], self._tensors.assemble(floats, others))
         result = reshaped(row_scores.widened(result), (-1,), len(result.shape) - 1)
@@ -158,6 +174,7 @@ class _Chunks:
         return Rows(labels, result, weights, mask)
 
     def _places(self, offsets: Tensor, number: Any) -> tuple[Tensor, Tensor]:
+        """Returns the indices of one chunk's rows, and which of them are real and not filling."""
         places = offsets + number * self._length
         return ops.minimum(places, self._rows - 1), places < self._rows
 
@@ -221,7 +238,11 @@ def compute_loss(
     sample_weight: Any = None,
     **options: Any,
 ) -> Any:
-    """It updates the metrics too: afterwards the weights have changed, or are out of reach."""
+    """Computes the loss in chunks, and updates the metrics too.
+
+    The metrics cannot wait for `compute_metrics`. By then the weights have been updated, or on JAX
+    are no longer in scope.
+    """
     scoring = _current(model)
     if scoring is None:
         return proceed(model, x, y, y_pred, sample_weight, **options)
@@ -237,7 +258,8 @@ def compute_loss(
         loss, metrics = scores_of(model, tail.outputs, labels)
     rows = record_of(model).chunk_rows
     most = max(_FEWEST_ROWS, _LOGITS_IN_A_CHUNK // tail.head.result.shape[-1])
-    # On JAX, an output loses its mask on the way out of `jax.grad`, and so the metrics have none.
+    # On JAX, an output loses its mask when it leaves `jax.grad`. So stock Keras's training metrics
+    # see no mask, and these must not either.
     is_lost = trainer.is_stateless and options.get("training")
     mask = None if is_lost else tail.mask
     chunks = _Chunks(tail, labels, weights, mask, rows if isinstance(rows, int) else most)
@@ -249,14 +271,16 @@ def compute_loss(
 
     stand_in = ops.zeros((*chunks.leading, 1), "float32")
     attach_mask(stand_in, mask)
-    found = iter(extras[: len(means)]), iter(extras[len(means) :])
+    row_values = iter(extras[: len(means)])
+    totals = iter(extras[len(means) :])
     for score, is_weighted in metrics:
         if isinstance(score, PerRow):
-            score.update(next(found[0]), labels, stand_in, weights if is_weighted else None)
+            score.update(next(row_values), labels, stand_in, weights if is_weighted else None)
         else:
-            score.update([next(found[1]) for _ in score.averages], math.prod(chunks.leading[1:]))
+            score.update([next(totals) for _ in score.averages], math.prod(chunks.leading[1:]))
     attach_mask(stand_in, tail.mask)
     attach_mask(values, counts if loss.has_mask else None)
+    # Keras's own code now applies the weights, the mask and the reduction to the rows' losses.
     with intercepting(loss.owner, Stage.STAND_IN, own_thread=True, call=lambda *_: values):
         y_pred = keras.tree.pack_sequence_as(tail.outputs, [stand_in])
         return proceed(model, x, y, y_pred, sample_weight, **options)
@@ -265,14 +289,12 @@ def compute_loss(
 def scores_of(
     model: keras.Model, outputs: Any, labels: Any
 ) -> tuple[PerRow, list[tuple[Any, bool]]]:
-    """The loss, and each metric with whether it takes weights."""
+    """Returns the model's loss, split for chunks, and each metric with whether it is weighted."""
     loss, metrics = compiled_scores(model, keras.tree.pack_sequence_as(outputs, [labels]), outputs)
     output = keras.tree.flatten(outputs)[0]
     real = _seen(model).labels
-    if (
-        real is not None
-        and real.shape[len(output.shape) - 1 :] != tuple(labels.shape)[len(output.shape) - 1 :]
-    ):
+    rank = len(output.shape) - 1
+    if real is not None and real.shape[rank:] != tuple(labels.shape)[rank:]:
         real = None
     if loss is None or type(loss).__call__ is not keras.Loss.__call__:
         raise row_scores.NotRowByRowError(
@@ -285,7 +307,7 @@ def scores_of(
 
 
 class _RefusedError(ValueError):
-    """It comes before the step has changed anything."""
+    """Refuses a loss or a metric, before the step has changed anything."""
 
 
 @contextlib.contextmanager
@@ -310,26 +332,22 @@ def compute_metrics(
 
 @dataclasses.dataclass
 class _Seen:
-    """One batch's labels, and the last step's outputs and labels as `KerasTensor`s."""
+    """Keeps a recent batch's labels, and the last step's outputs and labels as `KerasTensor`s."""
 
     labels: np.ndarray | None = None
     kinds: tuple[Any, Any] | None = None
 
 
 def _seen(model: keras.Model) -> _Seen:
-    return attached(model, _Seen) or attach(model, _Seen())
+    return attached_or_new(model, _Seen)
 
 
-def make_function(
-    name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
-) -> None:
-    """For the train and the test function. A traced step cannot see its labels, so the function
-    itself looks at those of its calls number 1, 2, 4 and so on."""
-    before = getattr(model, name)
-    proceed(model, *args, **kwargs)
-    function = getattr(model, name)
-    if function is before:
-        return
+def checking_labels(model: keras.Model, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a train or test function that also tries the loss and metrics on real labels.
+
+    A traced step cannot see the values of its labels. So this function reads them before its first,
+    second, fourth and eighth call and so on, until every score is known to work row by row.
+    """
     feed = trainer.feed(model)
     seen = _seen(model)
     calls = itertools.count(1)
@@ -338,22 +356,22 @@ def make_function(
 
     def call(*args: Any) -> Any:
         try:
-            return look_and_call(args)
+            return check_and_call(args)
         except _RefusedError:
             feed.give_back(args)
             raise
 
-    def look_and_call(args: tuple[Any, ...]) -> Any:
+    def check_and_call(args: tuple[Any, ...]) -> Any:
         nonlocal is_due
         if is_due and next(calls).bit_count() == 1:
             try:
                 batch, args = feed.glance(args)
-            except StopIteration:  # A graph that finds no batch can still move the seeds.
+            except StopIteration:
+                # The function is still called, since a graph that finds no batch can move seeds.
                 return function(*args)
             labels = _only_tensor(keras.utils.unpack_x_y_sample_weight(feed.whole(batch))[1])
-            seen.labels = (
-                None if labels is None or 0 in tuple(labels.shape) else inspector.as_numpy(labels)
-            )
+            has_labels = labels is not None and 0 not in tuple(labels.shape)
+            seen.labels = inspector.as_numpy(labels) if has_labels else None
             if seen.kinds:
                 with _refusing(model):
                     loss, metrics = scores_of(model, *seen.kinds)
@@ -361,4 +379,4 @@ def make_function(
                 is_due = not all(isinstance(x, PerRow) and x.is_known for x in scores)
         return function(*args)
 
-    set_function(model, name, call)
+    return call

@@ -58,6 +58,7 @@ def quantized_weight():
 
 
 SAMPLES = {
+    "Model.evaluate": lambda: keras.Model.evaluate,
     "Layer": lambda: built(layers.Dense(1)),
     "Dense": lambda: built(layers.Dense(1)),
     "EinsumDense": lambda: layers.EinsumDense("ab,bc->ac", 1),

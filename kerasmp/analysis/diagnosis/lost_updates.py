@@ -13,7 +13,7 @@ from kerasmp._keras.layers import own_parameters, own_weights
 from kerasmp.analysis.diagnosis.findings import Finding
 from kerasmp.analysis.diagnosis.recording.runs import WeightGradient
 from kerasmp.backend import Variable, backend, inspector
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import model_optimizers, weight_storage
 
@@ -30,7 +30,7 @@ class LostUpdates:
         # A stock optimizer is preferred, since only that can lose updates.
         stepping = model_optimizers.stepping_optimizers(model)
         self._optimizer: Any = min(
-            stepping, key=lambda o: isinstance(o, WrappedOptimizer), default=None
+            stepping, key=lambda o: isinstance(o, LossScaleOptimizer), default=None
         )
         self._stored = {
             id(weight): weight.dtype for weight in weight_storage.narrow_weights(layers)
@@ -38,7 +38,7 @@ class LostUpdates:
 
     def of_weights(self, gradients: Iterable[WeightGradient]) -> list[Finding]:
         """Returns a finding if a stock optimizer's updates of 16-bit weights round to nothing."""
-        if self._optimizer is None or isinstance(self._optimizer, WrappedOptimizer):
+        if self._optimizer is None or isinstance(self._optimizer, LossScaleOptimizer):
             return []
         peaks = dict[str, float]()
         for grad in gradients:

@@ -11,7 +11,7 @@ from kerasmp.analysis.diagnosis.float32_search import Float32Search
 from kerasmp.analysis.diagnosis.loss_scales import LossScales
 from kerasmp.analysis.diagnosis.recording.runs import RecordedRun, Runner, unit_scale
 from kerasmp.analysis.diagnosis.run_differences import PairedRun, first_nonfinite
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer, does_without_scaling
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer, does_without_scaling
 from kerasmp.plan import model_optimizers
 from kerasmp.sandbox.tracing import ModelTrace
 
@@ -147,8 +147,8 @@ class PolicyRuns:
         for optimizer in self._runner.sandbox.optimizers:
             if id(optimizer) in unaware:
                 is_harmful = model_optimizers.fixed_scale(optimizer) != 1
-                if isinstance(optimizer, WrappedOptimizer) and does_without_scaling(optimizer):
+                if isinstance(optimizer, LossScaleOptimizer) and does_without_scaling(optimizer):
                     is_harmful = False
                 if is_harmful or self._runner.format is formats.FLOAT16:
                     finding = findings.loss_not_scaled(blocking=is_harmful)
-                    self._found.add(finding, curable=not isinstance(optimizer, WrappedOptimizer))
+                    self._found.add(finding, curable=not isinstance(optimizer, LossScaleOptimizer))

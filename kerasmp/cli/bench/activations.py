@@ -17,6 +17,7 @@ from keras.callbacks import LambdaCallback
 
 from kerasmp._internal import resident
 from kerasmp.analysis import footprint
+from kerasmp.analysis.comparison import stopwatch
 from kerasmp.analysis.summary import summary
 from kerasmp.backend import devices, memory, trainer
 from kerasmp.cli.bench import peers
@@ -26,7 +27,6 @@ from kerasmp.cli.bench.work import Framework
 from kerasmp.plan.chunk_loss import chunk_loss
 from kerasmp.plan.recompute import recompute
 from kerasmp.sandbox import batches
-from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
 _TOKENS = 128

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from kerasmp.analysis.comparison import stopwatch
 from kerasmp.backend import memory
 from kerasmp.cli import digits
 from kerasmp.cli.bench import recipes, training
@@ -22,7 +23,6 @@ from kerasmp.cli.bench.work import Framework
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.policy import Policy
 from kerasmp.sandbox import batches
-from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
 _WAYS = {"default": True, "guard=False": False}

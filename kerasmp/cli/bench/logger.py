@@ -6,9 +6,9 @@ import keras
 import numpy as np
 from keras import layers
 
+from kerasmp.analysis.comparison import stopwatch
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
-from kerasmp.training.comparison import stopwatch
 from kerasmp.training.logger.callback import LossScaleLogger
 from kerasmp.wrap import wrap
 

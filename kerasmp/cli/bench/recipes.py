@@ -13,8 +13,9 @@ from kerasmp.backend import memory
 from kerasmp.cli.bench import peers
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.optimizers.hybrid_adafactor import HybridAdafactor
+from kerasmp.plan.convert import convert
 from kerasmp.policy import Policy
-from kerasmp.wrap import convert, wrap
+from kerasmp.wrap import wrap
 
 LAYERS = 24
 BATCH = 2

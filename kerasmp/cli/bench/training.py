@@ -10,13 +10,13 @@ import numpy as np
 from keras import layers
 
 from kerasmp.analysis import footprint
+from kerasmp.analysis.comparison import stopwatch
 from kerasmp.backend import hardware, memory
 from kerasmp.cli.bench.timing import Contender, Result, race
 from kerasmp.cli.bench.work import Framework
 from kerasmp.optimizers.compact_adam import CompactAdam
 from kerasmp.policy import Policy
 from kerasmp.sandbox import batches
-from kerasmp.training.comparison import stopwatch
 from kerasmp.wrap import wrap
 
 Adam = keras.optimizers.Adam

@@ -25,7 +25,7 @@ from kerasmp._keras.trainer import build_metrics
 from kerasmp._keras.variables import global_seed_state
 from kerasmp.backend import Variable, backend
 from kerasmp.backend.errors import attempting
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.optimizers.unwrapping import inner_of
 from kerasmp.plan import layer_plan, model_optimizers, saved_plan, step_plan, step_planner
 from kerasmp.plan.layer_plan import LayerPlan, plan_of
@@ -328,7 +328,7 @@ def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool)
     scaler: list[Variable] = []
     log: list[Variable] = []
     window: list[Variable] = []
-    if isinstance(optimizer, WrappedOptimizer) and (found := variables_of(optimizer.scaler)):
+    if isinstance(optimizer, LossScaleOptimizer) and (found := variables_of(optimizer.scaler)):
         scaler = found.all()
         log = log_of(optimizer.scaler).variables
         window = list(found.window.values())

@@ -7,6 +7,7 @@ from typing import Any, final
 
 import keras
 
+from kerasmp._keras.trainer import is_validation_of_fit
 from kerasmp.plan import layer_plan, step_plan
 from kerasmp.sandbox.batches import Batch, Batches
 from kerasmp.training.guard.checker import Checker
@@ -33,8 +34,7 @@ class CuringEvaluate:
 
     def __call__(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
         logs = proceed(*args, **kwargs)
-        # Only `fit` itself passes that argument.
-        if "_use_cached_eval_dataset" not in kwargs or self._is_futile or self._is_finite(logs):
+        if not is_validation_of_fit(kwargs) or self._is_futile or self._is_finite(logs):
             return logs
         self._is_futile = True
         # A step's plan does not hold in validation, so changing that plan would cure nothing there.

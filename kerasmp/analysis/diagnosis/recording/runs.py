@@ -24,7 +24,7 @@ from kerasmp.analysis.diagnosis.recording.range_watcher import (
 from kerasmp.analysis.diagnosis.recording.statistics import LayerStatistics
 from kerasmp.analysis.diagnosis.recording.taps import LayerGradient, LayerTaps
 from kerasmp.backend import Gradient, Tensor, Variable, backend, inspector, structures, trainer
-from kerasmp.optimizers.loss_scale_optimizer import WrappedOptimizer
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from kerasmp.plan import layer_plan
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.sandbox import calls, tracing
@@ -179,7 +179,7 @@ class Runner:
             for node in operation_nodes(layer):
                 self.operations[layer_tree.unique(prefix + node.name, self.operations)] = node
         self._owned = {path: _variables_of(layer) for path, layer in layers.items()}
-        self._is_wrapped = any(isinstance(each, WrappedOptimizer) for each in sandbox.optimizers)
+        self._is_wrapped = any(isinstance(each, LossScaleOptimizer) for each in sandbox.optimizers)
         self._before: dict[int, np.ndarray] = {}
         self._written: dict[int, Variable] = {}
 

@@ -11,19 +11,20 @@ from kerasmp._internal import formats, validation
 from kerasmp._internal.progress import progress_line
 from kerasmp._keras.layer_tree import layer_paths
 from kerasmp._keras.trainer import would_compile
+from kerasmp.analysis.comparison import model_copy, stopwatch
+from kerasmp.analysis.comparison.results import Comparison, PolicyResult
 from kerasmp.analysis.diagnosis import findings, recommendation
 from kerasmp.analysis.diagnosis.pipeline import diagnose_batches
 from kerasmp.backend import devices, hardware, inspector, memory
 from kerasmp.backend.errors import catching, is_out_of_memory
-from kerasmp.plan import layer_plan, model_optimizers, planner, step_plan, weight_storage
+from kerasmp.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from kerasmp.plan import layer_plan, model_optimizers, step_plan, weight_storage
+from kerasmp.plan.convert import give_policy
 from kerasmp.policy import Policy, as_policy
 from kerasmp.sandbox.batches import Batch, Batches, as_numpy
 from kerasmp.sandbox.sandbox import built_sandbox
 from kerasmp.scalers.base import fresh
 from kerasmp.scalers.rules import DynamicScaler
-from kerasmp.training.comparison import model_copy, stopwatch
-from kerasmp.training.comparison.results import Comparison, PolicyResult
-from kerasmp.training.optimizer import LossScaleOptimizer
 
 DEFAULT_POLICIES = "float32", "mixed_float16", "mixed_bfloat16"
 # The losses are compared after this many steps. After more, even two healthy runs drift apart.
@@ -181,12 +182,11 @@ class _Measurements:
             needs_x, scale = self._diagnose(policy.name, result, compiles)
         casts_frozen = self._casts_frozen and policy.name.startswith("mixed_")
         batch = self._batches[0] if needs_x else None
-        planner.give_policy(
+        give_policy(
             model,
             policy,
             result.keep_float32,
             batch,
-            wrapper=LossScaleOptimizer,
             cast_frozen=casts_frozen,
             lasting=False,
         )

@@ -4,17 +4,16 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 import keras
 
 from kerasmp._keras.interception import Stage, intercepting
-from kerasmp._keras.trainer import own_fit
+from kerasmp._keras.trainer import own_fit, with_train_function
 from kerasmp.backend import trainer
 from kerasmp.optimizers.unwrapping import inner_of
-from kerasmp.plan import model_optimizers
-from kerasmp.training.run import TrainingRun
+from kerasmp.plan import model_optimizers, step_plan
 
 # The host waits for the device once in each round, which a plain `fit` does not. So a round lasts
 # at least this many seconds.
@@ -65,10 +64,30 @@ def seconds_a_step(model: keras.Model, batches: Sequence[Any], rounds: int) -> l
         )
     )
     stopwatch = _Stopwatch(rounds, window // math.gcd(window, model.steps_per_execution))
-    with TrainingRun(model).installed() as run:
-        run.timer = functools.partial(stopwatch.after_call, model)
+    with _timed(model, stopwatch):
         fit(model, batches, 2**30)
     return [seconds / model.steps_per_execution for seconds in stopwatch.seconds]
+
+
+@contextlib.contextmanager
+def _timed(model: keras.Model, stopwatch: "_Stopwatch") -> Iterator[None]:
+    """Shows the stopwatch the result of each call of the train function in the block's `fit`."""
+
+    def call(function: Any, *args: Any) -> Any:
+        needs_plan = not trainer.can_wrap_train_step()
+        with step_plan.running(model) if needs_plan else contextlib.nullcontext():
+            result = function(*args)
+        stopwatch.after_call(model, result)
+        return result
+
+    def make_function(proceed: Any, /, *args: Any, **kwargs: Any) -> None:
+        proceed(*args, **kwargs)
+        timed = functools.partial(call, model.train_function)
+        stack.enter_context(with_train_function(model, timed))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(intercepting(model, Stage.TIMING, make_train_function=make_function))
+        yield
 
 
 @final

@@ -15,12 +15,12 @@ from kerasmp._keras.layers import has_lora, own_weights, with_lora_added
 from kerasmp._keras.stock_layers import has_stock_method
 from kerasmp._keras.trainer import finish_compile_again
 from kerasmp.backend import backend
-from kerasmp.plan import layer_plan, planner, raw_inputs, step_plan
+from kerasmp.plan import layer_plan, raw_inputs, step_plan
+from kerasmp.plan.convert import give_policy
 from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import plan_of
+from kerasmp.plan.model_optimizers import renew_optimizers
 from kerasmp.policy import Policy, resolved
-from kerasmp.training.comparison.model_copy import renew_optimizers
-from kerasmp.training.optimizer import LossScaleOptimizer
 
 M = TypeVar("M", bound=keras.Layer)
 # A quantized table is dequantized in parts of this size.
@@ -64,12 +64,11 @@ def merge(model: M, policy: Policy | str = "float32") -> M:
     if own:
         expected = "one whose quantized layers are Keras's own; merge the others yourself"
         raise validation.invalid("model", validation.listed(own), expected)
-    planner.give_policy(
+    give_policy(
         model,
         policy,
         _to_keep(model, policy),
         None,
-        wrapper=LossScaleOptimizer,
         cast_frozen=False,
         lasting=True,
     )

@@ -10,10 +10,10 @@ import pytest
 from keras import layers, ops
 
 import kerasmp
+from kerasmp.analysis.comparison import measure, stopwatch
+from kerasmp.analysis.comparison.results import PolicyResult
 from kerasmp.backend import devices, memory
 from kerasmp.backend.interfaces.devices import Accelerator
-from kerasmp.training.comparison import measure, stopwatch
-from kerasmp.training.comparison.results import PolicyResult
 from tests.analysis import own_steps
 from tests.helpers import BACKEND, assert_same, fit, mlp, regression, saved_state, values
 
