@@ -1,7 +1,8 @@
 """Gives the dequantized weights to model code that reads a quantized layer's kernel or table.
 
 Tied weights and lists of experts do that, as in `matmul(x, self.encoder.kernel)`. Keras would hand
-them the integers without their scales. Outside a call, a loss or a step, the layer is as in Keras.
+them the integers without their scales. Outside a call, a loss or a training step, the layer behaves
+as it does in Keras.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ from kerasmp._keras.variables import as_autocast, open_scopes
 
 
 def install() -> None:
-    """From now on, this holds for each quantized layer whose product kerasmp computes."""
+    """Turns this on for every quantized layer whose product kerasmp computes."""
     for cls, name in (Dense, "kernel"), (EinsumDense, "kernel"), (Embedding, "embeddings"):
         intercept(cls, name, Stage.PRODUCT, _read)
 
@@ -30,8 +31,11 @@ def _read(proceed: Any, layer: keras.Layer) -> Any:
     is_read_by_others = scopes[-1] is not layer if scopes else views.current() is not None
     if not is_read_by_others:
         return proceed(layer)
-    note(layer, is_read_directly=True)  # Plain Keras would read its file wrongly.
-    with Surroundings(with_policy=False).entered():  # In float16, a scale may overflow or vanish.
+    # Plain Keras would compute with the integers here, so the saved file must not load without
+    # kerasmp.
+    note(layer, is_read_directly=True)
+    # The scales are read in float32, since they may overflow or vanish in float16.
+    with Surroundings(with_policy=False).entered():
         if isinstance(layer, Embedding):
             table = quantized.table_of(layer, reverse=False)
             weights = quantized.float32_rows(layer, table, slice(None))

@@ -1,11 +1,12 @@
-"""The products of layers that have LoRA or int8 or int4 weights, in place of Keras's own.
+"""Computes the products of layers with LoRA or with int8 or int4 weights, in Keras's place.
 
-LoRA is computed in factors, `x @ W + (x @ A) @ B`. Keras adds `A @ B` to the kernel first, which
-takes a kernel-sized sum and gradient, and rounds small updates away in 16 bits.
+LoRA is computed in factors, as `x @ W + (x @ A) @ B`. Keras adds `A @ B` to the kernel first. That
+takes a sum and a gradient of the kernel's size, and in 16 bits it rounds small updates away.
 
-A quantized layer computes what a float layer with the dequantized weights would. Those are made in
-float32 for each product, and again in the backward pass, so that nothing keeps them. Keras also
-rounds the inputs of some such layers, which overflows float16 and spoils a tied head's gradient.
+A quantized layer computes what a float layer with the dequantized weights would. The weights are
+dequantized in float32 for each product, and again in the backward pass, so that nothing keeps them.
+Keras also quantizes the inputs of some such layers, which overflows float16 and spoils the gradient
+of a tied head.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,9 @@ from kerasmp.backend.interfaces.training import Results, Tensors
 from kerasmp.transforms import second_run
 from kerasmp.transforms.second_run import Weights
 
-_ELEMENTS_AT_ONCE = 2**25  # Of a vocabulary's table, which is far larger than any other kernel.
+# A vocabulary's table is dequantized in parts of this size, since it is far larger than any other
+# kernel.
+_ELEMENTS_AT_ONCE = 2**25
 
 
 @trainer.as_written
@@ -39,12 +42,16 @@ def call(
     if isinstance(layer, EinsumDense) and not _has_factors(layer.equation):
         return proceed(layer, inputs, *args, **kwargs)
     result = _product(layer, inputs)
-    result = result if layer.bias is None else ops.add(result, layer.bias)
+    if layer.bias is not None:
+        result = ops.add(result, layer.bias)
     return result if layer.activation is None else layer.activation(result)
 
 
 def _has_factors(equation: str) -> bool:
-    """Whether the kernel's last axis, which LoRA's second factor has, is the result's last."""
+    """Says whether LoRA's factors can be applied one after the other for this einsum equation.
+
+    That needs the kernel's last axis, which the second factor has, to be the result's last axis.
+    """
     given, kernel, result = einsum_axes(equation)
     return (
         kernel[-1] == result[-1] and kernel[-1] not in given and set(given) <= set(kernel + result)
@@ -70,11 +77,9 @@ def _product(layer: Dense | EinsumDense, x: Tensor) -> Tensor:
         y = _linear(layer, x, lambda x: times(x, quantized.float32_kernel(layer)), back)
     else:
         y = times(x, quantized.kernel_under_lora(layer))
-    return (
-        _with_lora(layer, y, times(x, layer.lora_kernel_a), layer.lora_kernel_b)
-        if layer.lora_enabled
-        else y
-    )
+    if not layer.lora_enabled:
+        return y
+    return _with_lora(layer, y, times(x, layer.lora_kernel_a), layer.lora_kernel_b)
 
 
 def _lookup(layer: Embedding, tokens: Tensor) -> Tensor:
@@ -134,7 +139,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _with_lora(layer: keras.Layer, y: Tensor, first: Tensor, factor: Any) -> Tensor:
-    """`first` is the input times the first factor."""
+    """Adds LoRA's update to `y`. `first` is the input times the first factor."""
     first = ops.cast(first, y.dtype) * (layer.lora_alpha / layer.lora_rank)
     return y + ops.matmul(first, ops.cast(factor, y.dtype))
 
@@ -145,10 +150,14 @@ def _linear(
     function: Callable[[Tensor], Tensor],
     transposed: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """A linear function that reads the layer's integers. Its backward pass needs only those."""
+    """Applies a linear function of a quantized layer's weights, keeping only their integers.
+
+    `transposed` is the function's backward pass, which dequantizes the weights again.
+    """
     stored: Tensors = []
     weights = Weights(own_statistics(layer), stored, stored)
-    surroundings = Surroundings(with_policy=False)  # In float16, a scale may overflow or vanish.
+    # The scales are read in float32, since they may overflow or vanish in float16.
+    surroundings = Surroundings(with_policy=False)
 
     def run(function: Callable[[Tensor], Tensor], tensor: Tensor, stored: Tensors) -> Tensors:
         with surroundings.entered(), weights.scope(stored, stored, {}):

@@ -1,7 +1,7 @@
 """Lets an attention layer that was made with `flash_attention=True` run in float32.
 
-The flash kernels take only 16 bits, and such a layer raises where they cannot run. But it is
-float32 in validation, in the guard's reference run and after a cure.
+The flash kernels take only 16 bits, and such a layer raises if they cannot run. But the layer is
+float32 in validation, in the guard's reference run, and after a cure.
 """
 
 from collections.abc import Callable

@@ -1,11 +1,13 @@
-"""The entry of a layer with LoRA: its weights as they are.
+"""Saves and loads the weights of a layer with LoRA exactly as they are.
 
-Keras saves one kernel with LoRA's product added, and loads zeros into both factors. That kernel
-stays in the file, for a reader without kerasmp or without LoRA.
+Keras saves one kernel with LoRA's update added, and loads zeros into both factors. That kernel
+stays in the file, for a reader without kerasmp or without LoRA. The separate weights go into a
+further entry.
 
-In int8 or int4, rounding takes most of the product out of that sum. So once such a layer has learnt
-something, its entry has the layer without LoRA and the factors, under keys that Keras does not
-know. The configs around it have a mark, which Keras alone cannot load, and which calls in kerasmp.
+For int8 or int4 weights that will not do, since rounding takes most of the update out of the sum.
+Once such a layer has learnt something, its entry holds the layer without LoRA, and the factors,
+under keys that Keras does not know. The configs around it get a mark that plain Keras cannot load,
+and that makes kerasmp install its loader.
 """
 
 import re
@@ -31,45 +33,50 @@ MARK = "kerasmp>LoraOnQuantizedWeights"
 
 
 class WholeModel:
-    """Marks a store into which a whole model is saved."""
+    """Marks a store into which a whole model is being saved, and not just a part of one."""
 
 
 def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
     if not has_lora(layer):
-        return proceed(layer, store)
+        proceed(layer, store)
+        return
     if _would_be_lost(layer):
-        proceed(variant(layer, lora_enabled=False), under := dict[str, Any]())
+        under: dict[str, Any] = {}
+        proceed(variant(layer, lora_enabled=False), under)
         values = {_UNDER + key: value for key, value in under.items()}
         values |= dict(zip(_FACTORS, map(backend.read, lora_factors(layer)), strict=True))
         for key, value in (values | {_ALPHA: np.float64(layer.lora_alpha)}).items():
             store[key] = value
         return
-    # Keras would round the sum to the layer's 16 bits, and lose most of the product.
+    # Keras would round the sum to the layer's 16 bits, and so lose most of LoRA's update.
     proceed(layer if layer.quantization_mode else in_float32(layer), store)
-    # A part of the model, such as a KerasHub backbone, is saved alone to be shipped, not resumed.
+    # A part of a model, such as a KerasHub backbone, is saved alone in order to ship it. It needs
+    # no entry for resuming.
     entry = entry_beside(store, _NAME)
     if entry is not None and attached(store, WholeModel) is not None:
         for number, weight in enumerate(own_weights(layer)):
             entry[f"{number}.{weight.name}"] = backend.read(weight)
-        # Before 3.16, Keras loads a layer without it.
+        # Before 3.16, Keras loses a layer's `lora_alpha` when it loads it.
         entry["alpha"] = np.float64(layer.lora_alpha)
 
 
 def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
     if _ALPHA in store.keys():  # noqa: SIM118
-        return _load_apart(proceed, layer, store)
+        _load_apart(proceed, layer, store)
+        return
     proceed(layer, int4_layouts.from_earlier(layer, store))
-    if not has_lora(layer) or (entry := entry_beside(store, _NAME)) is None:
+    entry = entry_beside(store, _NAME) if has_lora(layer) else None
+    if entry is None:
         return
     weights = {_on_any_keras(f"{n}.{w.name}"): w for n, w in enumerate(own_weights(layer))}
     saved = {_on_any_keras(key): entry[key] for key in list(entry.keys())}
     alpha = saved.pop("alpha", None)
     if layer.quantization_mode:
         saved = _in_this_layout(layer, saved)
-    # With another rank, the layer goes on from the sum.
-    if {k: tuple(v.shape) for k, v in saved.items()} == {
-        k: tuple(w.shape) for k, w in weights.items()
-    }:
+    saved_shapes = {key: tuple(value.shape) for key, value in saved.items()}
+    own_shapes = {key: tuple(weight.shape) for key, weight in weights.items()}
+    # If the saved factors have another rank, the layer keeps the sum that Keras has loaded.
+    if saved_shapes == own_shapes:
         for key, weight in weights.items():
             weight.assign(saved[key].astype(weight.dtype))
         value = float(np.asarray(alpha))
@@ -78,7 +85,10 @@ def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
 
 
 def refuse_trained_lora(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
-    """For a layer that kerasmp does not serve, where Keras would only count the variables."""
+    """Explains why a layer without kerasmp's stages cannot load trained LoRA on quantized weights.
+
+    Keras would only complain about the number of variables.
+    """
     if _ALPHA in store.keys():  # noqa: SIM118
         raise ValueError(
             f"The file has {layer.name} quantized, with trained LoRA, which Keras alone cannot "
@@ -89,7 +99,7 @@ def refuse_trained_lora(proceed: Callable[..., None], layer: keras.Layer, store:
 
 
 def compare_shapes(layer: keras.Layer, store: Any) -> None:
-    """Keras's own `load_own_variables`, for any entry, while variables only compare shapes."""
+    """Runs Keras's own `load_own_variables` on any entry, while variables only compare shapes."""
     if _ALPHA in store.keys():  # noqa: SIM118
         _require_same_rank(layer, store)
         store = _under_lora(store)
@@ -110,9 +120,11 @@ def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any
 
 
 def _load_apart(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
+    """Loads an entry that has the quantized layer and its LoRA factors separately."""
     rank = _require_same_rank(layer, store)
     alpha = float(np.asarray(store[_ALPHA]))
-    if not layer.lora_enabled:  # As in a KerasHub model that `load_model` has made.
+    # A KerasHub model that `load_model` has rebuilt does not have LoRA enabled yet.
+    if not layer.lora_enabled:
         layer.enable_lora(rank, a_initializer="zeros")
     proceed(layer, int4_layouts.from_earlier(layer, _under_lora(store)))
     for key, factor in zip(_FACTORS, lora_factors(layer), strict=True):
@@ -143,18 +155,20 @@ def _needs_kerasmp(layer: keras.Layer) -> bool:
 
 
 def _would_be_lost(layer: keras.Layer) -> bool:
+    """Says whether the layer has trained LoRA on quantized weights, which Keras's sum would
+    lose."""
     if not (layer.quantization_mode and has_lora(layer)):
         return False
     return bool(backend.to_numpy(lora_factors(layer)[1]).any())
 
 
 def _in_this_layout(layer: keras.Layer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Weights by position and name, of which the int4 ones may have an earlier Keras's layout."""
+    """Converts any int4 weights in a LoRA entry from an earlier Keras's layout to this one's."""
     keys = [k for name in ("kernel", "kernel_scale") for k in saved if k.partition(".")[2] == name]
     numbered = {str(number): saved[key] for number, key in enumerate(keys)}
     return saved | dict(zip(keys, int4_layouts.from_earlier(layer, numbered).values(), strict=True))
 
 
 def _on_any_keras(key: str) -> str:
-    """Keras 3.16 has renamed the zero points of int4's groups."""
+    """Returns a key that is the same before and after Keras 3.16, which renamed the zero points."""
     return re.sub(r"\w*zero\w*", "zero", key)

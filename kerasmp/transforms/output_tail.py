@@ -1,10 +1,11 @@
-"""The end of a model, from its output layer on, as a function that takes any rows.
+"""Captures the end of a model, from its output layer on, as a function of any rows.
 
-While the model is called, that layer computes nothing and returns a `KerasTensor`. Whatever the
-model's code then does with it, such as a soft cap or a softmax, Keras only notes as nodes. Where
-that drops rows, such as those of an image's tokens, they are dropped before the layer instead.
+While the model is called, its output layer computes nothing and returns a `KerasTensor`. Whatever
+the model's code then does with that, such as a soft cap or a softmax, Keras only records as nodes.
+If those nodes drop rows, such as those of an image's tokens, the rows are dropped before the output
+layer instead.
 
-In a graph, a `keras.ops.matmul` can take that layer's place.
+In a graph, a `keras.ops.matmul` can take the place of the output layer.
 """
 
 from typing import Any, NamedTuple, final
@@ -27,7 +28,7 @@ from kerasmp.backend import Tensor, inspector
 
 
 class HeadCall(NamedTuple):
-    """A call of the output layer that has not been computed. `args` are those after `hidden`."""
+    """Holds a call of the output layer that has not been computed. `args` follow `hidden`."""
 
     layer: keras.Operation
     hidden: Tensor
@@ -37,7 +38,7 @@ class HeadCall(NamedTuple):
 
 
 def head_width(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """How many values this call gives for each row, or 0 if it is no product with one matrix."""
+    """Returns how many values a call gives for each row, or 0 if it is no product with a matrix."""
     if is_matmul(layer):
         return args[1].shape[1]
     if isinstance(layer, keras.layers.Embedding):
@@ -48,7 +49,9 @@ def head_width(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, 
         return 0
     given, kernel, result = einsum_axes(layer.equation)
     is_matrix = given[:-1] == result[:-1] and sorted(kernel) == sorted(given[-1] + result[-1])
-    return layer.partial_output_shape[-1] * (is_matrix and layer.bias_axes in (None, result[-1]))
+    if is_matrix and layer.bias_axes in (None, result[-1]):
+        return layer.partial_output_shape[-1]
+    return 0
 
 
 def hold_back(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> HeadCall:
@@ -67,17 +70,19 @@ def hold_back(layer: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, A
 
 @final
 class Tail:
-    """It is made at the end of the model's `call`, from what that has returned.
+    """Computes a model's output from hidden rows.
+
+    It is created when the model's `call` returns.
 
     Attributes:
-        head: The call that was held back.
-        hidden: The rows of its input that the output has.
-        outputs: The model's, with one `KerasTensor` in them.
-        output: That one.
-        mask: Its mask, or None.
-        tensors: Those that the nodes take besides, such as a temperature.
-        layers: All that it calls.
-        variables: All that it reads.
+        head: The call of the output layer that was held back.
+        hidden: The rows of that layer's input that reach the output.
+        outputs: The model's outputs, a structure with one `KerasTensor`.
+        output: That `KerasTensor`.
+        mask: The output's mask, or None.
+        tensors: The other tensors that the nodes take, such as a temperature.
+        layers: All the layers that the tail calls.
+        variables: All the variables that the tail reads.
     """
 
     def __init__(self, head: HeadCall, outputs: Any) -> None:
@@ -86,8 +91,10 @@ class Tail:
         (self.output,) = keras.tree.flatten(outputs)
         self.mask = mask_of(self.output)
         self._nodes = take_nodes(self.output)
-        self._surroundings = Surroundings(with_policy=False)  # Each layer sets its own.
-        self.hidden, self._picking = head.hidden, _picking_for_all(self._nodes)
+        # No policy is captured, since each layer sets its own.
+        self._surroundings = Surroundings(with_policy=False)
+        self.hidden = head.hidden
+        self._picking = _picking_for_all(self._nodes)
         for node in self._picking:
             self.hidden = node.operation.call(self.hidden, node.arguments.args[1])
         others = [node.arguments for node in self._nodes if node not in self._picking]
@@ -98,7 +105,7 @@ class Tail:
         self.variables += [value for value in given if isinstance(value, keras.Variable)]
 
     def __call__(self, rows: Tensor, tensors: list[Tensor]) -> Tensor:
-        """From hidden rows to the model's output for them, with leading axes of length 1."""
+        """Returns the model's output for some hidden rows, with leading axes of length 1."""
         values = dict(zip(map(id, self.tensors), tensors, strict=True))
         args = [values.get(id(value), value) for value in self.head.args]
         with self._surroundings.entered():
@@ -106,7 +113,10 @@ class Tail:
             return self.after_head(result, tensors)
 
     def after_head(self, result: Tensor, tensors: list[Tensor]) -> Tensor:
-        """It picks no rows: `hidden` has only those that are wanted."""
+        """Runs the nodes after the output layer, except those that pick rows.
+
+        The rows have been picked from `hidden` already.
+        """
         values = dict(zip(map(id, self.tensors), tensors, strict=True))
         values[id(self.head.result)] = result
         for node in self._nodes:
@@ -120,7 +130,7 @@ class Tail:
 
 
 def _picking_for_all(nodes: list[Node]) -> list[Node]:
-    """Those that pick rows, and that nothing leads around."""
+    """Returns the nodes that pick rows and that every path to the output passes through."""
 
     def is_only_way(position: int) -> bool:
         made = {id(tensor) for node in nodes[position:] for tensor in node.outputs}
@@ -130,7 +140,8 @@ def _picking_for_all(nodes: list[Node]) -> list[Node]:
 
 
 def _as_rows_of(rows: Tensor, like: keras.KerasTensor) -> Tensor:
-    """With as many axes. Those that it gets in front have the length 1."""
+    """Reshapes rows to the rank of `like`, by adding leading axes of length 1."""
     if len(rows.shape) == len(like.shape):
         return rows
-    return keras.ops.reshape(rows, (*(1,) * (len(like.shape) - 2), -1, rows.shape[-1]))
+    ones = (1,) * (len(like.shape) - 2)
+    return keras.ops.reshape(rows, (*ones, -1, rows.shape[-1]))

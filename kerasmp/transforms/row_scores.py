@@ -1,8 +1,10 @@
-"""A model's loss and metrics, split into the part that looks at each row and the rest.
+"""Splits a loss or a metric into the part that looks at each row, and the rest.
 
-The first part runs on each chunk. The rest stays Keras's own code, which is handed the rows' values
-and applies the weights, the masks and the reduction. Whether a function can be split is found out
-by trying it on a few rows, together and apart, with the labels of real batches.
+A *score* is a loss or a metric. The first part runs on each chunk. The rest stays Keras's own code,
+which gets the rows' values and applies the weights, the masks and the reduction.
+
+A trial shows whether a score can be split. It runs the score on a few rows, together and apart,
+with the labels of real batches.
 """
 
 import dataclasses
@@ -17,17 +19,18 @@ from keras import ops
 from kerasmp._internal import formats
 from kerasmp._keras.calls import RecordingScope, attach_mask, mask_of
 from kerasmp._keras.layers import attach_logits, logits_of
-from kerasmp._keras.records import attach, attached
+from kerasmp._keras.records import attached_or_new
 from kerasmp._keras.trainer import function_of, with_function
 from kerasmp._keras.variables import scope_with
 from kerasmp.backend import Tensor, trainer
 from kerasmp.backend.errors import catching
 
-_SAMPLE = 2, 3  # The samples and the positions of a trial.
+# A trial has this many samples, and this many positions in each.
+_SAMPLE = 2, 3
 
 
 class Rows(NamedTuple):
-    """Some rows of a batch, with one leading axis. The last two may be None."""
+    """Holds some rows of a batch along one leading axis. `weights` and `mask` may be None."""
 
     labels: Tensor
     predictions: Tensor
@@ -43,10 +46,11 @@ class Rows(NamedTuple):
 
 @final
 class PerRow:
-    """A loss, or a metric that is the mean of a function.
+    """Computes a loss, or a metric that is the mean of a function, for each row.
 
     Attributes:
-        has_mask: Whether its last call left out rows, as `ignore_class` does.
+        is_known: Whether the function is one of Keras's categorical ones, which need no trial.
+        has_mask: Whether the last call left out some rows, as `ignore_class` does.
     """
 
     def __init__(self, owner: Any, rank: int) -> None:
@@ -55,11 +59,12 @@ class PerRow:
         function, options = function_of(owner)
         name = getattr(function, "__name__", "") if options.get("axis", -1) == -1 else ""
         self.is_known = "categorical" in name and function.__module__.startswith("keras.")
-        # Any other may count on the rank. On PyTorch, an axis of length 1 makes a softmax slow.
-        self._leading = (-1,) if self.is_known else (-1, *(1,) * (rank - 1))
+        # An unknown function may rely on its input's rank, so it gets further axes of length 1. A
+        # known one does not, since such an axis makes a softmax slow on PyTorch.
+        self._leading = (-1,) if self.is_known else _rows_in_rank(rank)
 
     def __call__(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """A value for each row, and whether it counts."""
+        """Returns a value for each row, and whether each row counts."""
         values = self.whole(rows._replace(mask=None).shaped(self._leading))
         self.has_mask = mask_of(values) is not None
         counts = mask_of(values) if self.has_mask else ops.ones_like(values, "bool")
@@ -73,26 +78,30 @@ class PerRow:
         return function(rows.labels, rows.predictions, **options)
 
     def update(self, values: Tensor, labels: Any, stand_in: Tensor, weights: Any) -> None:
-        """Of a metric. `stand_in` carries the mask."""
+        """Updates a metric with the rows' values.
+
+        `stand_in` replaces the outputs and has their mask.
+        """
         with_function(self.owner, lambda *_, **__: values).update_state(labels, stand_in, weights)
 
 
 @final
 class Additive:
-    """A metric whose variables are sums over the rows.
+    """Computes what rows add to a metric whose variables are sums over the rows.
 
     Attributes:
-        averages: For each variable, whether it first takes the mean over each sample's positions.
+        averages: For each variable, whether the metric first takes the mean over each sample's
+            positions.
     """
 
     def __init__(self, owner: keras.Metric, rank: int, *, weighted: bool) -> None:
         self._weighted = weighted
         self.owner = owner
-        self._leading = (-1, *(1,) * (rank - 1))
+        self._leading = _rows_in_rank(rank)
         self.averages: list[bool] = []
 
     def __call__(self, rows: Rows) -> list[Tensor]:
-        """What these rows add to each variable."""
+        """Returns what these rows add to each of the metric's variables."""
         return self.whole(rows.shaped(self._leading))
 
     def whole(self, rows: Rows) -> list[Tensor]:
@@ -113,12 +122,12 @@ class Additive:
 
 
 class NotRowByRowError(ValueError):
-    """A loss or a metric needs more than one row at a time."""
+    """Reports that a loss, a metric or a layer needs more than one row at a time."""
 
 
 @dataclasses.dataclass
 class _Trials:
-    """What trying a loss or a metric has shown: its `averages`, by the kind of rows."""
+    """Remembers the trials that a score has passed, with the `averages` that each showed."""
 
     passed: dict[Any, list[bool]] = dataclasses.field(default_factory=dict)
 
@@ -126,8 +135,18 @@ class _Trials:
 def split(
     owner: Any, output: Any, labels: Any, real: np.ndarray | None, *, weighted: bool
 ) -> PerRow | Additive:
-    """Of the model's `output` and of `labels`, only the shapes and the dtype count, and whether the
-    output has a mask. `real` are the labels of a batch, if one is known."""
+    """Returns the row-by-row part of a loss or a metric, after a trial if it needs one.
+
+    Args:
+        owner: The loss or the metric.
+        output: The model's output. Only its shape and whether it has a mask count.
+        labels: The labels. Only their shape and dtype count.
+        real: The labels of a real batch, if one is known.
+        weighted: Whether the metric takes sample weights.
+
+    Raises:
+        NotRowByRowError: If the trial fails.
+    """
     shape = tuple(output.shape)
     rank = len(shape) - 1
     score = (
@@ -135,7 +154,7 @@ def split(
     )
     if isinstance(score, PerRow) and score.is_known:
         return score
-    passed = (attached(owner, _Trials) or attach(owner, _Trials())).passed
+    passed = attached_or_new(owner, _Trials).passed
     is_masked = isinstance(score, PerRow) and mask_of(output) is not None
     for given in [None] if real is None else _telling_rows(real, rank):
         key = (
@@ -154,7 +173,7 @@ def split(
 
 
 def reshaped(tensor: Tensor | None, leading: tuple[Any, ...], in_place_of: int) -> Any:
-    """With other axes in the place of its first ones, and the same for the logits that it has."""
+    """Replaces a tensor's first `in_place_of` axes by `leading`, and those of its logits too."""
     if tensor is None:
         return None
     result = ops.reshape(tensor, (*leading, *tuple(tensor.shape)[in_place_of:]))
@@ -166,18 +185,28 @@ def reshaped(tensor: Tensor | None, leading: tuple[Any, ...], in_place_of: int) 
 
 def widened(tensor: Tensor) -> Tensor:
     result = formats.to_float32(tensor)
-    if result is not tensor and (logits := logits_of(tensor)) is not None:
+    logits = logits_of(tensor)
+    if result is not tensor and logits is not None:
         attach_logits(result, formats.to_float32(logits))
     return result
 
 
 def sample_shape(rank: int) -> tuple[int, ...]:
-    """The leading axes of a trial, which has six rows."""
-    return (math.prod(_SAMPLE),) if rank == 1 else (*_SAMPLE, *(1,) * (rank - 2))
+    """Returns the leading axes of a trial's six rows, for outputs with that many leading axes."""
+    if rank == 1:
+        return (math.prod(_SAMPLE),)
+    ones = (1,) * (rank - 2)
+    return (*_SAMPLE, *ones)
+
+
+def _rows_in_rank(rank: int) -> tuple[int, ...]:
+    """Returns that many leading axes, of which the first has all the rows."""
+    ones = (1,) * (rank - 1)
+    return (-1, *ones)
 
 
 def in_parts(function: Callable[[slice], Any]) -> list[Any]:
-    """Its results for a trial's rows in parts of unequal length, which cut through a sample."""
+    """Calls a function on two unequal parts of a trial's rows, which cut through a sample."""
     return [function(part) for part in (slice(0, 4), slice(4, 6))]
 
 
@@ -188,8 +217,12 @@ def agree(a: Any, b: Any, tolerance: float = 1e-4) -> bool:
 
 
 def _telling_rows(labels: np.ndarray, rank: int) -> list[np.ndarray]:
-    """The labels of two trials. Padding is frequent, or an extreme, or at one end of the samples.
-    Each such row stands between rare ones, so that no sample and no part is uniform."""
+    """Picks the labels for two trials from a real batch, such that padding is among them.
+
+    A score that treats padding specially must be caught. The padding label is usually the most
+    frequent one, the smallest or the largest, or is found at one end of a sample. Each of those
+    rows is followed by a rare one, so that no sample and no part has only one label.
+    """
     rows = labels.reshape(-1, *labels.shape[rank:])
     flat = np.nan_to_num(rows.reshape(len(rows), -1))
     kinds = flat.sum(1, "float64") * flat.shape[1] + flat.argmax(1)
@@ -201,12 +234,14 @@ def _telling_rows(labels: np.ndarray, rank: int) -> list[np.ndarray]:
 
 
 def _try(score: PerRow | Additive, shape: tuple[Any, ...], rows: Rows) -> list[bool]:
+    """Runs a trial, and returns the `averages` of an additive metric."""
     leading = sample_shape(len(shape) - 1)
 
     def part(some: slice) -> Any:
         return score(Rows(*(None if each is None else each[some] for each in rows)))
 
-    if isinstance(score, Additive) and not score.owner.variables:  # Its first call makes them.
+    # Such a metric creates its variables in its first update.
+    if isinstance(score, Additive) and not score.owner.variables:
         score.owner.update_state(*rows.shaped(leading)[:2])
         score.owner.reset_state()
     whole = score.whole(rows.shaped(leading))
@@ -234,8 +269,10 @@ def _try(score: PerRow | Additive, shape: tuple[Any, ...], rows: Rows) -> list[b
 def _sample(
     shape: tuple[Any, ...], labels: Any, given: np.ndarray | None, weighted: bool, is_masked: bool
 ) -> Rows:
-    """Probabilities, of which half are right. Unless labels are `given`, the first is 0, which
-    often means padding."""
+    """Returns rows for a trial, whose predictions are probabilities that are right half the time.
+
+    Unless labels are `given`, the first label is 0, which often means padding.
+    """
     draws = np.random.default_rng(0)
     count = math.prod(_SAMPLE)
     width = shape[-1]

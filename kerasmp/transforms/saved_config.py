@@ -1,11 +1,13 @@
 """Keeps a converted model loadable where Keras rebuilds a layer's children from its code.
 
-Such a layer is saved with its own policy only. On loading, its children either all take that
-policy, which loses their float32 exceptions, or none does, and then a sum of the layer's 16-bit
-input and a child's float32 result raises. So where the children would not come back as they are,
-the layer is saved without a policy: it loads whole under the global one, as its author wrote it.
+Such a layer is saved with its own policy only. On loading, there are two cases. Either all its
+children take that policy, which loses their float32 exceptions. Or none does, and then a sum of the
+layer's 16-bit input and a child's float32 result raises. So if the children would not come back as
+they are, the layer is saved without a policy. It then loads under the global policy, as its author
+wrote it.
 
-The same goes for a 16-bit layer whose result kerasmp casts to float32, since Keras alone would not.
+A 16-bit layer whose result kerasmp casts to float32 is saved without a policy too, since plain
+Keras would not make that cast.
 """
 
 import contextlib
@@ -38,9 +40,11 @@ def layers_without_policy(layers: layer_tree.Layers) -> list[keras.Layer]:
 
 def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any]:
     config = proceed(layer)
-    if layer.dtype_policy != record_of(layer).unsaved_policy:  # The user has set it since.
+    # The user has given the layer another policy since, which is saved as usual.
+    if layer.dtype_policy != record_of(layer).unsaved_policy:
         return config
-    if layer.quantization_mode:  # Only its policy tells Keras that it is quantized.
+    # The policy cannot be left out, since only that tells Keras that the layer is quantized.
+    if layer.quantization_mode:
         in_float32 = quantized.policy_like(layer.dtype_policy, "float32")
         config["dtype"] = keras.dtype_policies.serialize(in_float32)
     else:
@@ -49,18 +53,22 @@ def get_config(proceed: Callable[..., Any], layer: keras.Layer) -> dict[str, Any
 
 
 def needs_float32_result(layer: keras.Layer) -> bool:
-    """Says whether the planner has left it 16-bit only because kerasmp widens its result."""
+    """Says whether the planner has left a layer 16-bit only because kerasmp widens its result."""
     record = record_of(layer)
     is_penalised = layer.activity_regularizer is not None and record.result_dtype is not None
     return record.reason is not None and (record.widens_result or is_penalised)
 
 
 def _comes_back(layer: keras.Layer) -> bool:
-    if type(layer).__module__.startswith(("keras.", "keras_hub.")):  # These hand their policy down.
+    """Says whether the layer's children would get their present policies back from its config."""
+    # The stock layers hand their own policy down to all their children.
+    if type(layer).__module__.startswith(("keras.", "keras_hub.")):
         return set(_policies(layer)) == {layer.dtype_policy.name}
-    if isinstance(layer, keras.Model):  # A trial copy could be as large as the model.
+    # To rebuild a model for a trial could take as much memory as the model itself.
+    if isinstance(layer, keras.Model):
         return False
-    seeds = random.getstate()  # A new initializer draws its seed from here.
+    # A new initializer draws its seed from `random`, so that state is restored afterwards.
+    seeds = random.getstate()
     with contextlib.ExitStack() as stack, attempting():
         stack.callback(random.setstate, seeds)
         return _policies(type(layer).from_config(type(layer).get_config(layer))) == _policies(layer)

@@ -1,8 +1,8 @@
 """Calls layers so that they keep only their inputs, and run again in the backward pass.
 
-Both runs are one pure function of the inputs and the weights. It reads state such as seeds as that
-was before the first run. What it writes, and the losses that it adds, count once.
-In Python too, the second run finds attributes and random generators as the first did.
+Both runs are the same pure function of the inputs and the weights. That function reads state, such
+as seeds, as it was before the first run. What it writes, and the losses that it adds, count only
+once. The second run also finds Python attributes and random generators as the first did.
 
 Layers whose first run cannot be repeated exactly are run plainly, and keep their activations.
 """
@@ -36,26 +36,32 @@ from kerasmp.backend import Tensor, backend, inspector, structures, trainer
 from kerasmp.backend.errors import catching
 from kerasmp.backend.interfaces.training import Results, Tensors
 
-_SMALL = 2**12  # Elements.
+# A variable with at most this many elements is small enough to copy.
+_SMALL = 2**12
 _TRIALS = 4
 _ROUNDING = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
 class _Hole:
-    """In place of a tensor: where it is, then its mask and its logits. A place tells whether the
-    list is that of the floats, and the index there."""
+    """Takes the place of a tensor in a `Layout`.
+
+    It has the places of the tensor, of its mask and of its logits. A place says whether the tensor
+    is in the list of floats or in the other list, and gives its index there.
+    """
 
     places: tuple[tuple[bool, int] | None, ...]
 
 
 @final
 class Layout:
-    """How to put a structure together from its float tensors and its other ones, with the masks and
-    the logits that Keras has attached. It holds no tensor itself."""
+    """Takes the tensors out of a structure, and can put the structure together again.
+
+    It also restores the masks and the logits that Keras has attached. It holds no tensor itself.
+    """
 
     def __init__(self, structure: Any, floats: Tensors, others: Tensors) -> None:
-        """It adds the structure's tensors to the two lists."""
+        """Appends the structure's float tensors to `floats`, and its other tensors to `others`."""
         places: dict[int, tuple[bool, int]] = {}
 
         def place(tensor: Tensor) -> tuple[bool, int] | None:
@@ -76,10 +82,16 @@ class Layout:
         self.skeleton = keras.tree.map_structure(hole, structure)
 
     def assemble(self, floats: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
+        def tensor_at(place: tuple[bool, int] | None) -> Any:
+            if place is None:
+                return None
+            is_float, index = place
+            return floats[index] if is_float else others[index]
+
         def filled(leaf: Any) -> Any:
             if not isinstance(leaf, _Hole):
                 return leaf
-            tensor, mask, logits = (p and (floats if p[0] else others)[p[1]] for p in leaf.places)
+            tensor, mask, logits = map(tensor_at, leaf.places)
             if mask is not None:
                 attach_mask(tensor, mask)
             if logits is not None:
@@ -91,8 +103,10 @@ class Layout:
 
 @final
 class Weights:
-    """Variables as arguments of a pure function: the trainable ones among its float tensors, and
-    the others among those that get no gradient."""
+    """Turns variables into arguments of a pure function.
+
+    The trainable ones join its float tensors, and the others join those that get no gradient.
+    """
 
     def __init__(
         self,
@@ -102,7 +116,11 @@ class Weights:
         *,
         copies: bool = False,
     ) -> None:
-        """It adds their values to the two lists. With `copies`, small ones are copied."""
+        """Appends the variables' values to the two lists.
+
+        With `copies`, small non-trainable values are copied, since an eager layer may change them
+        in place.
+        """
         self.outer = dict(scope_mapping() or {})
         self._places: dict[int, tuple[bool, int]] = {}
         for key, variable in {id(variable): variable for variable in variables}.items():
@@ -113,6 +131,8 @@ class Weights:
             group.append(keras.ops.copy(value) if is_copied and trainer.is_eager else value)
 
     def scope(self, floats: Tensors, others: Tensors, before: dict[int, Tensor]) -> RecordingScope:
+        """Returns a scope in which the variables have the values from those lists, or from
+        `before`."""
         own = {key: (floats if trains else others)[n] for key, (trains, n) in self._places.items()}
         return RecordingScope(self.outer | own | before)
 
@@ -133,8 +153,9 @@ def call_layer(
 def in_place_of_remat(
     proceed: Callable[..., Any], layer: keras.Layer, own: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """For `RematScope`, which would repeat the call outside the layer's policy and its scope."""
-    if proceed(layer, own, *args, **kwargs) is own:  # The scope's mode leaves this layer out.
+    """Recomputes a layer for Keras's `RematScope`, whose own second run would lose the policy."""
+    # The scope's mode does not select this layer.
+    if proceed(layer, own, *args, **kwargs) is own:
         return own
     return functools.partial(call_layer, lambda _, /, *args, **kwargs: own(*args, **kwargs), layer)
 
@@ -144,7 +165,18 @@ def without_remat(_proceed: Any, _operation: Any, own: Any, /, *_: Any, **__: An
 
 
 def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[Any]) -> Any:
-    """`function(arguments)`, which calls those layers or operations."""
+    """Returns `function(arguments)`, and has the function run again in the backward pass.
+
+    The function calls the given layers or operations. It is run plainly, and only once, in these
+    cases:
+
+    - A layer is not built yet, or the arguments are symbolic.
+    - It includes an output layer that `chunk_loss` is holding back.
+    - Two runs give different results, since it uses a random generator that cannot be restored.
+    - It assigns a trainable weight, or leaves a traced tensor in Python state.
+
+    The user is told about the last two cases, and they are remembered.
+    """
     layers = with_descendants(operations)
     waiting = (x for x in layers if not (x.built or record_of(x).is_never_built))
     unbuilt = [layer for layer in waiting if has_own(layer, "build")]
@@ -174,7 +206,9 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
     variables = [*(w for layer in layers for w in own_weights(layer)), *outside]
     weights = Weights(variables, floats, others, copies=not all(map(is_keras_class, layers)))
     surroundings = Surroundings()
+    # These are the values that the first run has overwritten, which the second must read.
     before: dict[int, Tensor] = {}
+    # This is what the latest run has shown. It is empty until the first run has ended.
     latest: dict[str, Any] = {}
 
     def pure(floats: Tensors, others: Tensors) -> Results:
@@ -209,10 +243,10 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
             v for x in python.found for v in backend.state_in(x) or [x] if backend.is_variable(v)
         ]
         native = [v for v in native if not isinstance(v, keras.Variable)]
-        with catching() as trial:  # In a forecast, tensors have no values.
-            obstacle = (
-                "" if _are_alike([outcome() for _ in range(_TRIALS)]) else "differs from run to run"
-            )
+        # A trial raises during a forecast, in which tensors have no values.
+        with catching() as trial:
+            if not _are_alike([outcome() for _ in range(_TRIALS)]):
+                obstacle = "differs from run to run"
             note(operations[0], repeats=not obstacle)
         if trial.error:
             python.take_changes()
@@ -222,7 +256,8 @@ def call(function: Callable[[Any], Any], arguments: Any, operations: Sequence[An
         left = python.take_changes()
         if any(variable.trainable for variable in latest["written"].values()):
             obstacle = "assigns a trainable weight"
-        elif any(map(inspector.is_dense, left)) and not trainer.is_eager:  # Only there is it whole.
+        elif any(map(inspector.is_dense, left)) and not trainer.is_eager:
+            # An eager tensor stays usable, but one from the inner trace would not be.
             obstacle = "leaves a tensor in an attribute or an object"
     if obstacle:
         start_again()

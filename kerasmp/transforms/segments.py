@@ -20,7 +20,7 @@ from kerasmp.transforms import second_run
 
 
 class Segment(NamedTuple):
-    """Nodes that run together, with the ids of the tensors that they take in and hand on."""
+    """Holds nodes that run together, and the ids of the tensors that they take and hand on."""
 
     nodes: list[Node]
     inputs: list[int]
@@ -29,14 +29,15 @@ class Segment(NamedTuple):
 
 @trainer.as_written
 def run(proceed: Callable[..., Any], graph: Any, inputs: Any, **options: Any) -> Any:
-    """In place of Keras's walk through the graph."""
+    """Runs a graph in segments, in place of Keras's own walk through it."""
     given = keras.tree.flatten(inputs)
     is_symbolic = any(isinstance(tensor, keras.KerasTensor) for tensor in given)
     if is_symbolic or options.get("call_fn") or not second_run.is_wanted():
         return proceed(graph, inputs, **options)
     prepare = options.get("operation_fn", lambda operation: operation)
     values = dict(zip(map(id, graph.inputs), given, strict=False))
-    # The last one's backward pass comes at once, so to run it again would save nothing.
+    # The last segment is not recomputed. Its backward pass follows at once, so that would save
+    # nothing.
     *earlier, last = _segments(graph)
     for segment in (*earlier, last):
         function = functools.partial(_run_segment, segment, prepare)
@@ -73,10 +74,12 @@ def _segments(graph: Any) -> list[Segment]:
 
 
 def _cuts(nodes: list[Node], last_use: dict[int, int]) -> list[int]:
-    """The places where segments begin, and the end."""
+    """Returns the index of the first node of each segment, followed by the number of nodes."""
     tensors = [tensor for node in nodes for tensor in node.outputs]
-    # Where an image's or a text's size is open, a tensor's width says nothing of its size.
+    # If the size of an image or a text is unknown, all tensors count as equally large.
     is_known = all(None not in tensor.shape[1:] for tensor in tensors)
+    # `crossing` has the size of the tensors that a cut before each node would keep. `inside` has
+    # the running total of the activations up to each node.
     crossing = [0] * (len(nodes) + 1)
     inside = [0]
     for place, node in enumerate(nodes):
@@ -88,7 +91,10 @@ def _cuts(nodes: list[Node], last_use: dict[int, int]) -> list[int]:
         inside.append(inside[-1] + sum(sizes.values()) * parts)
 
     def within(budget: float) -> list[int] | None:
-        """The cuts that keep the least, of those under which no segment needs more than that."""
+        """Returns the cuts that keep the least while no segment needs more than the budget.
+
+        It returns None if there are no such cuts.
+        """
         best: list[tuple[float, list[int]]] = [(0, [0])]
         for stop in range(1, len(nodes) + 1):
             sizes = ((start, inside[stop] - inside[start]) for start in reversed(range(stop)))
@@ -100,4 +106,5 @@ def _cuts(nodes: list[Node], last_use: dict[int, int]) -> list[int]:
 
     budgets = [inside[-1] * 0.95**power for power in reversed(range(128))]
     least = bisect.bisect(budgets, False, key=lambda budget: within(budget) is not None)
-    return (nodes and within(budgets[least])) or [0, 0]
+    cuts = within(budgets[least]) if nodes else None
+    return cuts or [0, 0]

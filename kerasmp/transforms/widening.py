@@ -1,7 +1,8 @@
 """Casts a layer's result where the code that reads it computes in another dtype.
 
-A large output layer keeps its 16-bit product, and its activation, such as a vocabulary's softmax,
-is computed in float32. Any layer can hand its parent's code a result in the parent's dtype.
+There are two uses. A large output layer keeps its 16-bit product, while its activation, such as a
+vocabulary's softmax, is computed in float32. And any layer can hand its parent's code a result in
+the parent's dtype.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from kerasmp.backend import Tensor, structures
 
 
 def is_possible(layer: keras.Layer) -> bool:
-    """Whether it is known to end in one product and perhaps an activation."""
+    """Says whether a layer is known to end in one product, and perhaps an activation."""
     return has_stock_product(layer) or (has_stock_call(layer) and hasattr(layer, "kernel_size"))
 
 
@@ -28,8 +29,8 @@ def call(proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwarg
     if not precision.widens_result:
         result = proceed(layer, *args, **kwargs)
     elif hasattr(layer, "reverse_dtype") and not is_reverse_call(args[1:], kwargs):
-        # A tied embedding is also called for its rows, which are no output. It must look them up
-        # in the float32 table, or the whole table and its gradient would be cast.
+        # A tied embedding is also called to look up rows, which are not an output. It must look
+        # them up in the float32 table, or else the whole table and its gradient would be cast.
         with without_autocast():
             result = proceed(layer, *args, **kwargs)
     else:
@@ -42,7 +43,8 @@ def call(proceed: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwarg
 
 def _with_only_its_product_narrow(layer: keras.Layer) -> keras.Layer:
     if hasattr(layer, "reverse_dtype"):
-        # Left to itself, Keras multiplies by the float32 table. A user's own choice is kept.
+        # By default, Keras would multiply by the float32 table. That stays so if the user has set
+        # the layer's policy by hand.
         is_planned = precision_of(layer).reason is not None
         return variant(layer, reverse_dtype=layer.compute_dtype) if is_planned else layer
     activation = getattr(layer, "activation", None)
@@ -52,6 +54,6 @@ def _with_only_its_product_narrow(layer: keras.Layer) -> keras.Layer:
 
 
 def _cast(tensor: Tensor, dtype: str) -> Tensor:
-    """Leaves float64 alone, which a layer computes in only for a reason of its own."""
+    """Casts a tensor, unless it is float64, which a layer only computes in on purpose."""
     is_ours = formats.dtype_name(tensor.dtype) in formats.FORMATS
     return keras.ops.cast(tensor, dtype) if is_ours else tensor
