@@ -1,1 +1,1 @@
-"""Stages that compute what Keras's own layers do, in less time or memory. Start at `serving.py`."""
+"""Computes what Keras's own layers do, in less time or memory. Start at `serving.py`."""

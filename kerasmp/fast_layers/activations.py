@@ -1,4 +1,4 @@
-"""GELU, SiLU and their like as one program, on a backend that spells them out as several ops."""
+"""Compiles GELU, SiLU and similar activations, where a backend runs them as several ops."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _SPELLED_OUT = activations.gelu, activations.silu, activations.mish, activations
 
 
 def gains(layer: keras.Layer) -> bool:
-    """Says whether the layer has an activation that a program would make faster."""
+    """Says whether the layer has an activation that would be faster as one compiled program."""
     is_recurrent = isinstance(layer, keras.layers.RNN) or hasattr(layer, "state_size")
     if not layer_kernels.can_compile or not is_keras_class(layer) or is_recurrent:
         return False

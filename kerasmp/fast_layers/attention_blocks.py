@@ -1,8 +1,8 @@
-"""Attention for a block of queries at a time, so that the whole scores never exist.
+"""Computes attention for one block of queries at a time, so the whole scores never exist.
 
-Each query's result depends on no other query. So a loop can attend block by block, and the backward
-pass can do the same and compute each block's scores again. The loop needs that backward pass of its
-own: a framework would keep the scores of all blocks for it.
+A query's result does not depend on the other queries. So a loop can attend block by block. The
+backward pass can do the same, and compute each block's scores again. That backward pass must be
+written by hand, since a framework would keep the scores of all blocks for its own.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,14 @@ from keras import ops
 from kerasmp.backend import Tensor, backend, inspector, layer_kernels, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 
-SHORT = 1024  # Up to this many queries by this many keys, the scores are computed whole.
-BLOCK = 256  # The most queries in one block.
+# Up to this many queries by this many keys, the scores are computed whole.
+SHORT = 1024
+# A block has at most this many queries.
+BLOCK = 256
 
 
 class Operands(NamedTuple):
-    """The tensors of one attention, or of one block of its queries.
+    """Holds the tensors of one attention, or of one block of its queries.
 
     The first three have the axes (batch, position, head, feature). The others are None, or have the
     axes (batch, head, query, key), each of which may have the length 1.
@@ -57,7 +59,10 @@ def are_long_scores(shape: Any) -> bool:
 
 def with_four_axes(x: Tensor) -> Tensor:
     """Adds leading axes to a mask or a bias, as broadcasting would. None stays None."""
-    return None if x is None else x[(None,) * (4 - len(x.shape))]
+    if x is None:
+        return None
+    new_axes = (None,) * (4 - len(x.shape))
+    return x[new_axes]
 
 
 def with_causal_mask(operands: Operands, positions: Tensor) -> Operands:
@@ -68,7 +73,7 @@ def with_causal_mask(operands: Operands, positions: Tensor) -> Operands:
 
 
 def in_blocks(attend: Attend, operands: Operands, is_causal: bool) -> Tensor:
-    """Returns `attend(operands)`. That function must use no tensors but its argument's."""
+    """Returns `attend(operands)`, computed in blocks. `attend` must use no other tensors."""
     given = {name: tensor for name, tensor in operands._asdict().items() if tensor is not None}
     floats = [name for name in given if name in _DIFFERENTIABLE]
     constants = [name for name in given if name not in _DIFFERENTIABLE]
@@ -103,7 +108,8 @@ class _Blocks:
         return ops.take(x, ops.minimum(self.positions(number), last), axis)
 
     def empty_stack(self, shape: Any, axis: int, dtype: Any, earlier: Tensor) -> Tensor:
-        """Returns room for the blocks of a tensor with that shape. It is made after `earlier`."""
+        """Returns zeros with room for all blocks of a tensor, allocated only once `earlier`
+        exists."""
         stack = [self.count, *shape[:axis], self.rows, *shape[axis + 1 :]]
         return layer_kernels.zeros_after(earlier, stack, dtype)
 
@@ -112,11 +118,12 @@ class _Blocks:
         shape = list(ops.shape(stacked)[1:])
         shape[axis] = self.count * self.rows
         whole = ops.reshape(ops.moveaxis(stacked, 0, axis), shape)
-        return whole[(slice(None),) * axis + (slice(self.length),)]
+        leading = (slice(None),) * axis
+        return whole[(*leading, slice(self.length))]
 
 
 class _Loop(NamedTuple):
-    """The two passes. `names` has the fields of `Operands` that their tensors belong to."""
+    """Runs the forward and the backward loop. `names` says which operand each tensor is."""
 
     attend: Attend
     names: list[str]

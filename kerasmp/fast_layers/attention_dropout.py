@@ -1,10 +1,12 @@
-"""`MultiHeadAttention` and `GroupQueryAttention` with dropout, which Keras always spells out.
+"""Speeds up `MultiHeadAttention` and `GroupQueryAttention` with dropout.
 
-This stage uses the framework's fused kernel, or else attention of its own: in blocks if it is long.
-Either way the masks are others than Keras's, which draws a number for each score. Here each query
-and each key gets one random odd number, and their product in 32 bits decides about their score.
-Within a row or a column those products are independent and uniform. They cost far less than draws,
-and the backward pass can compute them again for any block.
+Keras always spells such attention out. This stage uses the framework's fused kernel if it can.
+Otherwise it computes the attention itself, in blocks if the sequence is long.
+
+Either way, the dropout masks differ from those of Keras, which draws a number for each score. Here
+each query and each key gets one random odd number. Their product in 32 bits decides whether their
+score is dropped. Within a row or a column, those products are independent and uniform. They cost
+far less than draws, and the backward pass can compute them again for any block.
 """
 
 import functools
@@ -47,35 +49,27 @@ def compute_attention(
 
 
 def _attended(layer: keras.Layer, given: dict[str, Any]) -> Tensor | None:
-    """Returns None where Keras should do the work."""
-    query = given["query"]
-    key = given["key"]
-    value = given["value"]
+    """Returns the attention for the method's arguments, or None if Keras should compute it."""
     dropout = stock.dropout_layer(layer)
     rate = dropout.rate if given.get("training") else 0.0
-    if not (is_plain(query) and len(query.shape) == 4 and query.dtype == key.dtype == value.dtype):
+    operands = Operands(given["query"], given["key"], given["value"])
+    if rate >= 1 or stock.returns_scores(layer, given) or not _is_usual(operands):
         return None
-    if rate >= 1 or stock.returns_scores(layer, given):
-        return None
-    view = views.current()
-    # The guard compares a 16-bit trial with a float32 one, so those two need the same masks.
-    is_trial = view is not None and view.is_trial
-    is_long = is_in_linear_memory() and attention_blocks.may_be_long(query, key)
-    if not (is_long or (rate and is_in_16_bit_step(layer) and not is_trial)):
+    is_long = is_in_linear_memory() and attention_blocks.may_be_long(operands.query, operands.key)
+    may_be_faster = rate and is_in_16_bit_step(layer) and not _is_trial()
+    if not (is_long or may_be_faster):
         return None
 
-    operands = Operands(query, key, value, mask=_mask(given.get("attention_mask")))
+    operands = operands._replace(mask=_mask(given.get("attention_mask")))
     is_causal = bool(given.get("use_causal_mask"))
-    is_small = elements((*query.shape[:3], key.shape[1])) < OWN_FROM
-    is_on_a_cpu = trains_on_a_cpu()
-    outputs = None
+    prefers_own_code = _prefers_own_code(operands)
     # A kernel draws from the framework's own generator, as Keras does for a layer without a seed.
-    # On a CPU, that kernel is not fused once it has dropout, so it is used only for few scores.
-    if not rate or (dropout.seed is None and not is_trial and (is_small or not is_on_a_cpu)):
+    kernel_may_draw = dropout.seed is None and not _is_trial()
+    if not rate or (kernel_may_draw and not prefers_own_code):
         outputs = _by_kernel(operands, is_causal, rate)
-    if outputs is not None:
-        return outputs
-    if not is_long and (is_small or not is_on_a_cpu):
+        if outputs is not None:
+            return outputs
+    if not (is_long or prefers_own_code):
         return None
 
     if rate:
@@ -84,6 +78,24 @@ def _attended(layer: keras.Layer, given: dict[str, Any]) -> Tensor | None:
     if is_long:
         return attention_blocks.in_blocks(attend, operands, is_causal)
     return attend(_with_whole_mask(operands, is_causal))
+
+
+def _is_usual(operands: Operands) -> bool:
+    """Says whether the operands are dense tensors with one axis of positions, in one dtype."""
+    query, key, value = operands[:3]
+    return is_plain(query) and len(query.shape) == 4 and query.dtype == key.dtype == value.dtype
+
+
+def _is_trial() -> bool:
+    """Says whether this run will be compared with a float32 one, and so needs the same masks."""
+    view = views.current()
+    return view is not None and view.is_trial
+
+
+def _prefers_own_code(operands: Operands) -> bool:
+    """Says whether `_attend` beats the framework's kernel, which a CPU cannot fuse with dropout."""
+    scores = elements((*operands.query.shape[:3], operands.key.shape[1]))
+    return scores >= OWN_FROM and trains_on_a_cpu()
 
 
 def _mask(mask: Any) -> Tensor | None:
@@ -142,9 +154,14 @@ def _attend(rate: float, operands: Operands) -> Tensor:
 
 
 def _weights(floats: Tensors, constants: Tensors, rate: float) -> Tensors:
-    """Returns the scores' softmax after dropout. The constants are any noise, and then any mask."""
+    """Returns the softmax of the scores, after dropout.
+
+    The constants are the queries' and the keys' noise if there is dropout, and then any mask.
+    """
     (scores,) = floats
-    noise, masks = (constants[:2], constants[2:]) if rate else ([], constants)
+    noise_count = 2 if rate else 0
+    noise = constants[:noise_count]
+    masks = constants[noise_count:]
     for mask in masks:
         scores = ops.where(mask, scores, stock.masked_score(scores.dtype))
     weights = ops.softmax(scores)

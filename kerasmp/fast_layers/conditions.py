@@ -1,4 +1,4 @@
-"""When a fast layer takes a call, and when it leaves that to Keras."""
+"""Decides when a fast layer takes a call, and when it leaves the call to Keras."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from kerasmp.backend.slicing import as_on_a_cpu
 def is_in_16_bit_step(layer: keras.Layer) -> bool:
     """Says whether the layer runs in a 16-bit training step, or in a trial of such a step.
 
-    That includes a layer which is float32 only because 16 bits would gain it nothing. One that a
-    cure has made float32, and any layer of a float32 reference run, is computed by Keras.
+    That includes a layer that is float32 only because 16 bits would gain it nothing. A layer that a
+    cure has made float32 is computed by Keras, and so is every layer of a reference run.
     """
     if views.current() is None:
         return False
@@ -23,9 +23,10 @@ def is_in_16_bit_step(layer: keras.Layer) -> bool:
 
 
 def is_in_linear_memory() -> bool:
-    """Says whether long attention is to hold no whole scores now.
+    """Says whether long attention should run in blocks now.
 
-    On PyTorch, a recomputed block may run again in another thread, which has only the view.
+    A view alone is enough for that. On PyTorch, a recomputed block may run again in another thread,
+    which has the view but not the context variable.
     """
     return views.current() is not None or running.IN_LINEAR_MEMORY.get()
 
@@ -36,9 +37,9 @@ def trains_on_a_cpu() -> bool:
 
 
 def is_plain(x: Any) -> bool:
-    """Says whether it is a dense float tensor of at most 32 bits, whose last axis is known.
+    """Says whether `x` is a dense float tensor of at most 32 bits, with a known last axis.
 
-    One that is known to be empty is not, since the kernels disagree about those.
+    A tensor that is known to be empty does not count, since the kernels disagree about those.
     """
     if not (inspector.is_dense(x) and formats.dtype_name(x.dtype) in formats.FORMATS):
         return False

@@ -1,4 +1,4 @@
-"""Runs a few elementwise ops, and their gradient, as one program each, where the backend can."""
+"""Compiles a few elementwise ops into one program, and their gradient into another."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ from kerasmp._internal import formats
 from kerasmp.backend import layer_kernels, trainer
 from kerasmp.backend.interfaces.training import Results, Tensors
 
-# Takes float tensors, tensors that get no gradient, and Python values. Returns float tensors.
+# Such a function takes float tensors, tensors that get no gradient, and Python values. It returns
+# float tensors.
 Function = Callable[[Tensors, Tensors, Any], Tensors]
 
 
@@ -25,10 +26,10 @@ class _Call(NamedTuple):
 def fused(
     function: Function, floats: Tensors, constants: Tensors, settings: Hashable = None
 ) -> Tensors:
-    """Calls a function that treats each row by itself. All tensors share their first axis.
+    """Calls a function that treats each row separately, compiled if the backend gains from that.
 
-    A program computes in float32, rounds only its results, and keeps only its arguments for the
-    backward pass. Without one, this is a plain call.
+    All tensors must share their first axis. The compiled program computes in float32, rounds only
+    its results, and keeps only its arguments for the backward pass.
     """
     if not layer_kernels.would_compile(floats[0]):
         return function(floats, constants, settings)

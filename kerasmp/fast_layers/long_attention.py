@@ -1,7 +1,8 @@
 """Has a model's long attention run in blocks, where the device has no fused kernel for it.
 
-While the model trains, is evaluated or generates, this thread's `dot_product_attention` is served.
-Each block is computed by the framework's own function, so only the order of some sums changes.
+While the model trains, is evaluated or generates, this thread's `dot_product_attention` is
+intercepted. Each block is computed by the framework's own function, so only the order of some sums
+changes.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ Proceed = Callable[..., Any]
 
 @contextlib.contextmanager
 def in_linear_memory() -> Iterator[None]:
-    """Inside, this thread's long attention holds no whole scores."""
+    """Has this thread's long attention run in blocks, for the length of a `with` block."""
     with contextlib.ExitStack() as stack:
         if not running.IN_LINEAR_MEMORY.get():
             stack.enter_context(running.setting(running.IN_LINEAR_MEMORY, True))
@@ -56,10 +57,11 @@ def take_fused_path(proceed: Proceed, layer: keras.Layer, /, *args: Any, **kwarg
 
 
 def _as_if_spelled_out(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Makes the function do two things that the layer's own code does.
+    """Has `dot_product_attention` match a KerasHub layer's own code in two details.
 
-    That gives zeros to a query that sees no key, where the function gives it the values' mean. And
-    it takes a single head of keys for all queries, which the function cannot on TensorFlow.
+    - A query that may see no key gets zeros. The function would give it the mean of the values.
+    - One head of keys can serve several heads of queries. On TensorFlow the function cannot do
+      that, so the keys and values are repeated.
     """
     given = _arguments(args, kwargs)
     repeats = given["query"].shape[2] // given["key"].shape[2]
@@ -85,14 +87,16 @@ def _in_blocks(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> T
     is_causal = bool(options.pop("is_causal", False))
     if bias is not None:
         bias = with_four_axes(bias)
-        if bias.shape[2] is None:  # It may turn out to be 1.
+        # The unknown axis may turn out to have length 1, which could not be cut into blocks.
+        if bias.shape[2] is None:
             batch, heads, _, keys = ops.shape(bias)
             bias = ops.broadcast_to(bias, (batch, heads, ops.shape(query)[1], keys))
     dtype = keras.backend.result_type(query.dtype, key.dtype, value.dtype)
     query, key, value = (ops.cast(tensor, dtype) for tensor in (query, key, value))
     scale = options.get("scale")
     if ops.is_tensor(scale) or isinstance(scale, keras.Variable):
-        # The blocks may use no tensors but their operands, or a trained scale would not learn.
+        # The scale is multiplied into the query. A block may use no tensors but its operands, so a
+        # trained scale would otherwise get no gradient.
         query = ops.cast(ops.cast(query, "float32") * ops.cast(scale, "float32"), dtype)
         options["scale"] = 1.0
     operands = Operands(query, key, value, bias, with_four_axes(mask))

@@ -1,4 +1,4 @@
-"""Batch, group, layer and RMS normalization that read 16 bits and keep no float32 copy.
+"""Computes batch, group, layer and RMS normalization without keeping a float32 copy.
 
 Keras spells each norm out as several float32 ops, and keeps their results for the backward pass.
 These stages use the framework's kernel. Where it has none, `_normalized` does the work, with a
@@ -33,18 +33,21 @@ def batch_norm(
     outputs = None
     if not (training and layer.trainable):
         outputs = layer_kernels.frozen_batch_norm(x, gamma, beta, mean, variance, layer.epsilon)
-    elif batch := layer_kernels.batch_norm(x, gamma, beta, layer.epsilon):
-        outputs = batch.outputs
-        share = 1.0 - layer.momentum
-        layer.moving_mean.assign(mean * layer.momentum + batch.mean * share)
-        layer.moving_variance.assign(variance * layer.momentum + batch.variance * share)
+    else:
+        batch = layer_kernels.batch_norm(x, gamma, beta, layer.epsilon)
+        if batch:
+            outputs = batch.outputs
+            share = 1.0 - layer.momentum
+            layer.moving_mean.assign(mean * layer.momentum + batch.mean * share)
+            layer.moving_variance.assign(variance * layer.momentum + batch.variance * share)
     if outputs is None:
         return proceed(layer, inputs, training=training, mask=mask)
     return ops.cast(_with_last_at(outputs, layer.axis), layer.compute_dtype)
 
 
 def group_norm(proceed: Proceed, layer: keras.Layer, /, inputs: Any) -> Any:
-    # For another negative axis, Keras takes the statistics over other elements than the groups'.
+    # With any other negative axis, Keras takes its statistics over other elements than the groups',
+    # so that is left to Keras.
     if not (_serves(layer, inputs) and (layer.axis == -1 or layer.axis > 0)):
         return proceed(layer, inputs)
     x = _with_last(inputs, layer.axis)
@@ -87,7 +90,7 @@ def _serves(layer: keras.Layer, x: Any) -> bool:
 
 
 def _with_last(x: Tensor, axis: int) -> Tensor:
-    """Returns the tensor with that axis as its last."""
+    """Moves an axis of the tensor to the end."""
     return x if axis in (-1, len(x.shape) - 1) else ops.moveaxis(x, axis, -1)
 
 
@@ -109,7 +112,7 @@ def _as_rows(layer: keras.Layer, x: Any) -> Tensor | None:
 
 
 def _weights(gamma: Any, beta: Any, size: int) -> tuple[Tensor, Tensor]:
-    """Returns both as float32 vectors. A layer that lacks one gets a constant without effect."""
+    """Returns gamma and beta as float32 vectors, with ones or zeros for one that is missing."""
 
     def vector(weight: Any, neutral: float) -> Tensor:
         if weight is None:
@@ -147,7 +150,8 @@ def _normalized(x: Tensor, gamma: Tensor, beta: Tensor, settings: _Settings) -> 
 
 
 def _forward(rows: Tensors, weights: Tensors, settings: _Settings) -> Results:
-    """Returns `(x - mean) * scale * gamma + beta`, then `scale` and any mean."""
+    """Returns `(x - mean) * scale * gamma + beta`, followed by `scale` and the mean if there is
+    one."""
     gamma, beta = weights
     x = formats.to_float32(rows[0])
     means = []

@@ -1,8 +1,8 @@
-"""LSTM and GRU with only the work in their loop that depends on the state.
+"""Runs LSTM and GRU layers with a loop that only does the work which depends on the state.
 
-One product serves the inputs of all time steps, and the weights are cast once. The backward pass is
-our own: it collects each step's gradients, and then takes one product for the recurrent kernel's.
-Left to the framework, that gradient would be added up step by step, in 16 bits.
+One product serves the inputs of all time steps, and the weights are cast only once. The backward
+pass is written by hand. It collects each step's gradients, and then takes one product for the
+gradient of the recurrent kernel. The framework would add that gradient up step by step, in 16 bits.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,8 @@ from kerasmp.backend.interfaces.training import Results, Tensors
 from kerasmp.fast_layers import fusion
 from kerasmp.fast_layers.conditions import is_in_16_bit_step, is_plain, trains_on_a_cpu
 
-_CELL_ACTIVATIONS = activations.tanh, activations.sigmoid  # The ones that the kernels have.
+# The frameworks' fused kernels only have these activations.
+_CELL_ACTIVATIONS = activations.tanh, activations.sigmoid
 
 
 class _Cell(NamedTuple):
@@ -47,9 +48,12 @@ def inner_loop(
     if mask is not None:
         mask = _in_order_of_time(layer, ops.cast(mask, "bool")[:, :, None])
     states = keras.tree.flatten(initial_state)
-    if layer.stateful:  # The layer overwrites its states, and the backward pass needs these.
+    # A stateful layer overwrites its states, and the backward pass needs the old ones.
+    if layer.stateful:
         states = list(map(ops.copy, states))
-    weights = [cell.kernel, cell.recurrent_kernel, *([cell.bias] if cell.use_bias else [])]
+    weights = [cell.kernel, cell.recurrent_kernel]
+    if cell.use_bias:
+        weights.append(cell.bias)
     weights = [ops.convert_to_tensor(ops.cast(weight, dtype)) for weight in weights]
     kind = _Cell(isinstance(layer, GRU), cell.activation, cell.recurrent_activation)
 
@@ -66,6 +70,7 @@ def inner_loop(
 
 
 def _serves(layer: keras.Layer, sequences: Any, mask: Any) -> bool:
+    """Says whether this loop can compute the call exactly, and whether cuDNN would not take it."""
     if not (
         layer_kernels.allows_own_backward() and is_in_16_bit_step(layer) and is_plain(sequences)
     ):
@@ -77,7 +82,7 @@ def _serves(layer: keras.Layer, sequences: Any, mask: Any) -> bool:
         and cell.compute_dtype == layer.compute_dtype
         and all(getattr(each, "__module__", "").startswith("keras.src.act") for each in functions)
         and getattr(cell, "reset_after", True)
-        # With these, each gate has a mask of its own, and so a product of its own.
+        # Otherwise each gate has a dropout mask of its own, and so needs a product of its own.
         and cell.implementation == 2
         and cell.dropout < 1
         and not cell.recurrent_dropout
@@ -96,7 +101,10 @@ def _in_order_of_time(layer: keras.Layer, x: Tensor) -> Tensor:
 
 
 def _masked(layer: keras.Layer, outputs: Tensor, mask: Tensor) -> Tensor:
-    """Gives the masked steps Keras's outputs. So far, each has the state from before it."""
+    """Gives masked steps the outputs that Keras does.
+
+    The loop has given each the state before it.
+    """
     if layer.zero_output_for_mask:
         return ops.where(mask, outputs, ops.zeros_like(outputs))
     if layer_kernels.masked_rnn_starts_with_state:
@@ -132,7 +140,7 @@ def _times(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 class _Loop(NamedTuple):
-    """The two passes over the time steps.
+    """Runs the forward and the backward pass over the time steps.
 
     Their tensors are the initial states, the inputs times the kernel, the recurrent kernel, and a
     GRU's recurrent bias if it has one. `masks` is a list with the mask, or an empty one.
@@ -170,7 +178,8 @@ class _Loop(NamedTuple):
             given = [argument[step] for argument in arguments]
             later = [later[0] + grads[0][step], *later[1:]]
             found = fusion.gradients(_step, given, [mask[step] for mask in masks], later, self.cell)
-            of_gates, (of_hidden, *of_carry) = found[: -len(later)], found[-len(later) :]
+            of_gates = found[: -len(later)]
+            of_hidden, *of_carry = found[-len(later) :]
             return [of_hidden + of_gates[-1] @ transposed, *of_carry], of_gates
 
         of_states, of_gates = trainer.scan(go_back, grads[1:], steps)
@@ -184,7 +193,8 @@ class _Loop(NamedTuple):
 
 
 def _step(floats: Tensors, mask: Tensors, cell: _Cell) -> Tensors:
-    """Returns the new states, from a step's products and the old states. Masked rows keep those."""
+    """Returns the new states from one step's products and the old states, which masked rows
+    keep."""
     gate = cell.recurrent_activation
     activation = cell.activation
     if cell.is_gru:

@@ -1,7 +1,8 @@
 """Gives a model and its layers their fast stages.
 
 A layer's stage takes a call only where it belongs, such as in a 16-bit training step, and passes
-any other on. It serves Keras's own classes and not a user's subclass, which may compute anything.
+any other call on. Only Keras's own classes get a stage, since a user's subclass may compute
+anything.
 """
 
 import inspect
@@ -43,7 +44,7 @@ def serve_16_bit_step(model: keras.Model) -> None:
 def serve_attention(model: keras.Model) -> None:
     """Adds the stages with which long attention takes linear memory, in any dtype.
 
-    The training step needs none: its plan's stage enters `in_linear_memory`.
+    The training step needs no stage here, since that of its plan enters `in_linear_memory`.
     """
     intercept(model, "test_step", Stage.LINEAR_MEMORY, _test_step)
     if hasattr(model, "generate_step"):
@@ -56,19 +57,19 @@ def serve_attention(model: keras.Model) -> None:
 
 
 def attention_as_in_steps(model: keras.Layer) -> Context:
-    """Inside, this thread's attention runs as it would in a 16-bit step of that model."""
+    """Has this thread's attention run as in a 16-bit step of that model, for one block."""
     is_served = Stage.LINEAR_MEMORY.name in chains_of(model).get("test_step", ())
     return long_attention.in_linear_memory() if is_served else layer_kernels.compilable_attention()
 
 
 def release(model: keras.Model) -> None:
-    """Takes the stages off the model's steps. Without those, the layers' own do nothing."""
+    """Takes the stages off the model's steps. The layers' stages stay, but then do nothing."""
     intercept(model, "train_step", Stage.FAST_PRODUCTS, None)
     intercept(model, ("test_step", "generate_step"), Stage.LINEAR_MEMORY, None)
 
 
 def follow_own_dtype(layer: keras.Layer) -> None:
-    """Lets a layer that is float16 for good attend in any call, such as that of `predict`."""
+    """Makes attention compile in a layer that is float16 itself, in any call such as `predict`."""
     if layer_kernels.breaks_float16_attention:
         is_container = isinstance(layer, keras.Model)
         may_attend = is_container or hasattr(layer, stock.COMPUTE) or not is_keras_class(layer)
@@ -77,7 +78,8 @@ def follow_own_dtype(layer: keras.Layer) -> None:
 
 
 def _takes_the_same_arguments(cls: type) -> bool:
-    """Says whether the stage knows all of the method's arguments. A later Keras may have more."""
+    """Says whether the stage knows all arguments of Keras's method, which a later Keras may add
+    to."""
     method, transform = _BY_CLASS[cls]
     _, *of_keras = inspect.signature(getattr(cls, method)).parameters
     _, _, *of_stage = inspect.signature(transform).parameters
