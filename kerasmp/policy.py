@@ -1,4 +1,4 @@
-"""The dtype policy, and its agreement with Keras's global one."""
+"""Defines `Policy`, and keeps the global policy in agreement with Keras's."""
 
 import contextlib
 import copy
@@ -18,18 +18,18 @@ NAMES = ("mixed_float16", "mixed_bfloat16", "float32", "float16", "bfloat16", "a
 
 @final
 class Policy:
-    """The dtypes that layers compute and store in, and the loss scaler that goes with them.
+    """Holds the dtypes that layers compute and store in, and the loss scaler that goes with them.
 
-    It is no `keras.DTypePolicy`, because every layer would save that subclass's name and then need
-    kerasmp to load. Give a layer `dtype=policy.name`.
+    It is not a `keras.DTypePolicy`, because every layer would save the name of that subclass, and
+    would then need kerasmp to load. To give a layer this policy, pass `dtype=policy.name`.
 
     Args:
-        name: "mixed_float16", "mixed_bfloat16", "float32", "float16", "bfloat16", or "auto" for
-            the fastest that the hardware does natively; `reason` then says why.
+        name: "mixed_float16", "mixed_bfloat16", "float32", "float16" or "bfloat16". With "auto", it
+            is the fastest policy that the hardware supports natively, and `reason` says why.
         loss_scale: "auto", "dynamic", "logmax", a number (a static scale) or a `LossScaler`.
 
     Raises:
-        ValueError: If either is none of these.
+        ValueError: If an argument has another value.
 
     >>> policy = Policy("mixed_bfloat16")
     >>> policy.compute_dtype, policy.variable_dtype, policy.scaler
@@ -46,22 +46,23 @@ class Policy:
 
     @property
     def name(self) -> str:
-        """The name of the Keras policy, never "auto"."""
+        """Returns the name of the Keras policy, which is never "auto"."""
         return self._dtypes.name
 
     @property
     def compute_dtype(self) -> str:
-        """The dtype that layers compute in."""
+        """Returns the dtype that layers compute in."""
         return self._dtypes.compute_dtype
 
     @property
     def variable_dtype(self) -> str:
-        """The dtype that layers store their weights in."""
+        """Returns the dtype that layers store their weights in."""
         return self._dtypes.variable_dtype
 
     @property
     def scaler(self) -> LossScaler:
-        """The scaler of the newest optimizer under this policy, or the one for the first."""
+        """Returns the scaler of the newest optimizer under this policy, or the one the first will
+        get."""
         return self._scaler
 
     @contextlib.contextmanager
@@ -87,7 +88,7 @@ class Policy:
             tree: A tensor or an array, or lists, tuples and dicts of them.
 
         Returns:
-            The same structure. Leaves that are not floating-point are as they were.
+            The same structure. Leaves that are not floating-point are unchanged.
         """
         return _cast(tree, self.compute_dtype)
 
@@ -98,7 +99,7 @@ class Policy:
             tree: A tensor or an array, or lists, tuples and dicts of them.
 
         Returns:
-            The same structure. Leaves that are not floating-point are as they were.
+            The same structure. Leaves that are not floating-point are unchanged.
         """
         return _cast(tree, self.variable_dtype)
 
@@ -142,7 +143,8 @@ def global_policy() -> Policy:
     if _global is not None and _global[1] is dtypes:
         return _global[0]
     policy = Policy(dtypes.name if dtypes.name in NAMES else "float32")
-    policy._dtypes = dtypes  # noqa: SLF001  Keras has more policies, such as float64.
+    # Keras has policies that `Policy` would refuse by name, such as float64.
+    policy._dtypes = dtypes  # noqa: SLF001
     _install(policy, dtypes)
     return policy
 
@@ -168,24 +170,29 @@ def as_policy(value: Any, argument: str = "policy") -> Policy:
 
 
 def resolved(value: Policy | str) -> Policy:
-    """A name means the global policy where it matches, so that its scaler is the optimizer's."""
+    """Returns the policy for an argument, preferring the global one if it has that name.
+
+    That way, the global policy's scaler becomes the optimizer's.
+    """
     policy = as_policy(value)
     by_name = not isinstance(value, Policy) and global_policy().name == policy.name
     return global_policy() if by_name else policy
 
 
 def next_scaler(policy: Policy, default: LossScaler | None = None) -> LossScaler:
-    """A scaler for one more optimizer. `default` serves where the user has chosen none."""
+    """Returns a scaler for one more optimizer. `default` is used if the user has chosen none."""
     if default is not None and not policy._scaler_was_chosen:  # noqa: SLF001
         return default
     return unused(policy.scaler)
 
 
 def adopt(policy: Policy, scaler: LossScaler) -> None:
+    """Makes a new optimizer's scaler the one that the policy shows."""
     policy._scaler = scaler  # noqa: SLF001
 
 
-# Our policy, and the object that we gave Keras for it: when Keras holds another, Keras set it last.
+# This pairs kerasmp's global policy with the object that Keras was given for it. If Keras now holds
+# another object, the user has set the policy through Keras since.
 _global: tuple[Policy, keras.DTypePolicy] | None = None
 
 

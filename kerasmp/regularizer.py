@@ -1,4 +1,4 @@
-"""A regularizer whose penalty Keras can add to the loss under any policy."""
+"""Computes regularizers in float32, so that Keras can add them to the loss under any policy."""
 
 from typing import Any, final
 
@@ -18,7 +18,7 @@ class Float32Regularizer(keras.regularizers.Regularizer):
         regularizer: A Keras regularizer, its name (such as "l2") or a function.
 
     Raises:
-        ValueError: If it is none of these.
+        ValueError: If `regularizer` is none of these.
 
     >>> float(Float32Regularizer(keras.regularizers.L2(1.0))(keras.ops.array([512.0], "float16")))
     262144.0
@@ -41,8 +41,11 @@ class Float32Regularizer(keras.regularizers.Regularizer):
 
 
 def in_float32(regularizer: Any) -> Any:
-    """The same regularizer, computing in float32. Unlike a `Float32Regularizer` it is saved as the
-    one that it stands for, so that the file opens without kerasmp."""
+    """Returns a proxy of the regularizer that computes in float32.
+
+    Unlike a `Float32Regularizer`, the proxy is saved as the original. So the file opens without
+    kerasmp.
+    """
     if regularizer is None or type(regularizer) in (_Widening, Float32Regularizer):
         return regularizer
     return _Widening(regularizer)
@@ -50,6 +53,8 @@ def in_float32(regularizer: Any) -> Any:
 
 @final
 class _Widening:
+    """Passes for the regularizer that it wraps, but casts its input to float32."""
+
     def __init__(self, regularizer: Any) -> None:
         vars(self).update(
             __wrapped__=regularizer, __module__=getattr(regularizer, "__module__", None)

@@ -1,1 +1,1 @@
-"""Loss scalers: their rules, and the variables behind them."""
+"""Holds the loss scalers' rules, and the variables behind them."""

@@ -1,4 +1,4 @@
-"""The one state object that a policy creates, an optimizer updates and callbacks read."""
+"""Defines `LossScaler`, which a policy creates, an optimizer updates and callbacks read."""
 
 import abc
 import copy
@@ -22,11 +22,11 @@ _COUNTERS = {"grad_norm": 0.0, "steps": 0, "skipped_steps": 0, "consecutive_skip
 
 @final
 class Stats:
-    """What `LossScaler.next_state` is told about a step.
+    """Tells `LossScaler.next_state` what a step's gradients were like.
 
     Args:
-        finite: A boolean tensor: whether all gradients were finite.
-        max_abs: A function that measures the attribute of that name.
+        finite: A boolean tensor that says whether all gradients were finite.
+        max_abs: A function that measures the property of that name.
 
     >>> stats = Stats(ops.convert_to_tensor(False), lambda: ops.ones(()))
     >>> float(ops.where(stats.finite, 1024.0, 512.0))
@@ -39,16 +39,19 @@ class Stats:
 
     @property
     def max_abs(self) -> Any:
-        """The largest unscaled gradient before clipping. It is measured only if a rule reads it."""
+        """Returns the largest unscaled gradient before clipping.
+
+        It is only measured if it is read.
+        """
         return self._max_abs()
 
 
 class LossScaler(abc.ABC):
-    """The loss scale and the counters of one optimizer.
+    """Holds the loss scale and the step counters of one optimizer.
 
-    A subclass gives only its rule: `initial_state`, `next_state` and `get_config`. Read the
-    properties with `float()` and `int()`; in a traced function they are tensors. A copy or a pickle
-    has the values of that moment, and belongs to no optimizer until it is given to `wrap`.
+    A subclass only defines its rule, through `initial_state`, `next_state` and `get_config`. Read
+    the properties with `float()` and `int()`. In a traced function they are tensors. A copy or a
+    pickle has the values of that moment, and belongs to no optimizer until it is given to `wrap`.
 
     >>> class OnlyDown(LossScaler):
     ...     def initial_state(self):
@@ -61,10 +64,12 @@ class LossScaler(abc.ABC):
     1024.0
     """
 
-    # Class attributes, so that a subclass need not call `super().__init__`.
+    # These are class attributes, so that a subclass need not call `super().__init__`.
     _variables: "ScalerVariables | None" = None
-    _copied: tuple[State, State] | None = None  # The original's state and counters.
-    _scale_was_read = False  # If not, no gradient can have been multiplied by it.
+    # A copy keeps the state and the counters of its original here, until it gets variables.
+    _copied: tuple[State, State] | None = None
+    # If the scale was never read, no gradient can have been multiplied by it.
+    _scale_was_read = False
 
     @abc.abstractmethod
     def initial_state(self) -> State:
@@ -72,7 +77,9 @@ class LossScaler(abc.ABC):
 
     @abc.abstractmethod
     def next_state(self, state: State, stats: Stats) -> State:
-        """The rule: a pure function of tensors. Use `keras.ops.where`, not `if`.
+        """Computes the state after a step, as a pure function of tensors.
+
+        It may be traced, so use `keras.ops.where` in place of `if`.
 
         Args:
             state: The state before the step, with the keys of `initial_state()`.
@@ -93,7 +100,7 @@ class LossScaler(abc.ABC):
 
     @property
     def scale(self) -> Any:
-        """The factor for the next loss."""
+        """Returns the factor by which the next loss is multiplied."""
         self._scale_was_read = True
         if self._variables is None:
             return self._first_values()[0]["scale"][()]
@@ -103,23 +110,27 @@ class LossScaler(abc.ABC):
 
     @property
     def grad_norm(self) -> Any:
-        """The last step's global norm, unscaled and before clipping. NaN if it overflowed."""
+        """Returns the last step's global norm, unscaled and before clipping, or NaN if it
+        overflowed."""
         where: Any = np.where if self._variables is None else backend.where
         return where(self.consecutive_skips > 0, math.nan, self._counter("grad_norm"))
 
     @property
     def steps(self) -> Any:
-        """The calls of `apply` so far, skipped or not."""
+        """Returns the number of calls of `apply` so far, whether or not they were skipped."""
         return self._counter("steps")
 
     @property
     def skipped_steps(self) -> Any:
-        """The steps that were skipped so far."""
+        """Returns the number of steps that were skipped so far."""
         return self._counter("skipped_steps")
 
     @property
     def consecutive_skips(self) -> Any:
-        """The steps that were skipped since the last that was not, or was a spike."""
+        """Returns the number of steps in a row that have just overflowed.
+
+        A spike ends the series.
+        """
         return self._counter("consecutive_skips")
 
     def _counter(self, name: str) -> Any:
@@ -145,18 +156,21 @@ class LossScaler(abc.ABC):
 
 @final
 class ScalerVariables:
-    """The variables behind a scaler, made when an optimizer takes it.
+    """Holds the variables behind a scaler, which are created when an optimizer takes it.
 
     Attributes:
-        is_dormant: Whether the scale is 1, and the rule at rest, until `scale_loss` is called.
-        window: Under accumulation, the unit and the excess of the open window.
+        is_dormant: Whether the scale is held at 1 until `scale_loss` is first called. That serves a
+            step that was written for float32.
+        spikes: The statistics for `skip_spikes`, if that is set.
+        window: Under gradient accumulation, the unit and the excess of the open window.
+            `step/accumulation.py` explains them.
     """
 
     def __init__(self, scaler: LossScaler, replicas: Replicas, spikes: State) -> None:
         self.is_dormant = False
         self.window: dict[str, keras.Variable] = {}
         with replicas.creating():
-            self.spikes = _make(_typed(spikes))  # The statistics for `skip_spikes`, if it is set.
+            self.spikes = _make(_typed(spikes))
             self.state, self.counters = map(_make, scaler._first_values())  # noqa: SLF001
         self.scaler = scaler
         scaler._variables = self  # noqa: SLF001
@@ -169,11 +183,11 @@ class ScalerVariables:
         self.scaler._scale_was_read = was_read  # noqa: SLF001
 
     def current_scale(self) -> float:
-        """For kerasmp's own use, which is no sign that a loop multiplies by it."""
+        """Returns the scale, without noting the read as a sign that a custom loop uses it."""
         return float(backend.to_numpy(self.state["scale"]))
 
     def all(self) -> list[keras.Variable]:
-        """But for the `window`."""
+        """Returns all the variables except those of the `window`."""
         return [*self.state.values(), *self.counters.values(), *self.spikes.values()]
 
     def add_window(self) -> None:
@@ -185,9 +199,11 @@ class ScalerVariables:
         """Moves the rule and the counters on by one step."""
         state = {name: backend.snapshot(variable) for name, variable in self.state.items()}
         proposed = state if self.is_dormant else self.scaler.next_state(dict(state), stats)
-        # A loss that is already NaN or Inf is not the scale's fault.
+        # The state is left as it is if the loss was already NaN or Inf, or if the step was a spike.
+        # Neither is the scale's fault.
         blameless = bad_loss & ~stats.finite
-        blameless = blameless if spike is None else blameless | spike
+        if spike is not None:
+            blameless = blameless | spike
         for name, old in state.items():
             if proposed[name] is not old:
                 new = ops.cast(proposed[name], formats.dtype_name(old.dtype))
@@ -201,7 +217,7 @@ class ScalerVariables:
 
 
 def require_usable(scaler: LossScaler) -> None:
-    """Raises if the scaler is taken or its rule is malformed, before anything is changed."""
+    """Raises if the scaler already serves an optimizer, or if its rule is malformed."""
     if variables_of(scaler) is not None:
         raise ValueError(
             f"A scaler serves one optimizer, and this one is taken. Received: {scaler!r}. "
@@ -234,19 +250,19 @@ def is_dormant(scaler: LossScaler | None) -> bool:
 
 
 def unused(scaler: ScalerT) -> ScalerT:
-    """The scaler itself if it has never served, and otherwise a new one with its settings."""
+    """Returns the scaler if it has never been used, and otherwise a new one with its settings."""
     if scaler._variables is None and scaler._copied is None:  # noqa: SLF001
         return scaler
     return fresh(scaler)
 
 
 def fresh(scaler: ScalerT) -> ScalerT:
-    """A new scaler with the same settings."""
+    """Returns a new scaler with the same settings."""
     return type(scaler).from_config(copy.deepcopy(scaler.get_config()))
 
 
 def _typed(values: State) -> dict[str, np.ndarray]:
-    """Whole numbers are counts and the rest float32, as is the scale however it is written."""
+    """Converts a state to arrays. Integers become counts, and the scale and all floats float32."""
     dtypes = {"b": "bool", "i": backend.count_dtype, "u": backend.count_dtype}
     kinds = {name: np.asarray(value).dtype.kind for name, value in values.items()} | {"scale": "f"}
     return {name: np.asarray(v, dtypes.get(kinds[name], "float32")) for name, v in values.items()}

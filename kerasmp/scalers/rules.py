@@ -1,4 +1,4 @@
-"""The built-in scalers. Each is a pure rule, for any backend."""
+"""Defines the built-in scalers, each as a pure rule that works on any backend."""
 
 import math
 import statistics
@@ -13,11 +13,12 @@ from kerasmp.scalers.base import LossScaler, State, Stats
 
 where = backend.where  # On PyTorch, `ops.where` would cost more than the rest of a small step.
 
-# The floor keeps a run of bad steps from taking the scale to 0, from where 0/0 follows. It is
-# below 1 because some models' gradients overflow float16 unscaled.
+# Without a floor, a series of bad steps would take the scale to 0, and unscaling would then give 0
+# / 0. The floor is below 1 because some models' gradients overflow float16 even unscaled.
 MIN_SCALE = 2.0**-14
 MAX_SCALE = 2.0**24
-# This very object stands for a first scale that the user has not chosen, which `fit` may replace.
+# This is compared by identity, to tell the default from a 2**15 that the user has chosen. Before
+# the first step, `fit` may replace the default.
 DEFAULT_SCALE = 2.0**15
 
 
@@ -36,13 +37,15 @@ def _bounds(initial: Any, low: Any, high: Any) -> tuple[float, float, float]:
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class StaticScaler(LossScaler):
-    """A scale that never changes. Steps with non-finite gradients are still skipped.
+    """Keeps the loss scale constant.
+
+    Steps with non-finite gradients are still skipped.
 
     Args:
         scale: The factor for every loss.
 
     Raises:
-        ValueError: If it is not a positive number that float32 can hold.
+        ValueError: If `scale` is not a positive number that float32 can hold.
 
     >>> float(StaticScaler(128).scale)
     128.0
@@ -64,25 +67,27 @@ class StaticScaler(LossScaler):
 @final
 @keras.saving.register_keras_serializable("kerasmp")
 class DynamicScaler(LossScaler):
-    """Backs off after an overflow, grows after a run of finite steps, and recovers quickly.
+    """Lowers the scale after an overflow, and raises it after a series of finite steps.
 
-    It remembers the highest scale at which a step was finite, and hurries back to it. When two such
-    growths in a row overflow at once, the gradients have grown, and it forgets that scale.
+    It remembers the highest scale at which a step was finite, and returns to it quickly. If two
+    such quick growths in a row overflow at once, the gradients have grown, and it forgets that
+    scale.
 
     Args:
-        initial_scale: The largest power of two in float16 by default: coming down costs a step
-            per halving, going up thousands. By default the guard fits it to the first batch.
-        growth_steps: Finite steps in a row before the scale grows.
-        growth_factor: What it grows by.
-        backoff_factor: What an overflow multiplies it by.
-        min_scale: Its floor.
-        max_scale: Its ceiling.
-        hysteresis: Overflows in a row before the first backoff.
-        recovery_steps: Replaces `growth_steps` while the scale is more than one backoff below the
-            highest that has worked. With None, the rule is stock Keras's.
+        initial_scale: The first scale. The default is the largest power of two in float16, because
+            to come down costs one step for each halving, while to go up costs thousands. If you
+            leave the default, `fit` looks for a scale that suits the first batch.
+        growth_steps: The number of finite steps in a row after which the scale grows.
+        growth_factor: The factor by which the scale grows.
+        backoff_factor: The factor by which an overflow multiplies the scale.
+        min_scale: The smallest scale.
+        max_scale: The largest scale.
+        hysteresis: The number of overflows in a row before the scale is first lowered.
+        recovery_steps: This replaces `growth_steps` while the scale is more than one backoff below
+            the highest that has worked. With None, the rule is that of stock Keras.
 
     Raises:
-        ValueError: If an argument is out of its range, or the first scale outside the bounds.
+        ValueError: If an argument is out of its range, or the first scale is outside the bounds.
 
     >>> float(DynamicScaler(1024, growth_steps=100).scale)
     1024.0
@@ -112,12 +117,14 @@ class DynamicScaler(LossScaler):
         )
 
     def initial_state(self) -> State:
+        # `target` is the highest scale that has worked. `on_trial` says whether the last step made
+        # a quick growth, and `failed_trials` counts those that overflowed at once.
         return {
             "scale": self.initial_scale,
             "finite_steps": 0,
             "overflows": 0,
             "target": 0.0,
-            "on_trial": False,  # The last step was a quick growth.
+            "on_trial": False,
             "failed_trials": 0,
         }
 
@@ -128,9 +135,8 @@ class DynamicScaler(LossScaler):
         overflows = where(finite, 0, state["overflows"] + 1)
         target = where(finite & (scale > state["target"]), scale, state["target"])
 
-        quick = (scale < target * self.backoff_factor) & (
-            finite_steps >= self.recovery_steps if self.recovery_steps else False
-        )
+        has_recovered = finite_steps >= self.recovery_steps if self.recovery_steps else False
+        quick = (scale < target * self.backoff_factor) & has_recovered
         grow = quick | (finite_steps >= self.growth_steps)
         backoff = where(overflows >= self.hysteresis, self.backoff_factor, 1.0)
         scale = scale * where(grow, self.growth_factor, backoff)
@@ -173,11 +179,11 @@ class LogMaxScaler(LossScaler):
     Args:
         initial_scale: The scale until a gradient has been seen.
         overflow_probability: The share of steps that may overflow.
-        min_scale: The scale's floor.
-        max_scale: Its ceiling.
+        min_scale: The smallest scale.
+        max_scale: The largest scale.
 
     Raises:
-        ValueError: If an argument is out of its range, or the first scale outside the bounds.
+        ValueError: If an argument is out of its range, or the first scale is outside the bounds.
 
     >>> float(LogMaxScaler(overflow_probability=1e-4).scale)
     32768.0
@@ -217,14 +223,14 @@ class LogMaxScaler(LossScaler):
         observations = state["observations"] + ops.cast(seen, state["observations"].dtype)
 
         def weight(decay: float) -> Any:
-            """The newest observation's share in a bias-corrected moving average."""
+            """Returns the newest observation's share in a bias-corrected moving average."""
             n = backend.clip(ops.cast(observations, "float32"), 1, math.inf)
             return where(seen, math.expm1(math.log(decay)) / ops.expm1(n * math.log(decay)), 0.0)
 
         fast = backend.clip(weight(0.99), 0, 1)
         slow = backend.clip(weight(0.999), 0, 1)
         mean = state["mean"] + fast * (x - state["mean"])
-        # Equal to E[x²] - E[x]², without the cancellation.
+        # This equals E[x²] - E[x]², but does not lose digits by cancellation.
         surprise = x - state["slow_mean"]
         variance = (1 - slow) * (state["variance"] + slow * surprise * surprise)
 
@@ -261,12 +267,12 @@ def has_default_scale(scaler: LossScaler) -> bool:
 
 
 def is_unscaled(scaler: LossScaler) -> bool:
-    """Whether the scale is a static 1, as bfloat16's is."""
+    """Says whether the scale is a constant 1, as it is for bfloat16."""
     return isinstance(scaler, StaticScaler) and scaler.get_config()["scale"] == 1
 
 
 def get(loss_scale: Any, compute_dtype: str) -> LossScaler:
-    """The scaler that a `loss_scale` argument stands for."""
+    """Returns the scaler that a `loss_scale` argument stands for."""
     if isinstance(loss_scale, LossScaler):
         return loss_scale
     if validation.is_number(loss_scale):
@@ -277,7 +283,8 @@ def get(loss_scale: Any, compute_dtype: str) -> LossScaler:
         raise validation.invalid("loss_scale", loss_scale, expected, names)
     if loss_scale == "logmax":
         return LogMaxScaler()
-    # bfloat16 has float32's range. Under float32, single layers may still be float16.
+    # bfloat16 needs no scale, since it has the range of float32. A float32 policy does get one,
+    # since single layers may still be float16.
     if loss_scale == "auto" and compute_dtype == "bfloat16":
         return StaticScaler(1.0)
     return DynamicScaler()

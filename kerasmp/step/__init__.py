@@ -1,1 +1,1 @@
-"""The step, with no backend in it. Start at `algorithm.py`."""
+"""Implements the optimizer's step, in code that knows no backend. Start at `algorithm.py`."""

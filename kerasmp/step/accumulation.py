@@ -1,14 +1,16 @@
-"""Gradient accumulation.
+"""Accumulates the gradients of several micro-batches into one update.
 
-The sums and the count are the inner optimizer's own, with the meaning that they have in Keras, so
-its schedule still counts micro-batches and a window saved by stock Keras carries on.
+The sums and the count are the inner optimizer's own variables, with the meaning that they have in
+Keras. So its schedule still counts micro-batches, and a window that stock Keras has saved carries
+on.
 
 The sums are dense. Each micro-batch is unscaled before it is added, so the scale may change inside
 a window. Clipping and `grad_norm` see the window's average.
 
-Where a micro-batch's count is known, its weight is that count over the window's first, its *unit*.
-The window's *excess* is the sum of the weights less their number. With equal counts it is 0, and
-the sums are Keras's to the bit.
+A micro-batch's *count* is the number of values that its loss is the mean of. The count of the
+window's first micro-batch is the window's *unit*. Each micro-batch is weighted by its count over
+the unit, or by 1 if its count is unknown. The window's *excess* is the sum of the weights minus
+their number. With equal counts it is 0, and the sums are exactly those of Keras.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +26,8 @@ from kerasmp.backend.replicas import Replicas, Shards
 from kerasmp.step import forms, gradients
 from kerasmp.step.gradient_checks import CheckedGradients
 
-# Applies the sums of that many micro-batches to those variables, and says whether it could.
+# This takes the variables' indices, their sums, and the sum of the micro-batches' weights. It
+# applies the average, and says whether that was finite.
 ApplySums = Callable[[Sequence[int], Shards, Tensor], Tensor]
 
 
@@ -48,7 +51,8 @@ class GradientAccumulator:
         self._count = micro_batches(inner)
         self._sums = accumulator_slots(inner)
         self._fed: set[int] = set()
-        for total in self._sums:  # So that gradients cross the wire once a window.
+        # Each replica keeps its own sums, so that gradients are exchanged only once in a window.
+        for total in self._sums:
             replicas.unshare(total)
 
     @property
@@ -62,11 +66,11 @@ class GradientAccumulator:
         return size
 
     def filled(self) -> Tensor:
-        """The micro-batches in the open window."""
+        """Returns the number of micro-batches in the open window."""
         return backend.read(self._count) % self.size if self.size > 1 else 0.0
 
     def add(self, grads: CheckedGradients, count: Tensor, only_if: Gate) -> None:
-        """`count` is NaN if it is not known."""
+        """Adds a micro-batch to the window. `count` is NaN if it is unknown."""
         self._fed.update(grads.indices)
         unit = backend.snapshot(self._window["unit"])
         is_known = ops.isfinite(count)
@@ -80,10 +84,15 @@ class GradientAccumulator:
     def close_if(
         self, condition: Tensor, indices: Sequence[int] | None, otherwise: Tensor
     ) -> Tensor:
-        """Applies the window and starts the next. None stands for the variables fed so far."""
+        """Applies the window and starts the next one, if the condition holds.
+
+        `indices` of None stands for all the variables that have had a gradient so far. The result
+        says whether the update was applied, or is `otherwise` if the condition does not hold.
+        """
         chosen = indices or sorted(self._fed) or range(len(self._sums))
         applied = self._form.branch(condition, lambda: self._close(chosen), otherwise)
-        # Inside the branch, XLA would copy the sums that it both reads and clears.
+        # The sums are cleared outside that branch, in which XLA would copy what it both reads and
+        # clears.
         self._form.when(condition, self._clear)
         return applied
 
@@ -105,7 +114,8 @@ class GradientAccumulator:
         last = backend.read(self._count) - 1
         sums = self._replicas.each(lambda: [backend.read(self._sums[i]) for i in indices])
         total = ops.cast(last % size + 1, "float32") + backend.read(self._window["excess"])
-        # In Keras the schedule sees the last micro-batch's number, and the rule the update's.
+        # In Keras, the schedule sees the number of the last micro-batch, while the update rule sees
+        # the number of the update.
         backend.write(self._count, last)
         with without_accumulation(self._inner):
             backend.write(self._count, last // size)

@@ -1,4 +1,4 @@
-"""One step, in order. Each line calls the module that owns the job."""
+"""Takes one optimizer step, by calling the modules for its parts in order."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, final
@@ -22,7 +22,7 @@ from kerasmp.step.update.updater import Updater
 
 
 class Options(NamedTuple):
-    """Those of `wrap`."""
+    """Holds the options that `wrap` was given."""
 
     on_nonfinite: str
     ema_warmup: bool
@@ -34,7 +34,7 @@ class Options(NamedTuple):
 
 @final
 class Step:
-    """Runs once for all replicas. `indices` say which variables the gradients belong to."""
+    """Takes a step, once for all replicas. `indices` say which variables the gradients are for."""
 
     def __init__(
         self,
@@ -46,8 +46,10 @@ class Step:
         options: Options,
     ) -> None:
         on_nonfinite, ema_warmup, jit_compile, skip_spikes, *_ = options
-        self._replicas = replicas = log.replicas
-        self._form = form = forms.for_device_of(scaler.state["scale"])
+        replicas = log.replicas
+        form = forms.for_device_of(scaler.state["scale"])
+        self._replicas = replicas
+        self._form = form
         self.masters = masters
         self.average = MovingAverage(inner, masters, replicas, form, warmup=ema_warmup)
         self._accumulator = GradientAccumulator(
@@ -80,18 +82,18 @@ class Step:
             raw = self._checker.check(indices, grads, divisor, summed=False)
             checked = self._checker.repair(raw, scale)
             applied = self._accumulate_if_finite(checked, self._pending.take_count())
-        spike = self._spikes and checked.finite & ~applied & self._spikes.last_was_spike()
+        spike = None
+        if self._spikes:
+            spike = checked.finite & ~applied & self._spikes.last_was_spike()
 
         stats = Stats(raw.finite, lambda: self._checker.max_abs(raw))
         self._scaler.advance(stats, bad_loss=given.bad_loss, applied=applied, spike=spike)
         if self._log.wants_param_norm:
             self._log.record("param_norm", self._param_norm(), for_last_step=False)
         norm = scaler.grad_norm
-        skipped = (
-            ~applied
-            if spike is None
-            else backend.where(spike, SPIKE, ops.cast(~applied, "float32"))
-        )
+        skipped = ~applied
+        if spike is not None:
+            skipped = backend.where(spike, SPIKE, ops.cast(skipped, "float32"))
         self._log.write(
             Row(number, given.loss, scale, norm, skipped, position),
             Latest(scaler.scale, norm, scaler.skipped_steps, given.bad_loss),
@@ -122,7 +124,10 @@ class Step:
         return is_due
 
     def _accumulate_if_finite(self, grads: CheckedGradients, count: Tensor) -> Tensor:
-        """A bad micro-batch is dropped, and the window waits for one more."""
+        """Adds a micro-batch to the window.
+
+        A bad one is dropped, and the window waits for another.
+        """
         self._form.when(grads.finite, lambda only_if: self._accumulator.add(grads, count, only_if))
         is_full = grads.finite & (self._accumulator.filled() == 0)
 
@@ -130,7 +135,7 @@ class Step:
             with self.masters.editing(dict.fromkeys(constrained), only_if):
                 self.updater.constrain(constrained, only_if)
 
-        # Keras applies constraints after every micro-batch, the first of a run included.
+        # Keras applies constraints after every micro-batch, even before the first update.
         constrained = self.updater.constrained(grads.indices)
         if constrained:
             self._form.when(grads.finite & ~is_full, constrain)

@@ -16,14 +16,18 @@ from kerasmp.step.master_weights import MasterWeights
 
 @final
 class GradientMatcher:
-    """An eager loop comes here at every step, so what is known of a variable is looked up once."""
+    """Matches gradients to their variables.
+
+    An eager loop calls it at every step, so it looks up each variable's properties only once.
+    """
 
     def __init__(self, inner: Optimizer, masters: MasterWeights, replicas: Replicas) -> None:
         self._inner = inner
         self._masters = masters
         self._indices = {id(variable): i for i, variable in enumerate(masters.variables)}
         self._shapes = [tuple(variable.shape) for variable in masters.variables]
-        # A sum, over replicas or over sparse rows, would round or overflow in 16 bits.
+        # A sum over replicas or over sparse rows would round or overflow in 16 bits, so those
+        # gradients are widened.
         self._wide_dtypes = [
             "float32" if i in masters.narrow else formats.dtype_name(variable.dtype)
             for i, variable in enumerate(masters.variables)
@@ -36,7 +40,10 @@ class GradientMatcher:
     def __call__(
         self, grads: Sequence[Any], variables: Sequence[Variable]
     ) -> tuple[list[int], list[Gradient]]:
-        """The variables' indices, and their gradients, which stay 16-bit if they can. Nones go."""
+        """Returns the variables' indices and their gradients, without the gradients that are None.
+
+        A gradient stays 16-bit if it can.
+        """
         grads, variables = drop_missing_gradients(self._inner, grads, variables)
         known = self._indices
         indices = [known[id(v)] if id(v) in known else self._masters.index(v) for v in variables]
@@ -47,8 +54,10 @@ class GradientMatcher:
         dtype = self._dtypes[index]
         if values is grad and dtype == grad.dtype and grad.shape == self._shapes[index]:
             return grad
-        shape = None if values.shape == None else tuple(values.shape)  # noqa: E711  Unknown rank.
-        shape = (None, *shape[1:]) if shape and values is not grad else shape
+        # Only `==` tells whether a TensorFlow shape has an unknown rank.
+        shape = None if values.shape == None else tuple(values.shape)  # noqa: E711
+        if shape and values is not grad:
+            shape = (None, *shape[1:])  # A sparse gradient may have any number of rows.
         fits = shape is None or validation.shapes_agree(shape, self._shapes[index])
         if not fits or "complex" in formats.dtype_name(values.dtype):
             raise ValueError(

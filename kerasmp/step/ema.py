@@ -1,4 +1,4 @@
-"""The moving average of the weights. It lives in the inner optimizer's own variables."""
+"""Keeps the moving average of the weights, in the inner optimizer's own variables."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -22,7 +22,8 @@ from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
 from kerasmp.step.master_weights import MasterWeights
 
-Pairs = list[tuple[Variable, Variable]]  # Each weight, or its master, with its average.
+# Each pair has a weight, or its master, and the average of that.
+Pairs = list[tuple[Variable, Variable]]
 
 
 @final
@@ -47,13 +48,14 @@ class MovingAverage:
             if masters.narrow or isinstance(average_slots(part), _Unswappable):
                 averages = _averages(part)
                 replace_averages(part, _Unswappable(averages) if masters.narrow else averages)
-            # `SwapEMAWeights` does not ask whether there has been an update.
+            # The averages start as the weights, since `SwapEMAWeights` swaps them in even before
+            # the first update.
             if updates_of(part) == 0:
                 self._copy([(average, weight) for weight, average in pairs])
 
     @contextlib.contextmanager
     def following(self, only_if: Gate) -> Iterator[None]:
-        """Moves the averages once, after the update that is made inside."""
+        """Moves the averages once, after the update that the block makes."""
         parts = self._parts()
         updates = [updates_of(part) for part, _ in parts]
         yield
@@ -61,7 +63,7 @@ class MovingAverage:
             self._move(part, pairs, n, only_if)
 
     def finalize(self) -> None:
-        """Ends `fit` as Keras does: the averages become the weights."""
+        """Replaces the weights by their averages, as Keras does at the end of `fit`."""
         if self._parts() or overrides(self._inner, "finalize_variable_values"):
             with self._masters.editing(self._masters.everything()):
                 for part, pairs in self._parts():
@@ -70,11 +72,13 @@ class MovingAverage:
                     self._inner.finalize_variable_values(self._masters.targets)
 
     def swap_in(self) -> Callable[[], None]:
-        """Makes the weights the averages. Returns a function that takes that back."""
+        """Gives the weights the values of their averages, and returns a function that undoes
+        that."""
         pairs = [pair for part, pairs in self._parts() if updates_of(part) > 0 for pair in pairs]
         everything = self._masters.everything()
         self._masters.refresh(everything)
-        # A copy, not an exchange: a file saved inside still has the averages as its averages.
+        # The averages are copied and not exchanged, so a file that is saved meanwhile has the right
+        # ones.
         trained = [(weight, backend.snapshot(weight)) for weight, _ in pairs]
         with self._masters.editing(everything):
             self._copy(pairs)
@@ -109,7 +113,9 @@ class MovingAverage:
     def _copy(self, pairs: Pairs, only_if: Gate = None) -> None:
         def copy(to: Variable, source: Variable) -> None:
             value = formats.to_float32(backend.read(source))
-            if formats.is_16_bit(to.dtype):  # To nearest, frequent overwrites would stall it.
+            # The rounding is stochastic. If it were to nearest, frequent overwrites would stall the
+            # weight.
+            if formats.is_16_bit(to.dtype):
                 seed = ~rounding.seed(updates_of(self._inner), -1 - self._masters.index(to))
                 value = rounding.whole_to_16_bits(value, to.dtype, seed)
             forms.write(to, value, only_if)
@@ -134,7 +140,7 @@ def averages_of(inner: Optimizer) -> list[Variable]:
 
 @contextlib.contextmanager
 def hidden(inner: Optimizer) -> Iterator[None]:
-    """Inside, Keras's own code leaves the averages alone."""
+    """Turns `use_ema` off for one block, so that Keras's own code leaves the averages alone."""
     with contextlib.ExitStack() as stack:
         for part in parts_of(inner):
             if part.use_ema:
@@ -152,7 +158,10 @@ def require_ema(inner: Optimizer) -> None:
 
 @final
 class _Unswappable:
-    """Stands in for the averages, which `SwapEMAWeights` would swap with the masters, or round."""
+    """Hides the averages from a `SwapEMAWeights` that kerasmp has not intercepted.
+
+    That callback would swap them with the masters, or round them to 16 bits.
+    """
 
     def __init__(self, averages: list[Any]) -> None:
         self.averages = averages
@@ -174,6 +183,6 @@ def _averages(part: Optimizer) -> list[Any]:
 
 
 def updates_of(part: Optimizer) -> Tensor:
-    """The value that `iterations` has now."""
+    """Returns the number of updates so far, which is the present value of `iterations`."""
     count = backend.snapshot(micro_batches(part))
     return count // (part.gradient_accumulation_steps or 1)

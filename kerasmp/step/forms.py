@@ -1,8 +1,8 @@
-"""The two forms of the step, which give the same results.
+"""Defines the two forms of the step, which give the same results.
 
-On a CPU it branches, and a skipped step costs nothing. On an accelerator the host would wait for
-the condition of each branch, so there it does all the work, and each write selects between the new
-value and the old.
+On a CPU the step branches, so a skipped step costs nothing. On an accelerator, the host would have
+to wait for the condition of each branch. There the step does all the work, and each write selects
+between the new value and the old. The condition of such a write is its *gate*.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,24 +17,27 @@ from kerasmp.backend.slicing import as_on_a_cpu
 
 @final
 class Branching:
-    """The form for a CPU: work that has no effect is not done."""
+    """Implements the form for a CPU, which skips the work that would have no effect."""
 
     def when(self, condition: Tensor, change: Callable[[Gate], None]) -> None:
-        """Has `change` take effect only if the condition holds. It must obey the gate it gets."""
+        """Has `change` take effect only if the condition holds.
+
+        `change` must obey the gate it gets.
+        """
         backend.branch(condition, lambda: change(None), None)
 
     def unless(self, condition: Tensor, usual: T, other: Callable[[], T]) -> T:
-        """`usual if condition else other()`, for structures of tensors."""
+        """Returns `usual if condition else other()`, for structures of tensors."""
         return backend.branch(~condition, other, usual)
 
     def branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
-        """A real branch in both forms, for work that costs more than the wait."""
+        """Takes a real branch in both forms, for work that costs more than the wait."""
         return backend.branch(condition, function, otherwise)
 
 
 @final
 class Selecting:
-    """The form for an accelerator, with the same methods."""
+    """Implements the form for an accelerator, with the same methods as `Branching`."""
 
     def when(self, condition: Tensor, change: Callable[[Gate], None]) -> None:
         change(condition)
@@ -72,7 +75,10 @@ def count(variable: Variable, only_if: Gate) -> None:
 
 
 def take_back(variables: Sequence[Variable], before: Sequence[Tensor], only_if: Gate) -> None:
-    """For code that knows no gate: undoes its writes, given snapshots from before it ran."""
+    """Restores variables from their snapshots, unless the gate `only_if` holds.
+
+    It is for code that has written them without knowing about gates.
+    """
     if only_if is not None:
         for variable, old in zip(variables, before, strict=True):
             backend.write(variable, backend.where(only_if, backend.read(variable), old))

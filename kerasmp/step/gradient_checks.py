@@ -15,13 +15,23 @@ from kerasmp.step.master_weights import MasterWeights
 @final
 @dataclasses.dataclass(frozen=True)
 class CheckedGradients:
-    """Gradients, still to be divided by `divisor`, and what is known of them after that."""
+    """Holds a step's gradients, and what is known about them once they are divided by `divisor`.
+
+    Attributes:
+        indices: The indices of the gradients' variables.
+        shards: The gradients of each replica. They are not divided yet.
+        divisor: The loss scale, or the weight of an accumulation window.
+        summed: Whether each replica holds the sum over all replicas, and not its own part.
+        ordinary: For each gradient, False if it is really a float8 layer's statistic.
+        norms: The norm of each unscaled gradient.
+        finite: Whether all gradients are finite.
+    """
 
     indices: Sequence[int]
     shards: Shards
     divisor: Tensor
-    summed: bool  # Each replica holds the sum over all of them, not its own part.
-    ordinary: Sequence[bool]  # False for float8 statistics, which travel as gradients.
+    summed: bool
+    ordinary: Sequence[bool]
     norms: Tensor
     finite: Tensor
 
@@ -60,7 +70,7 @@ class GradientChecker:
         return CheckedGradients(indices, shards, divisor, summed, ordinary, norms, finite)
 
     def repair(self, raw: CheckedGradients, scale: Tensor) -> CheckedGradients:
-        """What `on_nonfinite` makes of the gradients. Finite ones pass unchanged."""
+        """Returns the gradients as `on_nonfinite` repairs them. Finite gradients are unchanged."""
         repair = self._repair
         if repair is None:
             return raw
@@ -85,7 +95,8 @@ class GradientChecker:
 
         if grads.summed:
             found = largest(grads.shards[0])
-        else:  # The sum of the replicas' maxima bounds the maximum of their sum.
+        else:
+            # The sum of the replicas' maxima is an upper bound for the maximum of their sum.
             found = self._replicas.total(self._replicas.each(largest, grads.shards))
         return self._replicas.mean_over_processes(found / grads.divisor)
 

@@ -1,4 +1,4 @@
-"""Pure arithmetic on gradients. A sparse gradient stays sparse throughout."""
+"""Does the pure arithmetic on gradients. A sparse gradient stays sparse throughout."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from kerasmp.backend import Gradient, Tensor, backend, stacking, trainer
 from kerasmp.backend.slicing import Slice, Sweep
 from kerasmp.step.forms import Form
 
-LARGE = 2**16  # From this size on, a tensor's float32 copy is worth the work of avoiding it.
+# From this many elements on, it is worth the work to avoid a float32 copy of a tensor.
+LARGE = 2**16
 
 
 def to_float32(grad: Gradient) -> Gradient:
@@ -19,7 +20,7 @@ def to_float32(grad: Gradient) -> Gradient:
 
 
 def multiply(grad: Gradient, factor: Tensor, limit: float | None = None) -> Gradient:
-    """`grad * factor` in float32 or more, with each element then clamped to `±limit`."""
+    """Returns `grad * factor` in at least float32, with each element clamped to `±limit`."""
     values = formats.to_float32(backend.values_of(grad))
     values = values * ops.cast(factor, formats.dtype_name(values.dtype))
     return backend.with_values(grad, backend.clip(values, -limit, limit) if limit else values)
@@ -28,10 +29,11 @@ def multiply(grad: Gradient, factor: Tensor, limit: float | None = None) -> Grad
 def norms(
     grads: Sequence[Gradient], divisor: Tensor | float, form: Form, jit_compile: bool | str
 ) -> Tensor:
-    """The L2 norm of each `grad / divisor`: finite exactly where all its elements are.
+    """Returns the L2 norm of each `grad / divisor`, which is finite only if all its elements are.
 
-    One pass answers both questions, because an Inf or a NaN survives a sum of squares. A second
-    sum, of shrunken values, tells a bad element from a square that overflowed.
+    So one pass also checks the gradients, because an Inf or a NaN survives a sum of squares. If a
+    norm is not finite, a second pass over shrunken values tells a bad element from a square that
+    has merely overflowed.
 
     >>> from kerasmp.step.forms import Branching
     >>> grads = [ops.array([6.0, 8.0]), ops.array([2.0**100]), ops.array([float("inf")])]
@@ -43,7 +45,8 @@ def norms(
     quick = _norms(values, 1.0, jit_compile) / divisor
 
     def careful() -> Tensor:
-        # Times 2**-80 the square of the largest float32 is 2**96, so billions of them still sum.
+        # After this shrinking, the square of the largest float32 is 2**96, so billions of them
+        # still sum.
         shrunk = _norms(values, 2.0**-80, jit_compile)
         restored = shrunk / divisor * 2.0**80
         # The norm of finite elements may itself be too large to hold.
@@ -56,11 +59,13 @@ def norms(
 
 def _norms(tensors: Sequence[Tensor], factor: float, jit_compile: bool | str) -> Tensor:
     def shortened(tensor: Tensor) -> Tensor:
-        """A tensor of float32 or more, whose norm is that of `tensor * factor`."""
-        if formats.is_16_bit(tensor.dtype) and math.prod(shape := tuple(tensor.shape)) >= LARGE:
+        """Returns a tensor of at least float32, which has the same norm as `tensor * factor`."""
+        if formats.is_16_bit(tensor.dtype) and math.prod(tensor.shape) >= LARGE:
+            shape = tuple(tensor.shape)
             work = Sweep(_sum_of_squares, [tensor], shape, [], factor, 0.0, 1, jit_compile)
             return ops.sqrt(backend.sweep(work))
-        return formats.to_float32(tensor) if factor == 1 else formats.to_float32(tensor) * factor
+        tensor = formats.to_float32(tensor)
+        return tensor if factor == 1 else tensor * factor
 
     if not any(formats.is_16_bit(tensor.dtype) for tensor in tensors):
         return backend.norms(tensors, factor)
@@ -72,7 +77,8 @@ def _norms(tensors: Sequence[Tensor], factor: float, jit_compile: bool | str) ->
         rows = formats.to_float32(ops.reshape(ops.stack(alike), (len(alike), -1))) * factor
         return ops.cast(ops.sqrt(ops.sum(rows * rows, 1)), "float32")
 
-    if trainer.is_eager:  # Each cast would be an op to start.
+    # In eager mode each cast is an op to start, so small tensors are stacked and cast together.
+    if trainer.is_eager:
         return stacking.measure_eagerly(tensors, one_by_one, stacked)
     return one_by_one(list(tensors))
 
@@ -93,7 +99,7 @@ def max_abs(grads: Sequence[Gradient]) -> Tensor:
 
 
 def global_norm(norms: Tensor) -> Tensor:
-    """`sqrt(sum(norms**2))`, where the squares may exceed float32.
+    """Returns `sqrt(sum(norms**2))`, even if the squares are too large for float32.
 
     >>> float(global_norm(ops.array([3.0, 4.0])))
     5.0
@@ -103,7 +109,7 @@ def global_norm(norms: Tensor) -> Tensor:
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor:
-    """`min(1, limit / norm)`: what brings a gradient of that norm within the limit.
+    """Returns `min(1, limit / norm)`, which brings a gradient of that norm within the limit.
 
     >>> [float(factor) for factor in clip_factor(ops.array([0.0, 1.0, 8.0]), 2.0)]
     [1.0, 1.0, 0.25]
@@ -112,12 +118,12 @@ def clip_factor(norm: Tensor, limit: float) -> Tensor:
 
 
 def zero(values: Tensor, limit: Tensor) -> Tensor:
-    """Inf and NaN become 0."""
+    """Replaces Inf and NaN by 0."""
     return backend.where(ops.isfinite(values), values, 0)
 
 
 def saturate(values: Tensor, limit: Tensor) -> Tensor:
-    """NaN becomes 0, and the rest is clamped to `±limit`."""
+    """Replaces NaN by 0, and clamps all other values to `±limit`."""
     limit = ops.cast(limit, formats.dtype_name(values.dtype))
     return ops.clip(backend.where(ops.isnan(values), 0, values), -limit, limit)
 

@@ -1,4 +1,4 @@
-"""Float32 masters: the inner optimizer trains these in place of 16-bit variables."""
+"""Keeps the float32 masters, which the inner optimizer trains in place of 16-bit variables."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,18 +23,20 @@ from kerasmp.backend import Gate, Tensor, Variable, backend, trainer
 from kerasmp.backend.replicas import Replicas
 from kerasmp.step import forms, rounding
 
-# For each variable that an edit may change, by index: its rows, or None for all of it.
+# This says what an edit may change: for each variable's index its rows, or None for all rows.
 TouchedRows = Mapping[int, Tensor | None]
 
 
 @final
 class MasterWeights:
-    """Pairs each of the model's `variables` with its `target`: its master, or itself.
+    """Pairs each of the model's `variables` with the *target* that the inner optimizer trains.
+
+    The target is the variable's master if it has one, and otherwise the variable itself.
 
     Attributes:
         narrow: The indices of the 16-bit variables that are trained.
-        own: Their masters, by index. Empty without `wanted`.
-        plain: For each variable, whether it is trained by a rule that computes in float32.
+        own: The masters of those variables, by index. It is empty unless masters are `wanted`.
+        plain: For each variable, whether a rule that computes in float32 can train it.
     """
 
     def __init__(
@@ -63,13 +65,13 @@ class MasterWeights:
             for variable, overwritten in zip(self.variables, self.overwritten, strict=True)
         ]
         self.wanted = wanted
-        self.own = {
-            index: ready[index]
-            if ready and index in ready
-            else _make_master(inner, variables[index])
-            for index in sorted(self.narrow)
-            if wanted
-        }
+        self.own: dict[int, Variable] = {}
+        if wanted:
+            for index in sorted(self.narrow):
+                if ready and index in ready:
+                    self.own[index] = ready[index]
+                else:
+                    self.own[index] = _make_master(inner, variables[index])
         for index in self.narrow:
             keep_precise(self.variables[index], self.own.get(index))
         self.targets = [self.own.get(i, variable) for i, variable in enumerate(self.variables)]
@@ -91,17 +93,17 @@ class MasterWeights:
 
     @contextlib.contextmanager
     def editing(self, rows: TouchedRows, only_if: Gate = None) -> Iterator[None]:
-        """Inside, the masters are current; afterwards, the variables follow them."""
+        """Refreshes the masters before the block, and rounds them into their variables after it."""
         self.refresh(rows, only_if)
         yield
         for index in self.own.keys() & rows.keys():
             self._replicas.each(lambda: self._write_back(index, rows[index], only_if))  # noqa: B023
 
     def refresh(self, rows: TouchedRows, only_if: Gate = None) -> None:
-        """Takes over the values that someone else has given the variables.
+        """Copies into the masters any values that other code has given the variables.
 
-        `set_weights`, `load_weights` and `assign` tell no optimizer. But an element that no longer
-        equals its rounded master must have been set from outside.
+        `set_weights`, `load_weights` and `assign` do not tell the optimizer. But an element that no
+        longer equals its rounded master must have been set from outside.
         """
         for index in self.own.keys() & rows.keys():
             self._replicas.each(lambda: self._refresh(index, rows[index], only_if))  # noqa: B023
@@ -117,16 +119,17 @@ class MasterWeights:
 
 
 class _Precise(NamedTuple):
-    """A 16-bit variable's float32 value: its latest master, or a tensor until it has one.
+    """Holds a 16-bit variable's float32 value: its latest master, or a tensor until it has one.
 
-    The variable holds it, and not only its optimizer, so that the next optimizer goes on from it.
+    It is attached to the variable and not to an optimizer, so that the next optimizer finds it.
     """
 
     source: Any
 
 
 def keep_precise(variable: Variable, source: Any) -> None:
-    """Makes that master or tensor the variable's `precise_value`. With None, it is dropped."""
+    """Makes a master or a tensor the source of the variable's `precise_value`, or drops it if
+    None."""
     if source is None:
         detach(variable, _Precise)
     else:
@@ -144,9 +147,10 @@ def precise_value(variable: Variable) -> Tensor:
 
 
 def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
-    """A master's values, with the variable's wherever they are not the master's, rounded."""
-    # By their bits, since XLA may compare 16-bit floats in float32 and drop the rounding. It may
-    # also have computed the master twice, with a last bit apart, on the two sides of a tie.
+    """Returns a master's values, with the variable's own wherever someone has changed those."""
+    # The values are compared by their bits, since XLA may compare 16-bit floats in float32 and skip
+    # the rounding. XLA may also have computed the master twice, with results that differ in the
+    # last bit and round in opposite directions. So both roundings count as unchanged.
     low, high = (rounding.to_nearest(fine * (1 + e), coarse.dtype) for e in (-(2.0**-20), 2.0**-20))
     low, high, now = (backend.bitcast(x, "int16") for x in (low, high, coarse))
     return backend.where((now != low) & (now != high), formats.to_float32(coarse), fine)
@@ -155,8 +159,9 @@ def refreshed(coarse: Tensor, fine: Tensor) -> Tensor:
 def build(
     inner: Optimizer, variables: Sequence[Variable], replicas: Replicas, *, wanted: bool
 ) -> MasterWeights:
-    """Makes the masters, and builds `inner` on the targets, with float32 slots."""
-    # Its slots belong to its masters, so those outlast the wrapper that made them.
+    """Creates the masters, and builds `inner` on the targets, with float32 slots."""
+    # The inner optimizer's slots belong to its masters. So the masters are attached to it, and
+    # outlast the wrapper that created them.
     masters = attached(inner, MasterWeights)
     if masters is None:
         masters = MasterWeights(inner, variables, replicas, wanted=wanted)
@@ -170,8 +175,9 @@ def build(
 
 
 def variables_of(inner: Optimizer) -> list[Variable]:
-    """The model's variables that a built optimizer trains, by itself or through their masters."""
-    return masters.variables if (masters := attached(inner, MasterWeights)) else built_on(inner)
+    """Returns the model's variables that a built optimizer trains, directly or through masters."""
+    masters = attached(inner, MasterWeights)
+    return masters.variables if masters else built_on(inner)
 
 
 def build_with_float32_slots(inner: Optimizer, variables: Sequence[Variable]) -> None:
@@ -196,7 +202,8 @@ class Retyping:
         self._inner = inner
         self._replicas = replicas
         self._targets = built_on(inner)
-        old = self._old = attached(inner, MasterWeights)
+        old = attached(inner, MasterWeights)
+        self._old = old
         self._variables = old.variables if old else self._targets
         self._wanted = old.wanted if old else True
         self._masters = dict(old.own) if old else {}
@@ -204,7 +211,8 @@ class Retyping:
         self._is_changed = not old and any(formats.is_16_bit(v.dtype) for v in self._variables)
 
     def hand_over(self, variable: Variable, value: Tensor, dtype: str) -> None:
-        """Before a variable becomes `dtype`, gives its master the variable's `precise_value`."""
+        """Gives a variable's master its `precise_value`, just before the variable becomes
+        `dtype`."""
         index = self._indices.get(id(variable))
         if index is None:
             return
@@ -216,13 +224,15 @@ class Retyping:
                 self._masters[index] = _make_master(self._inner, variable)
 
     def finish(self) -> bool:
-        """Returns whether anything has changed."""
+        """Points the optimizer at the new targets, and says whether anything has changed."""
         if not self._is_changed:
             return False
         inner = self._inner
-        for slot in () if self._old else inner.variables:
-            if formats.is_16_bit(slot.dtype) and "_packed_" not in slot.name:
-                backend.retype(slot, formats.to_float32(backend.read(slot)))
+        if not self._old:
+            # A stock optimizer has made its slots in the dtype of its variables.
+            for slot in inner.variables:
+                if formats.is_16_bit(slot.dtype) and "_packed_" not in slot.name:
+                    backend.retype(slot, formats.to_float32(backend.read(slot)))
         with self._replicas.creating():
             new = MasterWeights(
                 inner, self._variables, self._replicas, wanted=self._wanted, ready=self._masters
@@ -234,7 +244,7 @@ class Retyping:
 
 
 def require_float32_slots(inner: Optimizer, *, wanted: bool) -> None:
-    """Raises if `inner` is built in a way that does not go with having masters, or with not."""
+    """Raises if `inner` is already built in a way that conflicts with `master_weights=wanted`."""
     masters = attached(inner, MasterWeights)
     if masters:
         is_unfit = bool(masters.narrow) and masters.wanted != wanted

@@ -1,4 +1,8 @@
-"""What calls before `apply` leave for it: the loss, its count, and whether it is unscaled."""
+"""Keeps what the calls before `apply` have told the optimizer about the coming step.
+
+That is the loss, the number of values that it is the mean of, and whether the gradients have been
+unscaled.
+"""
 
 import math
 from typing import Any, NamedTuple, final
@@ -11,20 +15,22 @@ from kerasmp.backend.replicas import Replicas
 
 
 class StepInput(NamedTuple):
-    """What one step has been told before `apply`."""
+    """Holds what one step was told before `apply`. The loss is NaN if none was given."""
 
-    loss: Tensor  # NaN if none was given.
+    loss: Tensor
     bad_loss: Tensor
     is_unscaled: Tensor
 
 
 @final
 class PendingLoss:
-    """Sums up what the calls since the last step have told it."""
+    """Sums up what the optimizer has been told since its last step."""
 
     def __init__(self, replicas: Replicas) -> None:
-        self._losses = _Sums(replicas)  # Their sum, their number, and the calls that unscaled.
-        self._counts = _Sums(replicas)  # Their sum, their number, and the batch's rows.
+        # These sums are the losses, the number of losses, and the number of calls that unscaled.
+        self._losses = _Sums(replicas)
+        # These sums are the counts, the number of counts, and the batch's rows.
+        self._counts = _Sums(replicas)
 
     def add_loss(self, loss: Tensor) -> None:
         self._losses.add(ops.sum(ops.stop_gradient(loss)), 1.0, 0.0)
@@ -38,11 +44,11 @@ class PendingLoss:
         self._losses.add(0.0, 0.0, 1.0)
 
     def add_count(self, count: Any) -> None:
-        """Of the values that a loss is a mean of."""
+        """Notes the number of values that a loss is the mean of."""
         self._counts.add(ops.stop_gradient(ops.cast(count, "float32")), 1.0, 0.0)
 
     def add_rows(self, rows: Any) -> None:
-        """They stand in for a count, if none follows."""
+        """Notes the batch's rows, which serve as the count if no other is given."""
         self._counts.add(0.0, 0.0, ops.cast(rows, "float32"))
 
     def take(self) -> StepInput:
@@ -52,15 +58,18 @@ class PendingLoss:
         )
 
     def take_count(self) -> Tensor:
-        """NaN if it is not known."""
+        """Returns the micro-batch's count and clears it. The count is NaN if it is unknown."""
         count, counts, rows = self._counts.take()
         return backend.where(counts > 0, count, backend.where(rows > 0, rows, math.nan))
 
 
 @final
 class _Sums:
-    """Three of them. They are a variable, since those calls and `apply` may be in different
-    traced functions. Where a step is stateless, such a write is lost, so Python holds them."""
+    """Keeps three running sums.
+
+    They are in a variable, since `scale_loss` and `apply` may be called in different traced
+    functions. In a stateless step a write to a variable would be lost, so there Python holds them.
+    """
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
@@ -76,7 +85,7 @@ class _Sums:
             backend.add(self._sums, backend.vector(values))
 
     def take(self) -> list[Tensor]:
-        """Empties them, and returns what they are over all replicas."""
+        """Returns the sums over all replicas, and clears them."""
         sums = self._replicas.total(self._replicas.each(self._take))
         return ops.unstack(self._replicas.mean_over_processes(sums), 3)
 

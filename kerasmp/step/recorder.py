@@ -1,4 +1,4 @@
-"""Takes the user's own scalars of a step to its log."""
+"""Writes the scalars that a user records in a step to the step log."""
 
 from typing import Any, final
 
@@ -14,14 +14,18 @@ _NO_TRACE = object()
 
 @final
 class ScalarRecorder:
-    """A step may record before `apply` or after it. A name's first use shows which."""
+    """Assigns each recorded scalar to its step, whether it comes before `apply` or after it.
+
+    The first use of a name shows which it is.
+    """
 
     def __init__(self, log: StepLog) -> None:
         self._log = log
         self._follows_apply: dict[str, bool] = {}
         self._just_applied_in: Any = _NO_TRACE
         self._state_is_gone = False
-        self._held: dict[str, Tensor] = {}  # Until a stateless step has the log to write in.
+        # In a stateless step, values wait here until `stateless_apply` has the log's variables.
+        self._held: dict[str, Tensor] = {}
 
     def note_new_step(self) -> None:
         self._just_applied_in = _NO_TRACE

@@ -1,7 +1,7 @@
-"""Stochastic rounding: up or down at random, so that the result is right on average.
+"""Rounds stochastically: up or down at random, so that the result is right on average.
 
-Rounding to nearest drops every change below half a step: a weight's small update, or a moment's
-decay by 0.999.
+Rounding to nearest drops every change of less than half the spacing between two numbers. That would
+lose a weight's small update, or a moment's decay by 0.999.
 """
 
 import math
@@ -14,7 +14,10 @@ from kerasmp.backend import Tensor, backend
 
 
 def seed(step: Tensor, index: Tensor | int) -> Tensor:
-    """For the `index`-th variable's noise at a step. It is the same on replicas and on resuming."""
+    """Returns the seed for one variable at one step.
+
+    It is the same on replicas and after resuming.
+    """
     return ops.cast(step, "int32") * 7919 + index
 
 
@@ -24,14 +27,14 @@ def seeds(step: Tensor, count: int) -> list[Tensor]:
 
 
 def places(shape: tuple[int, ...], start: Tensor | int = 0) -> Tensor:
-    """Numbers the elements of that shape, from `start`."""
+    """Numbers the elements of that shape, starting from `start`."""
     numbers = ops.arange(math.prod(shape), dtype="int32")
     numbers += start
     return ops.reshape(numbers, shape)
 
 
 def noise(places: Tensor, seed: Tensor) -> Tensor:
-    """32 random bits for each place: a hash of it and the seed."""
+    """Returns 32 random bits for each place, as a hash of the place and the seed."""
     x = places * 0x2545F491
     x += seed * 0x3C6EF35F
     for _ in range(2):
@@ -41,8 +44,10 @@ def noise(places: Tensor, seed: Tensor) -> Tensor:
 
 
 def fractions(noise: Tensor, bits: int = 16) -> Tensor:
-    """The low `bits` of the noise, as numbers from 0 to below 1. Adding them and taking the floor
-    rounds a number that is below `2**(24 - bits)`; for a larger one, the sum would itself round.
+    """Returns the low `bits` of the noise, as numbers from 0 up to but not including 1.
+
+    To add them and take the floor rounds a number stochastically. That only works below
+    `2**(24 - bits)`, since for a larger number the sum would itself be rounded.
 
     >>> [float(n) for n in ops.floor(2.25 + fractions(ops.array([0x4000, 0xC000])))]
     [2.0, 3.0]
@@ -53,17 +58,20 @@ def fractions(noise: Tensor, bits: int = 16) -> Tensor:
 
 
 def to_nearest(x: Tensor, dtype: str) -> Tensor:
-    """Casts float32 to a narrower format; what is too large becomes its largest number, not Inf."""
+    """Rounds float32 to the nearest number of a narrower format, saturating in place of Inf."""
     format = formats.FORMATS[formats.dtype_name(dtype)]
     return ops.cast(backend.clip(x, -format.largest, format.largest), format.name)
 
 
 def to_16_bits(x: Tensor, dtype: str, noise: Tensor) -> Tensor:
-    """Rounds float32 to float16 or bfloat16. A number of that format stays as it is, and one that
-    is too large becomes the largest."""
+    """Rounds float32 stochastically to float16 or bfloat16.
+
+    A number that the format already has is unchanged. One that is too large becomes the largest.
+    """
     format = formats.FORMATS[formats.dtype_name(dtype)]
     x = backend.clip(x, -format.largest, format.largest)
-    if format is formats.BFLOAT16:  # It is the upper half of a float32.
+    # A bfloat16 is the upper half of a float32.
+    if format is formats.BFLOAT16:
         bits = backend.bitcast(x, "int32")
         bits += noise & 0xFFFF
         bits &= -(2**16)
@@ -76,5 +84,5 @@ def to_16_bits(x: Tensor, dtype: str, noise: Tensor) -> Tensor:
 
 
 def whole_to_16_bits(x: Tensor, dtype: str, seed: Tensor) -> Tensor:
-    """`to_16_bits` for a whole variable."""
+    """Rounds a whole variable's value stochastically, with the noise for that seed."""
     return to_16_bits(x, dtype, noise(places(tuple(x.shape)), seed))

@@ -16,11 +16,11 @@ from kerasmp.step.step_log import StepLog
 
 @final
 class StepRunner:
-    """All that a wrapper has once it is built.
+    """Holds the parts of a wrapped optimizer that only exist once it is built.
 
     Attributes:
-        match: Checks the arguments of `apply`, and returns the first two of `run`.
-        run: Takes a step, from any replica's context.
+        match: Checks the arguments of `apply`, and returns the first two arguments of `run`.
+        run: Takes a step. It may be called in any replica's context.
     """
 
     def __init__(
@@ -45,8 +45,10 @@ class StepRunner:
         self._log.replicas.together(lambda shards: self.step.run(indices, shards, scaled), grads)
 
     def _settings(self) -> Hashable:
-        """A key for the Python values that a trace would freeze. None if the user's own code takes
-        part, which can read anything."""
+        """Returns a key for the Python values that a trace of the step would freeze.
+
+        It returns None if the user's own code takes part in the step, since that can read anything.
+        """
         parts = parts_of(self._inner)
         pieces = [self._inner, self._scaler, *parts, *map(schedule_of, parts)]
         pieces += [variable.constraint for variable in self.step.masters.variables]

@@ -1,7 +1,7 @@
 """Tells a spike of the gradient norm from its usual scatter, on the device.
 
 With x the logarithm of the norm, a step is a spike if `x > mean + threshold * deviation`. The mean
-and the variance are moving averages over the steps that were no spikes.
+and the variance are moving averages over the steps that were not spikes.
 """
 
 from collections.abc import Mapping
@@ -14,23 +14,26 @@ from kerasmp.step import forms
 
 INITIAL_STATE = dict.fromkeys(("mean", "variance", "count", "in_a_row"), 0.0)
 _WARM_UP = 20
-_MEMORY = 100  # Steps.
-_LONGEST_SPIKE = 10  # Steps in a row. After that, the level has changed.
-# At a threshold of 6, these let 8 times the level pass, as an epoch's small last batch may have it,
-# and stop 90 times the level, however wide the scatter is.
+# The variance is averaged over this many steps.
+_MEMORY = 100
+# After this many spikes in a row, the norm is taken to have a new level.
+_LONGEST_SPIKE = 10
+# The deviation is kept within these bounds. At a threshold of 6, a norm of 8 times the usual level
+# then always passes, as an epoch's small last batch may need. One of 90 times that level never
+# does.
 _DEVIATIONS = 0.35, 0.75
 
 
 @final
 class SpikeFilter:
-    """`state` has a float32 variable for each key of `INITIAL_STATE`."""
+    """Detects spikes. `state` has a float32 variable for each key of `INITIAL_STATE`."""
 
     def __init__(self, threshold: float, state: Mapping[str, Variable]) -> None:
         self._threshold = threshold
         self._state = state
 
     def judge(self, norm: Tensor, finite: Tensor) -> Tensor:
-        """Whether the step is a spike. It takes the step into its statistics."""
+        """Says whether a step is a spike, and adds the step to the statistics."""
         mean, variance, count, in_a_row = (backend.snapshot(v) for v in self._state.values())
         counts = finite & (norm > 0)
         distance = ops.log(norm) - mean
@@ -39,7 +42,8 @@ class SpikeFilter:
         is_spike = is_high & (in_a_row < _LONGEST_SPIKE)
 
         count = backend.clip(count + 1, 0, _MEMORY)
-        # Norms fall by decades as a model learns. That is no scatter, and must not widen the limit.
+        # Norms fall by orders of magnitude as a model learns. That is not scatter, so a fall counts
+        # as at most one deviation.
         scatter = ops.square(ops.maximum(distance, -deviation)) * backend.clip(count - 1, 0, 1)
         rate = backend.clip(1 / count, 0.1, 1)
         updates = {
