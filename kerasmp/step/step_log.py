@@ -1,4 +1,5 @@
-"""The record of recent steps. The step writes it on the device; callbacks fetch it in bulk."""
+"""Keeps a log of the recent steps, which the step writes on the device and callbacks read in
+bulk."""
 
 import itertools
 import weakref
@@ -17,23 +18,33 @@ from kerasmp.scalers.base import LossScaler, ScalerVariables, variables_of
 SCALARS_IN_A_RING = 16
 METRIC_FLAGS = 32
 SPIKE = 2.0
-# Apple's GPUs have no float64, and float32 holds whole numbers exactly only up to 2**24.
+# A step's number is stored as two digits in this base. float32 holds whole numbers exactly only up
+# to 2**24, and Apple's GPUs have no float64.
 _DIGIT = 2**20
 
 
 class Row(NamedTuple):
-    """One step, or with arrays as its fields, several."""
+    """Describes one step, or several if its fields are arrays.
+
+    Attributes:
+        step: The step's number.
+        loss: The unscaled loss.
+        loss_scale: The scale that the step used.
+        grad_norm: The global norm of the unscaled gradients.
+        skipped: 0 for an applied step, 1 for one that overflowed, or `SPIKE` for a spike.
+        position: The number of micro-batches that the accumulation window held before this one.
+    """
 
     step: Any
     loss: Any
-    loss_scale: Any  # The one that the step used.
+    loss_scale: Any
     grad_norm: Any
-    skipped: Any  # 1, or `SPIKE` for a step that was skipped as one.
-    position: Any  # The micro-batches in the accumulation window before this one.
+    skipped: Any
+    position: Any
 
 
 class Latest(NamedTuple):
-    """How the last step left things."""
+    """Describes the state in which the last step has left the scaler."""
 
     loss_scale: Any
     grad_norm: Any
@@ -43,14 +54,14 @@ class Latest(NamedTuple):
 
 @final
 class StepLog:
-    """Ring buffers of float32. None of it is saved.
+    """Holds the recent steps in float32 ring buffers, which are never saved.
 
     Attributes:
-        capacity: The steps that a ring holds.
-        wants_param_norm: Whether steps that are traced or run now also record `param_norm`.
-        metric_flags: For the guard: a 1 for each metric that it has had to restore.
-        skips_spikes: Whether its optimizer does.
-        readers: Objects with an `annotate` method, to which that of the log passes its calls.
+        capacity: The number of steps that a ring holds.
+        wants_param_norm: Whether the steps that are traced or run from now on record `param_norm`.
+        metric_flags: A 1 for each metric that the guard has had to restore.
+        skips_spikes: Whether the log's optimizer skips spikes.
+        readers: The objects to which `annotate` passes its calls on.
     """
 
     def __init__(self, replicas: Replicas, skips_spikes: bool) -> None:
@@ -68,7 +79,8 @@ class StepLog:
         self._rows = self._new_rows()
         self._outcomes = self._new_outcomes()
         self._outcomes_written = self._zeros("outcomes_written", (), backend.count_dtype)
-        # A stateless step can get no further variables once it has been traced.
+        # A stateless step cannot get further variables once it has been traced, so its ring for
+        # scalars is created in advance.
         self._scalars = [self._new_scalars()] if trainer.is_stateless else []
 
     @property
@@ -82,12 +94,13 @@ class StepLog:
             self._norms = self._zeros("norms", (len(variable_names),))
 
     def reserve(self, steps: int) -> bool:
-        """Makes room for that many steps. True if functions that write must be traced again."""
+        """Makes room for that many steps, and says whether the step must then be traced again."""
         if steps <= self.capacity:
             return False
         self.capacity = steps
         self._outcomes = self._new_outcomes()
-        self._rows, self._scalars = self._new_rows(), [self._new_scalars() for _ in self._scalars]
+        self._rows = self._new_rows()
+        self._scalars = [self._new_scalars() for _ in self._scalars]
         return True
 
     def write(self, row: Row, latest: Latest, indices: Sequence[int], norms: Tensor) -> None:
@@ -99,7 +112,7 @@ class StepLog:
         backend.write(self._norms, _spread(norms, indices, len(self._variable_names)))
 
     def write_outcome(self, step: Tensor, is_bad: Tensor, is_skipped: Tensor) -> None:
-        """For the guard: how a whole `train_step` went, which may hold several of these steps."""
+        """Notes for the guard how a whole `train_step` went, which may include several updates."""
         values = backend.vector([step // _DIGIT, step % _DIGIT, is_bad, is_skipped])
         self._put(self._outcomes, backend.read(self._outcomes_written) % self.capacity, values)
         backend.add(self._outcomes_written, 1)
@@ -108,23 +121,23 @@ class StepLog:
         return int(backend.to_numpy(self._outcomes_written))
 
     def has_bad_outcome(self) -> bool:
-        """Among those that it still holds. It waits for the device."""
+        """Says whether any outcome that the log still holds was bad. It waits for the device."""
         return bool(backend.to_numpy(self._outcomes)[:, 2].any())
 
     def outcomes(self, start: int) -> tuple[list[tuple[int, bool, bool]], int]:
-        """Those from `start` on, and where the next will be. It waits for the device."""
+        """Returns the outcomes from `start` on, and the next `start`. It waits for the device."""
         stop = self.outcomes_written()
         places = np.arange(start, stop)[-self.capacity :] % self.capacity
         rows = self._take(self._outcomes, places).astype(int).tolist() if len(places) else []
         return [(high * _DIGIT + low, bool(bad), bool(skip)) for high, low, bad, skip in rows], stop
 
     def annotate(self, step: int, name: str, value: float) -> None:
-        """A value that the host has found for a past step."""
+        """Passes a value that the host has found for a past step on to the log's readers."""
         for reader in self.readers:
             reader.annotate(step, name, value)
 
     def register(self, name: str) -> None:
-        """Finds a place for a scalar of this name."""
+        """Reserves a column for the scalar with this name."""
         if name in self._scalar_names:
             return
         if len(self._scalar_names) == SCALARS_IN_A_RING * len(self._scalars):
@@ -141,16 +154,16 @@ class StepLog:
         self.register(name)
         ring, column = divmod(self._scalar_names.index(name), SCALARS_IN_A_RING)
         number = backend.read(self._written) - int(for_last_step)
-        # The stamp tells this step's value from the one that an earlier lap left in its place.
+        # The stamp tells this step's value from one that an earlier lap of the ring has left there.
         entry = backend.vector([self._stamp(number), value])
         self._put(self._scalars[ring], column * self.capacity + number % self.capacity, entry)
 
     def written(self) -> int:
-        """The number of steps so far. It waits for the device."""
+        """Returns the number of steps so far. It waits for the device."""
         return int(backend.to_numpy(self._written))
 
     def latest(self) -> Tensor:
-        """The fields of `Latest`, as one tensor that is still on the device."""
+        """Returns the fields of `Latest`, as one tensor that is still on the device."""
         return backend.snapshot(self._latest)
 
     def last_loss_was_bad(self) -> Tensor:
@@ -160,7 +173,8 @@ class StepLog:
         return self._scalar_names
 
     def fetch(self, start: int, stop: int) -> tuple[Row, dict[str, np.ndarray]]:
-        """The steps written from `start` up to `stop`, and the scalars recorded with them."""
+        """Returns the steps from `start` up to `stop`, and the scalars that were recorded with
+        them."""
         numbers = np.arange(start, stop)
         places = numbers % self.capacity
         high, low, *rest = self._take(self._rows, places).T
@@ -172,7 +186,7 @@ class StepLog:
         return Row(high.astype("int64") * _DIGIT + low.astype("int64"), *rest), scalars
 
     def nonfinite_gradients(self) -> list[str]:
-        """The variables whose gradients were not finite in the last step."""
+        """Returns the paths of the variables whose gradients were not finite in the last step."""
         norms = backend.to_numpy(self._norms)
         return [self._variable_names[i] for i in np.flatnonzero(~np.isfinite(norms))]
 
@@ -200,13 +214,14 @@ class StepLog:
 
 
 def create(scaler: ScalerVariables, replicas: Replicas) -> StepLog:
-    """A new log, which `log_of` finds from then on."""
+    """Creates the log for a scaler. From then on, `log_of` finds it."""
     return attach(scaler, StepLog(replicas, bool(scaler.spikes)))
 
 
 def log_of(scaler: LossScaler) -> StepLog:
     variables = variables_of(scaler)
-    if variables is None or (log := attached(variables, StepLog)) is None:
+    log = None if variables is None else attached(variables, StepLog)
+    if log is None:
         raise ValueError(
             f"No optimizer uses this scaler yet. Received: scaler={scaler!r}. "
             "Pass `optimizer.scaler`, where `optimizer = kerasmp.wrap(...)`."
@@ -215,7 +230,10 @@ def log_of(scaler: LossScaler) -> StepLog:
 
 
 def _spread(values: Tensor, indices: Sequence[int], size: int) -> Tensor:
-    """A vector with `values` at `indices` and 0 elsewhere. Slices need no indices on the device."""
+    """Returns a vector with `values` at `indices`, and 0 elsewhere.
+
+    It is put together from slices, so that no indices have to be sent to the device.
+    """
     if list(indices) == list(range(size)):
         return values
     sources = dict(zip(indices, itertools.count()))

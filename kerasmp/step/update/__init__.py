@@ -1,1 +1,1 @@
-"""How the inner optimizer's rule is applied to each variable. Start at `route.py`."""
+"""Applies the inner optimizer's rule to each variable. Start at `route.py`."""

@@ -1,4 +1,4 @@
-"""The route through an optimizer's own `apply`, for one whose rule kerasmp does not have."""
+"""Updates the variables through the optimizer's own `apply`, if kerasmp lacks its rule."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,17 +30,18 @@ def update(
     limit: float | None,
     only_if: Gate,
 ) -> None:
-    """Calls it on the masters, with each gradient times its factor and clamped to `limit`."""
+    """Calls `apply` on the targets, with each gradient times its factor and clamped to `limit`."""
 
     def finish(shard: list[Gradient]) -> list[Gradient]:
         triples = zip(shard, factors, grads.ordinary, strict=True)
         ready = [gradients.multiply(g, f, limit) if o else g for g, f, o in triples]
-        # A rule may check its input, so it is not shown the Inf of a step that is taken back.
+        # An optimizer may check its input, so it gets zeros in a step that will be undone.
         return ready if only_if is None else [_zero_unless(only_if, grad) for grad in ready]
 
     def apply(ready: list[Gradient]) -> None:
         by_index = dict(zip(grads.indices, ready, strict=True))
-        if parts_of(inner) != [inner]:  # A MultiOptimizer wants every variable.
+        # A `MultiOptimizer` must be given every variable.
+        if parts_of(inner) != [inner]:
             by_index = {index: by_index.get(index) for index in range(len(masters.targets))}
         ready = list(by_index.values())
         targets = [masters.targets[i] for i in by_index]
@@ -60,7 +61,7 @@ def update(
 
 
 def _state(inner: Optimizer, masters: MasterWeights, indices: Sequence[int]) -> list[Any]:
-    """The variables that the optimizer's `apply` may write."""
+    """Returns the variables that the optimizer's `apply` may write."""
     # Keras does not list a subclass's plain `tf.Variable`s.
     options = [value for name, value in vars(inner).items() if not name.startswith("_")]
     unlisted = filter(backend.is_variable, keras.tree.flatten(options))

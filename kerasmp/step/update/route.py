@@ -1,15 +1,22 @@
-"""Chooses how each variable is updated. `Updater` follows the choice, and asks nothing else.
+"""Chooses the route by which each variable is updated.
 
-A route stays only where it is a tenth faster than the next. In milliseconds on two CPU cores, for
-SGD with momentum and for Adam; the large step has 64 tensors of 512x512, and the small one 200:
+`Updater` only follows that choice.
 
-                       Fused kernel   The rule, on PyTorch op by op   Keras's own code
-    TensorFlow, large  19, 21         21, 22                          35, 43
-    TensorFlow, small  4.8, 17.5      7.2                             6.3
-    PyTorch, large     25, 24         55, 96                          140, 86
-    PyTorch, small     8, 7           36, 46                          11, 15
+A route is only kept where it is at least a tenth faster than the next. The table has a step's
+milliseconds on two CPU cores. The large step has 64 tensors of 512x512, and the small one has 200
+small tensors. On PyTorch, the sliced rule ran op by op.
 
-In batches, TensorFlow's small step with Adam takes 14.0.
+    Backend      Step    Optimizer       Fused kernel   Sliced rule   Keras's own code
+    TensorFlow   large   SGD, momentum   19             21            35
+    TensorFlow   large   Adam            21             22            43
+    TensorFlow   small   SGD, momentum   4.8            7.2           6.3
+    TensorFlow   small   Adam            17.5
+    PyTorch      large   SGD, momentum   25             55            140
+    PyTorch      large   Adam            24             96            86
+    PyTorch      small   SGD, momentum   8              36            11
+    PyTorch      small   Adam            7              46            15
+
+With its kernels called in batches, TensorFlow's small step with Adam takes 14.0.
 """
 
 import enum
@@ -27,7 +34,7 @@ from kerasmp.step.update import rules
 
 
 class UpdateRoute(enum.Enum):
-    """The ways to apply the inner optimizer's rule to one variable, the fastest first."""
+    """Lists the ways to apply the inner optimizer's rule to one variable, the fastest first."""
 
     FUSED = "the framework's fused kernel"
     SLICED = "kerasmp's rule, in slices"
@@ -35,9 +42,9 @@ class UpdateRoute(enum.Enum):
 
 
 def choose(inner: Optimizer, masters: MasterWeights, *, sparse: bool) -> list[UpdateRoute]:
-    """The route of each of the optimizer's variables, for a dense or for a sparse gradient.
+    """Returns the route of each of the optimizer's variables, for a dense or a sparse gradient.
 
-    An optimizer's own code takes a whole step, so `OWN` is the route of all or of none.
+    An optimizer's own code takes a whole step, so either all variables get `OWN` or none does.
 
     Raises:
         ValueError: If 16-bit variables have no masters, and kerasmp has no rule for the optimizer.
@@ -56,13 +63,15 @@ def choose(inner: Optimizer, masters: MasterWeights, *, sparse: bool) -> list[Up
         return [UpdateRoute.OWN] * len(sizes)
     is_stock = public_class(inner) in (Adam, AdamW, SGD)
     has_kernel = is_stock and bool(backend.fused_below) and _kernel_has_the_options(inner)
-    # Without kernels, XLA fuses Keras's own code, but not so well on large variables.
+    # Where there are no fused kernels, XLA fuses Keras's own code. The sliced rule only beats that
+    # on large variables.
     is_faster = has_kernel if backend.fused_below else max(sizes, default=0) >= gradients.LARGE
     if is_stock and not (is_faster or masters.narrow):
         return [UpdateRoute.OWN] * len(sizes)
 
     def fits_kernel(index: int) -> bool:
-        if sparse:  # Plain descent moves only the gradient's own rows, which no kernel improves on.
+        # Plain descent moves only the gradient's own rows, which no kernel does faster.
+        if sparse:
             return backend.fuses_sparse() and not rules.moves_only_given_rows(inner)
         return sizes[index] < backend.fused_below
 
@@ -75,5 +84,6 @@ def _kernel_has_the_options(inner: Optimizer) -> bool:
         return True
     betas = inner.beta_1, inner.beta_2
     is_plain = all(map(validation.is_number, (inner.epsilon, *betas))) and not inner.amsgrad
-    # A kernel takes `1 - beta` in float32 and Keras in float64; near 1 the two part ways.
+    # A kernel computes `1 - beta` in float32, and Keras in float64. For a beta very near 1, the two
+    # results differ too much.
     return is_plain and all(abs(float(np.float32(b)) - b) <= 2e-5 * (1 - b) for b in betas)

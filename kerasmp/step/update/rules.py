@@ -1,4 +1,7 @@
-"""The optimizers whose rule can run a slice at a time: Keras's Adam and SGD, and kerasmp's own."""
+"""Implements the update rules that can run a slice at a time: Adam's and SGD's.
+
+kerasmp's own optimizers register their rules here too.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +17,10 @@ from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.step import forms, gradients, rounding
 from kerasmp.step.update.sliced import Pass, Piece, SlicedUpdate
 
-# Updates one variable. The second argument is the one that the optimizer has its slots for.
+# A rule updates one variable. Its second argument is the variable whose slots it uses.
 Rule = Callable[[SlicedUpdate, Variable], None]
-# Takes an optimizer, its learning rate and the update's number from 1, both in float32.
+# This makes a rule from an optimizer, its learning rate, and the update's number counted from 1.
+# Both numbers are float32.
 MakeRule = Callable[[Any, Tensor, Tensor], Rule]
 
 _RULES: dict[type, MakeRule] = {}
@@ -27,7 +31,10 @@ def register(cls: type, make: MakeRule) -> None:
 
 
 def has_rule(optimizer: Optimizer) -> bool:
-    """False for a subclass too, and where a method was replaced."""
+    """Says whether kerasmp has the optimizer's rule.
+
+    A subclass or a replaced method may change it.
+    """
     is_known = public_class(optimizer) in _RULES
     return is_known and not has_replaced_methods(optimizer)
 
@@ -53,26 +60,29 @@ def update_step(
     slots: Sequence[Variable],
     rate: Any,
 ) -> None:
-    """`Optimizer.update_step`, where Keras's own `apply` does the rest of the step."""
-    # A rule writes in place, and Keras's `stateless_apply` only lends its values.
+    """Implements `Optimizer.update_step`, for when Keras's own `apply` does the rest of the
+    step."""
+    # A rule writes in place, so it gets copies. The values that Keras's `stateless_apply` was given
+    # belong to the caller.
     mapping = scope_mapping()
     if mapping:
         mapping.update({id(each): backend.snapshot(each) for each in (variable, *slots)})
     step = optimizer.iterations + 1
     seed = rounding.seed(step, slot_index(optimizer, variable))
     grad = backend.as_gradient(grad)
-    grad = grad if backend.rows_of(grad) is None else gradients.to_float32(grad)
+    if backend.rows_of(grad) is not None:
+        grad = gradients.to_float32(grad)
     rule = make(optimizer, ops.cast(rate, "float32"), ops.cast(step, "float32"))
     rule(SlicedUpdate(variable, grad, seed), variable)
 
 
 def adam_step_size(optimizer: Any, rate: Tensor, step: Tensor) -> Tensor:
-    """The learning rate with the bias correction."""
+    """Returns the learning rate times Adam's bias correction."""
     return rate * ops.sqrt(1 - optimizer.beta_2**step) / (1 - optimizer.beta_1**step)
 
 
 class AdamSettings(NamedTuple):
-    """The numbers of one update by Adam. A share is `1 - beta`."""
+    """Holds the numbers of one Adam update. `share_1` and `share_2` are `1 - beta`."""
 
     size: Tensor
     share_1: Tensor
@@ -90,7 +100,7 @@ class AdamSettings(NamedTuple):
 def moments(
     grad: Tensor, square: Tensor, m: Tensor, v: Tensor, settings: AdamSettings
 ) -> tuple[Tensor, Tensor]:
-    """The moving averages of the gradient and of its square."""
+    """Returns the new moving averages of the gradient and of its square."""
     new_m = grad - m
     new_v = square - v
     new_m *= settings.share_1
@@ -101,16 +111,19 @@ def moments(
 
 
 def adam_pass(piece: Piece, settings: AdamSettings) -> tuple[Tensor, Sequence[Tensor]]:
-    """Keras's Adam, with `size` the learning rate times the bias correction:
+    """Applies Keras's Adam to one slice, where `size` is the bias-corrected learning rate.
 
         m += (1 - beta_1) * (grad - m)
         v += (1 - beta_2) * (grad**2 - v)
         weight -= size * m / (sqrt(v) + epsilon)
 
-    The slots are the two moments and, with AMSGrad, the second's maximum. An input takes the
-    place of the gradient's square."""
-    grad, (m, v, *peaks) = piece.grad, piece.slots
-    m, v = moments(grad, piece.inputs[0] if piece.inputs else grad * grad, m, v, settings)
+    The slots are the two moments, and with AMSGrad the maximum of the second. If the piece has an
+    input, that takes the place of the gradient's square.
+    """
+    grad = piece.grad
+    m, v, *peaks = piece.slots
+    square = piece.inputs[0] if piece.inputs else grad * grad
+    m, v = moments(grad, square, m, v, settings)
     squares = [v, *(ops.maximum(peak, v) for peak in peaks)]
     return m * settings.size / (ops.sqrt(squares[-1]) + settings.epsilon), [m, *squares]
 
@@ -120,7 +133,8 @@ def _adam(optimizer: Adam, rate: Tensor, step: Tensor) -> Rule:
 
     def rule(update: SlicedUpdate, variable: Variable) -> None:
         squares = []
-        if backend.rows_of(update.grad) is not None:  # Keras sums repeated rows after squaring.
+        # For a sparse gradient, Keras squares the entries before it sums those of a repeated row.
+        if backend.rows_of(update.grad) is not None:
             squares = [backend.with_values(update.grad, backend.values_of(update.grad) ** 2)]
         slots = slots_of(optimizer, variable)
         update.subtract(Pass(adam_pass, settings, slots, squares))
@@ -136,17 +150,20 @@ def _sgd(optimizer: SGD, rate: Tensor, _step: Tensor) -> Rule:
 
 
 def _sgd_pass(piece: Piece, settings: Any) -> tuple[Tensor, Sequence[Tensor]]:
-    """Keras's SGD. With Nesterov's momentum, the weight moves by the velocity of one step later.
+    """Applies Keras's SGD to one slice.
 
-    velocity = momentum * velocity - rate * grad
-    weight += velocity
+        velocity = momentum * velocity - rate * grad
+        weight += velocity
+
+    With Nesterov's momentum, the weight moves by the velocity of one step later instead.
     """
     rate, momentum, nesterov = settings
     descent = piece.grad * rate
     if not piece.slots:
         return descent, []
     velocity = piece.slots[0] * momentum - descent
-    return descent - velocity * momentum if nesterov else -velocity, [velocity]
+    change = descent - velocity * momentum if nesterov else -velocity
+    return change, [velocity]
 
 
 def only_descends(optimizer: Optimizer) -> bool:
@@ -154,14 +171,14 @@ def only_descends(optimizer: Optimizer) -> bool:
 
 
 def moves_only_given_rows(optimizer: Optimizer) -> bool:
-    """Whether the rows that a sparse gradient lacks stay as they are. Most rules move every row."""
+    """Says whether the rule leaves the rows alone that a sparse gradient lacks. Most do not."""
     return only_descends(optimizer) and not optimizer.weight_decay
 
 
 def descend_rows(
     target: Variable, grad: Gradient, rate: Tensor, seed: Tensor, only_if: Gate
 ) -> None:
-    """Plain descent on a sparse gradient's own rows."""
+    """Applies plain descent to the rows that a sparse gradient has."""
     rows = backend.rows_of(grad)
     if not formats.is_16_bit(target.dtype):
         forms.add(target, -rate * backend.values_of(grad), only_if, rows)
@@ -170,7 +187,8 @@ def descend_rows(
     fine = formats.to_float32(backend.read(target, rows))
     fine = fine - rate * backend.summed_rows(grad, in_each=True)
     row = tuple(target.shape[1:])
-    starts = ops.reshape(ops.cast(rows, "int32") * math.prod(row), (-1, *[1] * len(row)))
+    ones = (1,) * len(row)
+    starts = ops.reshape(ops.cast(rows, "int32") * math.prod(row), (-1, *ones))
     noise = rounding.noise(starts + rounding.places(row), seed)
     forms.write(target, rounding.to_16_bits(fine, target.dtype, noise), only_if, rows)
 

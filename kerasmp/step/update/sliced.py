@@ -1,7 +1,7 @@
-"""One variable's whole update in one pass, a slice at a time.
+"""Updates one variable in a single pass, a slice at a time.
 
-A slice of the gradient becomes float32 here, and is gone before the next. With it go unscaling,
-clipping, weight decay, the rule, and the way back to a 16-bit weight.
+Each slice of the gradient is widened to float32, and is freed before the next one. The same pass
+does the unscaling, the clipping, the weight decay, the rule, and the rounding of a 16-bit weight.
 """
 
 import dataclasses
@@ -16,23 +16,32 @@ from kerasmp.backend import Gate, Gradient, Tensor, Variable, backend
 from kerasmp.backend.slicing import Slice, Sweep
 from kerasmp.step import gradients, master_weights, rounding
 
-# The size from which a rule waits for the last one, so that their temporaries do not add up.
+# From this many elements on, an update waits for the previous large one, so that their temporary
+# tensors do not exist at once.
 _IN_TURN_FROM = 2**20
 
 
 class Piece(NamedTuple):
-    """What a rule is given of one slice."""
+    """Holds what a rule is given of one slice.
 
-    grad: Tensor  # In float32, unscaled and clipped.
+    Attributes:
+        grad: The gradient in float32, unscaled and clipped.
+        inputs: The slices of the pass's further inputs.
+        slots: The slices of the slots.
+        noise: Returns random int32 values in the gradient's shape.
+    """
+
+    grad: Tensor
     inputs: Sequence[Tensor]
     slots: Sequence[Tensor]
-    noise: Callable[[], Tensor]  # Random int32s in the gradient's shape.
+    noise: Callable[[], Tensor]
 
 
 class Pass(NamedTuple):
-    """A rule's pass over one variable. The fields that `Sweep` has mean the same.
+    """Describes one pass of a rule over a variable.
 
-    `function` takes a `Piece` and `settings`, and returns a result and the new slots.
+    `function` takes a `Piece` and `settings`, and returns a result and the new slots. The pass is
+    compiled for a variable of at least `compiles_from` elements. `Sweep` explains the other fields.
     """
 
     function: Callable[[Piece, Any], tuple[Tensor, Sequence[Tensor]]]
@@ -40,35 +49,47 @@ class Pass(NamedTuple):
     slots: Sequence[Variable] = ()
     inputs: Sequence[Gradient] = ()
     unit: int = 1
-    compiles_from: int = gradients.LARGE  # The size from which a program of its own pays.
+    compiles_from: int = gradients.LARGE
 
 
 @final
 @dataclasses.dataclass(frozen=True)
 class SlicedUpdate:
-    """One variable and its gradient, waiting for a rule."""
+    """Holds one variable and its gradient, for a rule to make its passes over.
+
+    Attributes:
+        weight: The model's variable.
+        grad: Its gradient.
+        seed: The seed of the noise for stochastic rounding.
+        master: The variable's float32 master, if it has one.
+        factor: The factor by which a dense gradient is multiplied.
+        limit: The bound to which the gradient is then clamped.
+        decay: The share of the weight that weight decay takes off first.
+        only_if: The gate of all writes.
+        jit_compile: The argument that `wrap` was given.
+        written: The variables that the last large update has written. A step's updates share it.
+        run_update: The function from `backend.updating`, if the step has several updates.
+    """
 
     weight: Variable
     grad: Gradient
     seed: Tensor
     master: Variable | None = None
-    factor: Tensor | None = None  # A dense gradient is multiplied by this,
-    limit: float | None = None  # and then clamped to this.
-    decay: Tensor | None = None  # The share of the weight that is taken off first.
+    factor: Tensor | None = None
+    limit: float | None = None
+    decay: Tensor | None = None
     only_if: Gate = None
     jit_compile: bool | str = "auto"
-    # Shared by a step's updates: the variables that the last large one has written.
     written: list[Variable] = dataclasses.field(default_factory=list)
-    run_update: Callable[[Sweep], Any] | None = (
-        None  # From `backend.updating`, if there are several.
-    )
+    run_update: Callable[[Sweep], Any] | None = None
 
     def total(self, rule: Pass, shape: tuple[int, ...] = ()) -> Tensor:
-        """Sums a pass's results, which have that shape. The weight stays as it is."""
+        """Returns the sum of a pass's results, which have that shape, and leaves the weight
+        alone."""
         return backend.sweep(self._sweep(_measure, rule, [], ops.zeros(shape, "float32")))
 
     def subtract(self, rule: Pass) -> None:
-        """Takes a pass's result off the weight."""
+        """Subtracts a pass's result from the weight."""
         weights = [self.weight] if self.master is None else [self.weight, self.master]
         (self.run_update or backend.sweep)(self._sweep(_update, rule, weights, 0.0))
 

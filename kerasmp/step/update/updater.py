@@ -1,4 +1,4 @@
-"""Unscales and clips with one multiplier, and has the inner optimizer's rule applied."""
+"""Unscales and clips the gradients with one multiplier, and applies the inner optimizer's rule."""
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
@@ -43,7 +43,7 @@ class Updater:
         self.routes()
 
     def routes(self, *, sparse: bool = False) -> list[UpdateRoute]:
-        """They are chosen anew only if the user changes something that the choice depends on."""
+        """Returns each variable's route, which is chosen again if the user changes an option."""
         inner = self._inner
         options = [
             getattr(inner, name, None) for name in ("beta_1", "beta_2", "epsilon", "amsgrad")
@@ -54,12 +54,16 @@ class Updater:
             sparse and (backend.fuses_sparse(), rules.moves_only_given_rows(inner)),
         )
         if key not in self._routes:
-            self._routes = dict(list(self._routes.items())[-3:])  # A loop may keep changing them.
+            # Only the latest few are kept, since a loop may change the options at every step.
+            self._routes = dict(list(self._routes.items())[-3:])
             self._routes[key] = route.choose(inner, self._masters, sparse=sparse)
         return self._routes[key]
 
     def rows_touched(self, grads: CheckedGradients) -> TouchedRows:
-        """What the step reads or changes of the masters, other than in a `SlicedUpdate`."""
+        """Returns the rows of the masters that the step reads or writes outside a `SlicedUpdate`.
+
+        A `SlicedUpdate` refreshes its master and rounds it back by itself.
+        """
         masters = self._masters
         parts = parts_of(self._inner)
         averaged = [part for part in parts if part.use_ema]
@@ -77,9 +81,13 @@ class Updater:
         return rows
 
     def __call__(self, grads: CheckedGradients, norm: Tensor, only_if: Gate) -> None:
-        we_clip = not has_own_clipping(self._inner)
-        factors, limit = self._multipliers(grads, norm) if we_clip else ([1 / grads.divisor], None)
-        factors = factors * len(grads.indices) if len(factors) == 1 else factors
+        if has_own_clipping(self._inner):
+            factors = [1 / grads.divisor]
+            limit = None
+        else:
+            factors, limit = self._multipliers(grads, norm)
+        if len(factors) == 1:
+            factors = [factors[0] for _ in grads.indices]
         if UpdateRoute.OWN in self.routes():
             own_code.update(
                 self._inner, self._masters, self._replicas, grads, factors, limit, only_if
@@ -117,7 +125,8 @@ class Updater:
     def _multipliers(
         self, grads: CheckedGradients, norm: Tensor
     ) -> tuple[list[Tensor], float | None]:
-        """One factor for all gradients or one for each, and the limit for their elements."""
+        """Returns one factor for all gradients or one for each, and the limit for their
+        elements."""
         inner = self._inner
         unscale = 1 / grads.divisor
         if inner.clipnorm and inner.clipnorm > 0:
@@ -125,7 +134,9 @@ class Updater:
             return list(ops.unstack(factors)), None
         if inner.global_clipnorm and inner.global_clipnorm > 0:
             return [unscale * gradients.clip_factor(norm, inner.global_clipnorm)], None
-        return [unscale], inner.clipvalue if inner.clipvalue and inner.clipvalue > 0 else None
+        if inner.clipvalue and inner.clipvalue > 0:
+            return [unscale], inner.clipvalue
+        return [unscale], None
 
     def _is_local(self, grad: Gradient) -> bool:
         return backend.rows_of(grad) is not None and rules.moves_only_given_rows(self._inner)
@@ -153,7 +164,8 @@ class Updater:
                 target = masters.targets[index]
                 is_sparse = backend.rows_of(grad) is not None
                 own_decay = decay if decay is not None and is_decayed(inner, target) else None
-                if is_sparse:  # Keras clamps each entry before it sums those of a row.
+                # Keras clamps each entry of a sparse gradient before it sums those of a row.
+                if is_sparse:
                     grad = gradients.multiply(grad, factor, limit)
                     factor = None
                 if routes(sparse=is_sparse)[index] is UpdateRoute.FUSED:
