@@ -1,6 +1,7 @@
-"""All that differs between the frameworks, behind the five objects below.
+"""Hides everything that differs between the frameworks behind five objects.
 
-`interfaces/` says what each does, and each framework's folder has a file for each.
+They are `backend`, `trainer`, `devices`, `inspector` and `layer_kernels`. `interfaces/` says what
+each of them does, and each framework's folder has one file for each.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""The batches that `fit` feeds to the `train_function`: to keep them, and to feed one again."""
+"""Keeps the batches that `fit` feeds to the train function, so that one can be fed again."""
 
 import contextlib
 import itertools
@@ -11,9 +11,13 @@ from kerasmp._keras.epochs import TrainingData
 
 
 class Feed:
-    """Holds on to batches, with no copy and no wait. A method's body is what serves PyTorch.
+    """Holds on to batches, without copying them and without waiting for the device.
 
-    `args` are those of a call of the `train_function`.
+    The methods are written for PyTorch, and the other backends override them. `args` always means
+    the arguments of one call of the train function.
+
+    On JAX, `fit` takes the values out of the variables and passes them in `args`. The methods that
+    speak of restoring the variables put those values back, and do nothing on other backends.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -21,37 +25,43 @@ class Feed:
         self._batches: list[Any] = []
 
     def making(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which to make a `train_function` whose batches are to be kept."""
+        """Returns the context in which to make a train function whose batches are to be kept."""
         return contextlib.nullcontext()
 
     def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The same arguments, whose batches are kept as the call takes them."""
+        """Returns equivalent arguments, whose batches are kept as the call takes them."""
         self._batches += args[0]
         return args
 
     def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
-        """Their first batch, and a function that makes the same arguments, as often as needed.
-        Until that is called, the variables have their values."""
+        """Returns the call's first batch, and a function that rebuilds the call's arguments.
+
+        That function can be called several times. Until it is, the variables are restored.
+        """
         return args[0][0], lambda: args
 
-    def glance(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-        """Their first batch, and the same arguments. It serves a `test_function` too."""
+    def peek_once(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the call's first batch, and equivalent arguments for making the call once.
+
+        Unlike `peek`, it leaves the variables alone, and also works for a test function.
+        """
         batch, arguments = self.peek(args)
         return batch, arguments()
 
     def give_back(self, args: tuple[Any, ...]) -> None:
-        """After a call of either function that was refused: gives the variables their values."""
+        """Restores the variables after a call of the train or test function was refused."""
 
     def set_aside(self, args: tuple[Any, ...]) -> Callable[[], tuple[Any, ...]]:
-        """A function that makes the same arguments. Until then the variables have their values."""
+        """Restores the variables, and returns a function that rebuilds the call's arguments."""
         return lambda: args
 
     def take(self, source: Iterator[Any]) -> list[Any]:
-        """From the iterator of `fit`'s data: what one call would take."""
+        """Takes from the iterator of `fit`'s data what one call of the train function would
+        take."""
         return list(itertools.islice(source, self._model.steps_per_execution))
 
     def again(self, source: Iterator[Any], taken: list[Any]) -> Iterator[Any]:
-        """An iterator like `source`, with just what was taken from that."""
+        """Returns an iterator like `source` that yields only the items that were taken from it."""
         return iter(taken)
 
     def count_in(self, taken: list[Any]) -> int:
@@ -65,31 +75,34 @@ class Feed:
         return taken[0]
 
     def make_repeatable(self, data: TrainingData, seed: int | None) -> int | None:
-        """If the framework would shuffle with a generator whose state cannot be read, this gives it
-        that seed or a new one instead, and returns it."""
+        """Makes the shuffling of the data repeatable, if it is not already.
+
+        The framework may shuffle with a generator whose state cannot be read. This then has it use
+        `seed`, or a new seed, and returns that. Otherwise it returns None.
+        """
         return None
 
     def without_a_step(self, args: tuple[Any, ...], logs: Any) -> Any:
-        """What a call would return that gave these logs, and changed nothing."""
+        """Returns what a call would return if it gave these logs and changed nothing."""
         return logs
 
     def count(self) -> int:
         return len(self._batches)
 
     def get(self, index: int) -> Any:
-        """A kept batch, as `train_on` takes it."""
+        """Returns a kept batch, in the form that `train_on` takes."""
         return self._batches[index]
 
     def clear(self) -> None:
         self._batches = []
 
     def whole(self, batch: Any) -> Any:
-        """A batch with the parts of this process's replicas joined."""
+        """Returns a batch with the parts of this process's replicas joined."""
         return batch
 
     def release_state(self) -> None:
-        """After a call: gives the variables their values, if `fit` holds those."""
+        """Restores the variables after a call."""
 
     def train_on(self, function: Callable[..., Any], batch: Any) -> Any:
-        """Has a `train_function` take one step, between two calls by `fit`. Returns its logs."""
+        """Has a train function take one step between two calls by `fit`, and returns its logs."""
         return function([batch])

@@ -1,4 +1,4 @@
-"""Which 16-bit format this machine does natively."""
+"""Finds out which 16-bit formats this machine supports natively."""
 
 import functools
 import timeit
@@ -11,7 +11,7 @@ from kerasmp.backend import devices
 
 
 def fastest_policy() -> tuple[str, str]:
-    """The name of the fastest policy that the hardware does natively, and the reason."""
+    """Returns the name of the fastest policy that the hardware supports, and the reason."""
     found = devices.accelerators()
     if found:
         name, is_tpu, capability = min(found, key=lambda device: device.capability or (0, 0))
@@ -37,12 +37,15 @@ def has_bfloat16() -> bool:
 
 
 def lacks_bfloat16() -> bool:
-    """Whether there is an accelerator without it. On a CPU, a model may be meant for any device."""
+    """Says whether there is an accelerator that lacks bfloat16.
+
+    A CPU does not count, since a model that is diagnosed there may be meant for any device.
+    """
     return bool(devices.accelerators()) and not has_bfloat16()
 
 
 def slowdown(dtype: str) -> float:
-    """The time of one small matrix product in that dtype, over its time in float32."""
+    """Returns how many times longer a small matrix product takes in that dtype than in float32."""
 
     def seconds(dtype: str) -> float:
         a = ops.ones((128, 256), dtype)

@@ -1,4 +1,4 @@
-"""Real peaks of memory: the device's on an accelerator, and the process's on a CPU."""
+"""Measures real peaks of memory: the device's on an accelerator, and the process's on a CPU."""
 
 import gc
 from typing import final
@@ -10,25 +10,26 @@ from kerasmp.backend import devices
 
 
 def peak_bytes() -> int | None:
-    """None where it is not known."""
+    """Returns the peak of memory so far, or None if it is not known."""
     return devices.accelerator_peak_bytes() if devices.accelerators() else resident.peak_bytes()
 
 
 def total_bytes() -> int:
-    """Of the device that training would use."""
+    """Returns the memory of the device that training would use."""
     own = devices.accelerator_bytes() if devices.accelerators() else None
     return own or psutil.virtual_memory().total
 
 
 @final
 class MemoryMeter:
-    """For runs that follow each other in one process: the peak that each would have had alone.
+    """Measures the peak that each of several runs in one process would have had alone.
 
-    A device counts what is allocated, so what earlier runs have left there is simply taken off. On
-    a CPU they leave pools, which a later run uses in part. There a run counts with the pages that
-    it touches, on top of what the process held unused during the first.
+    An accelerator counts what is allocated, so whatever earlier runs have left there is simply
+    subtracted. On a CPU, earlier runs leave pools of memory that a later run reuses in part. There
+    a run's peak is the pages that it touches, plus what the process held unused during the first
+    run.
 
-    `idle` is the bytes of what waits beside a run, and would not be there without the others.
+    `idle` is the bytes that wait beside each run, and that a run on its own would not have.
     """
 
     def __init__(self, idle: int) -> None:
@@ -40,29 +41,32 @@ class MemoryMeter:
         self._was_reset = False
 
     def begin_run(self) -> None:
-        """Before a run makes its variables."""
+        """Notes what earlier runs have left behind. Call it before a run creates its variables."""
         if self._at_first is not None:
             self._left_over = (_reset() or 0) - self._at_first
 
     def begin_peak(self) -> None:
-        """Before the steps that count, once they are compiled."""
+        """Restarts the peak. Call it before the steps that count, once they are compiled."""
         self._was_reset = _reset() is not None
         self._files = resident.file_bytes() if self._was_reset and self._on_cpu else 0
 
     def peak(self) -> int | None:
-        """None where the peak cannot be reset."""
-        if not self._was_reset or (peak := peak_bytes()) is None:
+        """Returns the run's peak, or None if the peak could not be reset."""
+        peak = peak_bytes() if self._was_reset else None
+        if peak is None:
             return None
         if not self._on_cpu:
             return peak - self._left_over - self._idle
         apart = resident.unused_bytes() + max(self._files, resident.file_bytes())
-        self._base = apart - self._idle if self._base is None else self._base
+        if self._base is None:
+            self._base = apart - self._idle
         return self._base + peak - apart
 
 
 def _reset() -> int | None:
-    """Resets the peak, and returns what is in use. None if it cannot be reset."""
-    for _ in range(4):  # A framework's finalizers let go of more.
+    """Resets the peak, and returns the memory in use, or None if the peak cannot be reset."""
+    # Garbage is collected repeatedly, since a framework's finalizers release further objects.
+    for _ in range(4):
         if not gc.collect():
             break
     is_reset = devices.reset_accelerator_peak() if devices.accelerators() else resident.reset_peak()

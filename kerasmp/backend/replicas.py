@@ -1,8 +1,8 @@
-"""Where a step runs: on one device, or on several that must come to one decision.
+"""Declares how a step runs on one device, or on several that must come to one decision.
 
-The step is written once, for all the replicas of this process together. A value that each of them
-has is then a list of *shards*, one for each. Only TensorFlow has more than one shard: JAX presents
-its devices as one, and PyTorch gives each a process.
+The step is written once, for all the replicas of this process together. A value that each replica
+has is then a list of *shards*, with one entry for each. Only TensorFlow has more than one shard.
+JAX presents its devices as one, and PyTorch gives each device a process.
 """
 
 import abc
@@ -15,10 +15,17 @@ Shards = list[list[Any]]
 
 
 class Replicas(abc.ABC):
-    """A method's body is what holds where the framework has already combined the gradients."""
+    """Coordinates the replicas of a step.
 
-    count = 1  # Of the replicas whose gradients `sum` has to add up.
-    can_compile = True  # Whether the step can be a traced function of its own.
+    The methods are written for a framework that has already combined the replicas' gradients.
+
+    Attributes:
+        count: The number of replicas whose gradients `sum` has to add up.
+        can_compile: Whether the step can be a traced function of its own.
+    """
+
+    count = 1
+    can_compile = True
 
     @property
     @abc.abstractmethod
@@ -26,7 +33,7 @@ class Replicas(abc.ABC):
 
     @property
     def is_chief(self) -> bool:
-        """Whether this is the process that writes files."""
+        """Says whether this is the process that writes files."""
         return self.process_index == 0
 
     @property
@@ -37,7 +44,7 @@ class Replicas(abc.ABC):
         """Raises if `apply` is called where the other replicas would not take part."""
 
     def creating(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which to make variables, even while a function is traced."""
+        """Returns the context in which to create variables, even while a function is traced."""
         return contextlib.nullcontext()
 
     def unshare(self, variable: Any) -> None:  # noqa: B027
@@ -56,7 +63,7 @@ class Replicas(abc.ABC):
         return shards
 
     def total(self, values: Sequence[Any]) -> Any:
-        """`sum` for one small tensor from each replica."""
+        """Returns the sum of one small tensor from each replica."""
         return self.sum([[value] for value in values])[0][0]
 
     def apply(self, function: Callable[[list[Any]], Any], shards: Shards) -> None:
@@ -64,17 +71,25 @@ class Replicas(abc.ABC):
         function(shards[0])
 
     def mean_over_processes(self, value: Any) -> Any:
-        """Makes processes that each run a whole step agree on a small float tensor."""
+        """Returns the mean of a small float tensor, if each process runs a whole step of its
+        own."""
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        """Between two steps: each process's value, in their order. It waits for all."""
+        """Returns each process's value in order.
+
+        It waits for all, and must be called between steps.
+        """
         return [value]
 
     def alone(self, variables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """Inside, these are this process's own copies, and nothing waits for another process."""
+        """Has this process use its own copies of the variables for one block, and wait for no
+        other."""
         return contextlib.nullcontext()
 
     def on_any(self, flags: Any) -> Any:
-        """In a `train_step`: for a float vector of 0s and 1s, where any replica has a 1."""
+        """Returns where any replica has a 1 in a float vector of flags.
+
+        Call it in a `train_step`.
+        """
         return self.mean_over_processes(flags) > 0

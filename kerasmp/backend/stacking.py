@@ -1,4 +1,4 @@
-"""On small tensors an op costs more to start than to run, so those of one shape go together."""
+"""Measures many small tensors of one shape as a stack, since starting an op costs the most."""
 
 import collections
 import math
@@ -10,13 +10,15 @@ from keras import ops
 
 _SMALL = 4096
 _FEWEST_IN_A_STACK = 32
-_MOST_IN_A_STACK = 2**19  # Elements, for `measure_eagerly`.
+# `measure_eagerly` puts at most this many elements into one stack.
+_MOST_IN_A_STACK = 2**19
 
-Measure = Callable[[list[Any]], Any]  # Returns a vector with a number for each tensor.
+# Such a function returns a vector with one number for each tensor.
+Measure = Callable[[list[Any]], Any]
 
 
 def measure(tensors: Sequence[Any], one_by_one: Measure, stacked: Measure) -> Any:
-    """A number for each tensor, in their order. `stacked` gets lists of many of one shape."""
+    """Returns a number for each tensor, in order. `stacked` is given many tensors of one shape."""
     alike = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         alike[tuple(tensor.shape or ()), tensor.ndim, tensor.dtype].append(index)
@@ -37,7 +39,7 @@ def measure(tensors: Sequence[Any], one_by_one: Measure, stacked: Measure) -> An
 
 
 def measure_eagerly(tensors: Sequence[Any], one_by_one: Measure, stacked: Measure) -> Any:
-    """Does what `measure` does where each op is started by Python, so that any stack pays.
+    """Does what `measure` does for eager execution, where even a small stack pays.
 
     It bounds the size of a stack, and copies nothing from the host to put the numbers in order.
     """

@@ -1,4 +1,4 @@
-"""The tensors in a nested structure."""
+"""Finds and maps the tensors in a nested structure."""
 
 from collections.abc import Callable
 from typing import Any

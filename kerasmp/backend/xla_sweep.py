@@ -1,4 +1,4 @@
-"""A `Sweep` as part of an XLA program, on TensorFlow and JAX. XLA makes its loop write in place."""
+"""Runs a `Sweep` as a loop in an XLA program, which writes in place, on TensorFlow and JAX."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,38 +11,44 @@ from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Tensor
 
 _CPU_SLICE = 2**17
 
-Result = tuple[list[Tensor], Tensor]  # The state, and the total.
+# A result is the new state and the total.
+Result = tuple[list[Tensor], Tensor]
 
 
 class SparseRows(NamedTuple):
-    """A sparse input. Entries of one index add up, and a negative index stands for no row."""
+    """Holds a sparse input. Entries with one index add up, and a negative index is ignored."""
 
     indices: Tensor
     values: Tensor
 
 
 class Setup(NamedTuple):
-    """What is fixed when a sweep is compiled. The fields that `Sweep` has mean the same."""
+    """Holds what is fixed when a sweep is compiled. `Sweep` explains the fields that it shares."""
 
     function: Callable[[Slice, Any], Any]
     shape: tuple[int, ...]
     unit: int
     on_cpu: bool
     may_slice: bool
-    is_alone: bool  # Whether the program does nothing else.
+    # This says whether the program does nothing but this sweep.
+    is_alone: bool
     bitcast: Callable[[Tensor, str], Tensor]
 
 
 def run(
     setup: Setup, inputs: Sequence[Any], state: Sequence[Tensor], settings: Any, total: Tensor
 ) -> Result:
-    """An int16 input stands for the bfloat16 one with those bits."""
+    """Runs the sweep. An int16 input stands for the bfloat16 input that has those bits."""
     sweep = _Loop(setup, inputs, settings)
     if setup.is_alone or not (setup.on_cpu and setup.may_slice) or math.prod(setup.shape) < 2**16:
         return sweep.over(state, total)
-    # A CPU's scheduler starts on all variables at once, and would hold all their temporaries. What
-    # a loop holds is freed when it ends, so this one runs exactly once.
-    once = lambda _, *old: (False, *sweep.over(*old))  # noqa: E731
+
+    # On a CPU, XLA's scheduler starts on all variables at once, and would hold all their
+    # temporaries. A loop frees what it holds when it ends, so the sweep goes into a loop that runs
+    # exactly once.
+    def once(_: Any, *old: Any) -> tuple[Any, ...]:
+        return False, *sweep.over(*old)
+
     start = sweep.opaque_true(), list(state), total
     return ops.while_loop(lambda is_due, *_: is_due, once, start)[1:]
 
@@ -90,10 +96,11 @@ class _Loop:
         return [_like(new, old, setup.bitcast) for new, old in pairs], total
 
     def opaque_true(self) -> Tensor:
-        """True, though no compiler can tell."""
+        """Returns True, computed in a way that no compiler can see through."""
         first = self._inputs[0]
         first = first.values if isinstance(first, SparseRows) else first
-        value = ops.sum(ops.cast(first[(slice(1),) * len(first.shape)], "float32"))
+        corner = tuple(slice(1) for _ in range(len(first.shape)))
+        value = ops.sum(ops.cast(first[corner], "float32"))
         return ~((value > 1) & (value < -1))
 
     def _advance(
@@ -110,10 +117,14 @@ class _Loop:
 
         given = list(map(cut, inputs))
         old = list(map(cut, state))
-        work = lambda: self._call(given, old, start, total)  # noqa: E731
+
+        def work() -> Result:
+            return self._call(given, old, start, total)
+
         if self._setup.on_cpu and state:
-            # A branch makes XLA cut all slices before it writes any. Otherwise it fuses reading one
-            # array with writing another, and then copies them whole at every turn of the loop.
+            # A branch makes XLA cut all slices before it writes any. Otherwise it fuses the read of
+            # one array with the write of another, and then copies both whole in every turn of the
+            # loop.
             new, total = ops.cond(self.opaque_true(), work, lambda: (old, total))
         else:
             new, total = work()
@@ -132,7 +143,8 @@ class _Loop:
         return [_like(*pair, bitcast) for pair in zip(new, state, strict=True)], total + part
 
     def _flat(self, array: Tensor) -> Tensor:
-        # On a CPU, XLA would make all of a bfloat16 array float32 to cut or write one slice.
+        # On a CPU, XLA would widen a whole bfloat16 array to float32 to cut or write one slice. So
+        # the array is handled as its bits.
         as_bits = self._setup.on_cpu and formats.dtype_name(array.dtype) == "bfloat16"
         return ops.reshape(self._setup.bitcast(array, "int16") if as_bits else array, (-1,))
 

@@ -365,7 +365,7 @@ def checking_labels(model: keras.Model, function: Callable[..., Any]) -> Callabl
         nonlocal is_due
         if is_due and next(calls).bit_count() == 1:
             try:
-                batch, args = feed.glance(args)
+                batch, args = feed.peek_once(args)
             except StopIteration:
                 # The function is still called, since a graph that finds no batch can move seeds.
                 return function(*args)

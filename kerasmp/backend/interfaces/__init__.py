@@ -1,1 +1,1 @@
-"""The four things that the rest of the package may ask of a framework."""
+"""Declares the five interfaces through which the rest of the package uses a framework."""

@@ -1,4 +1,4 @@
-"""What a framework knows of the machine. The policy "auto" and all measuring of memory use this."""
+"""Declares what a framework tells about the machine, for the policy "auto" and for memory."""
 
 import abc
 from typing import Any, NamedTuple
@@ -9,15 +9,15 @@ from kerasmp.backend.interfaces.ops import Variable
 
 
 class Accelerator(NamedTuple):
-    """A GPU or a TPU, as far as the choice of a policy needs it."""
+    """Describes a GPU or a TPU. `capability` is CUDA's compute capability, if there is one."""
 
     name: str
     is_tpu: bool = False
-    capability: tuple[int, int] | None = None  # CUDA's.
+    capability: tuple[int, int] | None = None
 
 
 class Devices(abc.ABC):
-    """`kerasmp.backend.devices` is the one of the framework in use."""
+    """Describes the devices. `kerasmp.backend.devices` is the instance for the chosen framework."""
 
     name: str
     version: str
@@ -28,26 +28,27 @@ class Devices(abc.ABC):
 
     @abc.abstractmethod
     def accelerators(self) -> list[Accelerator]:
-        """The GPUs or TPUs that training would use here: none inside `keras.device("cpu")`."""
+        """Returns the GPUs or TPUs that training would use, of which `keras.device("cpu")` has
+        none."""
 
     @abc.abstractmethod
     def accelerator_peak_bytes(self) -> int | None:
-        """The most that has been allocated on the first of `accelerators`, if it keeps count."""
+        """Returns the peak of memory on the first accelerator, or None if it is not counted."""
 
     @abc.abstractmethod
     def accelerator_bytes(self) -> int | None:
-        """What the framework may allocate on the first of `accelerators`, if it has its own."""
+        """Returns the memory that the framework may use on the first accelerator, or None."""
 
     def add_to_message(self, error: Exception, text: str) -> None:
         error.args = (f"{error}{text}",)
 
     def reset_accelerator_peak(self) -> bool:
-        """False where that cannot be done."""
+        """Restarts the count of the peak, and says whether the framework can do that."""
         return False
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, self.memory_errors)
 
     def planned_step_bytes(self, model: keras.Model, batch: Any) -> int | None:
-        """What the compiler allocates for a training step, where no peak can be reset."""
+        """Returns the compiler's estimate of a step's memory, for when no peak can be reset."""
         return None

@@ -1,6 +1,6 @@
-"""What `convert` and `diagnose` need of a framework to look inside a model while it runs.
+"""Declares what the sandbox needs of a framework to look inside a model while it runs.
 
-Every backend runs the model op by op, as plain Python, and names the ops as TensorFlow does.
+Every backend runs the model op by op, as plain Python, and gives the ops TensorFlow's names.
 """
 
 import abc
@@ -15,83 +15,99 @@ import numpy as np
 
 from kerasmp._internal import formats
 
-# Takes an op's name, its inputs (tensors and numbers) and its outputs. For a matrix product, a
-# convolution, attention or a recurrent kernel it also takes the multiplications, and otherwise 0.
+# A watcher takes an op's name, its inputs, its outputs and its number of multiplications. The
+# inputs are tensors and numbers. Only a matrix product, a convolution, attention or a recurrent
+# kernel has multiplications, and any other op has 0.
 OpWatcher = Callable[[str, Sequence[Any], Sequence[Any], int], None]
 Context = contextlib.AbstractContextManager[None]
 
 
 class Inspector(abc.ABC):
-    """The operations for that. Each framework's folder has an `inspector.py` with them."""
+    """Watches and runs models.
 
-    # Whether a compiled program draws the same random numbers as the same ops one by one.
+    `kerasmp.backend.inspector` is the instance for the framework.
+
+    Attributes:
+        compiles_same_draws: Whether a compiled program draws the same random numbers as its ops do
+            when they run one by one.
+        compiles_each_op: Whether the framework compiles each op that runs by itself. To compile a
+            whole run then takes less time than to run it op by op.
+    """
+
     compiles_same_draws = False
-    # Whether to compile a whole run takes less time than to compile its ops one by one.
     compiles_each_op = False
 
-    # Tensors
+    # These methods read tensors.
 
     @abc.abstractmethod
     def is_dense(self, value: Any) -> bool:
-        """Whether it is a plain tensor, and not a variable or a sparse or ragged tensor."""
+        """Says whether the value is a plain tensor, and not a variable, sparse or ragged."""
 
     @abc.abstractmethod
     def has_values(self, tensor: Any) -> bool:
-        """False for the placeholders of a trace, such as a vectorized function's arguments."""
+        """Says whether a tensor has values, which the placeholders of a trace or a `vmap` do
+        not."""
 
     @abc.abstractmethod
     def as_tensor(self, value: Any) -> Any:
-        """A model's input as `fit` would make it, from an array or a sparse matrix of any kind."""
+        """Converts an array, or a sparse matrix of any kind, to an input as `fit` would."""
 
     @abc.abstractmethod
     def as_numpy(self, tensor: Any) -> np.ndarray:
-        """A tensor's values, without a copy where that is possible. It runs no watched op."""
+        """Returns a tensor's values, without a copy if possible, and without running a watched
+        op."""
 
     @abc.abstractmethod
     def is_on_cpu(self, tensor: Any) -> bool: ...
 
     @abc.abstractmethod
     def reduced(self, tensor: Any, function: Callable[[Any], Any]) -> np.ndarray:
-        """`function(tensor)`, computed where that lies. Nothing watches or records its ops."""
+        """Returns `function(tensor)`, computed on the tensor's device without being watched."""
 
     @abc.abstractmethod
     def tensor_id(self, tensor: Any) -> int:
-        """An identity that no later tensor takes over, unlike `id`."""
+        """Returns a number that identifies the tensor.
+
+        Unlike with `id`, no later tensor gets it.
+        """
 
     @abc.abstractmethod
     def identity(self, tensor: Any) -> Any:
-        """The same values, made by an op of their own."""
+        """Returns a new tensor with the same values, which an op of its own has made."""
 
     @abc.abstractmethod
     def with_gradient_hook(self, tensor: Any, hook: Callable[[Any], None]) -> Any:
-        """The same values. `hook` is shown their gradient in every backward pass."""
+        """Returns a tensor with the same values, whose gradient `hook` gets in each backward
+        pass."""
 
-    # Running a model
+    # These methods run a model.
 
     @abc.abstractmethod
     def watching_ops(self, watch: OpWatcher) -> Context:
-        """Calls `watch` after each op, without the outputs that are only a kernel's workspace."""
+        """Calls `watch` after each op in the block, leaving out outputs that are only workspace."""
 
     def op_by_op(self) -> Context:
-        """Inside, this thread runs the functions that the user has compiled as plain Python."""
+        """Has this thread run the user's compiled functions as plain Python, for one block."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
     def keeping(self, variables: Sequence[Any]) -> Context:
-        """Afterwards these variables are as they were before."""
+        """Restores these variables after the block."""
 
     @abc.abstractmethod
     def drawing(self, seed: int) -> Context:
-        """Inside, this thread draws from a generator of its own, which starts from `seed`. Its
-        16-bit random numbers are float32 ones, rounded."""
+        """Gives this thread a random generator of its own, from `seed`, for one block.
+
+        Its 16-bit random numbers are drawn in float32 and then rounded.
+        """
 
     def seeded(self, seed: int) -> Context:
-        """As much of `drawing` as does not slow a step down."""
+        """Seeds the draws of one block as far as that is possible without slowing a step down."""
         return self.drawing(seed)
 
     @abc.abstractmethod
     def exact_float32(self) -> Context:
-        """Turns off TF32, which has no more digits than float16. That may count for all threads."""
+        """Turns off TF32, which has no more digits than float16. That may affect all threads."""
 
     @abc.abstractmethod
     def trace(self, function: Callable[[Any], None], inputs: Any) -> None:
@@ -101,29 +117,39 @@ class Inspector(abc.ABC):
     def compiled(
         self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
     ) -> Callable[[Any], Any]:
-        """A function of data, compiled as `fit` would compile it. It may write the variables. One
-        that `is_brief` runs too seldom to be worth optimizing."""
+        """Compiles a function of data as `fit` would.
+
+        The function may write the variables.
+
+        A function that `is_brief` runs too seldom to be worth optimizing.
+        """
 
     @abc.abstractmethod
     def peak_bytes(
         self, function: Callable[[Any], Any], data: Any, variables: Sequence[Any]
     ) -> int:
-        """The most memory that `function(data)` would hold at one time, apart from the variables
-        and the data, which are `KerasTensor`s. It is not run. It returns a list of tensors that
-        must all exist together, and any further results."""
+        """Returns the most memory that `function(data)` would hold at one time, without running it.
+
+        The variables and the data do not count. `data` is a structure of `KerasTensor`s. The
+        function must return a list of tensors that all have to exist together, and its further
+        results.
+        """
 
     def train_step(self, model: keras.Model, data: Any) -> Any:
         """Calls `model.train_step`, leaves the new state in the variables, and returns the logs."""
         return model.train_step(data)
 
     def native_gradients(self, optimizer: Any) -> Callable[[], list[tuple[Any, Any]]] | None:
-        """If it is one of the framework's own optimizers, which update in `step()`: a function
-        that gives the pairs of a gradient and its tensor."""
+        """Returns a function that gives a native optimizer's pairs of a gradient and a tensor.
+
+        A native optimizer is one of the framework's own, which update in `step()`. For any other
+        object, this returns None.
+        """
         return None
 
 
 def zeros(inputs: Any) -> Any:
-    """Zeros for a structure of `KerasTensor`s."""
+    """Returns zeros for a structure of `KerasTensor`s. An unknown axis gets the length 2."""
     return keras.tree.map_structure(
         lambda tensor: keras.ops.zeros([size or 2 for size in tensor.shape], tensor.dtype), inputs
     )
@@ -135,7 +161,7 @@ def elements(shape: Any) -> int:
 
 
 def in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A transform of a module's sampler, which rounds float32 draws for a 16-bit `dtype`."""
+    """Returns a transform for a sampler, which draws in float32 and rounds to a 16-bit `dtype`."""
     signature = inspect.signature(original)
 
     def sample(proceed: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +175,8 @@ def in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def summing_in_float32(proceed: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A transform of an op that sums its first operand. It rounds only the total to 16 bits."""
+    """Transforms an op that sums its first operand, so that only the total is rounded to 16
+    bits."""
     operand = args[0] if args else kwargs.get("out_backprop")
     dtype = getattr(operand, "dtype", None)
     if not formats.is_16_bit(dtype):
@@ -160,7 +187,7 @@ def summing_in_float32(proceed: Any, owner: Any, /, *args: Any, **kwargs: Any) -
 
 
 def op_name(name: str, known: dict[str, str]) -> str:
-    """TensorFlow's name for an op of another framework, or else its own in TensorFlow's style."""
+    """Returns TensorFlow's name for another framework's op, or else its own name in that style."""
     return known.get(name) or name.replace("_", " ").title().replace(" ", "")
 
 

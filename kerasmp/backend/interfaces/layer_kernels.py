@@ -1,4 +1,4 @@
-"""What a framework offers the fast layers: its kernels, its compiler, and backward passes of ours.
+"""Declares what a framework offers the fast layers: kernels, a compiler and backward passes.
 
 A method that offers a kernel returns None if the framework has none for those arguments. The fast
 layer then computes the result itself.
@@ -16,19 +16,20 @@ from kerasmp.backend.interfaces.inspection import Context
 from kerasmp.backend.interfaces.ops import Tensor
 from kerasmp.backend.interfaces.training import Results, Tensors
 
-# Takes float tensors, and tensors that get no gradient. Returns its results, and the further
-# tensors that its backward pass needs.
+# A forward pass takes float tensors, and tensors that get no gradient. It returns its results, and
+# the further tensors that its backward pass needs.
 Forward = Callable[[Tensors, Tensors], Results]
-# Takes the forward pass's two lists, those further tensors and the gradients of the results.
-# Returns the gradients of the first list.
+# A backward pass takes the forward pass's two lists, those further tensors, and the gradients of
+# the results. It returns the gradients of the float tensors.
 Backward = Callable[[Tensors, Tensors, Tensors, Tensors], Tensors]
-# Takes tensors that share their first axis, other tensors, and Python values. Returns tensors with
-# that first axis, and others. Additional rows of zeros must not change the result for the rest.
+# A row function takes tensors that share their first axis, other tensors, and Python values. It
+# returns tensors with that first axis, and others. Additional rows of zeros must not change its
+# results for the other rows.
 RowFunction = Callable[[Tensors, Tensors, Any], Results]
 
 
 class Normalized(NamedTuple):
-    """The result of batch normalization in training, with the batch's biased statistics."""
+    """Holds the outputs of batch normalization in training, and the batch's biased statistics."""
 
     outputs: Tensor
     mean: Tensor
@@ -36,13 +37,15 @@ class Normalized(NamedTuple):
 
 
 class LayerKernels(abc.ABC):
-    """`kerasmp.backend.layer_kernels` is the one of the framework in use.
+    """Offers the kernels.
+
+    `kerasmp.backend.layer_kernels` is the instance for the framework.
 
     The norms take their channels in the last axis, and `gamma` and `beta` as float32 vectors.
 
     Attributes:
         always_fuses_attention: Whether `dot_product_attention` has a fused kernel on any device.
-        breaks_float16_attention: Whether it needs `compilable_attention`.
+        breaks_float16_attention: Whether float16 attention needs `compilable_attention`.
         can_compile: Whether `compiled` ever does more than call its function.
         masked_rnn_starts_with_state: Whether Keras's loop returns the initial state for the masked
             steps at a sequence's start. Otherwise it returns zeros.
@@ -131,7 +134,7 @@ class LayerKernels(abc.ABC):
         return self.always_fuses_attention
 
     def compilable_attention(self) -> Context:
-        """Inside, this thread's float16 attention is widened where it would not compile."""
+        """Widens this thread's float16 attention where it would not compile, for one block."""
         return contextlib.nullcontext()
 
     def zeros_after(self, earlier: Tensor, shape: Any, dtype: Any) -> Tensor:
@@ -142,5 +145,6 @@ class LayerKernels(abc.ABC):
         return keras.ops.zeros(shape, dtype)
 
     def with_fast_products(self) -> Transform | None:
-        """Returns a transform of `train_step` that speeds up its products, if this needs one."""
+        """Returns a transform of `train_step` that speeds up its products, or None if none
+        would."""
         return None

@@ -1,6 +1,6 @@
-"""How a framework runs a step, and `fit` around it. The optimizer and the callbacks use this.
+"""Declares how a framework runs a step, and `fit` around it.
 
-A method's body is what most backends do.
+A method that has a body does what most backends need.
 """
 
 import abc
@@ -21,89 +21,112 @@ from kerasmp.backend.replicas import Replicas
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-# Takes the variables' indices, their gradients, and whether those carry the loss scale.
+# This takes the variables' indices, their gradients, and whether those carry the loss scale.
 RunStep = Callable[[Sequence[int], list[Gradient], bool], None]
 
 
-# Takes a function that runs one `train_step` and returns its logs, and that step's batch. Returns
-# the logs. Variables hold the old state before that function is called, and the new state after.
+# A step wrapper takes a function that runs one `train_step` and returns its logs, and that step's
+# batch. It returns the logs. The variables hold the old state before it calls that function, and
+# the new state afterwards.
 StepWrapper = Callable[[Callable[[], Any], Any], Any]
 
 
 Tensors = list[Tensor]
 Results = tuple[Tensors, Tensors]
-# Takes float tensors that get gradients, and others. Returns such two lists.
+# A pure function takes float tensors that get gradients, and other tensors. It returns two such
+# lists.
 Pure = Callable[[Tensors, Tensors], Results]
-# Takes the same two lists, and the gradients of the float results. Returns the first list's.
+# A backward pass takes the same two lists, and the gradients of the float results. It returns the
+# gradients of the float tensors.
 Backward = Callable[[Tensors, Tensors, Tensors], Tensors]
 
 
 class Training(abc.ABC):
-    """`kerasmp.backend.trainer` is the one of the framework in use."""
+    """Runs steps and backward passes.
 
-    # Whether a step is a pure function, so that only `optimizer.variables` outlasts it.
+    `kerasmp.backend.trainer` is the instance.
+
+    Attributes:
+        is_stateless: Whether a step is a pure function. Of an optimizer's state, only what is in
+            `optimizer.variables` then outlasts it.
+        is_eager: Whether `fit` runs a step op by op, so that Python can branch on its values.
+    """
+
     is_stateless = False
-    is_eager = False  # Whether `fit` runs a step op by op, so that Python can branch in it.
+    is_eager = False
 
     def log_values(self, vector: Tensor, count: int) -> list[Any]:
-        """The first numbers of a vector, for `logs`. Only `float()` of one waits for the device."""
+        """Returns a vector's first numbers for `logs`.
+
+        Only `float()` of one waits for the device.
+        """
         return [_Element(vector, index) for index in range(count)]
 
     def sum_lookups_in_float32(self, loss: Tensor) -> None:  # noqa: B027
-        """Before the backward pass from `loss`: the gradients of a 16-bit table's rows that were
-        read several times will be summed in float32. Where that graph is out of reach, `prepare`
-        sees to it."""
+        """Has the backward pass from `loss` sum the gradient of a 16-bit table in float32.
+
+        That matters for rows that were looked up several times. A backend that cannot reach the
+        backward graph from the loss does this in `prepare` instead.
+        """
 
     def prepare(self, variables: Sequence[Variable]) -> None:  # noqa: B027
-        """Makes sure that these can be trained and have values, before slots are made for them."""
+        """Makes sure that variables can be trained and have values, before they get slots."""
 
     def checkpoint_as(  # noqa: B027
         self, owner: Any, name: str, variable: Variable | None, *, unless_zero: bool = False
     ) -> None:
         """Names a variable in the framework's own checkpoints of `owner`. None frees the name.
 
-        With `unless_zero`, zeros are left out, and a checkpoint without it counts as whole.
+        With `unless_zero`, the variable is left out while it is all zeros, and a checkpoint without
+        it still counts as complete.
         """
 
     def as_written(self, function: F) -> F:
-        """Keeps the framework's source compiler, if it has one, out of a function."""
+        """Keeps AutoGraph or `torch.compile` from rewriting a function."""
         return function
 
     def step_runner(
         self, run: RunStep, jit_compile: bool | str, settings: Callable[[], Any]
     ) -> RunStep:
-        """`run`, made fast. `settings()` is a key for the Python values that a trace would freeze,
-        or None where they cannot be known."""
+        """Returns a faster version of `run`, which may be traced or compiled.
+
+        `settings()` returns a key for the Python values that a trace would freeze, or None if those
+        cannot be known.
+        """
         return run
 
     def current_trace(self) -> Any:
-        """Equal for two calls within one traced function, or for two outside of any."""
+        """Returns an object that identifies the function being traced, or eager execution."""
         return None
 
     def is_usable(self, held: Tensor) -> bool:
-        """Whether a tensor that was kept in Python belongs to the step that is now running."""
+        """Says whether a tensor that was kept in Python belongs to the step that is now running."""
         return True
 
     def require_current(self, scale: Variable) -> None:  # noqa: B027
-        """Raises if the running trace would keep today's `scale` for good."""
+        """Raises if the running trace would freeze the present value of `scale`."""
 
     @abc.abstractmethod
     def as_state(self, value: Any) -> Tensor:
-        """For `stateless_apply`: a variable's value that the step may write without harm."""
+        """Converts an argument of `stateless_apply` to a value that the step may overwrite."""
 
     @abc.abstractmethod
     def replicas_of(self, optimizer: keras.optimizers.Optimizer) -> Replicas: ...
 
     @abc.abstractmethod
     def may_take_gradients(self) -> bool:
-        """False if it is certain that nothing which runs now will be differentiated."""
+        """Returns False only if it is certain that nothing which runs now will be
+        differentiated."""
 
     @abc.abstractmethod
     def recomputed(
         self, function: Pure, tensors: Tensors, constants: Tensors, layers: Sequence[keras.Layer]
     ) -> Results:
-        """Calls it, and keeps only its arguments: the backward pass calls it again. It may close
-        over further tensors, and use the framework's own state in those layers."""
+        """Calls a function, and keeps only its arguments, so the backward pass calls it again.
+
+        The function may close over further tensors, and may use the framework's own state in
+        `layers`.
+        """
 
     @abc.abstractmethod
     def with_backward(
@@ -114,23 +137,30 @@ class Training(abc.ABC):
         constants: Tensors,
         keeps_tensors: bool = True,
     ) -> Results:
-        """Calls `forward`, and keeps only its arguments, for `backward`. Unless it `keeps_tensors`,
-        that gets an empty list in their place."""
+        """Calls `forward`, and has `backward` compute its gradients from its arguments alone.
+
+        Unless `keeps_tensors` is set, `backward` gets an empty list in place of the float tensors.
+        """
 
     @abc.abstractmethod
     def vjp(
         self, function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors
     ) -> Results:
-        """The gradients of `tensors`, from those of the function's first list; one may be None.
-        And its second list."""
+        """Returns the gradients of `tensors`, given those of the function's first list of results.
+
+        A gradient may be None. The function's second list is returned as well.
+        """
 
     def outcome_of(self, function: Callable[[], Results]) -> list[Any]:
-        """Arrays and text that are the same each time if `recomputed` can repeat the function."""
+        """Runs a function, and returns values that are the same each time if it is repeatable."""
         return []
 
     def scan(self, body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
-        """Calls `body(carry, number)` for one number after the other. It returns the next carry and
-        further tensors. The result is the last carry, and those tensors stacked."""
+        """Runs a loop that calls `body(carry, number)` for each number below `count`.
+
+        The body returns the next carry and further tensors. The result is the last carry, and those
+        tensors stacked.
+        """
         rows = []
         for number in range(count):
             carry, outputs = body(carry, number)
@@ -139,10 +169,10 @@ class Training(abc.ABC):
 
     @abc.abstractmethod
     def outside_of_trace(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, ops compute their values, even while a step is being traced."""
+        """Has ops compute their values for one block, even while a step is being traced."""
 
     def as_transform(self, wrapper: StepWrapper) -> Transform:
-        """A transform of `train_step` that runs the step through `wrapper`."""
+        """Returns a transform of `train_step` that runs the step through `wrapper`."""
         return self.as_written(
             lambda proceed, model, data: wrapper(
                 lambda: self._as_compiled(proceed, model)(model, data), data
@@ -159,57 +189,65 @@ class Training(abc.ABC):
         return self.as_written(transform)
 
     def _as_compiled(self, step: F, model: keras.Model) -> F:
-        """Returns the rest of a step's chain, for a transform that is `as_written`."""
+        """Returns the rest of a step's chain, compiled again if `as_written` has turned that
+        off."""
         return step
 
     @abc.abstractmethod
     def float32_sums_and_draws(self) -> Context:
-        """Inside a view: sums of 16-bit values are taken in float32, in the backward pass too.
-        Random numbers are drawn in float32, so they are those of a float32 run."""
+        """Has sums and random draws of 16-bit values done in float32, for one block inside a view.
+
+        That includes the sums in the backward pass. The random numbers are then those of a float32
+        run.
+        """
 
     def traced_apart(self, key: Hashable) -> Context:
-        """Inside, a function that the user has compiled shares its traces only with blocks that
-        have the same key."""
+        """Has the user's compiled functions keep separate traces for each `key`, for one block."""
         return contextlib.nullcontext()
 
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
-        """For a `StepWrapper`: `run`, once the variables exist that its first call would make."""
+        """Creates the variables that the step's first call would, and returns a function to run
+        it."""
         return run
 
     def can_wrap_train_step(self) -> bool:
+        """Says whether Keras calls the model object's own `train_step`, which stages can wrap."""
         return True
 
     def generator_states(self) -> dict[str, np.ndarray]:
-        """Of the framework's own generators, by device, if Keras's layers draw from them."""
+        """Returns the states of the framework's global generators that Keras's layers draw from."""
         return {}
 
     def set_generator_states(self, states: dict[str, np.ndarray]) -> None:  # noqa: B027
-        """Takes what it can use of any backend's `generator_states`."""
+        """Restores those of any backend's `generator_states` that this backend can use."""
 
     def release_gradients(self, model: keras.Model) -> None:  # noqa: B027
         """Frees the last step's gradients, if the framework keeps them until the next."""
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
-        """The result of a `train_function`, with `edit(logs)` as its logs. `edit` may read the
-        optimizers' variables, and may raise."""
+        """Returns the result of a train function, with its logs replaced by `edit(logs)`.
+
+        `edit` may read the optimizers' variables, and may raise.
+        """
         return edit(result)
 
     def on_all_workers(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
-        """Around `fit`, `evaluate` and the like: mends what Keras gets wrong on several workers."""
+        """Works around Keras's errors on several workers, for one call of `fit` or `evaluate`."""
         return contextlib.nullcontext()
 
     def joins_by_dtype(self, model: keras.Model) -> bool:
-        """Whether the sum of the processes' gradients loses a weight that changes its dtype."""
+        """Says whether the processes would stop summing a weight's gradient if its dtype
+        changed."""
         return False
 
     def rejoin(self, model: keras.Model) -> None:  # noqa: B027
-        """On all processes of such a model, after weights have changed their dtypes."""
+        """Reconnects the processes after weights have changed their dtypes. All must call it."""
 
     def forget_traces(self, model: keras.Model) -> None:  # noqa: B027
-        """After a model has changed in place: so that its new functions are really traced anew."""
+        """Makes sure that a model which has changed in place is really traced again."""
 
     def endless(self, batches: Sequence[Any]) -> Any:
-        """Data for `fit` that goes through these batches again and again."""
+        """Returns data for `fit` that repeats these batches forever."""
         return (batch for batch in itertools.cycle(batches))
 
     def feed(self, model: keras.Model) -> Feed:
@@ -217,7 +255,7 @@ class Training(abc.ABC):
 
 
 class _Element:
-    """One number of a vector, read from the device only when it is made a float."""
+    """Stands for one number of a vector, which is only read when it is converted to a float."""
 
     def __init__(self, vector: Tensor, index: int) -> None:
         self._vector = vector

@@ -1,1 +1,1 @@
-"""The JAX backend."""
+"""Implements the backend interfaces for JAX."""

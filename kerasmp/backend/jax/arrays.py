@@ -8,8 +8,11 @@ import numpy as np
 
 
 def on_host(array: Any) -> np.ndarray:
-    """An array's values. JAX keeps that copy for as long as the array lives, so it is taken from a
-    twin with the same memory."""
+    """Returns an array's values as a NumPy array.
+
+    JAX would cache that copy for as long as the array lives. So it is taken from a short-lived
+    array that shares the same device memory.
+    """
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return np.asarray(array)
     if array.is_fully_addressable and [d.platform for d in array.devices()] != ["cpu"]:

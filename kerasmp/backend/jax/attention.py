@@ -1,11 +1,12 @@
-"""Two changes to `jax.nn.dot_product_attention` in 16 bits: to compile it, and to save memory.
+"""Changes `jax.nn.dot_product_attention` in 16 bits, to compile it and to save memory.
 
-JAX asks XLA for an algorithm of float16 products that a GPU has only for matrices, and a CPU not in
-JAX 0.10. One query, as in each step of `generate`, is a vector. Those programs get float32's.
+For float16 products, JAX asks XLA for an algorithm that is not always there. A GPU has it only for
+matrices, and a single query, as in each step of `generate`, is a vector. A CPU does not have it at
+all in JAX 0.10. In those cases the attention is computed in float32.
 
-Without flash attention, as on a T4, the tensors of tokens by tokens are a block's largest. The
-forward pass rounds the probabilities to 16 bits anyway, and they are all that the softmax's
-gradient needs. So a recomputed block keeps them, and not its float32 scores.
+Without flash attention, as on a T4, a block's largest tensors are those of tokens by tokens. The
+forward pass rounds the probabilities to 16 bits anyway, and the softmax's gradient needs nothing
+else. So a recomputed block keeps those probabilities, and not its float32 scores.
 """
 
 import contextlib
@@ -55,7 +56,7 @@ def _softmax(scores: Any, axis: int, dtype: Any) -> Any:
 
 
 def _keeping_result(scores: Any, axis: int, dtype: Any) -> tuple[Any, Any]:
-    # XLA would see through the rounding, and go back to the scores.
+    # Without the barrier, XLA would skip the rounding and keep the scores after all.
     result = jax.lax.optimization_barrier(_softmax(scores, axis, dtype))
     return result, result
 

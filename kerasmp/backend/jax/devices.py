@@ -1,4 +1,4 @@
-"""The machine, as JAX sees it."""
+"""Describes the machine as JAX sees it."""
 
 from typing import Any, final
 
@@ -30,7 +30,8 @@ class JaxDevices(Devices):
         return (current_device().memory_stats() or {}).get("bytes_limit")
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        # The message is the only sign. A jitted call that has run before raises a `ValueError`.
+        # Only the message shows this. A jitted call that has run before raises a `ValueError` for
+        # it.
         is_of_runtime = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         is_exhausted = is_of_runtime and str(error).startswith("RESOURCE_EXHAUSTED:")
         return is_exhausted or super().is_out_of_memory(error)
@@ -44,7 +45,7 @@ class JaxDevices(Devices):
 
 
 def current_device() -> Any:
-    """That of the enclosing `keras.device`, or else the first."""
+    """Returns the device of the enclosing `keras.device`, or else the first device."""
     chosen = jax.config.jax_default_device
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 

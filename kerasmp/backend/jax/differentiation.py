@@ -1,4 +1,4 @@
-"""Backward passes of kerasmp's own on JAX, behind the methods of `Training`."""
+"""Implements the hand-written backward passes of `Training` on JAX."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +14,11 @@ from kerasmp.backend.slicing import as_on_a_cpu
 
 
 def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
-    """`jax.checkpoint` saves nothing on a CPU, so this goes through `with_backward`. That must be
-    given each tensor that gets a gradient, and a trace shows which the function closes over."""
+    """Recomputes a function through `with_backward`, since `jax.checkpoint` saves nothing on a CPU.
+
+    `with_backward` must be given each tensor that gets a gradient. So the function is traced first,
+    which shows the tensors that it closes over.
+    """
     with attention.narrow_probabilities():
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(tensors, constants)
     arguments = [*traced.consts, *tensors, *constants]
@@ -27,8 +30,9 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
     ]
 
     def forward(floats: Tensors, others: Tensors) -> Results:
-        sources = iter(others), iter(floats)
-        given = [next(sources[flag]) for flag in gets_gradient]
+        next_float = iter(floats)
+        next_other = iter(others)
+        given = [next(next_float if flag else next_other) for flag in gets_gradient]
         flat = jax.core.eval_jaxpr(traced.jaxpr, given[:count], *given[count:])
         return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
@@ -49,15 +53,17 @@ def with_backward(
     keeps_tensors: bool = True,
 ) -> Results:
     def when_its_turn_comes(kept: Any, grads: Any) -> tuple[Tensors, None]:
-        # Without the barriers, XLA would keep what both passes compute from the first one on. It
-        # would also leave the weights' gradients to the end, and keep all that those need.
+        # Without the barriers, XLA would merge the two passes and keep their common values. It
+        # would also put off the weights' gradients until the end, and keep everything that those
+        # need.
         kept, upstream = jax.lax.optimization_barrier((kept, grads[0]))
         if upstream:
             kept = jax.lax.platform_dependent(kept, upstream[0], cpu=_after, default=lambda x, _: x)
         return jax.lax.optimization_barrier(backward(kept[0], kept[1], upstream)), None
 
     def first_pass(*given: Tensors) -> Any:
-        # For a GPU, XLA joins kernels that share an input, and would make all such copies at once.
+        # On a GPU, XLA joins kernels that share an input. Without this barrier it would make the
+        # copies for all such calls at once.
         barrier = jax.lax.optimization_barrier
         held = jax.lax.platform_dependent(given, cpu=lambda x: x, default=barrier)
         return forward(*held), (given[0] if keeps_tensors else [], given[1])
@@ -73,14 +79,17 @@ def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors
 
 
 def scan(body: Callable[[Tensors, Any], Results], carry: Tensors, count: Any) -> Results:
-    # On a CPU, XLA would widen a whole bfloat16 stack, and narrow it again, for each row it writes.
+    # On a CPU the stacks are float32. For each row that it writes to a bfloat16 stack, XLA would
+    # widen the whole stack and narrow it again.
     is_on_a_cpu = as_on_a_cpu(current_device().platform == "cpu")
     dtypes: list[Any] = []
 
     def advance(carry: Tensors, number: Any) -> Results:
         carry, outputs = body(carry, number)
         dtypes[:] = [output.dtype for output in outputs]
-        return carry, list(map(formats.to_float32, outputs)) if is_on_a_cpu else outputs
+        if is_on_a_cpu:
+            outputs = list(map(formats.to_float32, outputs))
+        return carry, outputs
 
     carry, stacks = jax.lax.scan(advance, carry, jnp.arange(count))
     return carry, [stack.astype(dtype) for stack, dtype in zip(stacks, dtypes, strict=True)]
@@ -93,7 +102,10 @@ def true_at_run_time(x: Any) -> Any:
 
 
 def _after(tensors: Any, earlier: Any) -> Any:
-    """On a CPU the barrier is gone when the ops are ordered, and only data makes one wait."""
+    """Makes the tensors depend on `earlier`, so that they are not used before it exists.
+
+    A barrier is not enough on a CPU, where XLA removes it before it orders the ops.
+    """
     always = true_at_run_time(earlier)
     return jax.tree.map(lambda x: jnp.where(always, x, jnp.zeros_like(x)), tensors)
 

@@ -14,7 +14,8 @@ from kerasmp.backend.jax import private
 
 @final
 class JaxFeed(Feed):
-    """It keeps functions that give the batches, since most are never cut out of their stack."""
+    """Keeps a function for each batch, since most batches never need to be cut out of their
+    stack."""
 
     def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         def keep(item: Any) -> Any:
@@ -26,16 +27,22 @@ class JaxFeed(Feed):
     def peek(self, args: tuple[Any, ...]) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
         item = next(args[1])
         private.give_state_back(self._model, args[0])
-        again = lambda: (private.take_state(self._model), itertools.chain([item], args[1]))  # noqa: E731
+
+        def again() -> tuple[Any, ...]:
+            return private.take_state(self._model), itertools.chain([item], args[1])
+
         return self._batches_in(item)[0](), again
 
-    def glance(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    def peek_once(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         item = next(args[1])
         return self._batches_in(item)[0](), (args[0], itertools.chain([item], args[1]))
 
     def give_back(self, args: tuple[Any, ...]) -> None:
-        *weights, optimizers, metrics = private.state_variables(self._model)
-        groups = [*weights, *([optimizers] if len(args[0]) == 4 else []), metrics]
+        trainable, others, optimizers, metrics = private.state_variables(self._model)
+        is_training_state = len(args[0]) == 4
+        groups = [trainable, others, optimizers, metrics]
+        if not is_training_state:
+            groups = [trainable, others, metrics]
         for variable, value in zip(
             itertools.chain(*groups), itertools.chain(*args[0]), strict=True
         ):
@@ -97,7 +104,7 @@ class JaxFeed(Feed):
 
 
 def _across_processes(array: Any) -> Any:
-    """A batch from a backup has only this process's rows."""
+    """Makes a global array of a batch from a backup, which has only this process's rows."""
     distribution = keras.distribution.distribution()
     if distribution is None or not getattr(array, "is_fully_addressable", True):
         return array

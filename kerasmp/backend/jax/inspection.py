@@ -56,7 +56,8 @@ def _holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
 
 @final
 class JaxInspector(inspection.Inspector):
-    compiles_same_draws = compiles_each_op = True
+    compiles_same_draws = True
+    compiles_each_op = True
 
     def __init__(self) -> None:
         self._ids: dict[int, tuple[int, weakref.ref[Any]]] = {}
@@ -148,7 +149,9 @@ class JaxInspector(inspection.Inspector):
         def pure(values: list[Any], data: Any) -> Any:
             with _holding(variables, values):
                 together, results = function(data)
-            # As results they would get memory of their own, and not that of tensors before them.
+            # The tensors are reduced in a way that needs all of them at once. If they were
+            # returned, XLA would give them memory of their own, and not reuse that of earlier
+            # tensors.
             total = sum(jnp.square(tensor.astype("float32")).sum() for tensor in together)
             return [jnp.abs(tensor.astype("float32") - total).max() for tensor in together], results
 
@@ -158,9 +161,10 @@ class JaxInspector(inspection.Inspector):
         )
         traced = jax.jit(pure).trace(*shapes)
         planned = traced.lower().compile().memory_analysis().temp_size_in_bytes
-        # On a CPU, the library behind the products rearranges an operand in memory of its own.
-        is_on_cpu = devices.current_device().platform == "cpu"
-        return planned + is_on_cpu * _largest_factor(traced.jaxpr.jaxpr)
+        if devices.current_device().platform == "cpu":
+            # The library behind the products rearranges an operand in memory of its own.
+            return planned + _largest_factor(traced.jaxpr.jaxpr)
+        return planned
 
     def train_step(self, model: keras.Model, data: Any) -> Any:
         groups = private.state_variables(model)
@@ -186,21 +190,21 @@ def _multiplications(name: str, params: Any, args: Sequence[Any], outputs: Any) 
 
 
 def _largest_factor(program: Any) -> int:
-    """The bytes of the largest operand of a matrix product."""
+    """Returns the bytes of the largest operand of any matrix product in a program."""
     products = (step for step in program.eqns if step.primitive.name == "dot_general")
     own = (x.aval.size * x.aval.dtype.itemsize for step in products for x in step.invars)
     return max([0, *own, *map(_largest_factor, private.inner_programs(program))])
 
 
 def _primal(tensor: Any) -> Any:
-    """The array behind the tracers with which `jax.grad` follows it."""
+    """Returns the array behind the tracers with which `jax.grad` follows it."""
     while isinstance(tensor, jax.core.Tracer) and hasattr(tensor, "primal"):
         tensor = tensor.primal
     return tensor
 
 
 def _operand(value: Any) -> Any:
-    """A constant from NumPy is given as its largest magnitude."""
+    """Returns an operand for a watcher, which gets a NumPy constant as its largest magnitude."""
     if isinstance(value, jax.Array) or not formats.is_float(getattr(value, "dtype", None)):
         return value
     return float(np.abs(np.asarray(value, "float64")).max(initial=0))

@@ -1,4 +1,4 @@
-"""What JAX offers the fast layers. XLA fuses the whole step, so it needs no kernels."""
+"""Implements `LayerKernels` for JAX, which needs few kernels since XLA fuses the whole step."""
 
 from typing import Any, final
 

@@ -1,10 +1,12 @@
 """Sums the gradient of an embedding's 16-bit table in float32 where ids repeat.
 
-XLA adds each entry to the 16-bit sum, on a GPU too, and that stops growing once it is some hundred
-times an entry. So each row's sum goes to one of its entries first, and zeros to the others.
+XLA adds each entry to the 16-bit sum, on a GPU too. That sum stops growing once it is a few hundred
+times an entry. So each row's float32 sum goes to one of its entries first, and the other entries
+become zeros.
 
-The stage lies on the class `Embedding`. Only there is it around the lookup alone when a subclass
-calls `super().call`, and only there does it reach the layers of a custom loop.
+The stage is on the class `Embedding`, for two reasons. When a subclass calls `super().call`, it
+then surrounds only the lookup. And it reaches the layers of a custom loop, whose model kerasmp
+never sees.
 """
 
 from collections.abc import Sequence
@@ -40,7 +42,8 @@ def _look_up(proceed: Any, layer: keras.layers.Embedding, /, inputs: Any) -> Any
 
 
 def _summed(ids: Any, grad: Any) -> tuple[Any, None]:
-    ids, entries = ids.ravel(), grad.reshape(ids.size, grad.shape[-1]).astype("float32")
+    entries = grad.reshape(ids.size, grad.shape[-1]).astype("float32")
+    ids = ids.ravel()
     places = jnp.argsort(ids)
     firsts = places[jnp.searchsorted(ids[places], ids, method="scan_unrolled")]
     sums = jax.ops.segment_sum(entries, firsts, ids.size)

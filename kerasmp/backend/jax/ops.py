@@ -1,4 +1,4 @@
-"""Tensors, gradients and variables in JAX.
+"""Implements `Ops` for JAX.
 
 The step is written as if variables could change. Inside a `keras.StatelessScope`, reads and writes
 go to the scope's mapping, which makes the same code a pure function.
@@ -27,7 +27,8 @@ from kerasmp.backend.slicing import Sweep, as_on_a_cpu
 @final
 class JaxOps(Ops):
     count_dtype = "int32"
-    fused_below = 0  # XLA fuses Keras's own code.
+    # There are no fused kernels, since XLA fuses Keras's own code.
+    fused_below = 0
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return jnp.where(condition, a, b)
@@ -53,7 +54,8 @@ class JaxOps(Ops):
 
     def read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
         value = scoped_value(variable)
-        if value is None:  # In mid-epoch, `fit` has taken the values out of the variables.
+        # In the middle of an epoch, `fit` has taken the values out of the variables.
+        if value is None:
             value = LAST_STATE.get({}).get(id(variable))
         if value is None:
             _sync_running_fit(variable)
@@ -62,7 +64,8 @@ class JaxOps(Ops):
 
     def snapshot(self, variable: Variable) -> Tensor:
         value = self.read(variable)
-        # The next step is given the buffer to write in, and the array is then gone.
+        # The value is copied, because the next step overwrites its buffer and invalidates the
+        # array.
         return value if isinstance(value, jax.core.Tracer) else _copy(value)
 
     def write(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
@@ -71,7 +74,9 @@ class JaxOps(Ops):
         if scope_mapping() is None:
             if isinstance(value, jax.core.Tracer):
                 raise ValueError(_WRITE_UNDER_JIT)
-            value = _copy(value)  # One buffer cannot be donated twice.
+            # Each variable needs a buffer of its own, since a step cannot be given one buffer
+            # twice.
+            value = _copy(value)
         variable.assign(value)
 
     def to_numpy(self, variable: Variable) -> np.ndarray:
@@ -106,7 +111,8 @@ class JaxOps(Ops):
         ):
             return tensor
         tensor, values = jax.lax.optimization_barrier((tensor, list(map(self.read, variables))))
-        for variable, value in zip(variables, values, strict=True):  # Or XLA would drop them.
+        # The variables take the barrier's results. Otherwise XLA would remove them from it.
+        for variable, value in zip(variables, values, strict=True):
             self.write(variable, value)
         return tensor
 
@@ -138,7 +144,7 @@ _WRITE_UNDER_JIT = (
 )
 
 
-# The optimizer's values by their variables' ids, while callbacks look at a step's result.
+# While callbacks look at a step's result, this has the optimizer's values by their variables' ids.
 LAST_STATE = contextvars.ContextVar[dict[int, Tensor]]("last_state")
 
 
@@ -169,7 +175,7 @@ OPS = JaxOps()
 
 
 def _is_sharded(variable: Variable) -> bool:
-    """Says whether the devices hold different parts of it. A copy on each device does not count."""
+    """Says whether the devices hold different parts of a variable, and not just copies of it."""
     layout = layout_of(variable).get("layout") or getattr(storage_of(variable), "sharding", None)
     sharding = getattr(layout, "backend_layout", layout)
     return sharding is not None and not sharding.is_fully_replicated

@@ -1,4 +1,4 @@
-"""Every use of a private name of JAX, or of Keras's JAX trainer."""
+"""Holds every use of a private name of JAX, or of Keras's JAX trainer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def float32_draws() -> Any:
 
 
 def float32_sums() -> Any:
-    """Covers the primitive with which JAX sums the gradient of a broadcast operand."""
+    """Has JAX sum 16-bit values in float32, as it does for the gradient of a broadcast operand."""
     widened = inspection.summing_in_float32
     return intercepting(jax.lax.reduce_sum_p, Stage.VIEW, own_thread=True, bind=widened)
 
@@ -49,12 +49,12 @@ def with_attention(stage: Stage, transform: Transform) -> Any:
 
 
 def can_use_flash_attention(query: Any, key: Any, value: Any, bias: Any) -> bool:
-    """Asks what Keras's `dot_product_attention` asks before it takes a fused kernel."""
+    """Says whether Keras's `dot_product_attention` would use a fused kernel for these operands."""
     return function_module()._can_use_flash_attention(query, key, value, bias)
 
 
 def attention_softmax(function: Callable[..., Any]) -> Any:
-    """A context manager inside which `jax.nn.dot_product_attention` takes that for its softmax."""
+    """Has `jax.nn.dot_product_attention` use that function as its softmax, for one block."""
     return for_this_thread(functions, softmax=function)
 
 
@@ -63,22 +63,22 @@ def current_trace() -> Any:
 
 
 def is_tracing() -> bool:
-    """Whether ops are being recorded, as under `jit` or `scan`. Plain `grad` runs them."""
+    """Says whether ops are being recorded, as under `jit` or `scan`. A plain `grad` runs them."""
     return hasattr(_traces_of_this_function()[-1], "frame")
 
 
 def is_transforming() -> bool:
-    """Whether ops are being recorded or differentiated, and not just run."""
+    """Says whether ops are being recorded or differentiated, and not just run."""
     return not isinstance(current_trace(), core.EvalTrace)
 
 
 def is_in_forward_mode() -> bool:
-    """Says whether this runs under `jax.jvp`, which cannot pass through a backward pass of ours."""
+    """Says whether this runs under `jax.jvp`, which cannot use a hand-written backward pass."""
     return any(isinstance(trace, ad.JVPTrace) for trace in _traces_of_this_function())
 
 
 def evaluating() -> Any:
-    """A context manager inside which ops are run, whatever is being traced around it."""
+    """Has ops run at once for one block, whatever is being traced around it."""
     return core.eval_context()
 
 
@@ -87,7 +87,7 @@ def is_of_this_function(tracer: jax.core.Tracer) -> bool:
 
 
 def _traces_of_this_function() -> list[Any]:
-    """The current trace and those around it, up to the first that records or runs the ops."""
+    """Returns the current trace and its parents, up to the first that records or runs the ops."""
     traces = [current_trace()]
     while hasattr(traces[-1], "parent_trace") and not hasattr(traces[-1], "frame"):
         traces.append(traces[-1].parent_trace)
@@ -95,14 +95,15 @@ def _traces_of_this_function() -> list[Any]:
 
 
 def state_variables(model: keras.Model) -> list[list[keras.Variable]]:
-    """The variables behind the four lists of a `train_step`'s state."""
+    """Returns the variables behind the four lists of a `train_step`'s state."""
     weights = [model.trainable_variables, model.non_trainable_variables]
     return [*weights, getattr(model.optimizer, "variables", []), model.metrics_variables]
 
 
 def keep_state(model: keras.Model, state: Sequence[Any]) -> None:
-    """Hands `fit` the state of its last step, as it would take it from `train_function`."""
-    vars(model)["_jax_state"] = dict(zip(_GROUPS, state, strict=True))  # Past Keras's tracking.
+    """Gives `fit` the state of its last step, as if the train function had returned it."""
+    # This bypasses Keras's tracking of attributes.
+    vars(model)["_jax_state"] = dict(zip(_GROUPS, state, strict=True))
 
 
 def give_state_back(model: keras.Model, state: Sequence[Any]) -> None:
@@ -113,7 +114,7 @@ def give_state_back(model: keras.Model, state: Sequence[Any]) -> None:
 
 
 def has_given_back(model: keras.Model) -> bool:
-    """Whether, in a `fit`, the variables hold the state."""
+    """Says whether the variables hold the state at this point of a `fit`."""
     return model._jax_state_synced
 
 
@@ -125,19 +126,19 @@ def take_state(model: keras.Model) -> Any:
     return state
 
 
-# Takes a primitive's name, its parameters, its arguments and its results.
+# A watcher takes a primitive's name, its parameters, its arguments and its results.
 PrimitiveWatcher = Callable[[str, dict[str, Any], Sequence[Any], Sequence[Any]], None]
 
 
 def watching_primitives(watch: PrimitiveWatcher = lambda *_: None) -> Any:
-    """A context manager. Inside another such, it takes that one's place."""
+    """Shows each primitive to `watch` for one block, in place of any outer block's watcher."""
     trace = current_trace()
     parent = trace.parent_trace if isinstance(trace, _WatchingTrace) else trace
     return core.set_current_trace(_WatchingTrace(parent, watch))
 
 
 class _WatchingTrace(core.EvalTrace):
-    """Hands each primitive on to the trace that was current. `jax.grad` stacks its own on top."""
+    """Passes each primitive on to the previous trace. `jax.grad` stacks its own trace on top."""
 
     def __init__(self, parent: Any, watch: PrimitiveWatcher) -> None:
         super().__init__()
@@ -146,10 +147,12 @@ class _WatchingTrace(core.EvalTrace):
         self._sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        # The precision is in `params` by now. As a setting, it would have all compiled twice.
+        # The precision is already in `params`. If it also stayed a global setting, every primitive
+        # would be compiled a second time.
         with core.set_current_trace(self.parent_trace), jax.default_matmul_precision(None):
             is_computing = self.parent_trace is core.eval_trace
-            if is_computing and (computed := small_ops.compute(primitive, args, params)):
+            computed = small_ops.compute(primitive, args, params) if is_computing else None
+            if computed:
                 # Unlike `jax.device_put`, this keeps a weak type, and takes a tenth of the time.
                 devices = list(self._sharding.device_set)
                 result = pxla.batched_device_put(

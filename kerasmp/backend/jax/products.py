@@ -18,8 +18,10 @@ from jax.extend import core
 
 from kerasmp.backend.jax.differentiation import true_at_run_time
 
-HAS_KERNEL = jax.__version_info__ >= (0, 10)  # Before, XLA widens the operands of any form.
-REWRITTEN_FROM = 2**20  # Multiplications.
+# Before JAX 0.10, XLA widens the operands of every form of product.
+HAS_KERNEL = jax.__version_info__ >= (0, 10)
+# Only products with at least this many multiplications are rewritten.
+REWRITTEN_FROM = 2**20
 
 
 def call(function: Callable[[], Any]) -> Any:
@@ -43,7 +45,8 @@ def _rewritten_equations(program: core.Jaxpr) -> core.Jaxpr:
 
 
 def _rewritten_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
-    if equation.primitive.name == "shard_map":  # Its values have types that a branch would lose.
+    # The values in a `shard_map` have types that a branch would lose.
+    if equation.primitive.name == "shard_map":
         return equation
     if equation.primitive is not lax.dot_general_p:
         params = {name: _rewritten(value) for name, value in equation.params.items()}
@@ -72,9 +75,9 @@ def _product(left: Any, right: Any, dimensions: Any) -> Any:
     right_free = [i for i in range(right.ndim) if i not in (*right_summed, *right_batch)]
     left = _as_matrices(left, left_batch, left_free, left_summed)
     right = _as_matrices(right, right_batch, right_summed, right_free)
-    # XLA would fold a transposition into the product, even across a barrier or a select. It has
-    # by then left the product in bfloat16, and has no kernel to run it. Nothing is folded into a
-    # branch, so the product lies in one that is always taken.
+    # XLA would fold a transposition into the product, even across a barrier or a select. By then it
+    # has decided to leave the product in bfloat16, and it has no kernel for the transposed form.
+    # Nothing is folded into a branch, so the product goes into one that is always taken.
     return lax.cond(true_at_run_time(left), _times, _zeros, left, right)
 
 

@@ -1,4 +1,4 @@
-"""JAX's devices, which a step sees as one, and the processes of `jax.distributed`."""
+"""Implements `Replicas` for JAX's devices, and for the processes of `jax.distributed`."""
 
 import contextlib
 import pickle
@@ -16,7 +16,7 @@ from kerasmp.backend.replicas import Replicas
 
 @final
 class Mesh(Replicas):
-    """JAX computes on whole arrays, wherever their parts lie."""
+    """Treats all devices as one replica, since JAX computes on whole arrays wherever they lie."""
 
     @property
     def process_index(self) -> int:
@@ -29,7 +29,8 @@ class Mesh(Replicas):
     def gather(self, value: Any) -> list[Any]:
         own = np.frombuffer(pickle.dumps(value), np.uint8)
         longest = int(multihost_utils.process_allgather(np.int32(own.size)).max())
-        # A program is compiled for each length. A pickle knows its own end.
+        # The length is rounded up, since a program is compiled for each. Unpickling ignores the
+        # padding.
         padded = np.pad(own, (0, 2 ** max(longest.bit_length(), 10) - own.size))
         return [pickle.loads(each.tobytes()) for each in multihost_utils.process_allgather(padded)]
 

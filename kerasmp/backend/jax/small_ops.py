@@ -1,8 +1,8 @@
 """Computes the simplest primitives on small arrays with NumPy.
 
-Run one by one, each primitive is compiled for each shape and dtype, at some 50 ms apiece. A small
-model's step has hundreds of those, and would take 20 seconds where this takes 2. As in XLA, 16-bit
-arithmetic is done in float32 and rounded once.
+When primitives run one by one, each is compiled for each shape and dtype, which takes about 50 ms.
+A small model's step has hundreds of those. It would take 20 seconds, where this takes 2. As in XLA,
+16-bit arithmetic is done in float32 and rounded once.
 """
 
 import math
@@ -45,13 +45,15 @@ def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
 
 
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+    strides = strides or [1 for _ in range(x.ndim)]
+    return x[tuple(map(slice, start_indices, limit_indices, strides))]
 
 
 _RULES: dict[str, Callable[..., Any]] = {
     **{own: _without_parameters(getattr(np, name)) for own, name in _NUMPYS_OWN.items()},
     **dict.fromkeys(("convert_element_type", "copy", "stop_gradient"), lambda x, **_: x),
-    "div": lambda a, b: a / b,  # Of integers too: the cast back rounds towards zero, as XLA does.
+    # This is right for integers too, since the cast back rounds towards zero as XLA does.
+    "div": lambda a, b: a / b,
     "rsqrt": lambda x, **_: 1 / np.sqrt(x),
     "logistic": lambda x, **_: 1 / (1 + np.exp(-x)),
     "integer_pow": lambda x, y: x**y,
@@ -71,13 +73,14 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.ndarray] | None:
-    """The result's type and values, or None if that is for XLA."""
+    """Returns the type and the values of a primitive's result, or None if XLA must compute it."""
     if primitive.name == "random_bits":
         return _random_bits(primitive, args[0], params)
     if primitive.name not in _RULES:
         return None
     types = list(map(jax.typeof, args))
-    # How a long 16-bit sum is rounded, and whether an algorithm exists, is up to the device.
+    # Two things depend on the device and are left to it: how a long 16-bit sum is rounded, and
+    # whether a chosen algorithm exists.
     is_sum = primitive.name == "reduce_sum" and formats.is_16_bit(types[0].dtype)
     is_chosen = not isinstance(params.get("precision"), tuple | None)
     if is_sum or is_chosen or not all(map(_is_small, types)) or any(map(is_across_processes, args)):
@@ -94,7 +97,10 @@ def compute(primitive: Any, args: Sequence[Any], params: Any) -> tuple[Any, np.n
 
 
 def _random_bits(primitive: Any, key: Any, params: Any) -> tuple[Any, np.ndarray] | None:
-    """Each shape would take a second to compile, but has the first bits of any longer vector."""
+    """Returns random bits as the start of a longer vector, which has the same first bits.
+
+    Each new shape would otherwise take a second to compile.
+    """
     if key.shape or str(key.dtype) != "key<fry>" or not jax.config.jax_threefry_partitionable:
         return None
     if params.get("num_streams", 1) != 1 or params.get("order") is not None:

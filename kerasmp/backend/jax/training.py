@@ -1,4 +1,4 @@
-"""How JAX runs a step, and `fit` around it."""
+"""Implements `Training` for JAX."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,7 +18,8 @@ from kerasmp.backend.jax.ops import LAST_STATE
 from kerasmp.backend.jax.replicas import Mesh
 from kerasmp.backend.replicas import Replicas
 
-# JAX 0.7.0 lacks this. It is too old to train on, but the last that compiles for an absent GPU.
+# JAX 0.7.0 lacks this function. That release is too old to train on, but it is the last one that
+# can compile for a GPU which is not there.
 _TRACE_KEY: Any = getattr(jax, "make_user_context", lambda: contextlib.nullcontext)()
 
 
@@ -53,7 +54,8 @@ class JaxTraining(Training):
     def is_usable(self, held: Tensor) -> bool:
         if isinstance(held, jax.core.Tracer):
             return private.is_of_this_function(held)
-        return not private.is_tracing()  # A trace would keep this one value for good.
+        # A trace would freeze this concrete value.
+        return not private.is_tracing()
 
     def require_current(self, scale: Variable) -> None:
         if private.is_tracing() and not isinstance(scoped_value(scale), jax.core.Tracer):
@@ -89,7 +91,8 @@ class JaxTraining(Training):
         return wrapped_step
 
     def can_wrap_train_step(self) -> bool:
-        return not keras.config.is_nnx_enabled()  # There, Keras looks it up on the class.
+        # With NNX, Keras looks `train_step` up on the class.
+        return not keras.config.is_nnx_enabled()
 
     def after_train_function(self, model: keras.Model, result: Any, edit: Callable[..., T]) -> Any:
         logs, state = result
@@ -99,7 +102,8 @@ class JaxTraining(Training):
         return logs, private.take_state(model) if private.has_given_back(model) else state
 
     def forget_traces(self, model: keras.Model) -> None:
-        # A new `jit` of the same `train_step` would find the old trace, while anything holds that.
+        # A new `jit` of the same function would find the old trace for as long as anything holds
+        # that. A new stage makes each step a new function.
         steps = "train_step", "test_step", "predict_step"
 
         def pass_on(proceed: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The TensorFlow backend."""
+"""Implements the backend interfaces for TensorFlow."""

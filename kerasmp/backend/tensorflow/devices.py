@@ -1,4 +1,4 @@
-"""The machine, as TensorFlow sees it."""
+"""Describes the machine as TensorFlow sees it."""
 
 from typing import final
 
@@ -34,8 +34,10 @@ class TensorFlowDevices(Devices):
         return private.gpu_bytes(private.chosen_device().device_index or 0)
 
     def add_to_message(self, error: Exception, text: str) -> None:
-        is_own = isinstance(error, tf.errors.OpError)
-        (private.add_to_message if is_own else super().add_to_message)(error, text)
+        if isinstance(error, tf.errors.OpError):
+            private.add_to_message(error, text)
+        else:
+            super().add_to_message(error, text)
 
     def reset_accelerator_peak(self) -> bool:
         tf.config.experimental.reset_memory_stats(_current_gpu())

@@ -1,7 +1,7 @@
-"""Backward passes of kerasmp's own on TensorFlow, behind the methods of `Training`.
+"""Implements the hand-written backward passes of `Training` on TensorFlow.
 
-They are recorded on the tape directly. `tf.custom_gradient` would register each for good, and with
-it the model.
+They are recorded directly on the tape. `tf.custom_gradient` would register each one permanently,
+and so keep the model alive.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _DRAWS = "Random", "Truncated", "ParameterizedTruncated", "Multinomial", "Statef
 
 @final
 class _FirstRun:
-    """Notes what a function does that its arguments do not show."""
+    """Notes the tensors that a function closes over, the variables it writes, and its draws."""
 
     def __init__(self, arguments: Tensors) -> None:
         self.closed_over: Tensors = []
@@ -30,7 +30,8 @@ class _FirstRun:
 
     def on_op(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], _: Any) -> None:
         self.draws |= op.startswith(_DRAWS) and op != "StatefulPartitionedCall"
-        if tf.compat.v1.get_default_graph() is not self._graph:  # The body of a loop or a branch.
+        # This op is in the body of a loop or a branch.
+        if tf.compat.v1.get_default_graph() is not self._graph:
             return
         if op.startswith("Assign") and op.endswith("VariableOp"):
             self.written[id(inputs[0])] = inputs[0], tf.convert_to_tensor(inputs[1]).dtype
@@ -45,11 +46,13 @@ class _FirstRun:
 def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any) -> Results:
     first = _FirstRun(constants)
     with private.unrecorded() as variables:
-        given = list(map(tf.identity, tensors))  # One of them may be closed over as well.
+        # The arguments are copied, since the function may also close over one of them.
+        given = list(map(tf.identity, tensors))
         first.known.update(map(private.tensor_id, given))
         with private.watching_ops(first.on_op):
             results, extras = function(given, constants)
-    if first.draws:  # Such a draw cannot be repeated, so its activations are kept.
+    # A stateful draw cannot be repeated, so this function is run plainly and keeps its activations.
+    if first.draws:
         return function(tensors, constants)
     count = len(tensors)
     others = [*first.closed_over, *variables]
@@ -65,13 +68,12 @@ def recomputed(function: Pure, tensors: Tensors, constants: Tensors, layers: Any
         return found
 
     sources = [*tensors, *first.closed_over, *(variable.handle for variable in variables)]
-    return private.recorded_as(
-        results, sources, _in_turn(results, backward, sources, constants)
-    ), extras
+    later = _in_turn(results, backward, sources, constants)
+    return private.recorded_as(results, sources, later), extras
 
 
 def outcome_of(function: Callable[[], Results]) -> list[Any]:
-    """In a graph, its ops and their constants."""
+    """Returns a function's results in eager mode, and its ops and their constants in a graph."""
     with private.unrecorded():
         if tf.executing_eagerly():
             return [tf.cast(result, tf.float32).numpy() for result in function()[0]]
@@ -121,10 +123,13 @@ def scan_in_graph(body: Callable[[Tensors, Any], Results], carry: Tensors, count
 
 
 def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: Tensors) -> Any:
-    first_pass = [] if tf.executing_eagerly() else results  # A loss's gradient may not wait for it.
+    """Returns a gradient function that runs `backward` no earlier than its gradients arrive."""
+    # The backward pass also waits for the forward pass, since a loss's own gradient need not.
+    first_pass = [] if tf.executing_eagerly() else results
 
     def when_its_turn_comes(*grads: Any) -> Tensors:
-        """Left to itself, a graph would run the second pass at once, or merge it with the first."""
+        """Delays the second pass, which a graph would otherwise run at once or merge with the
+        first."""
         dense = [tf.convert_to_tensor(grad) for grad in grads]
         plain = [t for t in (*tensors, *constants) if t.dtype != tf.resource]
         with contextlib.ExitStack() as stack:
@@ -132,7 +137,8 @@ def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: 
                 later = private.after_barrier([*plain, *dense])
                 dense = later[len(plain) :]
                 if not DEVICES.accelerators():
-                    # On a CPU the barrier is gone by the time the ops are ordered.
+                    # On a CPU, XLA removes the barrier before it orders the ops. So the tensors are
+                    # made to depend on the gradient.
                     first = tf.reduce_sum(tf.reshape(dense[0], [-1])[:1])
                     always = tf.equal(first, first) | tf.not_equal(first, first)
                     later = [tf.where(always, x, tf.zeros_like(x)) for x in later]
@@ -148,7 +154,7 @@ def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: 
 
 
 def _all_at_once(grads: Tensors) -> Tensors:
-    """XLA would leave the weights' gradients to the end, and keep all that they need."""
+    """Makes XLA compute all gradients now. It would put off the weights' and keep their inputs."""
     dense = [grad for grad in grads if isinstance(grad, tf.Tensor)]
     later = iter(private.after_barrier(dense) if dense else ())
     return [next(later) if isinstance(grad, tf.Tensor) else grad for grad in grads]

@@ -1,6 +1,6 @@
 """Calls the step of `fit` without `tf.function`'s search for the right trace.
 
-In a small model that search takes a fifth of the step, which is more than the guard adds.
+In a small model, that search takes a fifth of the step, which is more than the guard adds.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,10 @@ from kerasmp.backend.tensorflow import private
 
 @final
 class DirectStep:
-    """While batches of plain tensors keep their structure, shapes and dtypes, it keeps their trace.
-    Any other call is the `tf.function`'s own."""
+    """Reuses the step's trace while the batches keep their structure, shapes and dtypes.
+
+    Any other call, such as one with sparse tensors, goes to the `tf.function` itself.
+    """
 
     def __init__(self, step: Callable[[Any], Any]) -> None:
         self._step: Any = step
@@ -30,7 +32,8 @@ class DirectStep:
             return self._step(batch)
         form = keras.tree.map_structure(_kind, batch)
         if form != self._form:
-            result = self._step(batch)  # The first call may have variables to make.
+            # The first call with a new form is a normal one, since it may have to create variables.
+            result = self._step(batch)
             self._form = form
             self._traced = None
             return result

@@ -19,12 +19,13 @@ from kerasmp.backend.tensorflow.direct_step import DirectStep
 
 @final
 class TensorFlowFeed(Feed):
-    """Batches that Python sees are in the list, and a graph's in a staging area after those."""
+    """Keeps the batches that Python sees in a list, and those of a graph in a staging area."""
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
         self._area = {"shared_name": f"kerasmp_{uuid.uuid4().hex}"}
-        self._staged: Any = None  # A graph's batch, for its structure.
+        # This is one symbolic batch of the graph, which gives the structure of the staged ones.
+        self._staged: Any = None
 
     def making(self) -> contextlib.AbstractContextManager[None]:
         def keeping(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -48,7 +49,8 @@ class TensorFlowFeed(Feed):
     def again(self, source: Iterator[Any], taken: list[Any]) -> Iterator[Any]:
         if not isinstance(source, tf.data.Iterator):
             return iter(taken)
-        # With the source's open axes. For other shapes, Keras would trace the step once more.
+        # The batches get the source's unknown axes. For any other shapes, Keras would trace the
+        # step once more.
         variants = map(tf.data.experimental.to_variant, map(tf.data.Dataset.from_tensors, taken))
         parts = (tf.data.experimental.from_variant(v, source.element_spec) for v in variants)
         return iter(chained(parts))
@@ -57,10 +59,13 @@ class TensorFlowFeed(Feed):
         if not data.shuffles_arrays_unseeded:
             return None
         seed = int(tf.random.uniform((), 0, 2**30, tf.int32)) if seed is None else seed
-        key = [seed, 0]  # And the number of the pass.
+        # The second number counts the passes through the data.
+        key = [seed, 0]
 
         def shuffle(rows: Any) -> Any:
-            draw = lambda found: np.random.default_rng(key).permutation(found)  # noqa: E731
+            def draw(found: np.ndarray) -> np.ndarray:
+                return np.random.default_rng(key).permutation(found)
+
             return tf.ensure_shape(tf.numpy_function(draw, [rows], rows.dtype), rows.shape)
 
         def count_pass() -> None:
@@ -114,7 +119,8 @@ class TensorFlowFeed(Feed):
 
 
 def chained(parts: Iterable[tf.data.Dataset]) -> tf.data.Dataset:
-    # At the end of `fit`, tf.data waits for its tuning thread, whose sleeps double in length.
+    # Tuning is off, because at the end of `fit` tf.data would wait for its tuning thread. That
+    # thread sleeps twice as long each time.
     options = tf.data.Options()
     options.autotune.enabled = False
     return functools.reduce(tf.data.Dataset.concatenate, parts).with_options(options)

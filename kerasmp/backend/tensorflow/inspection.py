@@ -15,7 +15,7 @@ from kerasmp.backend.interfaces import inspection
 from kerasmp.backend.interfaces.inspection import Context, OpWatcher, elements
 from kerasmp.backend.tensorflow import liveness, private
 
-# The outputs that hold results. The others are reserved space, which may hold anything.
+# Only this many outputs of these ops hold results. The rest is workspace, which may hold anything.
 _RESULTS = {"FusedBatchNorm": 3, "CudnnRNN": 3, "Empty": 0}
 _PRODUCTS = re.compile(
     r"((Batch)?MatMul|Einsum|Conv([23]D(BackpropInput)?)?|DepthwiseConv2dNative|CudnnRNN)(V\d)?"
@@ -72,7 +72,8 @@ class TensorFlowInspector(inspection.Inspector):
         with contextlib.ExitStack() as stack:
             for variable in variables:
                 own = private.local(variable)
-                if own is not storage_of(variable):  # One replica stands for all.
+                # Under a strategy, the first replica's copy stands for all.
+                if own is not storage_of(variable):
                     stack.enter_context(stored_in(variable, own))
                 # The value shares the variable's memory until one of them is written.
                 stack.callback(own.assign, own.value(), read_value=False)
@@ -108,7 +109,8 @@ class TensorFlowInspector(inspection.Inspector):
         self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
     ) -> Callable[[Any], Any]:
         def run(data: Any) -> Any:
-            with self.op_by_op():  # A `tf.function` of the user's would keep this run's trace.
+            # Otherwise a `tf.function` of the user's would keep the trace of this run.
+            with self.op_by_op():
                 program = private.passing_trace(function, data, jit_compile=True)
             return program(data)
 

@@ -1,4 +1,4 @@
-"""Norms, and Keras's Adam and SGD as one kernel for each variable in place of a dozen ops."""
+"""Computes norms, and runs Keras's Adam and SGD as one kernel in place of a dozen ops."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -12,10 +12,12 @@ from kerasmp.backend.tensorflow import private, programs
 
 _BATCH_SIZES = range(12, 25)
 _CHEAP_TO_COPY = 1024
-# TensorFlow keeps a megabyte or two for each graph that calls a program, even when the graph is
-# gone. From so many tensors on a program saves a millisecond a step, and the model is far larger.
+# TensorFlow keeps a megabyte or two for each graph that calls a program, even after the graph is
+# gone. From this many tensors on, a program saves a millisecond a step, and the model is far larger
+# than that loss.
 _ENOUGH_TENSORS = 96
-_CACHEABLE = range(2**16, 2**21 + 1)  # Enough elements to pay for a branch, few enough for a cache.
+# A tensor with so many elements is large enough to pay for a branch, and fits a CPU's cache.
+_CACHEABLE = range(2**16, 2**21 + 1)
 
 
 def norms(tensors: Sequence[tf.Tensor], factor: float) -> tf.Tensor:
@@ -33,8 +35,11 @@ def norms(tensors: Sequence[tf.Tensor], factor: float) -> tf.Tensor:
 
 
 class _Job(NamedTuple):
-    """One weight's part of an update. A trace that was given variables would die with them, so it
-    has their handles."""
+    """Holds one weight's part of an update.
+
+    It has the variables' handles. A trace that was given the variables themselves would become
+    invalid when they are freed.
+    """
 
     weight: tf.Tensor
     slots: list[tf.Tensor]
@@ -52,7 +57,8 @@ def update(work: FusedUpdate) -> None:
         )
     ]
     shared = _Shared.for_update(work)
-    # The branching form on a CPU. There, a branch for each job keeps its loops in the cache.
+    # Without a gate, the step has its branching form. On a CPU, a branch for each job then keeps
+    # that job's loops in the cache.
     on_cpu = programs.is_on_cpu(weights[0])
     copies = on_cpu and not programs.CPU_BRANCHES_UPDATE_IN_PLACE
     may_branch = on_cpu and work.only_if is None
@@ -63,7 +69,8 @@ def update(work: FusedUpdate) -> None:
             _update_one(job, shared, may_branch and fits and not copies)
         return
     # One program for all jobs would take too long to compile. But deep models repeat a few shapes,
-    # so a small program serves many times. Its size leaves the fewest calls in all.
+    # so a small program for one batch of jobs serves many times. The batch size is the one that
+    # needs the fewest calls in all.
     alike = collections.defaultdict(list)
     for job in jobs:
         alike[programs.signature(job)].append(job)
@@ -83,7 +90,7 @@ def update(work: FusedUpdate) -> None:
 
 
 class _Shared(NamedTuple):
-    """What all jobs have in common. Numbers are tensors, so that one program serves any value."""
+    """Holds what all jobs share. The numbers are tensors, so that one program serves any values."""
 
     kernel: Callable[..., None]
     settings: dict[str, Any]
@@ -92,11 +99,10 @@ class _Shared(NamedTuple):
 
     @classmethod
     def for_update(cls, work: FusedUpdate) -> "_Shared":
-        kernel, settings = (
-            _adam_settings(work.rule, work.only_if)
-            if isinstance(work.rule, AdamRule)
-            else _sgd_settings(work.rule)
-        )
+        if isinstance(work.rule, AdamRule):
+            kernel, settings = _adam_settings(work.rule, work.only_if)
+        else:
+            kernel, settings = _sgd_settings(work.rule)
         return cls(kernel, settings, _float32(work.limit) if work.limit else None, work.only_if)
 
 
@@ -110,7 +116,10 @@ def _can_compile(weights: Sequence[tf.Variable]) -> bool:
 
 
 def _columns(jobs: Sequence[_Job]) -> list[Sequence[Any]]:
-    """Each argument of a program costs time, so what all jobs share is passed once."""
+    """Returns the jobs' fields as columns, with one entry for a field that all jobs share.
+
+    Each argument of a program costs time.
+    """
     return [c[:1] if all(cell is c[0] for cell in c) else c for c in zip(*jobs, strict=True)]
 
 
@@ -121,16 +130,17 @@ def _update_batch(columns: list[Sequence[Any]], shared: _Shared, in_branches: bo
 
 def _update_one(job: _Job, shared: _Shared, in_branch: bool) -> None:
     if in_branch:
-        # On a CPU, XLA makes a loop for each array that is written, and deals all loops out to its
-        # threads, so each reads from memory again. Those of one branch run back to back, on one
-        # thread. No factor is negative, but XLA cannot know that.
+        # On a CPU, XLA makes a loop for each array that is written, and spreads all loops over its
+        # threads. So each loop reads from memory again. The loops of one branch run back to back on
+        # one thread instead. No factor is ever negative, but XLA cannot know that.
         tf.cond(job.factor < 0, lambda: None, lambda: _update_one(job, shared, False))
         return
     weight, slots, grad, factor, decay = job
     gate = shared.only_if
     if decay is not None:
         _descend(weight, [], _read(weight), 1.0, gate, rate=decay)
-    if isinstance(grad, tf.IndexedSlices):  # It is unscaled and clipped already.
+    # A sparse gradient is already unscaled and clipped.
+    if isinstance(grad, tf.IndexedSlices):
         if shared.kernel is _adam:
             _adam_on_rows(weight, slots, grad, gate, shared.settings)
             return
@@ -145,7 +155,8 @@ def _update_one(job: _Job, shared: _Shared, in_branch: bool) -> None:
 def _adam_settings(rule: AdamRule, only_if: Gate) -> tuple[Callable[..., None], dict[str, Any]]:
     values = {"lr": rule.step_size, "beta1": rule.beta_1, "beta2": rule.beta_2}
     values = {name: _float32(value) for name, value in (values | {"epsilon": rule.epsilon}).items()}
-    if only_if is not None:  # With these and a gradient of 0, the kernel changes nothing.
+    # With these settings and a gradient of 0, the kernel changes nothing.
+    if only_if is not None:
         still = {"lr": 0.0, "beta1": 1.0, "beta2": 1.0, "epsilon": 1.0}
         values = {name: tf.where(only_if, value, still[name]) for name, value in values.items()}
     # The step size has the bias correction in it already.
@@ -165,7 +176,8 @@ def _adam(weight: Any, slots: Any, grad: Any, factor: Any, gate: Gate, **setting
 
 
 def _adam_on_rows(weight: Any, slots: Any, grad: Any, gate: Gate, settings: Any) -> None:
-    """As in Keras, all moments decay, and each entry is squared before it is added to its row."""
+    """Applies Adam to a sparse gradient as Keras does: all moments decay, and entries are
+    squared."""
     values = grad.values if gate is None else _gated(grad.values, 1.0, gate)
     for slot, beta, entries in zip(slots, ("beta1", "beta2"), (values, values**2), strict=True):
         tf.raw_ops.AssignVariableOp(resource=slot, value=_read(slot) * settings[beta])
@@ -186,7 +198,8 @@ def _descend(weight: Any, _slots: Any, grad: Any, factor: Any, gate: Gate, rate:
 def _momentum(
     weight: Any, slots: Any, grad: Any, factor: Any, gate: Gate, rate: Any, kept: Any, ahead: bool
 ) -> None:
-    (velocity,), size = slots, rate * factor
+    (velocity,) = slots
+    size = rate * factor
     if gate is None:
         tf.raw_ops.ResourceApplyKerasMomentum(
             var=weight,
@@ -197,7 +210,7 @@ def _momentum(
             use_nesterov=ahead,
         )
         return
-    # That kernel always moves the weight by the velocity, so no setting holds it still.
+    # The kernel above always moves the weight by the velocity, so no setting can gate it.
     change = _gated(grad, size, gate)
     new = _read(velocity) * tf.where(gate, kept, 1.0) - change
     tf.raw_ops.AssignVariableOp(resource=velocity, value=new)
@@ -206,7 +219,7 @@ def _momentum(
 
 
 def _gated(grad: tf.Tensor, factor: Any, gate: tf.Tensor) -> tf.Tensor:
-    """`grad * factor`, or zeros even where the gradient is Inf or NaN."""
+    """Returns `grad * factor` if the gate holds, and else zeros, even for Inf or NaN."""
     return tf.math.multiply_no_nan(grad, tf.where(gate, factor, 0.0))
 
 

@@ -1,4 +1,4 @@
-"""TensorFlow's kernels for the fast layers, and small XLA programs where it has none.
+"""Implements `LayerKernels` with TensorFlow's kernels, and with small XLA programs.
 
 On a CPU, `fit` does not compile the step, since XLA's convolutions are slow there. Each op then
 takes its own pass through memory. A program for one layer fuses those, and leaves the products to
@@ -22,9 +22,11 @@ from kerasmp.backend.interfaces.training import Results, Tensors
 from kerasmp.backend.tensorflow import private, programs
 from kerasmp.backend.tensorflow.devices import DEVICES
 
-# In elements. A program takes a tenth of a second to compile, and gains little on less.
+# A tensor needs this many elements to get a program. One takes a tenth of a second to compile, and
+# gains little on fewer.
 COMPILED_FROM = 2**14
-_USUAL_ROWS = 32  # What is assumed of an axis whose length is not known.
+# An axis of unknown length is assumed to have this many rows.
+_USUAL_ROWS = 32
 
 
 @final
@@ -42,7 +44,9 @@ class TensorFlowLayerKernels(LayerKernels):
 
         def gradients(*grads: Any) -> Tensors:
             dense = [tf.convert_to_tensor(grad) for grad in grads]
-            if private.is_recording() and kept:  # A second derivative must pass through those too.
+            # For a second derivative, the kept tensors are computed again so that the tape sees
+            # them.
+            if private.is_recording() and kept:
                 return backward(tensors, constants, forward(tensors, constants)[1], dense)
             return backward(tensors, constants, kept, dense)
 
@@ -52,7 +56,8 @@ class TensorFlowLayerKernels(LayerKernels):
         if tf.executing_eagerly() or private.inside_xla() or DEVICES.accelerators():
             return False
         row = rows.shape[1:].num_elements()
-        if row is None:  # Each new shape would be compiled anew.
+        # With an unknown width, each new shape would be compiled again.
+        if row is None:
             return False
         return (rows.shape[0] or _USUAL_ROWS) * row >= COMPILED_FROM and programs.xla_works()
 
@@ -65,14 +70,16 @@ class TensorFlowLayerKernels(LayerKernels):
             return programs.compiled(function, rows, others, settings)
         count = tf.shape(rows[0])[0]
         spare = _rounded_up(count) - count
-        padded = [tf.pad(x, [[0, spare]] + [[0, 0]] * (x.shape.rank - 1)) for x in rows]
+        padded = [programs.with_more_rows(x, spare) for x in rows]
         results, further = programs.compiled(function, padded, others, settings)
         return [result[:count] for result in results], further
 
     def zeros_after(self, earlier: Tensor, shape: Any, dtype: Any) -> Tensor:
         if private.inside_xla():
             zero, _ = private.after_barrier([tf.zeros((), dtype), earlier])
-        else:  # Grappler would make a constant of the zeros.
+        else:
+            # The zero is computed from `earlier`, since Grappler would otherwise fold it into a
+            # constant.
             zero = tf.cast(tf.reduce_sum(tf.reshape(earlier, [-1])[:0]), dtype)
         return tf.fill(shape, zero)
 
@@ -89,7 +96,8 @@ class TensorFlowLayerKernels(LayerKernels):
         self, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float
     ) -> Tensor | None:
         if private.determinism_enabled() and DEVICES.accelerators():
-            return None  # The gradient's kernel would raise.
+            # With determinism on, the kernel for this op's gradient would raise on a GPU.
+            return None
         outputs, _, _ = _fused_batch_norm(
             _as_images(x), gamma, beta, mean, variance, epsilon, False
         )
@@ -97,7 +105,7 @@ class TensorFlowLayerKernels(LayerKernels):
 
 
 def _rounded_up(count: Tensor) -> Tensor:
-    """Returns the next number with three significant bits, so that few programs serve all counts.
+    """Rounds a count up to three significant bits, so that a few programs serve all counts.
 
     The usual batch sizes are such numbers already, and then no rows are added or copied.
     """

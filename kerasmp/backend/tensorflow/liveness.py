@@ -1,4 +1,4 @@
-"""The most memory that a graph holds at one time, read from its ops and their shapes."""
+"""Works out the most memory that a graph holds at one time, from its ops and their shapes."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from kerasmp.backend.tensorflow import private
 
-# Their result shares the memory of their first input.
+# The result of these ops shares the memory of their first input.
 _VIEWS = {"Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape", "Bitcast"}
 _HELD_ELSEWHERE = {"ReadVariableOp", "Const", "ZerosLike", "Placeholder"}
 _READS_ONLY_SHAPES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
@@ -18,8 +18,11 @@ _IN_PLACE = {
 
 
 def peak_bytes(graph: Any) -> int:
-    """Without its variables and its inputs. TensorFlow may run an op as soon as its inputs are
-    there, or as late as the code made it, so this is the larger peak of those two orders."""
+    """Returns a graph's peak of memory, without its variables and its inputs.
+
+    TensorFlow may run an op as soon as its inputs exist, or as late as the order of the code
+    allows. This returns the larger peak of those two orders.
+    """
     ops = _needed(graph)
     depths = dict[tf.Operation, int]()
     for op in ops:
@@ -30,12 +33,16 @@ def peak_bytes(graph: Any) -> int:
 
 
 def _peak(graph: Any, ops: list[tf.Operation], inside: dict[tf.Operation, int]) -> int:
-    """An op of `_IN_PLACE` writes into an input that nothing else needs, as the kernels do."""
+    """Returns the peak for one order of the ops.
+
+    An op in `_IN_PLACE` writes into an input that nothing else needs any more, as its kernel does.
+    """
     owner: dict[str, str] = {}
     last_use: dict[str, int] = {}
     for time, op in enumerate(ops):
-        for tensor in op.inputs if op.type not in _READS_ONLY_SHAPES else ():
-            last_use[owner.get(tensor.name, tensor.name)] = time
+        if op.type not in _READS_ONLY_SHAPES:
+            for tensor in op.inputs:
+                last_use[owner.get(tensor.name, tensor.name)] = time
         if op.type in _VIEWS or (op.type == "Cast" and op.inputs[0].dtype == op.outputs[0].dtype):
             owner[op.outputs[0].name] = owner.get(op.inputs[0].name, op.inputs[0].name)
     last_use |= {owner.get(tensor.name, tensor.name): len(ops) for tensor in graph.outputs}
@@ -45,9 +52,12 @@ def _peak(graph: Any, ops: list[tf.Operation], inside: dict[tf.Operation, int]) 
     for time, op in enumerate(ops):
         names = {owner.get(tensor.name, tensor.name) for tensor in op.inputs}
         dying = [live.pop(name) for name in names if name in live and last_use[name] == time]
-        made = {t.name: _bytes(t) for t in op.outputs if t.name not in owner}
-        made = {} if op.type in _HELD_ELSEWHERE else made
-        reused = max(set(dying) & set(made.values()), default=0) * (op.type in _IN_PLACE)
+        made = {}
+        if op.type not in _HELD_ELSEWHERE:
+            made = {t.name: _bytes(t) for t in op.outputs if t.name not in owner}
+        reused = 0
+        if op.type in _IN_PLACE:
+            reused = max(set(dying) & set(made.values()), default=0)
         peak = max(peak, total + sum(made.values()) - reused + inside[op])
         kept = {name: size for name, size in made.items() if name in last_use}
         live |= kept
@@ -68,7 +78,7 @@ def _needed(graph: Any) -> list[tf.Operation]:
 
 
 def _inside(op: tf.Operation) -> int:
-    """What a loop's body, a branch or a called function needs beyond the op's own results."""
+    """Returns what a loop's body, a branch or a called function needs beyond the op's results."""
     inner = max(map(peak_bytes, private.graphs_called_by(op)), default=0)
     return max(inner - sum(map(_bytes, op.outputs)), 0) if "Call" in op.type else inner
 

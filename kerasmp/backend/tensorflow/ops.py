@@ -1,4 +1,4 @@
-"""Tensors, gradients and variables in TensorFlow."""
+"""Implements `Ops` for TensorFlow."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -63,7 +63,8 @@ class TensorFlowOps(Ops):
         if not isinstance(grad, tf.IndexedSlices):
             return grad
         # Each row's sum goes to one place among its entries. Unlike `tf.unique`, that keeps the
-        # shapes static. XLA would make the search a comparison of all indices with all.
+        # shapes static. Under XLA the place is not found by a search, which XLA would turn into a
+        # comparison of all indices with all.
         rows = grad.indices
         count = tf.size(grad.indices)
         if private.inside_xla():
@@ -89,7 +90,8 @@ class TensorFlowOps(Ops):
 
     def snapshot(self, variable: Variable) -> Tensor:
         storage = private.local(variable)
-        if tf.executing_eagerly():  # Callbacks ask after every step, and `value` costs twice this.
+        # Callbacks read variables after every step, and `value` takes twice as long as this op.
+        if tf.executing_eagerly():
             return tf.raw_ops.ReadVariableOp(resource=storage.handle, dtype=storage.dtype)
         return storage.value()
 
@@ -100,7 +102,9 @@ class TensorFlowOps(Ops):
         for copy in private.copies(variable):
             if rows is None:
                 copy.assign(value, read_value=False)
-            else:  # The scatter methods of `tf.Variable` would read the whole table back.
+            else:
+                # The scatter methods of `tf.Variable` would read the whole table back, so this uses
+                # the raw op.
                 tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=rows, updates=value)
 
     def add(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
@@ -132,9 +136,12 @@ class TensorFlowOps(Ops):
     def accelerator_branch(self, condition: Tensor, function: Callable[[], T], otherwise: T) -> T:
         if not private.inside_xla():
             return tf.cond(condition, function, lambda: otherwise)
+
         # The other arm of a conditional would copy every weight and slot. A loop that runs once
         # or never has no such arm.
-        body = lambda *_: (tf.constant(False), function())  # noqa: E731
+        def body(*_: Any) -> tuple[Tensor, T]:
+            return tf.constant(False), function()
+
         return tf.while_loop(lambda is_due, _: is_due, body, (condition, otherwise))[1]
 
     def after_writes(self, tensor: Tensor, variables: Sequence[Variable]) -> Tensor:
@@ -143,12 +150,14 @@ class TensorFlowOps(Ops):
         ):
             return tensor
         tensor, *values = private.after_barrier([tensor, *map(self.read, variables)])
-        for variable, value in zip(variables, values, strict=True):  # Or XLA would drop them.
+        # The variables take the barrier's results. Otherwise XLA would remove them from it.
+        for variable, value in zip(variables, values, strict=True):
             self.write(variable, value)
         return tensor
 
     def fuses_sparse(self) -> bool:
-        return private.inside_xla()  # Elsewhere each op would make a copy of the table.
+        # Outside XLA, each op would make a copy of the table.
+        return private.inside_xla()
 
     def fused_update(self, update: FusedUpdate) -> None:
         kernels.update(update)

@@ -1,4 +1,4 @@
-"""Every use of a private name of TensorFlow, or of Keras's TensorFlow backend."""
+"""Holds every use of a private name of TensorFlow, or of Keras's TensorFlow backend."""
 
 import contextlib
 import itertools
@@ -41,7 +41,7 @@ from kerasmp.backend.interfaces import inspection
 
 
 def local(variable: Any) -> tf.Variable:
-    """The current replica's own copy of a variable; outside a replica, the first one's."""
+    """Returns the current replica's copy of a variable, or outside a replica the first one's."""
     variable = storage_of(variable)
     if isinstance(variable, distributed.DistributedVariable):
         return variable._get_on_device_or_primary()
@@ -49,7 +49,8 @@ def local(variable: Any) -> tf.Variable:
 
 
 def copies(variable: Any) -> Sequence[tf.Variable]:
-    """The current replica's own copy of a variable; outside a replica, all of them."""
+    """Returns a list of the current replica's copy of a variable, or outside a replica all
+    copies."""
     variable = storage_of(variable)
     is_distributed = isinstance(variable, distributed.DistributedVariable)
     replica = values_util.get_current_replica_id_as_int() if tf.distribute.has_strategy() else None
@@ -63,7 +64,7 @@ def name_like(variable: keras.Variable, original: Any) -> None:
 
 
 def successor(variable: tf.Variable, value: tf.Tensor) -> tf.Variable:
-    """A variable with that value, on the same devices, that optimizers take for the same one."""
+    """Returns a new variable with that value, which optimizers take for the same variable."""
     strategy = getattr(variable, "distribute_strategy", None)
     options = {
         name: getattr(variable, name) for name in ("trainable", "synchronization", "aggregation")
@@ -98,10 +99,10 @@ def checkpoint_as(owner: Any, name: str, variable: Any) -> None:
 
 
 def initialize_traced(variables: Sequence[Any]) -> None:
-    """Gives those that the running `tf.function` has made their first values.
+    """Gives the variables that the running `tf.function` has created their initial values.
 
-    TensorFlow would do just this when the trace ends, and then leaves out those that have one. It
-    has put an `If` into the graph for each, whose last input is that value.
+    TensorFlow would do the same when the trace ends, and then skips those that have a value. For
+    each such variable it has put an `If` into the graph, whose last input is the initial value.
     """
     made = (copy for variable in variables for copy in copies(variable))
     traced = {
@@ -124,7 +125,10 @@ def initialize_traced(variables: Sequence[Any]) -> None:
 
 
 def chosen_device() -> tf.DeviceSpec:
-    """That of the enclosing `keras.device` or `tf.device`; empty without one. It starts none."""
+    """Returns the device of the enclosing `keras.device` or `tf.device`, without starting any.
+
+    The result is empty if there is no such block.
+    """
     return tf.DeviceSpec.from_string(context.context().device_name)
 
 
@@ -140,14 +144,16 @@ def is_default_strategy(strategy: tf.distribute.Strategy) -> bool:
 
 
 def worker_index(strategy: tf.distribute.MultiWorkerMirroredStrategy) -> int:
-    """A task of the type "chief" comes first."""
+    """Returns this worker's index in the cluster, in which a task of the type "chief" comes
+    first."""
     return strategy.extended._id_in_cluster
 
 
 def outside_of_any_strategy() -> contextlib.AbstractContextManager[None]:
-    """For this thread, although it may be inside a `scope`."""
+    """Has this thread run outside of any strategy for one block, even inside a `scope`."""
     graph = tf.compat.v1.get_default_graph()
-    _ = graph._variable_creator_stack, graph._distribution_strategy_stack  # To read makes them.
+    # TensorFlow only creates these two stacks when they are first read.
+    _ = graph._variable_creator_stack, graph._distribution_strategy_stack
     return patched(graph._thread_local, _variable_creator_stack=[], _distribution_strategy_stack=[])
 
 
@@ -156,7 +162,7 @@ def building_by(model: keras.Model, transform: Transform) -> Any:
 
 
 def reducing_by(transform: Transform) -> Any:
-    """For the results of a step, which this thread traces."""
+    """Intercepts how Keras reduces the replicas' logs, while this thread traces a step."""
     return intercepting(trainer, Stage.RUN, own_thread=True, reduce_per_replica=transform)
 
 
@@ -181,13 +187,13 @@ def inside_xla() -> bool:
 
 
 def keep_whole(cond: tf.Operation) -> None:
-    """Makes an `If` stay one op on one device, where it would become a switch for each tensor."""
+    """Keeps an `If` as one op on one device. It would otherwise become a switch for each tensor."""
     cond._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 @contextlib.contextmanager
 def functions_as_python() -> Iterator[None]:
-    """`tf.config.run_functions_eagerly`, for this thread alone."""
+    """Does what `tf.config.run_functions_eagerly` does, for one block and this thread alone."""
 
     def call(_proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function.python_function(*args, **kwargs)
@@ -213,7 +219,7 @@ def traced_apart(key: Hashable) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def float32_sums() -> Iterator[None]:
-    """Covers sums and means, such as a pooling's or that of a broadcast operand's gradient."""
+    """Has TensorFlow take 16-bit sums and means in float32, as in pooling or a bias's gradient."""
     widened = inspection.summing_in_float32
     with (
         intercepting(gen_nn_ops, Stage.VIEW, own_thread=True, bias_add_grad=widened),
@@ -227,8 +233,11 @@ def determinism_enabled() -> bool:
 
 
 def around_each_step(model: keras.Model, wrap: Callable[[Any], Callable[[Any], Any]]) -> Any:
-    """A `train_function` made in this context calls `wrap(step)` for its step, which takes a batch:
-    inside the loop of `steps_per_execution`, and outside XLA and the strategy."""
+    """Has a train function that is made in the block use `wrap(step)` as its step.
+
+    That step takes one batch. It runs inside the loop of `steps_per_execution`, and outside XLA and
+    the strategy.
+    """
 
     def convert(proceed: Any, model: keras.Model, step: Any) -> Any:
         return proceed(model, wrap(step))
@@ -237,9 +246,10 @@ def around_each_step(model: keras.Model, wrap: Callable[[Any], Callable[[Any], A
 
 
 def passing_trace(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """A concrete function that will never be differentiated, and can be freed.
+    """Traces a function that will never be differentiated, such that its graph can be freed.
 
-    `tf.custom_gradient`, which is in each `silu`, would keep its whole graph for good.
+    `tf.custom_gradient`, which each `silu` uses, would keep the whole graph alive forever. So its
+    entries are removed from the registry of gradients.
     """
     traced = tf.function(lambda *args: function(*args), **options).get_concrete_function(*args)
     for op in traced.graph.get_operations():
@@ -259,10 +269,10 @@ def call_flat(traced: Any, tensors: list[tf.Tensor]) -> Any:
 
 
 class Element(core.Tensor):
-    """One number of a tensor, for the logs. It stays on the device until Keras converts them.
+    """Stands for one number of a tensor in the logs, which stays on the device until it is read.
 
-    The base class answers `tf.is_tensor` at once. For anything else, a float included, that check
-    walks a protocol and costs more than the rest of the logger.
+    It derives from this base class because `tf.is_tensor` then answers at once. For anything else,
+    even a float, that check walks a protocol and costs more than the rest of the logger.
     """
 
     shape = ()
@@ -283,7 +293,10 @@ def tensor_id(tensor: tf.Tensor) -> int:
 
 
 def with_gradient_hook(tensor: tf.Tensor, hook: Callable[[Any], None]) -> tf.Tensor:
-    """Unlike with `tf.custom_gradient`, the tape keeps no tensor alive for it."""
+    """Shows a tensor's gradient to `hook`.
+
+    Unlike `tf.custom_gradient`, it keeps no tensor alive.
+    """
 
     def backward(grad: Any) -> list[Any]:
         hook(grad)
@@ -301,8 +314,10 @@ def is_recording() -> bool:
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[list[tf.Variable]]:
-    """Inside, no tape records. Afterwards the list has the trainable variables that were read, and
-    the tapes watch those."""
+    """Stops all tapes for one block, and yields a list.
+
+    After the block, the list has the trainable variables that were read, and the tapes watch those.
+    """
     variables: list[tf.Variable] = []
     with record.stop_recording(), record.VariableWatcher() as watcher:
         yield variables
@@ -313,7 +328,7 @@ def unrecorded() -> Iterator[list[tf.Variable]]:
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """Inside, tapes record, even within `unrecorded`."""
+    """Has the tapes record for one block, even inside `unrecorded`."""
     was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
     try:
@@ -324,7 +339,7 @@ def recording() -> Iterator[None]:
 
 
 def recorded_as(results: list[Any], sources: list[Any], backward: Callable[..., Any]) -> list[Any]:
-    """The same values, whose gradients `backward` turns into those of `sources`."""
+    """Returns copies of `results`, whose gradients `backward` turns into those of `sources`."""
     with record.stop_recording():
         twins = list(map(tf.identity, results))
     record.record_operation("SecondRun", twins, sources, backward)
@@ -332,7 +347,7 @@ def recorded_as(results: list[Any], sources: list[Any], backward: Callable[..., 
 
 
 def after_barrier(tensors: list[Any]) -> list[Any]:
-    """Under XLA: the same values, none of which can be used before all are there."""
+    """Returns the same values under XLA, such that none can be used before all of them exist."""
     return list(gen_xla_ops.xla_optimization_barrier(tensors))
 
 
@@ -354,7 +369,7 @@ def add_to_message(error: tf.errors.OpError, text: str) -> None:
 
 @contextlib.contextmanager
 def watching_ops(watch: Callable[[str, Any, Any, Any], None]) -> Iterator[None]:
-    """`watch` takes an op's type, its inputs, its outputs, and its attributes in one flat tuple."""
+    """Shows each op in the block to `watch`, with its type, inputs, outputs and flat attributes."""
 
     def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
         watch(tf.compat.as_str(op_type), inputs, outputs, attrs)
@@ -389,7 +404,7 @@ def shuffling_by(shuffle: Callable[[Any], Any]) -> contextlib.AbstractContextMan
 def stateless_draws(seed: int) -> Iterator[None]:
     """Gives the common stateful samplers the seeds `[seed, 0]`, `[seed, 1]` and so on.
 
-    Their own state lies in cached kernels, where it can be neither read nor put back.
+    The samplers' own state is in cached kernels, where it can be neither read nor restored.
     """
     seeds = ([seed, count] for count in itertools.count())
     random = tf.random
@@ -410,7 +425,7 @@ def stateless_draws(seed: int) -> Iterator[None]:
         "random_uniform_int": integers,
         "random_shuffle": shuffle,
     }
-    # Each sampler would also take a seed from the context, which moves that on.
+    # Each sampler would also take a seed from the context, which would advance the user's seeds.
     with (
         for_this_thread(gen_random_ops, **samplers),
         for_this_thread(context.context(), _internal_operation_seed=lambda: 0),
@@ -430,7 +445,8 @@ def float32_draws() -> Iterator[None]:
         uniform_sampler: Any,
         **kwargs: Any,
     ) -> Any:
-        # A rounded draw would fall on the other side of the rate now and then.
+        # The comparison is made in float32, since a rounded draw may fall on the other side of the
+        # rate.
         def sampler(shape: Any, dtype: Any) -> Any:
             is_kept = uniform_sampler(shape=shape, dtype=tf.float32) >= tf.cast(rate, tf.float32)
             return tf.cast(is_kept, dtype)

@@ -1,4 +1,4 @@
-"""Graphs, branches and XLA programs.
+"""Makes graphs, branches and XLA programs.
 
 XLA never frees a program, and each takes megabytes. So a program here belongs to no model: it takes
 variables' handles as arguments, and serves every model that has the same shapes.
@@ -9,17 +9,19 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from packaging.version import Version
 
 from kerasmp.backend.tensorflow import private
 
 T = TypeVar("T")
 
 # Before TensorFlow 2.22, XLA on a CPU copies each variable that a branch updates.
-CPU_BRANCHES_UPDATE_IN_PLACE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+CPU_BRANCHES_UPDATE_IN_PLACE = Version(tf.__version__).release >= (2, 22)
 
 
 def graph_of(function: Callable[..., Any], *, xla: bool) -> Any:
-    # TensorFlow counts traces by code object, and would warn of retracing at the fifth optimizer.
+    # TensorFlow counts traces by code object, and would warn of retracing at the fifth optimizer. A
+    # new `partial` has a count of its own.
     own = functools.partial(function)
     return tf.function(own, jit_compile=xla, autograph=False, reduce_retracing=True)
 
@@ -37,7 +39,10 @@ def signature(structure: Any) -> Hashable:
 
 
 def branch(condition: tf.Tensor, function: Callable[[], T], otherwise: T) -> T:
-    """On one CPU, a switch for each tensor would cost more than the ops behind it."""
+    """Does what `tf.cond` does, but keeps the branch as one op.
+
+    On one CPU, TensorFlow's usual switch for each tensor would cost more than the ops behind it.
+    """
     graph = tf.compat.v1.get_default_graph()
     known = len(graph.get_operations())
     result = tf.cond(condition, function, lambda: otherwise)
@@ -48,13 +53,19 @@ def branch(condition: tf.Tensor, function: Callable[[], T], otherwise: T) -> T:
     return result
 
 
+def with_more_rows(x: tf.Tensor, count: Any) -> tf.Tensor:
+    """Appends rows of zeros, so that tensors of different lengths can share one program."""
+    other_axes = [[0, 0] for _ in range(x.shape.rank - 1)]
+    return tf.pad(x, [[0, count], *other_axes])
+
+
 def is_on_cpu(variable: tf.Variable) -> bool:
     return tf.DeviceSpec.from_string(variable.device).device_type in ("CPU", None)
 
 
 @functools.cache
 def xla_works() -> bool:
-    """Some builds and device plug-ins come without the compiler."""
+    """Says whether XLA can compile here. Some builds and device plug-ins come without it."""
     with tf.init_scope():
         try:
             tf.function(tf.square, jit_compile=True, autograph=False)(tf.ones(()))

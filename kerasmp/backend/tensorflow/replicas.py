@@ -1,7 +1,7 @@
-"""TensorFlow's one device, and the replicas of its strategies.
+"""Implements `Replicas` for one TensorFlow device, and for TensorFlow's strategies.
 
-Under a strategy the step runs in a cross-replica context, because a `tf.cond` cannot hold a
-reduction in a replica's own.
+Under a strategy the step runs in a cross-replica context. In a replica's own context, a `tf.cond`
+could not contain a reduction.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _SUPPORTED = (
 
 @final
 class OneDevice(Replicas):
-    """No strategy."""
+    """Runs the step without a strategy."""
 
     process_index = 0
     is_one_process = True
@@ -44,7 +44,7 @@ class OneDevice(Replicas):
 
 @final
 class Replicated(Replicas):
-    """The replicas of a strategy, on one worker or several."""
+    """Runs the step on the replicas of a strategy, on one worker or several."""
 
     can_compile = False
 
@@ -128,7 +128,8 @@ class Replicated(Replicas):
     def gather(self, value: Any) -> list[Any]:
         own = pickle.dumps(value)
         words = np.frombuffer(own + bytes(-len(own) % 8), np.int64)
-        # The worker's first replica has it all. The collective gives the workers no fixed order.
+        # Each worker's first replica sends the whole value, and its other replicas send nothing.
+        # The value starts with the worker's index, since the collective has no fixed order.
         parts = iter([np.concatenate([[self.process_index, len(words)], words])])
         values = self._strategy.experimental_distribute_values_from_function(
             lambda _: tf.constant(next(parts, []), tf.int64)
@@ -142,7 +143,7 @@ class Replicated(Replicas):
 
     @contextlib.contextmanager
     def alone(self, variables: Sequence[Any]) -> Iterator[None]:
-        # To make a variable under the strategy, or to read a metric's, waits for all workers.
+        # Under the strategy, creating a variable or reading a metric would wait for all workers.
         with private.outside_of_any_strategy(), contextlib.ExitStack() as stack:
             for variable in (each for each in variables if isinstance(each, keras.Variable)):
                 stack.enter_context(stored_in(variable, private.local(variable)))

@@ -24,7 +24,8 @@ def run(sweep: Sweep) -> tf.Tensor:
         sweep.function, sweep.shape, sweep.unit, on_cpu, is_inside or is_alone, is_alone, tf.bitcast
     )
     inputs = [_input(x, sweep.shape, is_alone, on_cpu) for x in sweep.inputs]
-    # A trace that was given variables would die with them, so it has their handles.
+    # The trace gets the variables' handles. With the variables themselves, it would become invalid
+    # when they are freed.
     state = [(v.handle, v.dtype.name, tuple(v.shape)) for v in variables]
     arguments = _Fixed(setup), inputs, state, sweep.settings, tf.convert_to_tensor(sweep.total)
     return programs.compiled(_run, *arguments) if is_alone else _run(*arguments)
@@ -44,16 +45,17 @@ def _run(fixed: "_Fixed", inputs: Any, state: Sequence[Any], settings: Any, tota
 def _input(given: Any, shape: tuple[int, ...], is_alone: bool, on_cpu: bool) -> Any:
     if not isinstance(given, tf.IndexedSlices):
         given = given if given.shape.is_fully_defined() else tf.ensure_shape(given, shape)
-        # Out here a bitcast is free, and inside the program it would be a copy.
+        # Outside the program a bitcast is free, while inside it would be a copy.
         as_bits = is_alone and on_cpu and given.dtype == tf.bfloat16
         return tf.bitcast(given, tf.int16) if as_bits else given
     indices = tf.cast(tf.ensure_shape(given.indices, [None]), tf.int32)
     values = tf.ensure_shape(given.values, [None, *shape[1:]])
-    if is_alone:  # XLA compiles anew for each length, so lengths go up to a power of two.
+    # XLA compiles again for each length, so the length is rounded up to a power of two.
+    if is_alone:
         lengths = tf.constant([2**power for power in range(6, 31)])
         spare = tf.reduce_min(lengths[lengths >= tf.size(indices)]) - tf.size(indices)
         indices = tf.pad(indices, [[0, spare]], constant_values=-1)
-        values = tf.pad(values, [[0, spare], *[[0, 0]] * len(shape[1:])])
+        values = programs.with_more_rows(values, spare)
     return xla_sweep.SparseRows(indices, values)
 
 

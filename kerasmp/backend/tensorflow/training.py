@@ -1,4 +1,4 @@
-"""How TensorFlow runs a step, and `fit` around it."""
+"""Implements `Training` for TensorFlow."""
 
 import contextlib
 import functools
@@ -55,7 +55,8 @@ class TensorFlowTraining(Training):
         )
 
     def as_written(self, function: F) -> F:
-        # AutoGraph would rewrite this package's source inside a `tf.function`, slowly and in vain.
+        # Inside a `tf.function`, AutoGraph would rewrite this package's source, which is slow and
+        # needless.
         return tf.autograph.experimental.do_not_convert(function)
 
     def step_runner(
@@ -74,7 +75,8 @@ class TensorFlowTraining(Training):
 
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
         if not (tf.executing_eagerly() or tf.distribute.has_strategy()):
-            # Tracing makes them, and runs nothing. Under a strategy, `fit` has made them already.
+            # Tracing creates the variables and runs nothing. Under a strategy, `fit` has already
+            # created them.
             return tf.function(functools.partial(run), autograph=False).get_concrete_function()
         if not model.built:
             x = keras.utils.unpack_x_y_sample_weight(data)[0]

@@ -24,7 +24,7 @@ def mended(model: keras.Model) -> Iterator[None]:
 
 
 def _build(proceed: Any, model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
-    """On the first replica's rows: only shapes and dtypes count."""
+    """Builds the model on the first replica's rows, since only shapes and dtypes count."""
     for _, _, source in iterator or ():
         data_batch = model.distribute_strategy.experimental_local_results(next(source))[0]
         break

@@ -1,1 +1,1 @@
-"""The PyTorch backend."""
+"""Implements the backend interfaces for PyTorch."""

@@ -1,4 +1,4 @@
-"""The machine, as PyTorch sees it."""
+"""Describes the machine as PyTorch sees it."""
 
 from typing import final
 
@@ -25,7 +25,7 @@ class TorchDevices(Devices):
             name = "Apple's GPU" if device.type == "mps" else str(device)
             return [] if device.type == "cpu" else [Accelerator(name)]
         gpu = torch.cuda.get_device_properties(device)
-        # ROCm answers with numbers that are not CUDA's.
+        # ROCm reports numbers in the place of the compute capability that are not CUDA's.
         return [Accelerator(gpu.name, False, None if torch.version.hip else (gpu.major, gpu.minor))]
 
     def accelerator_peak_bytes(self) -> int | None:

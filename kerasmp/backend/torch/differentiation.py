@@ -1,4 +1,4 @@
-"""Backward passes of kerasmp's own on PyTorch, behind the methods of `Training`."""
+"""Implements the hand-written backward passes of `Training` on PyTorch."""
 
 import collections
 import contextlib
@@ -16,23 +16,29 @@ from kerasmp.backend.torch.generators import GlobalGenerators
 
 @final
 class _Dropped:
-    """Stands in for a tensor that the backward pass needs. The second run fills it, and PyTorch
-    lets go of it once the op that saved it has had its turn."""
+    """Stands in for a tensor that the backward pass needs.
+
+    The second run fills it in. PyTorch frees it once the op that saved it has computed its
+    gradient.
+    """
 
     value: torch.Tensor | None = None
 
 
-class _HasAll(BaseException):
-    """Ends the second run. Keras would put its own message around an `Exception`."""
+class _AllFilled(BaseException):
+    """Ends the second run early. It is no `Exception`, since Keras would wrap that in its own."""
 
 
 def recomputed(
     function: Pure, tensors: Tensors, constants: Tensors, layers: Sequence[Any]
 ) -> Results:
-    """Unlike under PyTorch's `checkpoint`, a saved tensor can be read twice, as `lookups` does.
+    """Calls a function, drops the tensors that it saves, and recomputes them when they are needed.
 
-    The second run ends at the last tensor that was dropped. Most blocks end in a product and then
-    a dropout, so keeping that one mask spares both. It is kept if it is no larger than the results.
+    Unlike with PyTorch's `checkpoint`, a saved tensor can be read twice, which `lookups.py` needs.
+
+    The second run ends at the last tensor that was dropped. Most blocks end in a product and then a
+    dropout, so keeping that one mask saves repeating both. Such trailing constants are kept if
+    together they are no larger than the results.
     """
     dropped: list[weakref.ref[_Dropped]] = []
     last_constants: list[tuple[_Dropped, torch.Tensor]] = []
@@ -56,7 +62,7 @@ def recomputed(
             if stand_in:
                 stand_in.value = tensor.detach()
             if not waiting:
-                raise _HasAll
+                raise _AllFilled
 
         wrappers = (x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper))
         with contextlib.ExitStack() as stack:
@@ -65,7 +71,7 @@ def recomputed(
             stack.callback(generators.set, generators.get())
             generators.set(draws)
             with (
-                contextlib.suppress(_HasAll),
+                contextlib.suppress(_AllFilled),
                 torch.enable_grad(),
                 saved_tensors_hooks(fill, lambda _: None),
             ):
@@ -85,9 +91,11 @@ def recomputed(
         results, extras = function(tensors, constants)
     room = sum(result.nbytes for result in results)
     for stand_in, tensor in reversed(last_constants):
-        if tensor.layout is not torch.strided or (room := room - tensor.nbytes) < 0:
+        if tensor.layout is not torch.strided or tensor.nbytes > room:
             break
-        stand_in.value = tensor.clone()  # It may be a variable, which the call has yet to write.
+        room -= tensor.nbytes
+        # The tensor is copied, since it may be a variable that the call has yet to write.
+        stand_in.value = tensor.clone()
         dropped.pop()
     last_constants.clear()
     return results, extras
@@ -98,7 +106,8 @@ class _WithBackward(torch.autograd.Function):
     def forward(
         context: Any, forward: Any, backward: Any, keeps: bool, *tensors: Any
     ) -> tuple[Any, ...]:
-        context.save_for_backward(*tensors if keeps else ())
+        if keeps:
+            context.save_for_backward(*tensors)
         context.backward_function = backward
         return tuple(forward(list(tensors)))
 
@@ -132,7 +141,8 @@ def with_backward(
 
 
 def vjp(function: Callable[[Tensors], Results], tensors: Tensors, grads: Tensors) -> Results:
-    is_differentiated = torch.is_grad_enabled()  # As in the backward pass for a second derivative.
+    # Gradients are enabled here in the backward pass of a second derivative.
+    is_differentiated = torch.is_grad_enabled()
 
     def as_source(tensor: torch.Tensor) -> torch.Tensor:
         if is_differentiated and tensor.requires_grad:

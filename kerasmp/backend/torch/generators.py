@@ -1,6 +1,7 @@
-"""The states of PyTorch's global random generators, by the kind of device.
+"""Reads and sets the states of PyTorch's global random generators, by the kind of device.
 
-A dropout without a seed of its own draws from the device's, and shuffling from the CPU's.
+A dropout without a seed of its own draws from the device's generator, and shuffling draws from the
+CPU's.
 """
 
 import contextlib
@@ -21,9 +22,10 @@ _with_generator = functools.cache(private.with_generator)
 
 @final
 class GlobalGenerators:
-    """The CPU's and the current device's. `fork_rng` would cover CUDA's only, and all of them.
+    """Gives access to the generators of the CPU and of the current device.
 
-    Inside `own_draws`, this thread's own take their place.
+    PyTorch's `fork_rng` would cover only CUDA devices, and all of those. Inside `own_draws`, this
+    thread's own generators take the place of the global ones.
     """
 
     def __init__(self) -> None:
@@ -59,9 +61,9 @@ def own_draws(seed: int) -> Iterator[Callable[..., Any]]:
     """Yields a function that runs a random op as `draw(op, args, kwargs)`, on new generators."""
     device = private.current_device()
     shared = GlobalGenerators()
-    devices = {"cpu": torch.device("cpu")} | (
-        {} if device.type == "meta" else {device.type: device}
-    )
+    devices = {"cpu": torch.device("cpu")}
+    if device.type != "meta":
+        devices[device.type] = device
     own = {kind: torch.Generator(each).manual_seed(seed) for kind, each in devices.items()}
 
     def draw(op: Any, args: Any, kwargs: Any) -> Any:
@@ -72,7 +74,9 @@ def own_draws(seed: int) -> Iterator[Callable[..., Any]]:
         overload = _with_generator(op)
         if overload:
             return overload(*args, **kwargs | {"generator": own[kind]})
-        before = {kind: shared.get()[kind]}  # A fused kernel knows only the device's generator.
+        # A fused kernel can only use the device's global generator, so that borrows this thread's
+        # state.
+        before = {kind: shared.get()[kind]}
         shared.set({kind: own[kind].get_state()})
         try:
             return op(*args, **kwargs)

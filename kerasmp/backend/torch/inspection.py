@@ -44,7 +44,8 @@ _NAMES = inspection.by_own_name(
         "SelectV2": "where",
     }
 )
-# Fused kernels, by a part of their name. Only the first output is a result; the rest is workspace.
+# An op with one of these in its name is a fused kernel. Only its first output is a result, and the
+# rest is workspace.
 _FUSED = ("_norm", "attention", "rnn", "lstm", "gru")
 _COPIED_BELOW = 2**16
 _SAMPLERS = ("rand", "randn", "rand_like", "randn_like", "uniform", "normal", "bernoulli")
@@ -85,7 +86,8 @@ class TorchInspector(inspection.Inspector):
     def tensor_id(self, tensor: Any) -> int:
         number = self._ids.get(tensor)
         if number is None:
-            number = self._ids[tensor] = next(self._numbers)
+            number = next(self._numbers)
+            self._ids[tensor] = number
         return number
 
     def identity(self, tensor: Any) -> Any:
@@ -117,8 +119,8 @@ class TorchInspector(inspection.Inspector):
     def keeping(self, variables: Sequence[Any]) -> Iterator[None]:
         tensors = list(map(storage_of, variables))
         before = [(tensor.data, tensor.grad) for tensor in tensors]
-        # A large one is copied only when an op is about to write it. BatchNormalization's op does
-        # not declare that it writes, but its statistics are small.
+        # A large variable is only copied when an op is about to write it. The op of
+        # `BatchNormalization` does not declare its writes, but its statistics are small.
         waiting = {_address(m): m for m, _ in before if m.numel() >= _COPIED_BELOW}
         copies = [(m, m.clone()) for m, _ in before if _address(m) not in waiting]
 
@@ -174,9 +176,12 @@ class TorchInspector(inspection.Inspector):
         self, function: Callable[[Any], Any], variables: Sequence[Any], *, is_brief: bool = False
     ) -> Callable[[Any], Any]:
         def run(data: Any) -> Any:
-            for variable in variables:  # No write will be seen, so `keeping` must make its copies.
+            # The compiled function's writes will not be seen. So this writes each variable once,
+            # which has `keeping` make its copies.
+            for variable in variables:
                 storage_of(variable).data.copy_(storage_of(variable).data)
-            with private.without_modes():  # Under one, nothing would be compiled.
+            # Under a dispatch mode, nothing would be compiled.
+            with private.without_modes():
                 return torch.compile(function)(data)
 
         return run
@@ -201,13 +206,14 @@ def _multiplications(name: str, args: Any, inputs: list[Any], outputs: Sequence[
         return 0
     if name.startswith("ScaledDotProduct"):
         return 2 * args[0].numel() * args[1].shape[-2]
-    if name in ("MkldnnRnnLayer", "CudnnRnn"):  # The two kernels follow the input.
+    # The two weight matrices follow the input.
+    if name in ("MkldnnRnnLayer", "CudnnRnn"):
         return args[0].shape[:-1].numel() * (inputs[1].numel() + inputs[2].numel())
     return 0
 
 
 def _address(tensor: torch.Tensor) -> int:
-    """The same for all views of one tensor."""
+    """Returns the address of a tensor's memory, which is the same for all its views."""
     has_memory = tensor.layout is torch.strided and private.has_storage(tensor)
     return tensor.untyped_storage().data_ptr() if has_memory else 0
 
@@ -219,10 +225,14 @@ def _own_name(op: Any) -> str:
 
 @functools.cache
 def _describe(op: Any) -> tuple[str, int | None]:
-    """An op's name, and how many of its outputs are results. None means all."""
+    """Returns an op's name, and how many of its outputs are results, with None for all."""
     name = _own_name(op)
-    is_fused = any(part in name for part in _FUSED) and "backward" not in name
-    return inspection.op_name(name, _NAMES), 0 if "empty" in name else 1 if is_fused else None
+    results = None
+    if "empty" in name:
+        results = 0
+    elif any(part in name for part in _FUSED) and "backward" not in name:
+        results = 1
+    return inspection.op_name(name, _NAMES), results
 
 
 @functools.cache
@@ -238,7 +248,9 @@ def _draw_in_float32(draw: Callable[..., Any], op: Any, args: Any, kwargs: Any) 
     if not (formats.is_16_bit(dtype) and _own_name(op) in (*_SAMPLERS, "native_dropout")):
         return draw(op, args, kwargs)
     wide = [formats.to_float32(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    drawn = draw(op, wide, kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {}))
+    if "dtype" in kwargs:
+        kwargs = kwargs | {"dtype": torch.float32}
+    drawn = draw(op, wide, kwargs)
     if isinstance(drawn, tuple):
         return drawn[0].to(dtype), *drawn[1:]
     return args[0].copy_(drawn) if op.overloadpacket.__name__.endswith("_") else drawn.to(dtype)

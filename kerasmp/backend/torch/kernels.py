@@ -1,4 +1,4 @@
-"""Norms, and Keras's Adam and SGD, on PyTorch's kernels for lists of tensors."""
+"""Computes norms, and runs Keras's Adam and SGD, with PyTorch's kernels for lists of tensors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -43,8 +43,9 @@ def update(work: FusedUpdate) -> None:
     if decay is not None:
         kept = 1 - decay if gate is None else torch.where(gate, 1 - decay, 1.0)
     if isinstance(rule, AdamRule):
-        # The kernel adds epsilon after its bias correction, and Keras before. At so late a step
-        # the kernel corrects nothing, and the step size has Keras's correction in it.
+        # The kernel adds epsilon after its bias correction, while Keras adds it before. So the
+        # kernel is told a step number so large that it corrects nothing. Keras's correction is
+        # already in the step size.
         late = torch.full((), 1e30, device=weights[0].device)
         options |= {"lr": rule.step_size, "beta1": rule.beta_1, "beta2": rule.beta_2}
         options |= {"eps": float(rule.epsilon), "amsgrad": False}
@@ -63,7 +64,8 @@ def update(work: FusedUpdate) -> None:
                 private.foreach_mul_(decayed, kept)
         state = [column[part] for column in slots]
         if isinstance(rule, AdamRule):
-            private.fused_adam_(weights[part], grads, *state, [], [late] * len(grads), **options)
+            steps = [late for _ in grads]
+            private.fused_adam_(weights[part], grads, *state, [], steps, **options)
         else:
             private.foreach_mul_(grads, -rule.rate)
             private.fused_sgd_(weights[part], grads, state[0] if state else [], **options)
@@ -86,7 +88,7 @@ def _in_pieces(tensors: list[Any], others: list[Any]) -> tuple[list[Any], list[A
 def _multiplied(
     grads: Sequence[torch.Tensor], factors: Sequence[torch.Tensor], limit: float | None
 ) -> Sequence[torch.Tensor]:
-    """New float32 tensors, laid out as the weights are: the kernels walk through memory."""
+    """Returns new float32 gradients, contiguous like the weights, as the kernels require."""
     products = private.foreach_mul(grads, factors[0] if factors[0] is factors[-1] else factors)
     if limit:
         private.foreach_clamp_min_(products, -limit)

@@ -1,4 +1,4 @@
-"""PyTorch's kernels for the fast layers."""
+"""Implements `LayerKernels` with PyTorch's kernels."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ class TorchLayerKernels(LayerKernels):
         return torch.compiler.is_compiling()
 
     def allows_own_backward(self) -> bool:
-        return not (self.is_compiling() or private.is_transforming())
+        return not (self.is_compiling() or private.is_under_function_transform())
 
     def with_short_backward(
         self, forward: Forward, backward: Backward, tensors: Tensors, constants: Tensors
@@ -62,7 +62,8 @@ class TorchLayerKernels(LayerKernels):
     def group_norm(
         self, x: Tensor, groups: int, gamma: Tensor, beta: Tensor, epsilon: float
     ) -> Tensor | None:
-        if not _is_on_a_cpu(x):  # CUDA's kernel keeps its statistics in 16 bits.
+        # CUDA's kernel keeps its statistics in 16 bits, so it is not used.
+        if not _is_on_a_cpu(x):
             return None
         images = _channels_second(x)
         outputs, mean, scale = torch.native_group_norm(
@@ -86,15 +87,17 @@ class TorchLayerKernels(LayerKernels):
         def backward(tensors: Tensors, _: Tensors, statistics: Tensors, grads: Tensors) -> Tensors:
             # Given 16 bits, the CPU's kernel would sum the weights' gradients in 16 bits.
             x, gamma, beta = tensors
+            wanted = [True, True, True]
             of_x, *of_weights = torch.ops.aten.native_layer_norm_backward(
-                grads[0].float(), x.float(), gamma.shape, *statistics, gamma, beta, [True] * 3
+                grads[0].float(), x.float(), gamma.shape, *statistics, gamma, beta, wanted
             )
             return [of_x.to(x.dtype), *of_weights]
 
         return self.with_short_backward(forward, backward, [x.contiguous(), gamma, beta], [])[0]
 
     def rms_norm(self, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor | None:
-        if _is_on_a_cpu(x) or torch.__version__ < "2.9":  # Those are spelled out in float32.
+        # On a CPU, and before PyTorch 2.9, this function is not a kernel but several float32 ops.
+        if _is_on_a_cpu(x) or torch.__version__ < "2.9":
             return None
         return functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), epsilon)
 
@@ -146,15 +149,17 @@ class _WithShortBackward(torch.autograd.Function):
         forward, backward = context.functions
         saved = iter(context.saved_tensors)
         tensors, constants, kept = (list(itertools.islice(saved, n)) for n in context.counts)
-        if torch.is_grad_enabled() and kept:  # A second derivative must pass through those too.
+        # For a second derivative, the kept tensors are computed again so that autograd sees them.
+        if torch.is_grad_enabled() and kept:
             _, kept = forward(tensors, constants)
         return None, None, None, *backward(tensors, constants, kept, list(grads))
 
 
 def _channels_second(x: Tensor) -> Tensor:
-    """Returns images of width 1, in the order in which `x` lies in memory.
+    """Returns `x` as images of width 1 with the channels second, keeping its layout in memory.
 
-    A kernel's result then lies as that of Keras's own ops would. Dropout's mask follows that order.
+    A kernel's result then has the layout that Keras's own ops would give. That matters because a
+    later dropout draws its mask in the order of memory.
     """
     images = x.reshape(x.shape[0], -1, 1, x.shape[-1]).movedim(-1, 1)
     is_channels_last = x.stride(-1) == 1
@@ -172,7 +177,7 @@ def has_bfloat16() -> bool:
 
 
 def _takes_float32_weights(x: Tensor) -> bool:
-    """Says whether batch normalization on that device is known to take them beside 16 bits."""
+    """Says whether batch normalization on this device takes float32 weights with 16-bit inputs."""
     return x.is_cpu or x.is_cuda
 
 

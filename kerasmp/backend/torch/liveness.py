@@ -1,4 +1,4 @@
-"""The most memory that a function holds at one time, from a run on tensors that have none."""
+"""Works out a function's peak of memory, by running it on fake tensors that have none."""
 
 import contextlib
 import weakref
@@ -13,7 +13,7 @@ from kerasmp.backend.torch import private
 
 
 def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[Any]) -> int:
-    """Without the variables and the data."""
+    """Returns the function's peak of memory, without the variables and the data."""
     live: dict[int, int] = {}
     peak = total = 0
 
@@ -26,7 +26,7 @@ def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[An
         storage = tensor.untyped_storage()
         key = id(storage)
         if key not in live:
-            live[key] = storage.nbytes() * counts
+            live[key] = storage.nbytes() if counts else 0
             weakref.finalize(storage, free, key)
             total += live[key]
             peak = max(peak, total)
@@ -36,7 +36,8 @@ def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[An
         if tensors and all(map(_is_index, tensors)) and not private.written_by(op, args, kwargs):
             with private.without_modes():
                 return op(*args, **kwargs)
-        if private.reads_a_number(op):  # Such as a seed.
+        # A fake tensor has no value to read, so any number, such as a seed, is 0.
+        if private.reads_a_number(op):
             return 0
         result = op(*args, **kwargs)
         for tensor in result if isinstance(result, list | tuple) else [result]:
@@ -63,6 +64,9 @@ def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[An
 
 
 def _is_index(tensor: torch.Tensor) -> bool:
-    """A few whole numbers from Python, such as a slice's bounds. Shapes depend on their values."""
+    """Says whether a tensor holds a few integers from Python, such as the bounds of a slice.
+
+    Shapes depend on their values, so they must stay real.
+    """
     is_few = tensor.ndim <= 1 and tensor.numel() <= 8
     return type(tensor) is torch.Tensor and is_few and tensor.dtype in (torch.int32, torch.int64)

@@ -1,7 +1,8 @@
 """Sums the gradient of a 16-bit table in float32 where rows were looked up several times.
 
-PyTorch adds each entry to the 16-bit sum, which stops growing once it is some hundred times an
-entry. `scale_loss` has the whole backward graph before it, so this serves any layer and any loop.
+PyTorch adds each entry to the 16-bit sum, which stops growing once it is a few hundred times an
+entry. `scale_loss` can reach the whole backward graph from the loss, so this works for any layer
+and any loop.
 """
 
 from typing import Any
@@ -15,10 +16,11 @@ _GATHERS = {"IndexSelectBackward0", "GatherBackward0", "TakeBackward0"}
 
 
 def sum_in_float32(loss: torch.Tensor) -> None:
-    """Hooks each lookup that `loss` depends on. The hooks go with the graph."""
-    pending = [loss.grad_fn]
+    """Hooks each lookup that `loss` depends on. The hooks are freed with the graph."""
+    pending = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = {loss.grad_fn, None}
-    while pending and (node := pending.pop()) is not None:
+    while pending:
+        node = pending.pop()
         kind = type(node).__name__
         if kind == "EmbeddingBackward0":
             node.register_prehook(_with_rows_summed)
@@ -33,8 +35,10 @@ def sum_in_float32(loss: torch.Tensor) -> None:
 
 
 def _with_rows_summed(grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Puts each row's sum in one of its entries and zeros in the others, so that no float32 copy
-    of the table is needed."""
+    """Puts each row's sum into one of its entries, and zeros into the others.
+
+    That way, no float32 copy of the whole table is needed.
+    """
     (grad,) = grads
     if not _is_16_bit(grad):
         return None
@@ -54,7 +58,7 @@ def _again_in_float32(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple
 
 
 def _indexed_in_float32(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """For `table[ids]`, whose own backward function takes no other dtype."""
+    """Redoes the gradient of `table[ids]` by hand, since its backward function takes no float32."""
     if not _is_16_bit(results[0]):
         return None
     ids = private.looked_up_ids(private.running_node())

@@ -1,4 +1,4 @@
-"""Tensors, gradients and variables in PyTorch."""
+"""Implements `Ops` for PyTorch."""
 
 import contextlib
 import math
@@ -33,8 +33,9 @@ class TorchOps(Ops):
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
-    # The compiler has no vector code for int16, so these two go by way of float32, whose exponent
-    # is larger by 112. Below 2**-14, a float16's bits are its value in units of 2**-24.
+    # The compiler has no vector code for int16. So when they are compiled, these two methods go by
+    # way of float32, whose exponent bias is larger by 112. Below 2**-14, a float16's bits are its
+    # value in units of 2**-24.
     def bits_of_half(self, x: Tensor) -> Tensor:
         if not programs.is_recorded(x):
             return super().bits_of_half(x)
@@ -81,7 +82,8 @@ class TorchOps(Ops):
         if rows is None:
             self.read(variable).copy_(value)
         else:
-            self.read(variable).index_put_((rows,), value)  # Apple's `index_copy_` is from 2.8 on.
+            # `index_copy_` would do too, but Apple's GPUs only have it from PyTorch 2.8 on.
+            self.read(variable).index_put_((rows,), value)
 
     def add(self, variable: Variable, value: Tensor, rows: Tensor | None = None) -> None:
         if rows is None:
@@ -90,7 +92,8 @@ class TorchOps(Ops):
             self.read(variable).index_add_(0, rows, value)
 
     def retype(self, variable: keras.Variable, value: Tensor) -> Callable[[], None]:
-        # Modules and PyTorch's own optimizers hold the parameter, so it stays.
+        # The parameter object must stay the same, since modules and PyTorch's own optimizers hold
+        # it.
         parameter = storage_of(variable)
         before = parameter.data, parameter.grad
         private.set_data(parameter, value.detach(), None)
@@ -118,7 +121,7 @@ class TorchOps(Ops):
 
 
 def _tensor(variable: Variable | torch.Tensor) -> torch.Tensor:
-    """A module's buffer serves as a variable too."""
+    """Returns the tensor behind a Keras variable. A module's buffer is returned as it is."""
     is_buffer = isinstance(variable, torch.Tensor)
     return variable if is_buffer else scoped_value(variable)
 

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch: its kernels for lists of tensors, compiler and dispatcher."""
+"""Holds every use of a private name of PyTorch: in its kernels, compiler and dispatcher."""
 
 import contextlib
 import functools
@@ -35,19 +35,20 @@ running_node = torch._C._current_autograd_node
 
 
 def current_device() -> torch.device:
-    """Where Keras makes tensors: on that of the enclosing `keras.device`, or else its default."""
+    """Returns the device on which Keras creates tensors now."""
     return keras.ops.zeros(0).device
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None) -> None:
-    """The same parameter, with other memory. That may have another dtype."""
+    """Gives a parameter other memory, which may have another dtype."""
     tensor.grad = None
     tensor.data = data
     tensor.grad = grad
 
 
 def without_process_group() -> contextlib.AbstractContextManager[None]:
-    """Keras's metrics, and synchronized layers, ask this before they wait for other processes."""
+    """Hides the process group for one block, so that metrics and layers wait for no other
+    process."""
     return for_this_thread(torch.distributed, is_initialized=lambda: False)
 
 
@@ -56,7 +57,11 @@ def has_ddp(model: keras.Layer) -> bool:
 
 
 def renew_ddp(model: keras.Model) -> None:
-    """Its buckets have the weights' dtypes, and a weight that changes its dtype drops its hook."""
+    """Wraps the model in a new `DistributedDataParallel`, after weights have changed their dtypes.
+
+    The old wrapper's buckets have the old dtypes, and a weight that changes its dtype loses its
+    hook.
+    """
     old = vars(model).pop("ddp_model")
     old._remove_autograd_hooks()
     options = {name: getattr(old, name) for name in ("device_ids", "process_group")}
@@ -65,12 +70,13 @@ def renew_ddp(model: keras.Model) -> None:
 
 
 def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """`DistributedDataParallel` would wait for the other processes."""
+    """Hides `DistributedDataParallel` for one block, since it would wait for the other
+    processes."""
     return patched(model, ddp_model=None) if contract.has("ddp_model") else contextlib.nullcontext()
 
 
 def without_compiling() -> contextlib.AbstractContextManager[None]:
-    """The stance "force_eager", for this thread alone."""
+    """Turns `torch.compile` off for one block, in this thread alone."""
     return for_this_thread(eval_frame, _callback_from_stance=lambda _: None)
 
 
@@ -94,19 +100,22 @@ def _within_views(transform: Any, proceed: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _dropout(proceed: Any, module: Any, /, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """A GPU's fused kernel may draw by the size of the elements. The CPU's mask is the same."""
+    """Draws a GPU's dropout mask in float32, since its kernel's draws may depend on the dtype.
+
+    On a CPU, the mask is the same in any dtype.
+    """
     if not formats.is_16_bit(getattr(inputs, "dtype", None)) or inputs.is_cpu:
         return proceed(module, inputs, *args, **kwargs)
     return proceed(module, inputs.float(), *args, **kwargs).to(inputs.dtype)
 
 
 def looked_up_ids(node: Any) -> Any:
-    """The ids that a lookup's node in the backward graph has kept."""
+    """Returns the ids that a lookup's node in the backward graph has kept."""
     return node._saved_indices
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """False on the meta device, and for the arguments of a function under `vmap`."""
+    """Says whether a tensor has memory, which it does not on the meta device or under `vmap`."""
     return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -115,14 +124,14 @@ def has_values(tensor: torch.Tensor) -> bool:
     return has_storage(tensor) and not isinstance(tensor, fake_tensor.FakeTensor)
 
 
-def is_transforming() -> bool:
-    """Says whether this runs under `vmap`, another of `torch.func`, or forward-mode gradients."""
+def is_under_function_transform() -> bool:
+    """Says whether this runs under a transform of `torch.func`, or with forward-mode gradients."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return is_forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def faking() -> Any:
-    """A context manager inside which new tensors have a shape and a device, but no memory."""
+    """Has new tensors get a shape and a device but no memory, for one block."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -131,7 +140,7 @@ def reads_a_number(op: Any) -> bool:
 
 
 def with_generator(op: Any) -> Any:
-    """The overload of a random op that takes a generator beside the same arguments, or None."""
+    """Returns the overload of a random op that also takes a generator, or None if there is none."""
 
     def names(overload: Any) -> set[str]:
         return {argument.name for argument in overload._schema.arguments}
@@ -141,7 +150,7 @@ def with_generator(op: Any) -> Any:
 
 
 def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """The tensors that an op declares it will write."""
+    """Returns the tensors that an op declares it will write."""
     if not op._schema.is_mutable:
         return []
     declared = op._schema.arguments
@@ -152,7 +161,7 @@ def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 
 class Dispatching(_python_dispatch.TorchDispatchMode):
-    """A context manager inside which every op is run by `run(op, args, kwargs)`."""
+    """Has every op in its `with` block run by `run(op, args, kwargs)`."""
 
     def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
@@ -164,8 +173,11 @@ class Dispatching(_python_dispatch.TorchDispatchMode):
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Whichever of PyTorch's two kinds of setting the user has. Afterwards both read as they did.
-    The older raises once the two disagree."""
+    """Turns TF32 off for one block, and restores the user's settings afterwards.
+
+    PyTorch has an older and a newer kind of setting for it, and the user may have used either. To
+    read the older one raises once the two disagree.
+    """
     cuda = torch.backends.cuda
     cudnn = torch.backends.cudnn
     mkldnn = torch.backends.mkldnn
@@ -182,7 +194,9 @@ def without_tf32() -> Iterator[None]:
         if torch.__version__ < "2.9":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
-        else:  # One that is "none" reads as the more general one, so that must be cleared before.
+        else:
+            # A setting of "none" inherits from the more general one, so the general ones are
+            # cleared first.
             general = torch.backends, cudnn, mkldnn
             for group in (*general, cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv):
                 set_for_now(group, "fp32_precision", "none", group.fp32_precision)

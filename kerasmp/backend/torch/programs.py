@@ -1,7 +1,7 @@
 """Fuses a function of flat tensors with `torch.compile`, once for all their lengths.
 
-`torch.compile` cannot follow all of the Python in `keras.ops`. So the function's ops are recorded
-first, with the lengths left open, and it is given those.
+`torch.compile` cannot follow all of the Python in `keras.ops`. So the function's ops are first
+recorded with the lengths left open, and the recording is compiled.
 """
 
 from collections.abc import Callable, Hashable
@@ -12,13 +12,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kerasmp.backend.torch import private
 
-_MOST_PROGRAMS = 16  # A loop that changes an option at every step must not compile at every step.
+# The number of programs is limited, so that a loop which keeps changing an option does not compile
+# at every step.
+_MOST_PROGRAMS = 16
 _programs: dict[Hashable, Callable[..., Any]] = {}
 
 
 def call(function: Callable[..., Any], *args: Any) -> None:
-    """Has the effect of `function(*args)`, which must depend on its arguments alone. Where PyTorch
-    has no compiler for the device, the ops run one by one."""
+    """Runs `function(*args)` as a compiled program.
+
+    The function must depend on its arguments alone.
+
+    If PyTorch has no compiler for the device, the ops run one by one.
+    """
     leaves, structure = private.flatten(args)
     tensors = [leaf.detach() for leaf in leaves if torch.is_tensor(leaf)]
     fixed = [None if torch.is_tensor(leaf) else (leaf,) for leaf in leaves]
@@ -34,11 +40,12 @@ def call(function: Callable[..., Any], *args: Any) -> None:
         _programs[key] = torch.compile(recorded, dynamic=True)
     try:
         _programs.get(key, flat)(*tensors)
-    except private.CompileError:  # It comes before anything is written.
+    except private.CompileError:
+        # The compiler fails before anything is written, so the function can still be run plainly.
         _programs[key] = flat
         flat(*tensors)
 
 
 def is_recorded(tensor: torch.Tensor) -> bool:
-    """Whether `call` is recording the ops on it."""
+    """Says whether `call` is recording the ops on this tensor."""
     return isinstance(tensor.numel(), torch.SymInt)

@@ -15,10 +15,13 @@ from kerasmp.backend.interfaces.training import Tensors
 from kerasmp.backend.slicing import ACCELERATOR_SLICE, Slice, Slices, Sweep
 from kerasmp.backend.torch import private, programs
 
-_CPU_SLICE = 2**19  # More than for XLA, since Python starts each op.
-# A model without such a variable would not win back the seconds that compiling takes.
+# Slices are longer than under XLA, since Python has to start each op.
+_CPU_SLICE = 2**19
+# A model without a variable of this size would not win back the seconds that compiling takes.
 COMPILED_FROM = 2**18
-_SHORTEST_COMPILED = 4096  # A single block, or the part of one at the end, would be compiled anew.
+# A shorter slice runs op by op. A single block, or a partial one at the end, would be compiled
+# separately.
+_SHORTEST_COMPILED = 4096
 _TOGETHER_BELOW = 2**18  # The updates of variables with fewer elements are joined.
 _MOST_TOGETHER = 2**22  # On an accelerator, a joined update stops growing at this many elements.
 
@@ -83,9 +86,11 @@ def together() -> Iterator[Callable[[Sweep], Any]]:
 
 
 class _Waiting(NamedTuple):
+    """Holds a small update that waits, with its inputs and state, and its settings' leaves."""
+
     sweep: Sweep
-    arrays: Tensors  # The sweep's inputs, and then its state.
-    leaves: list[Any]  # Of its settings.
+    arrays: Tensors
+    leaves: list[Any]
 
 
 def _shapes(update: _Waiting) -> list[tuple[int, ...]]:
@@ -93,41 +98,58 @@ def _shapes(update: _Waiting) -> list[tuple[int, ...]]:
 
 
 def _run_as_one(updates: list[_Waiting]) -> None:
-    """Joins the updates' arrays, and gives each element the settings and the place that it had.
+    """Runs several updates as one, on flat arrays that join theirs.
 
-    Arrays of one shape are stacked, which takes one op for all. So they must be next to each other.
+    Arrays of one shape are stacked, which takes one op for all of them. So the updates must be
+    sorted by their shapes.
     """
     first = updates[0]
-    count = len(updates[0].sweep.inputs)
     groups = [list(group) for _, group in itertools.groupby(updates, _shapes)]
+    # A column has one of the arrays, such as the gradient, of all updates, in their groups.
     columns = [
         [[update.arrays[index] for update in group] for group in groups]
         for index in range(len(first.arrays))
     ]
     joined = [torch.cat([torch.stack(alike).view(-1) for alike in column]) for column in columns]
+    count = len(first.sweep.inputs)
+    part = Slice(joined[:count], joined[count:], _starts(groups, joined[0].device))
+    new, _ = first.sweep.function(part, _joined_settings(groups))
+    for column, values in zip(columns[count:], new, strict=True):
+        _write_back(column, values)
 
-    def for_each_element(numbers: torch.Tensor) -> torch.Tensor:
-        parts = zip(numbers.split(list(map(len, groups))), groups, strict=True)
-        sized = ((part, math.prod(group[0].sweep.shape)) for part, group in parts)
-        return torch.cat([part[:, None].expand(-1, size).reshape(-1) for part, size in sized])
 
-    def joined_leaf(leaves: Sequence[Any]) -> Any:
+def _joined_settings(groups: list[list[_Waiting]]) -> Any:
+    """Returns settings in which each element has the values of its own update."""
+
+    def join(leaves: Sequence[Any]) -> Any:
         is_shared = not torch.is_tensor(leaves[0]) or all(leaf is leaves[0] for leaf in leaves)
-        return leaves[0] if is_shared else for_each_element(torch.stack(list(leaves)))
+        return leaves[0] if is_shared else _for_each_element(torch.stack(list(leaves)), groups)
 
-    leaves = list(map(joined_leaf, zip(*(update.leaves for update in updates), strict=True)))
-    settings = private.unflatten(leaves, private.flatten(first.sweep.settings)[1])
-    # A function numbers its elements from `start`, and each variable's must count from 0.
-    device = joined[0].device
+    all_leaves = (update.leaves for group in groups for update in group)
+    structure = private.flatten(groups[0][0].sweep.settings)[1]
+    return private.unflatten(list(map(join, zip(*all_leaves, strict=True))), structure)
+
+
+def _starts(groups: list[list[_Waiting]], device: torch.device) -> torch.Tensor:
+    """Returns a `start` for each element, with which each variable's elements count from 0."""
     sizes = torch.cat(
         [torch.full((len(g),), math.prod(g[0].sweep.shape), device=device) for g in groups]
     )
-    start = for_each_element((sizes - sizes.cumsum(0)).int())
-    new, _ = first.sweep.function(Slice(joined[:count], joined[count:], start), settings)
-    for column, values in zip(columns[count:], new, strict=True):
-        parts = values.reshape(-1).split([len(alike) * alike[0].numel() for alike in column])
-        for alike, part in zip(column, parts, strict=True):
-            private.foreach_copy_(alike, part.view(len(alike), *alike[0].shape).unbind())
+    return _for_each_element((sizes - sizes.cumsum(0)).int(), groups)
+
+
+def _for_each_element(numbers: torch.Tensor, groups: list[list[_Waiting]]) -> torch.Tensor:
+    """Repeats each update's number as often as that update has elements."""
+    parts = zip(numbers.split(list(map(len, groups))), groups, strict=True)
+    sized = ((part, math.prod(group[0].sweep.shape)) for part, group in parts)
+    return torch.cat([part[:, None].expand(-1, size).reshape(-1) for part, size in sized])
+
+
+def _write_back(column: list[Tensors], values: torch.Tensor) -> None:
+    """Copies the joined new values of one column into the arrays that they belong to."""
+    parts = values.reshape(-1).split([len(alike) * alike[0].numel() for alike in column])
+    for alike, part in zip(column, parts, strict=True):
+        private.foreach_copy_(alike, part.view(len(alike), *alike[0].shape).unbind())
 
 
 def _advance(function: Any, inputs: Any, state: Any, start: Any, settings: Any) -> Any:
@@ -138,7 +160,7 @@ def _advance(function: Any, inputs: Any, state: Any, start: Any, settings: Any) 
 
 
 def _serves_any_shape(sweep: Sweep) -> bool:
-    """Whether it only updates, and is told nothing of the variable's rows and columns."""
+    """Says whether a sweep has no total, and no settings that depend on the variable's shape."""
     tensors = filter(torch.is_tensor, keras.tree.flatten(sweep.settings))
     only_updates = bool(sweep.variables) and not torch.is_tensor(sweep.total)
     return only_updates and not any(tensor.ndim for tensor in tensors)

@@ -1,4 +1,4 @@
-"""How PyTorch runs a step, and `fit` around it."""
+"""Implements `Training` and `Replicas` for PyTorch."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -19,10 +19,10 @@ from kerasmp.backend.torch import differentiation, generators, lookups, private
 
 @final
 class ProcessGroup(Replicas):
-    """One process, or all those of `torch.distributed`.
+    """Coordinates one process, or all the processes of `torch.distributed`.
 
-    `DistributedDataParallel` has averaged the gradients by the time of the step. The loss is each
-    process's own, and the scales would drift apart if each judged by that.
+    By the time of the step, `DistributedDataParallel` has averaged the gradients. But each process
+    has its own loss, and their scales would drift apart if each judged by that.
     """
 
     @property
@@ -81,7 +81,8 @@ class TorchTraining(Training):
                 "`ModelParallel` on the JAX backend."
             )
         for tensor in scoped_values(variables):
-            # The kernels walk through a weight's memory and its slots' side by side.
+            # The kernels walk through the memory of a weight and of its slots side by side, so all
+            # must be contiguous.
             private.set_data(tensor, tensor.data.contiguous(), tensor.grad)
 
     def as_written(self, function: F) -> F:
@@ -110,7 +111,8 @@ class TorchTraining(Training):
         return ProcessGroup()
 
     def _as_compiled(self, step: F, model: keras.Model) -> F:
-        # Only the transform stays out of `torch.compile`: the step is compiled as it was.
+        # Only the transform is kept out of `torch.compile`. The step inside it is compiled as
+        # before.
         is_compiled = model.jit_compile and not model.run_eagerly
         return torch.compile(step) if is_compiled else step
 
