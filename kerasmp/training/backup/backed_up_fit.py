@@ -13,6 +13,7 @@ from kerasmp._internal import tables
 from kerasmp._keras.callbacks import has_averages_in_model
 from kerasmp._keras.epochs import TrainingData, around_first_read, starting_at
 from kerasmp._keras.interception import Stage, intercepting
+from kerasmp._keras.trainer import is_validation_of_fit
 from kerasmp._keras.variables import storage_of
 from kerasmp.backend import backend, trainer
 from kerasmp.sandbox import sandbox
@@ -37,10 +38,13 @@ _CHANGES = {
 
 @final
 class BackedUpFit:
-    """It is made before Keras's `fit` begins. `every` is in batches, or None for each epoch.
+    """Writes the backups of one `fit`, and resumes that `fit` from an earlier backup.
+
+    It is created before Keras's `fit` begins. `every` is the number of batches between two backups,
+    or None for one backup after each epoch.
 
     Attributes:
-        epoch: The present one.
+        epoch: The number of the epoch that is running.
     """
 
     def __init__(
@@ -67,14 +71,18 @@ class BackedUpFit:
         self._position: DataPosition
         self._unsaved = 0
         self._is_cut_short = False
-        # A graph goes on training what was trainable when it was made: that function, those flags.
+        # A traced graph goes on training what was trainable when it was traced. So this pair holds
+        # the traced function, and the `trainable` flags of that moment.
         self._traced: tuple[Any, frozen.Trainable | None] = None, None
         run.at_exit.enter_context(around_first_read(model, self._following))
         run.at_exit.enter_context(intercepting(model, Stage.BACKUP, evaluate=self._evaluate))
         self._listen()
 
     def begin(self, params: dict[str, Any]) -> None:
-        """After the other callbacks have reset their counters."""
+        """Resumes from the backup, or starts afresh if there is none.
+
+        Call it after the other callbacks have reset their counters in `on_train_begin`.
+        """
         backup = self._backup
         self._backup = None
         if backup is None:
@@ -83,7 +91,7 @@ class BackedUpFit:
             self._say(params, f"Starting afresh: {self._folder.path} has no backup.")
             return
         state, is_own = self._as_for_this_process(backup)
-        # The first process decides, since each has its own data.
+        # The first process decides for all, since each process has its own data.
         if not self._processes.gather(self._identity.adopt(state.get("identity")))[0]:
             raise ValueError(
                 f"The backup {backup.path} is of another run: that began with other weights or "
@@ -99,16 +107,15 @@ class BackedUpFit:
                 "is the model. Build the model as before, or choose another `backup_dir`."
             ) from None
         callback_state.restore(self._callbacks, state["callbacks"], self._model)
-        if state.get("traced") and not (
-            trainer.is_eager or trainer.is_stateless or self._model.run_eagerly
-        ):
+        has_graph = not (trainer.is_eager or trainer.is_stateless or self._model.run_eagerly)
+        if state.get("traced") and has_graph:
             self._traced = self._run.plain_function, frozen.Trainable(*state["traced"])
             self._run.listen(frozen, Listener(step=(Stage.BACKUP, self._as_traced)))
         in_epoch = state["in_epoch"]
         logs = state["logs"]
         draws = state["layer_generators"]
         self._unsaved = state["unsaved"]
-        epoch = state["epoch"] + (not in_epoch)
+        epoch = state["epoch"] if in_epoch else state["epoch"] + 1
         if not in_epoch and callback_state.has_stopped_early(self._callbacks):
             epoch = params["epochs"]
         self._run.at_exit.enter_context(starting_at(self._model, epoch))
@@ -119,7 +126,9 @@ class BackedUpFit:
             if in_epoch:
                 self._state.resume_epoch()
                 self._run.skip_next_call(logs)
-            if is_own:  # Another process has its own data and its own draws.
+            # A process that the backup does not know has other data, and needs its own random
+            # numbers.
+            if is_own:
                 trainer.set_generator_states(draws)
             if is_own and change:
                 warnings.warn(_CHANGES[change], stacklevel=2)
@@ -130,8 +139,11 @@ class BackedUpFit:
             )
 
     def after_batch(self) -> None:
-        """Keras may tell the callbacks on another thread. Then the backup waits for `fit`'s own,
-        which comes here before it takes the next batch."""
+        """Writes a backup if enough batches have passed.
+
+        Keras may call the callbacks on another thread. The backup then waits for the thread of
+        `fit`, which also calls this method before it takes the next batch.
+        """
         if self._every and self._unsaved >= self._every and threading.get_ident() == self._thread:
             self._unsaved = 0
             self._save(in_epoch=True)
@@ -144,12 +156,16 @@ class BackedUpFit:
                 self._save(in_epoch=False)
 
     def delete(self) -> None:
-        """At the end of `fit`. A run that was stopped in an epoch has not come to its own end."""
+        """Deletes the backup at the end of `fit`, unless the run was stopped in the middle of an
+        epoch."""
         if self._is_chief and not self._is_cut_short:
             self._folder.delete()
 
     def _open(self) -> Backup | None:
-        self._processes.gather(None)  # The first has finished with the folder of an earlier `fit`.
+        """Returns the folder's newest backup, after checking that all processes find the same
+        one."""
+        # This waits until the first process has finished with the folder of an earlier `fit`.
+        self._processes.gather(None)
         with self._processes.together():
             backup = self._folder.open()
             if self._is_chief:
@@ -164,16 +180,25 @@ class BackedUpFit:
         return backup
 
     def _as_for_this_process(self, backup: Backup) -> tuple[dict[str, Any], bool]:
-        """Its state, and whether that is this process's own. A new one gets the first one's."""
+        """Returns the backup's state for this process, and whether this process wrote that state.
+
+        A process that the backed-up run did not have gets the first process's state.
+        """
         state = backup.state
         index = self._processes.index
-        if not 0 < index <= len(others := state.get("others", [])):
+        others = state.get("others", [])
+        if not 0 < index <= len(others):
             return state, index == 0
         own = others[index - 1]
-        return state | own | {name: state[name] | own[name] for name in ("data", "callbacks")}, True
+        merged = {name: state[name] | own[name] for name in ("data", "callbacks")}
+        return state | own | merged, True
 
     @contextlib.contextmanager
     def _following(self, data: TrainingData) -> Iterator[None]:
+        """Starts to track the position in the data.
+
+        The block is Keras's first read of that data.
+        """
         saved = self._as_for_this_process(self._backup)[0]["data"] if self._backup else None
         self._position = DataPosition(data, self._run.feed, saved)
         self._position.after_execution = self.after_batch
@@ -196,13 +221,18 @@ class BackedUpFit:
         self._run.listen(BackedUpFit, listener)
 
     def _count(self) -> dict[str, Any]:
+        """Counts an execution's batches, and notes what was trainable if its function is a new
+        one."""
         self._unsaved += self._model.steps_per_execution
         if self._traced[0] is not self._run.plain_function:
             self._traced = self._run.plain_function, frozen.flags_of(self._model)
         return {}
 
     def _as_traced(self, run: Callable[[], Any], _data: Any) -> Any:
-        """A `StepWrapper`, so that the resumed run's graph is the one that the run had."""
+        """Runs the step with the `trainable` flags that the backed-up run's graph was traced with.
+
+        This is a `StepWrapper`. It gives the resumed run the same graph as the first run had.
+        """
         function, flags = self._traced
         if flags is None or function is not self._run.plain_function:
             return run()
@@ -210,12 +240,15 @@ class BackedUpFit:
             return run()
 
     def _evaluate(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "_use_cached_eval_dataset" in kwargs:  # Only `fit` itself passes that.
+        if is_validation_of_fit(kwargs):
             self._position.after_validation_was_made(is_made=True)
         return proceed(*args, **kwargs)
 
     def _before_validation(self) -> None:
-        """A callback that stops the run in an epoch, as at a time limit, has not finished that."""
+        """Writes a backup if a callback has stopped the run in the middle of the epoch.
+
+        That happens at a time limit, for example. Such an epoch does not count as finished.
+        """
         self._is_cut_short = self._model.stop_training and self._position.is_cut_short()
         if self._is_cut_short:
             self._save(in_epoch=True)
@@ -250,7 +283,7 @@ class BackedUpFit:
     def _write(self, state: dict[str, Any], variables: Variables, finite: dict[str, str]) -> None:
         is_sharded = any(backend.is_across_processes(storage_of(v)) for v in variables.values())
         parts = backup_file.contents(variables)
-        # To raise would end a run that may well finish.
+        # A failed write only warns, because an error would end a run that may well finish.
         try:
             if self._is_chief:
                 with contextlib.nullcontext() if is_sharded else self._processes.alone():
@@ -262,7 +295,8 @@ class BackedUpFit:
         except OSError as error:
             self._warn(error.strerror or str(error))
         finally:
-            if is_sharded:  # All take part in gathering each slice, even if it is not written.
+            # Every process must take part in gathering each slice, even one that is not written.
+            if is_sharded:
                 collections.deque(parts, maxlen=0)
 
     def _say(self, params: dict[str, Any], message: str) -> None:
@@ -278,6 +312,8 @@ class BackedUpFit:
 
     @contextlib.contextmanager
     def _trained_weights_in_model(self) -> Iterator[None]:
+        """Swaps the trained weights back in for the block, if `SwapEMAWeights` has put its averages
+        in the model."""
         swapping = [each for each in self._callbacks if has_averages_in_model(each)]
         for callback in swapping:
             callback.on_epoch_begin(self.epoch)

@@ -1,9 +1,12 @@
-"""One backup as one zip file, which has no pickle in it. `docs/files.md` gives the format.
+"""Writes and reads one backup: a zip file with no pickle in it.
 
-It is written in place, so a mark before the zip tells one that was cut off from a damaged one.
+`docs/files.md` gives the format.
 
-A backup is a `state` of plain values and arrays, and the values of variables. Those pass through
-the host's memory in slices when they are written, and one at a time when they are read.
+The file is written in place. So a mark in front of the zip tells a file whose writing was cut off
+from one that was damaged later.
+
+A backup consists of a `state` of plain values and arrays, and the values of variables. To save host
+memory, variables are written in slices and read one at a time.
 """
 
 import json
@@ -22,13 +25,17 @@ from kerasmp._internal import formats
 from kerasmp.backend import Variable, backend
 
 FORMAT_VERSION = 1
-_SLICE = 2**19  # Elements.
+# The number of elements that are copied to the host at once.
+_SLICE = 2**19
 _UNFINISHED = b"writing\n"
 _FINISHED = b"kerasmp\n"
 
 
 class Checksum(NamedTuple):
-    """Of a variable as that dtype, so that a cure which widens it changes nothing."""
+    """The checksum of a variable after a cast to `dtype`.
+
+    The dtype is kept so that the checksum still matches after a cure has widened the variable.
+    """
 
     dtype: str
     crc: int
@@ -36,27 +43,30 @@ class Checksum(NamedTuple):
 
 
 class NotFiniteError(Exception):
-    """Its argument is the key of a variable that has NaN or Inf in it."""
+    """A variable has NaN or Inf in it. The exception's argument is that variable's key."""
 
 
 class DamagedError(ValueError):
-    """The file is not as it was written."""
+    """The file has changed since it was written."""
 
 
 def slices(variable: Variable, dtype: str) -> Iterator[np.ndarray]:
-    """A variable's elements on the host, in order, as flat arrays."""
+    """Yields a variable's elements in order, as flat arrays on the host."""
     value = backend.read(variable)
     shape = tuple(variable.shape)
     rows = max(_SLICE // max(math.prod(shape[1:]), 1), 1)
-    is_whole = math.prod(shape) <= _SLICE
-    for start in [0] if is_whole else range(0, shape[0], rows):
-        part = value if is_whole else value[start : start + rows]
-        part = keras.ops.cast(part, dtype) if formats.is_float(dtype) else part
-        yield np.ravel(backend.gathered(part)).astype(dtype, copy=False)
+    is_small = math.prod(shape) <= _SLICE
+    if is_small:
+        parts: Iterable[Any] = [value]
+    else:
+        parts = (value[start : start + rows] for start in range(0, shape[0], rows))
+    for part in parts:
+        in_dtype = keras.ops.cast(part, dtype) if formats.is_float(dtype) else part
+        yield np.ravel(backend.gathered(in_dtype)).astype(dtype, copy=False)
 
 
 def contents(variables: Mapping[str, Variable]) -> Iterator[tuple[str, np.ndarray]]:
-    """The `slices` of all, each with its variable's key."""
+    """Yields the `slices` of all the variables, each with its variable's key."""
     for key, variable in variables.items():
         for part in slices(variable, formats.dtype_name(variable.dtype)):
             yield key, part
@@ -83,11 +93,12 @@ def write(
     parts: Iterable[tuple[str, np.ndarray]],
     finite: Container[str],
 ) -> None:
-    """When it returns, the file is on the disk. A later backup has a higher `number`. `parts` are
-    the variables' `contents`.
+    """Writes a backup, and returns only when the file is on the disk.
+
+    A later backup must have a higher `number`. `parts` is what `contents` gives for the variables.
 
     Raises:
-        NotFiniteError: If that holds for one of the variables whose key is in `finite`.
+        NotFiniteError: If a variable whose key is in `finite` has NaN or Inf in it.
     """
     arrays: list[np.ndarray] = []
     listed = {key: [formats.dtype_name(v.dtype), list(v.shape)] for key, v in variables.items()}
@@ -126,12 +137,12 @@ def was_finished(path: Path) -> bool:
 
 @final
 class Backup:
-    """A file whose checksums have been found right.
+    """A backup file that has been opened, and whose checksums are right.
 
     Attributes:
-        number: As it was given to `write`, or 0 in a file without one.
-        state: As it was given to `write`.
-        variables: The dtype and the shape of each, by its key.
+        number: The number that was given to `write`, or 0 if the file has none.
+        state: The state that was given to `write`.
+        variables: The dtype and the shape of each variable, by its key.
     """
 
     def __init__(self, path: Path) -> None:
@@ -143,7 +154,8 @@ class Backup:
                     is_known = head["format_version"] <= FORMAT_VERSION
                     if is_known:
                         with archive.open("variables") as entry:
-                            while entry.read(_SLICE):  # At its end, zipfile checks the sum.
+                            # zipfile verifies an entry's checksum when it reaches the entry's end.
+                            while entry.read(_SLICE):
                                 pass
                         with archive.open("arrays") as entry:
                             self.state = _decode(head["state"], entry)
@@ -164,7 +176,8 @@ class Backup:
                 yield key, _read_array(entry, dtype, shape)
 
 
-# A wrong byte can also pass for an encryption, another compression or an offset outside the file.
+# The list is long because zipfile may take a wrong byte for encryption, for another kind of
+# compression, or for an offset outside the file.
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -186,7 +199,10 @@ def _read_array(entry: IO[bytes], dtype: str, shape: Any) -> np.ndarray:
 
 
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
-    """What JSON has no form for becomes `{kind: content}`. Arrays are added to `arrays`."""
+    """Returns a value in a form that JSON can hold, and moves its arrays to `arrays`.
+
+    A value for which JSON has no type becomes `{kind: content}`.
+    """
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
         return {"text": _encode(value.tolist(), arrays)}
     if isinstance(value, np.ndarray):

@@ -1,4 +1,4 @@
-"""The callback with which a script that is run again goes on where it was cut off."""
+"""The callback that lets a script which is run again continue where it was cut off."""
 
 import os
 from pathlib import Path
@@ -16,23 +16,26 @@ from kerasmp.training.run import TrainingRun, require_wrapped
 
 @final
 class BackupAndRestore(keras.callbacks.BackupAndRestore):
-    """Backs up what training changes. Run the same script again, and it resumes at that very batch.
+    """Backs up what training changes, so that the same script can resume at the same batch.
 
-    The order of the data, the epoch's metrics, the optimizer, a cure, the logger's history and the
-    counters of `EarlyStopping`, `ReduceLROnPlateau` and `ModelCheckpoint` all come back. Frozen
-    weights are not written, so the script must give the model the same ones. Each backup
-    reads them once, for their checksums. `restore_best_weights` adds a second copy of what trains.
+    The order of the data, the epoch's metrics, the optimizer, any cure that the guard has made, the
+    logger's history and the counters of `EarlyStopping`, `ReduceLROnPlateau` and `ModelCheckpoint`
+    all come back. Frozen weights are not written, so the script must give the model the same frozen
+    weights again. Each backup reads them once, to compute their checksums. With
+    `restore_best_weights`, the backup holds a second copy of the weights that train.
 
     Args:
         backup_dir: A folder for this `fit` alone, such as one on a mounted Google Drive.
         save_freq: "epoch", or the number of batches between two backups.
-        double_checkpoint: As in Keras's callback. Here the backup before the latest always stays.
+        double_checkpoint: Accepted as in Keras's callback. It changes nothing here, because the
+            backup before the latest is always kept.
         delete_checkpoint: Deletes the backup when `fit` has come to its end. It stays if a callback
             has stopped the run in the middle of an epoch, as at a time limit.
 
     Raises:
-        ValueError: If an argument is not one of the above. From `fit`, if no optimizer is wrapped,
-            or if the backup is damaged or of another run; nothing has changed then.
+        ValueError: If an argument is not as described above. Also from `fit`, if no optimizer is
+            wrapped, or if the backup is damaged or belongs to another run. Nothing has changed
+            then.
         OSError: From `fit`, if the folder cannot be written.
 
     >>> import kerasmp, numpy as np, tempfile
@@ -101,9 +104,10 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
 def before_fit(
     model: keras.Model, run: TrainingRun, callbacks: list[Any], given: dict[str, Any]
 ) -> None:
-    """If one of the callbacks is ours, it opens its backup and moves behind those that it saves.
+    """Opens the backup, if a `BackupAndRestore` is among the callbacks.
 
-    `given` has the arguments of `fit`, by name.
+    That callback is also moved behind the callbacks whose state it saves, so that it sees their
+    latest counts. `given` holds the arguments of `fit` by name.
     """
     ours = [each for each in callbacks if isinstance(each, BackupAndRestore)]
     if not ours:

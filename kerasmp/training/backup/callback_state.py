@@ -1,4 +1,4 @@
-"""What the other callbacks of a `fit` have counted, for a backup."""
+"""Saves and restores the state of the other callbacks of a `fit`, such as their counters."""
 
 import collections
 from collections.abc import Container, Sequence
@@ -15,17 +15,26 @@ KINDS = (*COUNTERS, guard.NumericsGuard, logger.LossScaleLogger)
 
 
 def collect(callbacks: Sequence[Any], changed: Container[int]) -> dict[str, Any]:
-    """`changed` has the positions in `model.weights` of those that training changes."""
+    """Returns the state of each callback that a backup covers.
+
+    `changed` holds the positions in `model.weights` of the weights that training changes.
+    """
     return {key: _state_of(callback, changed) for key, callback in _by_key(callbacks).items()}
 
 
 def of_each_process(states: dict[str, Any]) -> dict[str, Any]:
-    """The guard holds batches, of which each has its own rows."""
+    """Returns the states that differ between processes.
+
+    Only the guard's does: it holds batches, and each process has its own rows of those.
+    """
     return {key: state for key, state in states.items() if key.startswith("NumericsGuard")}
 
 
 def restore(callbacks: Sequence[Any], states: dict[str, Any], model: keras.Model) -> None:
-    """After their `on_train_begin`. One that the backup does not know starts afresh."""
+    """Gives the callbacks their saved states.
+
+    Call it after their `on_train_begin`. A callback that the backup does not know starts afresh.
+    """
     for key, callback in _by_key(callbacks).items():
         state = states.get(key)
         if state is None:
@@ -60,10 +69,12 @@ def _state_of(callback: Any, changed: Container[int]) -> dict[str, Any]:
 
 
 def _by_key(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Returns the callbacks that a backup covers, by keys such as "EarlyStopping val_loss 1"."""
     counts: collections.Counter[str] = collections.Counter()
     found = {}
     for callback in (each for each in callbacks if isinstance(each, KINDS)):
-        counts[name := f"{_kind(callback).__name__} {getattr(callback, 'monitor', '')}"] += 1
+        name = f"{_kind(callback).__name__} {getattr(callback, 'monitor', '')}"
+        counts[name] += 1
         found[f"{name} {counts[name]}"] = callback
     return found
 

@@ -1,7 +1,10 @@
-"""The backup's folder. At any moment it holds a whole backup, if it ever had one.
+"""The folder of a run's backups.
 
-Two slots are written in turn and in place. Google Drive uploads a file long after it was written,
-and counts each deleted one against the quota, so nothing is renamed or deleted until the end.
+Once it has held a whole backup, it holds one at every moment.
+
+Two files, the slots, are written in turn and in place. Google Drive uploads a file long after it
+was written, and counts each deleted file against the quota. So nothing is renamed or deleted until
+the run ends.
 """
 
 import contextlib
@@ -15,7 +18,8 @@ from typing import final
 from kerasmp.training.backup.backup_file import Backup, DamagedError, was_finished
 
 _SLOTS = "a.backup", "b.backup"
-_UNNUMBERED = "latest.backup", "previous.backup"  # They are read, and never written.
+# Backups of an earlier format have these names. They are read, but never written.
+_UNNUMBERED = "latest.backup", "previous.backup"
 
 
 @final
@@ -27,7 +31,7 @@ class Folder:
         self._free_slot = 0
 
     def open(self) -> Backup | None:
-        """The newest whole backup, or None if the folder has none at all."""
+        """Returns the newest whole backup, or None if the folder has no backup at all."""
         errors = list[DamagedError]()
         found = list[Backup]()
         for path in filter(Path.exists, self._files):
@@ -57,7 +61,8 @@ class Folder:
         return None
 
     def require_writable(self) -> None:
-        """So that a wrong path shows before the training, and not at its first backup."""
+        """Raises if the folder cannot be written, so that a wrong path shows before the training
+        starts."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not os.access(self.path, os.W_OK):
@@ -69,14 +74,18 @@ class Folder:
             ) from error
 
     def add(self, write: Callable[[Path, int], None]) -> None:
-        """It takes the older backup's place. If `write` raises, the newer one is still there."""
+        """Writes a backup over the older of the two.
+
+        If `write` raises, the newer one is still there.
+        """
         write(self._files[self._free_slot], self._number + 1)
-        self._number = self._number + 1
+        self._number += 1
         self._free_slot = 1 - self._free_slot
 
     def delete(self) -> None:
-        """Other files stay, and with them the folder."""
-        newest = self._files[1 - self._free_slot]  # Last, so that no cut leaves an older one alone.
+        """Deletes the backups, and the folder too unless it has other files."""
+        # The newest goes last, so that an interruption never leaves only an older backup.
+        newest = self._files[1 - self._free_slot]
         for path in sorted(reversed(self._files), key=lambda path: path == newest):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):

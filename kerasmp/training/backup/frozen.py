@@ -1,4 +1,4 @@
-"""Which layers and weights train. A callback may change that in the middle of `fit`."""
+"""Reads and sets which layers and weights train, which a callback may change during `fit`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from kerasmp._keras.layers import own_parameters, set_trainable_alone
 
 
 class Trainable(NamedTuple):
-    """A flag for each layer, and for each weight that was made for training, in order."""
+    """The `trainable` flags of a model's layers, and of the weights that were created for
+    training."""
 
     layers: list[bool]
     weights: list[bool]

@@ -1,4 +1,4 @@
-"""The random generators from which data may be shuffled: the global ones, and the data's own."""
+"""The random generators that may shuffle the data: the global ones, and the data's own."""
 
 import copy
 import random
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-States = dict[str, Any]  # Of plain values, by the generator's name.
+# Each generator's state as plain values, by the generator's name.
+States = dict[str, Any]
 
 
 class _Generator(NamedTuple):
@@ -18,8 +19,11 @@ class _Generator(NamedTuple):
 
 @final
 class Generators:
-    """`data` is what `fit` was given. Its attributes are searched, and theirs: a `DataLoader` has
-    its generator in its sampler."""
+    """Reads and sets the states of all the generators that `data` may draw from.
+
+    `data` is what `fit` was given. Its attributes are searched, and their attributes too, because a
+    `DataLoader` keeps its generator in its sampler.
+    """
 
     def __init__(self, data: Any) -> None:
         torch = sys.modules.get("torch")  # A `DataLoader` can feed any backend.
@@ -28,13 +32,17 @@ class Generators:
             found[f"data.{name}"] = value
             found |= {f"data.{name}.{k}": v for k, v in getattr(value, "__dict__", {}).items()}
         distinct = {id(value): (name, value) for name, value in reversed(found.items())}
-        self._all = {n: g for n, value in distinct.values() if (g := _as_generator(value, torch))}
+        self._all: dict[str, _Generator] = {}
+        for name, value in distinct.values():
+            generator = _as_generator(value, torch)
+            if generator:
+                self._all[name] = generator
 
     def states(self) -> States:
         return {name: generator.get() for name, generator in self._all.items()}
 
     def moved_since(self, before: States) -> States:
-        """The present states of those that have drawn since."""
+        """Returns the present states of the generators that have drawn since `before`."""
         return {name: state for name, state in self.states().items() if state != before[name]}
 
     def set(self, states: States) -> None:

@@ -1,8 +1,9 @@
 """The model's part of a backup: its plan, and the variables that training has changed.
 
-Any other variable has only its checksum there. Whether it has changed is found out at each backup,
-since a step or a callback can write a frozen weight too. Variables are known by their position,
-because the names that Keras numbers differ when a notebook's cell runs again.
+For any other variable, the backup holds only a checksum. Each backup checks again whether such a
+variable has changed, since a step or a callback can write a frozen weight too. Variables are
+identified by their position, because the names that Keras numbers differ when a notebook's cell
+runs again.
 """
 
 import collections
@@ -40,26 +41,32 @@ from kerasmp.training.backup.replica_state import Copies
 from kerasmp.training.run import give_plan, give_saved_step_plan
 
 Variables = dict[str, Variable]
-_SMALL = 2**12  # Elements.
+# A variable with at most this many elements is cheap enough to be written in any case.
+_SMALL = 2**12
 
 
 class MisfitError(Exception):
-    """Its argument says how the model differs from the backup's."""
+    """The model does not fit the backup. The exception's argument says how the two differ."""
 
 
 @final
 class ModelState:
-    """For one `fit`, which either `begin`s or has it `restore` a backup."""
+    """Collects and restores the model's state for one `fit`.
+
+    Start with `begin` for a new run, or with `restore` for a resumed one.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._policy = model_optimizers.step_policy(model) or layer_plan.policy_of(model)
         self._at_start: dict[str, Checksum] = {}
-        # The optimizers whose scale of 1 is saved as a static one. They never scale their loss.
+        # The names of the optimizers that never scale their loss, and whose scale of 1 the backup
+        # holds in the layout of a static scaler.
         self._static: set[str] = set()
         self._for_epoch: list[tuple[Variable, list[np.ndarray]]] = []
 
     def begin(self) -> None:
+        """Notes the checksums of the variables that no optimizer trains."""
         trained = self._trained()
         self._at_start = {
             key: checksum(variable, formats.dtype_name(variable.dtype))
@@ -68,10 +75,16 @@ class ModelState:
         }
 
     def collect(self) -> tuple[dict[str, Any], Variables, dict[str, str]]:
-        """Its state, the variables to write, and the names of those that must be finite."""
+        """Gathers what a backup needs from the model.
+
+        Returns:
+            The state as plain values, the variables to write, and the names of the variables that
+            must be finite, by their keys.
+        """
         own = self._of_model()
         trained = self._trained()
-        # These may first change after this backup, and are then no sign of another model.
+        # Small state, such as moving statistics, is always written. It may first change after this
+        # backup, and must not then look like the sign of another model.
         small = {variable_key(v) for v in Inventory(self._model).forward_state() if _is_small(v)}
         changed = {
             key: variable
@@ -107,16 +120,19 @@ class ModelState:
         return state, changed | of_optimizers | others, finite
 
     def restore(self, backup: Backup, batch: Any, copies: Copies) -> None:
-        """`batch` has the shapes of one, to build what the first step would have built. `copies`
-        are this process's, where they differ from the file's variables.
+        """Gives the model the plan, the optimizer state and the values in a backup.
+
+        `batch` holds the shapes of one batch, with which to build what the first step would have
+        built. `copies` holds this process's values wherever they differ from the file's.
 
         Raises:
-            MisfitError: Before any value has changed.
+            MisfitError: If the backup is of another model. No value has changed then.
         """
         state = backup.state["model"]
         model = self._model
         if not all(layer.built for layer in layer_paths(model).values()):
-            with attempting():  # Then it has too few weights, which is said.
+            # If the build fails, the model has too few weights, and the error below says so.
+            with attempting():
                 sandbox.built_sandbox(
                     model, batches.as_batch(keras.tree.map_structure(_blank, batch))
                 )
@@ -164,13 +180,16 @@ class ModelState:
                     self._for_epoch.append((variable, values))
 
     def resume_epoch(self) -> None:
-        """An epoch's start resets the metrics, and a callback may then set the learning rate or a
-        layer's state. In a resumed epoch, all that has happened before."""
+        """Restores the metrics and the small state once more, after the resumed epoch has begun.
+
+        The start of an epoch resets the metrics, and a callback may then set the learning rate or a
+        layer's state. In a resumed epoch, all of that had already happened before the backup.
+        """
         for variable, values in self._for_epoch:
             _assign(variable, values)
 
     def of_each_replica(self, variables: Variables) -> Variables:
-        """Those from `collect` that no update keeps alike."""
+        """Returns those of the variables from `collect` that may differ between replicas."""
         trained = self._trained()
         return {
             key: variable
@@ -180,13 +199,16 @@ class ModelState:
         }
 
     def positions_of_changed(self, variables: Variables) -> set[int]:
-        """Those in `model.weights` of the variables from `collect`."""
+        """Returns the positions in `model.weights` of the variables from `collect`."""
         changed = set(map(id, variables.values()))
         return {index for index, weight in enumerate(self._model.weights) if id(weight) in changed}
 
     def _adopt_earlier_int4(self, state: dict[str, Any]) -> set[str]:
-        """The keys of the weights that an earlier Keras held with the same values in another
-        layout. From here on, the backup counts as having them in this one."""
+        """Finds the int4 weights that an earlier Keras held with the same values in another layout.
+
+        It returns their keys, and changes `state` so that the backup counts as having them in the
+        present layout.
+        """
         ours = self._outline()
         theirs = state["weights"]
         found = set[str]()
@@ -213,7 +235,8 @@ class ModelState:
             raise MisfitError(f"it has {len(theirs)} weights, and this model {len(ours)}")
         own = self._of_model()
         for (key, variable), our, their in zip(own.items(), ours, theirs, strict=False):
-            # A callback may have changed that since the start, where frozen ones got checksums.
+            # A callback may have frozen or unfrozen the weight during the run. Only a weight that
+            # was frozen at the start has a checksum.
             kind = "a frozen" if key in self._at_start else "a trainable"
             if our not in (their, re.sub(r"^a \w+", kind, their)):
                 raise MisfitError(f"{_name(variable)} is {our} here, and {their} there")
@@ -229,10 +252,12 @@ class ModelState:
             raise MisfitError(f"the frozen weights {validation.listed(others)} have other values")
 
     def _freeze_as(self, state: dict[str, Any]) -> None:
+        """Sets the `trainable` flags to those of the backup."""
         flags = frozen.Trainable(*state.get("trainable", ([], [])))
         if list(map(len, flags)) == list(map(len, frozen.flags_of(self._model))):
             return frozen.set_flags(self._model, flags)
-        # Without flags, the weights tell: a layer whose weights have all changed has changed too.
+        # An older backup has no flags, so they are inferred from its weights. A layer was frozen or
+        # unfrozen if all of its weights were.
         changed = {
             id(weight): their.startswith("a trainable")
             for (_, weight), our, their in zip(
@@ -248,6 +273,8 @@ class ModelState:
                 weight.trainable = changed.get(id(weight), weight.trainable)
 
     def _build_optimizers(self, saved: dict[str, Any], backup: Backup) -> None:
+        """Builds the optimizers on the variables that they had, and checks that their state
+        fits."""
         optimizers = self._optimizers()
         own = self._of_model()
         self._static = {
@@ -283,6 +310,7 @@ class ModelState:
         return list({id(w): (layer, w) for layer in layers for w in own_weights(layer)}.values())
 
     def _outline(self) -> list[str]:
+        """Returns a description of each weight, such as "a frozen (3, 4) in Dense"."""
         kinds = dict.fromkeys(map(id, self._model.trainable_variables), "trainable")
         return [
             f"a {kinds.get(id(weight), 'frozen')} {tuple(weight.shape)} in {type(layer).__name__}"
@@ -290,7 +318,10 @@ class ModelState:
         ]
 
     def _of_model(self) -> Variables:
-        """Its weights, its seeds, and whatever else its code can reach, such as an RNN's state."""
+        """Returns the model's weights, its seeds, and any other variable that its code can reach.
+
+        An RNN's state is an example of the last kind.
+        """
         found = {f"weight.{number}": w for number, (_, w) in enumerate(self._weights())}
         found |= {f"seed.{n}": seed for n, seed in enumerate(sandbox.seeds_of(self._model))}
         known = set(map(variable_key, [*found.values(), *self._of_optimizers().values()]))
@@ -298,9 +329,9 @@ class ModelState:
         counts: collections.Counter[str] = collections.Counter()
         for key, variable in sorted(others.items(), key=lambda item: _numbers_in(_name(item[1]))):
             if key not in known:
-                counts[
-                    kind := f"{re.sub(r'_[0-9]+', '', _name(variable))}{tuple(variable.shape)}"
-                ] += 1
+                name = re.sub(r"_[0-9]+", "", _name(variable))
+                kind = f"{name}{tuple(variable.shape)}"
+                counts[kind] += 1
                 found[f"state.{kind}.{counts[kind]}"] = variable
         return found
 
@@ -325,10 +356,12 @@ class ModelState:
 
 
 def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool) -> Variables:
+    """Returns an optimizer's variables by their keys in a backup. The step log is left out."""
     scaler: list[Variable] = []
     log: list[Variable] = []
     window: list[Variable] = []
-    if isinstance(optimizer, LossScaleOptimizer) and (found := variables_of(optimizer.scaler)):
+    found = variables_of(optimizer.scaler) if isinstance(optimizer, LossScaleOptimizer) else None
+    if found:
         scaler = found.all()
         log = log_of(optimizer.scaler).variables
         window = list(found.window.values())
@@ -341,7 +374,8 @@ def _state_of(name: str, optimizer: keras.optimizers.Optimizer, as_static: bool)
 
 
 def _built_on(optimizer: keras.optimizers.Optimizer) -> list[Variable]:
-    return master_weights.variables_of(inner) if (inner := inner_of(optimizer)).built else []
+    inner = inner_of(optimizer)
+    return master_weights.variables_of(inner) if inner.built else []
 
 
 def _kind(optimizer: keras.optimizers.Optimizer, as_static: bool) -> str:
@@ -358,10 +392,11 @@ def _global_seed(*, create: bool) -> Variables:
 
 
 def _assign(variable: Variable, values: list[np.ndarray]) -> None:
-    """One value for each replica, or one for all."""
+    """Assigns one value to each replica's copy of a variable, or the same value to all."""
     for copy, value in zip(backend.own_copies(variable), itertools.cycle(values)):
         tensor = keras.ops.convert_to_tensor(value, formats.dtype_name(variable.dtype))
-        if hasattr(copy, "assign"):  # It also gives each mirror or shard its part.
+        # `assign` also gives each mirror or shard its part.
+        if hasattr(copy, "assign"):
             copy.assign(tensor)
         else:
             backend.write(copy, tensor)
@@ -387,5 +422,6 @@ def _name(variable: Variable) -> str:
 
 
 def _numbers_in(name: str) -> list[int]:
-    """They tell in which order Keras has made the variables of one kind."""
+    """Returns the numbers in a name, which tell in which order Keras created variables of one
+    kind."""
     return [int(number) for number in re.findall(r"_([0-9]+)", name)]

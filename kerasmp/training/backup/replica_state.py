@@ -1,7 +1,7 @@
-"""What differs from replica to replica: metrics, seeds, statistics, and a window's sums.
+"""The state that differs between replicas: metrics, seeds, statistics and a window's sums.
 
-The file's variables are those of the first process's first replica. Any other copy is kept only
-if it differs from that.
+A backup's variables are those of the first process's first replica. Any other copy is stored only
+if it differs from that one.
 """
 
 from collections.abc import Mapping
@@ -13,11 +13,15 @@ from kerasmp.backend import Variable, backend
 from kerasmp.training.backup import backup_file
 from kerasmp.training.processes import Processes
 
-Copies = dict[str, list[np.ndarray]]  # Those of one process's replicas, by the variable's key.
+# The values on each of one process's replicas, by the variable's key.
+Copies = dict[str, list[np.ndarray]]
 
 
 def differing(variables: Mapping[str, Variable], processes: Processes) -> Copies:
-    """This process's part. All processes must call it."""
+    """Returns this process's copies of the variables that differ from the first replica's.
+
+    All processes must call it.
+    """
     copies = {key: backend.own_copies(variable) for key, variable in variables.items()}
     if processes.is_one and all(len(each) == 1 for each in copies.values()):
         return {}

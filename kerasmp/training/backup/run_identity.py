@@ -24,7 +24,8 @@ from kerasmp.training.backup.backup_file import checksum
 from kerasmp.training.backup.data_position import batch_checksum
 
 _ROWS = 32
-_MOST_WEIGHTS = 8  # The last are used, since fits on one pretrained base differ in their heads.
+# The last weights are used, since fits on one pretrained base differ only in their heads.
+_MOST_WEIGHTS = 8
 
 
 class Start(NamedTuple):
@@ -46,12 +47,16 @@ class Start(NamedTuple):
         return sum(ours is not None and ours == theirs for ours, theirs in pairs)
 
 
-_BEGUN: dict[Path, list[Start]] = collections.defaultdict(list)  # In this process, by folder.
+# The fits that this process has begun, by their backup folder.
+_BEGUN: dict[Path, list[Start]] = collections.defaultdict(list)
 
 
 @final
 class RunIdentity:
-    """For one `fit`. `given` has its arguments, by name."""
+    """Notes how one `fit` began, and compares that with a backup's run.
+
+    `given` holds the arguments of `fit` by name.
+    """
 
     def __init__(self, folder: Path, model: keras.Model, given: dict[str, Any]) -> None:
         self._folder = folder
@@ -60,7 +65,7 @@ class RunIdentity:
         self._state: dict[str, Any] = {}
 
     def begin(self) -> None:
-        """For a run that starts afresh."""
+        """Notes the start of a run that has no backup to resume from."""
         start = self._start()
         begun = _BEGUN[self._folder]
         earlier = list(map(list, begun))
@@ -69,12 +74,17 @@ class RunIdentity:
             begun.append(start)
 
     def adopt(self, state: dict[str, Any] | None) -> bool:
-        """Goes on as the run of a backup's `state`. Returns False if that is another run's."""
-        if not state:  # The backup does not say.
+        """Takes over the identity in a backup's `state`, and says whether the backup is this
+        run's."""
+        # An older backup has no identity, and is trusted.
+        if not state:
             return True
-        self._state, ours, theirs = state, self._start(), Start(*state["start"])
+        self._state = state
+        ours = self._start()
+        theirs = Start(*state["start"])
         likeness = ours.likeness(theirs)
-        # To rename the folder is how a user says whose backup it is.
+        # A user claims a backup for another `fit` by renaming its folder. The earlier fits of the
+        # old folder then no longer count.
         earlier = state["earlier"] if state["folder"] == str(self._folder) else ()
         if any(ours.likeness(Start(*each)) > likeness for each in earlier):
             return False
@@ -95,7 +105,10 @@ class RunIdentity:
 
 
 def _data_checksum(model: keras.Model, given: dict[str, Any]) -> int | None:
-    """Returns None for a dataset or a generator, which a look could change."""
+    """Returns a checksum of the first rows of the data.
+
+    It returns None for a dataset or a generator, which reading could change.
+    """
     if not batches.is_batched(given.get("x")):
         with attempting():  # If the data is at fault, Keras will say so.
             first = batches.Batches(model, given.get("x"), given.get("y"), batch_size=_ROWS, most=1)

@@ -27,21 +27,23 @@ _IN_LOGS = Latest._fields[:3]
 class LossScaleLogger(keras.callbacks.Callback):
     """Adds `loss_scale`, `grad_norm` and `skipped_steps` to the logs, and keeps every step.
 
-    The step keeps its last 4,096 rows on the device, and the logger fetches them in bulk, so none
-    is lost under `steps_per_execution` or when `fit` is interrupted. Step numbers never go back:
-    a later run goes on from the last in `history` or in `log_dir`. For curves that lie over each
-    other, give each run a folder of its own. A copy or a pickle has the settings and the history.
+    The step keeps its last 4,096 rows on the device, and the logger fetches them in bulk. So no row
+    is lost under `steps_per_execution`, or when `fit` is interrupted. Step numbers never go back: a
+    later run continues from the last step in `history` or in `log_dir`. To compare runs as curves
+    that lie over each other, give each run a folder of its own. A copy or a pickle of the logger
+    keeps the settings and the history.
 
     Args:
         log_dir: A folder for TensorBoard scalars of every step.
         scaler: The scaler to follow in a custom loop. In `fit`, the default is that of the model's
             first optimizer that takes a step.
-        prefix: Put before the names in the logs and in TensorBoard.
-        param_norm: Also logs the global norm of the trainable weights, for one more pass over them.
+        prefix: A text to put before the names in the logs and in TensorBoard.
+        param_norm: Also logs the global norm of the trainable weights, which costs one more pass
+            over them.
         live: In a notebook, redraws the plot during `fit`.
 
     Raises:
-        ValueError: If an argument has another type; from `fit`, if no optimizer is wrapped.
+        ValueError: If an argument has the wrong type. Also from `fit`, if no optimizer is wrapped.
         ImportError: If `live` needs a package that is not installed.
 
     >>> import kerasmp, numpy as np
@@ -72,13 +74,16 @@ class LossScaleLogger(keras.callbacks.Callback):
         if not isinstance(prefix, str):
             raise validation.invalid("prefix", prefix, 'a string, such as "generator_"')
         self._log_dir = log_dir
-        self._given = self._scaler = scaler
+        self._given = scaler
+        self._scaler = scaler
         self._prefix = prefix
         self._param_norm = validation.flag("param_norm", param_norm)
         self._live = validation.flag("live", live)
         self._history = History(param_norm=param_norm)
-        # These belong to a run, and to no copy of the logger.
-        self._candidates: dict[LossScaler, int] = {}  # With the steps that each had before.
+        # The next three belong to one run, so a copy of the logger does not get them.
+        # A model's scalers, if it has several, each with the number of steps that it had at the
+        # start.
+        self._candidates: dict[LossScaler, int] = {}
         self._log: StepLog | None = None
         self._plot: plots.LivePlot | None = None
         if scaler is not None and variables_of(scaler) is not None:
@@ -86,14 +91,17 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     @property
     def scaler(self) -> LossScaler | None:
-        """The scaler that it follows: the given one, or from `fit` on, the model's."""
+        """The scaler that the logger follows: the one that was given or, after `fit` has begun, the
+        model's."""
         return self._scaler
 
     @property
     def history(self) -> Columns:
-        """`step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and recorded scalars, by step.
+        """The columns `step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and any recorded
+        scalars.
 
-        With `skip_spikes` it has `spike` too, and with the guard's `check_every`, `headroom`.
+        Each column has one value for each step. With `skip_spikes` there is also `spike`, and with
+        the guard's `check_every` there is also `headroom`.
         """
         return self._history.columns()
 
@@ -130,7 +138,8 @@ class LossScaleLogger(keras.callbacks.Callback):
         followed = tuple(map(log_of, self._candidates)) or (log,)
         for each in followed:
             run.make_room(each)
-            each.wants_param_norm = False  # Only in a trace of its own, so no later `fit` pays.
+            # The norm is computed only in this run's own trace, so that no later `fit` pays for it.
+            each.wants_param_norm = False
         if self._param_norm and not trainer.can_wrap_train_step():
             raise NotImplementedError(
                 "`param_norm` wraps the model's `train_step`, which Keras does not allow under "
@@ -145,7 +154,7 @@ class LossScaleLogger(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if logs and self._prefix + "loss_scale" in logs:
             return
-        # A custom loop, which has no `train_function`.
+        # The logs lack our values, so this is a custom loop, which has no `train_function`.
         if not self._history.is_following():
             self.on_train_begin()
         ours = self._after_execution()
@@ -165,17 +174,21 @@ class LossScaleLogger(keras.callbacks.Callback):
         return vars(self) | {"_log": None, "_plot": None, "_candidates": {}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LossScaleLogger":
-        """The copy follows the given scaler too, since no optimizer would update a copy of that."""
-        memo[id(self)] = twin = LossScaleLogger.__new__(LossScaleLogger)
+        """Returns a copy that follows the same given scaler, since no optimizer would update a copy
+        of that."""
+        twin = LossScaleLogger.__new__(LossScaleLogger)
+        memo[id(self)] = twin
         if self._given is not None:
             memo.setdefault(id(self._given), self._given)
         twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
     def _follow(self, scaler: LossScaler, start: int | None = None) -> StepLog:
+        """Starts to collect the scaler's steps, from row `start` or else from its next step."""
         log = log_of(scaler)
         self._stop()
-        for history in list(_WRITING):  # So that an interrupted run's steps come before these.
+        # An interrupted run's last steps must reach TensorBoard before the new ones.
+        for history in list(_WRITING):
             history.fetch()
         write = None
         if self._log_dir is not None and log.replicas.is_chief:
@@ -183,7 +196,8 @@ class LossScaleLogger(keras.callbacks.Callback):
             write = _WRITING[self._history].write
         self._scaler = scaler
         self._log = log
-        log.wants_param_norm |= self._param_norm and not current_run(self.model)
+        if self._param_norm and not current_run(self.model):
+            log.wants_param_norm = True
         self._history.follow(log, write, log.written() if start is None else start)
         return log
 
@@ -206,7 +220,10 @@ class LossScaleLogger(keras.callbacks.Callback):
         return next(iter(logs))
 
     def _follow_one_that_steps(self) -> None:
-        """A model with its own step may have optimizers that it never uses."""
+        """Switches to the first of the model's scalers that has taken a step.
+
+        A model with its own step may have optimizers that it never uses.
+        """
         for scaler, start in self._candidates.items():
             if log_of(scaler).written() > start:
                 if scaler is not self._scaler:

@@ -17,33 +17,41 @@ Columns = dict[str, np.ndarray]
 
 _DTYPES = {"step": "int64", "loss": "float32", "loss_scale": "float32", "grad_norm": "float32"}
 _DTYPES |= {"skipped": "bool"}
+# These attributes are stored in backups under their names, so they must not be renamed.
 _BACKED_UP = "last_scalars", "annotations", "_shift", "_next_step", "_window"
 
 
 @final
 class History:
-    """Its step numbers are the scaler's, but never go back: after a recompile, or the load of an
-    earlier checkpoint, they go on from the last one.
+    """The steps that a logger has collected, as columns on the host.
+
+    The step numbers are the scaler's, except that they never go back. After a recompile, or the
+    load of an earlier checkpoint, they continue from the last one.
 
     Attributes:
         last_scalars: The newest value of each recorded scalar.
-        annotations: The guard's "headroom", "incident" and "cure": for each, values by step.
+        annotations: What the guard has noted. It maps "headroom", "incident" and "cure" to their
+            values by step.
     """
 
     def __init__(self, *, param_norm: bool) -> None:
         self.last_scalars: dict[str, float] = {}
         self.annotations: dict[str, dict[int, float]] = {}
-        self._shift = 0  # From the scaler's step numbers to these.
+        # The difference between our step numbers and the scaler's.
+        self._shift = 0
         self._unwanted = set() if param_norm else {"param_norm"}
         self._chunks: list[Columns] = []
         self._log: StepLog | None = None
         self._on_steps: Callable[[Columns], None] | None = None
-        self._cursor = self._executions = self._due_after = self._next_step = 0
+        self._cursor = 0
+        self._executions = 0
+        self._due_after = 0
+        self._next_step = 0
         self._window: dict[str, tuple[float, int]] = {}  # The sum and count of each scalar.
         self._lock = threading.RLock()  # Keras may run batch callbacks on several threads.
 
     def follow(self, log: StepLog, on_steps: Callable[[Columns], None] | None, start: int) -> None:
-        """Starts collecting the rows of `log`, beginning with that one."""
+        """Starts collecting the rows of `log`, beginning with row `start`."""
         self.stop()
         self._log = log
         self._on_steps = on_steps
@@ -68,19 +76,27 @@ class History:
         return self._log is not None
 
     def fetch_if_due(self) -> None:
-        """Call it after each execution. It waits for the device only a few times for each lap."""
+        """Fetches the new steps often enough that the device's log does not overwrite them.
+
+        Call it after each execution. It waits for the device only a few times for each lap of that
+        log.
+        """
         self._executions += 1
-        # Recorded scalars are averaged here, and the logs want them as they come.
-        if self._log and (
-            self._executions >= self._due_after or set(self._log.scalar_names()) - self._unwanted
-        ):
+        if self._log is None:
+            return
+        # Recorded scalars are averaged on the host, and the logs need them after each execution.
+        has_scalars = bool(set(self._log.scalar_names()) - self._unwanted)
+        if has_scalars or self._executions >= self._due_after:
             self.fetch()
 
     def fetch(self) -> None:
         """Takes the new steps from the device."""
         with self._lock:
             log = self._log
-            if log is None or (stop := log.written()) <= self._cursor:
+            if log is None:
+                return
+            stop = log.written()
+            if stop <= self._cursor:
                 return
             start = max(self._cursor, stop - log.capacity)
             rows, scalars = log.fetch(start, stop)
@@ -115,7 +131,8 @@ class History:
         with self._lock:
             self.fetch()
             columns = {name: np.empty(0, dtype) for name, dtype in _DTYPES.items()}
-            for name in [*_DTYPES, *self.last_scalars] if self._chunks else ():
+            names = [*_DTYPES, *self.last_scalars] if self._chunks else []
+            for name in names:
                 parts = [c[name] if name in c else c["loss"] * np.nan for c in self._chunks]
                 columns[name] = np.concatenate(parts)
             if any("spike" in chunk for chunk in self._chunks):
@@ -130,13 +147,13 @@ class History:
             return copies
 
     def state(self) -> dict[str, Any]:
-        """For a backup."""
+        """Returns the history in the form that a backup stores."""
         with self._lock:
             columns = {name: c for name, c in self.columns().items() if name != "headroom"}
             return {"columns": columns} | {name: vars(self)[name] for name in _BACKED_UP}
 
     def resume(self, state: dict[str, Any]) -> None:
-        """In place of all that it has."""
+        """Replaces the whole history with the one from a backup."""
         with self._lock:
             self._chunks = [state["columns"]]
             vars(self).update({name: state[name] for name in _BACKED_UP})
@@ -149,7 +166,10 @@ class History:
         vars(self).update(state, _lock=threading.RLock())
 
     def _window_means(self, name: str, values: np.ndarray, rows: Row) -> np.ndarray:
-        """Each step's entry is the mean of its window so far, without the dropped micro-batches."""
+        """Returns, for each step, the mean of a scalar over its accumulation window so far.
+
+        Micro-batches that were dropped do not count.
+        """
         total, count = self._window.get(name, (0.0, 0))
         means = []
         for value, position, skipped in zip(values, rows.position, rows.skipped, strict=True):
@@ -157,15 +177,15 @@ class History:
                 total = 0.0
                 count = 0
             if not (skipped or np.isnan(value)):
-                total = total + value
-                count = count + 1
+                total += value
+                count += 1
             means.append(total / count if count else value)
         self._window[name] = total, count
         return np.array(means)
 
 
 def rising(steps: np.ndarray, first: int) -> np.ndarray:
-    """The same numbers, raised as far as needed to begin at `first` or later and never go back.
+    """Raises step numbers as far as needed for them to begin at `first` or later and never go back.
 
     >>> rising(np.array([0, 1, 9, 2]), first=3).tolist()
     [3, 4, 9, 10]

@@ -1,4 +1,4 @@
-"""Where a history is shown: a figure and a notebook cell."""
+"""Draws a history, as a figure or live in a notebook's cell."""
 
 import io
 import sys
@@ -10,11 +10,12 @@ import numpy as np
 from kerasmp._internal import plotting
 from kerasmp.training.logger.history import History
 
-_MOST_LABELS = 5  # On a logarithmic axis. A panel has no room for more.
+# A panel has no room for more labels than this on a logarithmic axis.
+_MOST_LABELS = 5
 
 
 def figure(history: History, feature: str = "`LossScaleLogger.plot`") -> Any:
-    """A panel for each column over the steps, with the skipped steps marked on the scale."""
+    """Draws one panel for each column, and marks the skipped steps on the loss scale's panel."""
     columns = history.columns()
     names = [name for name in columns if name not in ("step", "skipped", "spike")]
     figure = plotting.new_figure(7.5, 1.7 * len(names) + 0.4, feature)
@@ -26,22 +27,15 @@ def figure(history: History, feature: str = "`LossScaleLogger.plot`") -> Any:
         values = np.where(np.isfinite(columns[name]), columns[name], np.nan)
         is_scale = name == "loss_scale"
         style = {"drawstyle": "steps-post" if is_scale else "default", "linewidth": 1.1}
-        is_rare = name == "headroom"
-        if is_rare:
+        if name == "headroom":
+            # Only the steps that the guard has checked have a value.
             panel.plot(steps[~np.isnan(values)], values[~np.isnan(values)], ".-", **style)
             panel.set_ylim(bottom=0)
         else:
             panel.plot(steps, values, **style)
+            _choose_axis(panel, values, is_scale)
         panel.set_ylabel(name.replace("_", " "), parse_math=False)
         panel.grid(alpha=0.25)
-        positive = values[(values > 0) & (not is_rare)]
-        if len(positive) and is_scale:
-            panel.set_yscale("log", base=2)
-            panel.set_ylim(positive.min() / 2.5, positive.max() * 2.5)
-        elif len(positive) and not (values < 0).any() and positive.max() > 30 * positive.min():
-            panel.set_yscale("log", nonpositive="mask")
-            panel.locator_params(axis="y", numticks=_MOST_LABELS)
-            panel.tick_params(axis="y", which="minor", labelleft=False)
     if skipped.any():
         label = f"skipped ({skipped.sum()} of {len(steps)})"
         marks = steps[skipped], columns["loss_scale"][skipped]
@@ -57,12 +51,28 @@ def figure(history: History, feature: str = "`LossScaleLogger.plot`") -> Any:
     return figure
 
 
+def _choose_axis(panel: Any, values: np.ndarray, is_scale: bool) -> None:
+    """Makes the vertical axis logarithmic for the loss scale, and for values of a wide range."""
+    positive = values[values > 0]
+    if not len(positive):
+        return
+    if is_scale:
+        panel.set_yscale("log", base=2)
+        panel.set_ylim(positive.min() / 2.5, positive.max() * 2.5)
+    elif not (values < 0).any() and positive.max() > 30 * positive.min():
+        panel.set_yscale("log", nonpositive="mask")
+        panel.locator_params(axis="y", numticks=_MOST_LABELS)
+        panel.tick_params(axis="y", which="minor", labelleft=False)
+
+
 def _mark_incidents(panels: list[Any], annotations: dict[str, dict[int, float]]) -> None:
     cures = set(annotations.get("cure", ()))
     others = set(annotations.get("incident", ())) - cures
     for label, steps, colour in (("incident", others, "tab:orange"), ("cure", cures, "tab:green")):
-        for panel in panels if steps else ():
-            style = {"color": colour, "linewidth": 1, "linestyle": "--", "alpha": 0.8}
+        if not steps:
+            continue
+        style = {"color": colour, "linewidth": 1, "linestyle": "--", "alpha": 0.8}
+        for panel in panels:
             named = {"label": label} if panel is panels[0] else {}
             panel.vlines(
                 sorted(steps), 0, 1, transform=panel.get_xaxis_transform(), **style, **named
@@ -96,5 +106,5 @@ class LivePlot:
             self._output = display.display(image, display_id=True)
         else:
             self._output.update(image)
-        # At most once a second, and at most a tenth of the time.
+        # Redraw at most once a second, and spend at most a tenth of the time on it.
         self._not_before = start + max(1.0, 10 * (time.monotonic() - start))

@@ -10,9 +10,10 @@ from kerasmp.training.logger.history import Columns, rising
 
 @final
 class ScalarWriter:
-    """Goes on after the last step that the folder has for this prefix, whichever run wrote it.
+    """Writes steps after the last one that the folder has for this prefix, whichever run wrote it.
 
-    Given a step that it has seen, TensorBoard folds the curve back or drops what came after it.
+    If TensorBoard is given a step that it has seen, it folds the curve back or drops the later
+    steps.
     """
 
     def __init__(self, folder: str, prefix: str) -> None:
@@ -46,9 +47,11 @@ class ScalarWriter:
             self._writer.close()
 
     def _steps_so_far(self) -> int:
+        """Returns the step that follows the last one in the folder, or 0 if there is none."""
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-        # Each file goes on from those before it, and its name has its time in seconds.
+        # Each file continues the files before it, so the newest one with our tag has the last step.
+        # A file's name holds its time in seconds.
         matches = (
             re.search(r"tfevents\.(\d+)", name) for name in self._files.listdir(self._folder)
         )
@@ -63,7 +66,8 @@ class ScalarWriter:
             ours = (e.step for e in events if any(value.tag == tag for value in e.summary.value))
             found = max(ours, default=-1) + 1
             if found:
-                # TensorBoard reads files by name, and names of the same second sort at random.
+                # TensorBoard reads files in the order of their names, and names from the same
+                # second sort at random. So our file must be from a later second.
                 time.sleep(min(max(second + 1 - time.time(), 0), 1))
                 return found
         return 0
