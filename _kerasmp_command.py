@@ -1,6 +1,7 @@
 """Starts the `kerasmp` command without the frameworks' start-up messages.
 
-It lies outside the package, because importing that loads Keras before any code of ours could run.
+This module lies outside the package, because importing the package loads Keras before any of our
+code could run.
 """
 
 import os
@@ -16,7 +17,10 @@ def main() -> int:
 
 
 def _import_keras_quietly() -> None:
-    """TensorFlow writes its first lines to the descriptor before it reads any log setting."""
+    """Imports Keras with the standard error stream closed off.
+
+    TensorFlow writes its first lines straight to that descriptor, before it reads any log setting.
+    """
     stderr = os.dup(2)
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)

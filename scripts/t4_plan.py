@@ -1,8 +1,9 @@
 """Prints the memory that XLA plans for `fit`, `evaluate` and `generate` on a T4. It needs no GPU.
 
-docs/performance.md says how to make its environment. Arguments: parts of the jobs' names, or none
-for all. KERAS_BACKEND chooses whose step it is, JAX's or TensorFlow's; JAX's CUDA plug-in compiles
-either. Each job takes a few minutes, and on TensorFlow the host memory for its variables.
+docs/performance.md says how to make its environment. The arguments are parts of the jobs' names;
+with none, all jobs run. KERAS_BACKEND chooses between JAX's step and TensorFlow's, and JAX's CUDA
+plug-in compiles either. Each job takes a few minutes. On TensorFlow, it also needs enough host
+memory for its variables.
 """
 
 import math
@@ -51,7 +52,7 @@ IS_JAX = keras.backend.backend() == "jax"
 
 
 def leave_large_variables_blank() -> None:
-    """On JAX they then take no memory."""
+    """Skips the initialization of large variables. On JAX they then take no memory."""
     own = keras.Variable._initialize_with_initializer
 
     def initialize(variable: keras.Variable, initializer: Any) -> None:
@@ -75,7 +76,7 @@ def t4() -> Any:
     return topology.devices[0]
 
 
-def jax_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
+def plans_on_jax(model: keras.Model, batch: Any) -> Iterator[Any]:
     model._symbolic_build(data_batch=batch)
     weights = model.trainable_variables, model.non_trainable_variables
     place = jax.sharding.SingleDeviceSharding(t4())
@@ -101,7 +102,7 @@ def jax_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
         yield step.compile(OPTIONS).memory_analysis()
 
 
-def tensorflow_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
+def plans_on_tensorflow(model: keras.Model, batch: Any) -> Iterator[Any]:
     import tensorflow as tf
 
     devices.accelerators = lambda: [Accelerator("Tesla T4", capability=(7, 5))]
@@ -124,7 +125,8 @@ def tensorflow_s_plans(model: keras.Model, batch: Any) -> Iterator[Any]:
 
 
 def peak(plan: Any) -> int:
-    """Arguments, scratch, and results that reuse no argument."""
+    """Returns the bytes of the arguments, the scratch space, and the results that reuse no
+    argument."""
     results = plan.output_size_in_bytes - plan.alias_size_in_bytes
     return plan.argument_size_in_bytes + plan.temp_size_in_bytes + results
 
@@ -133,7 +135,7 @@ def report(name: str, job: Job) -> None:
     model = prepared(job)
     held = sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
     print(f"{name}, {job.shape}: weights {held / 1e9:.1f} GB", flush=True)
-    plans = (jax_s_plans if IS_JAX else tensorflow_s_plans)(model, batch_of(job))
+    plans = (plans_on_jax if IS_JAX else plans_on_tensorflow)(model, batch_of(job))
     for call, plan in zip(("fit", "evaluate", "generate"), plans, strict=True):
         print(f"  {call}: peak {peak(plan) / 1e9:.2f} GB", flush=True)
 

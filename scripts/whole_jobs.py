@@ -1,7 +1,7 @@
 """Runs `fit`, `evaluate` and `generate` on a large model with random weights, on a GPU.
 
-It prints the seconds, and the device's peak so far. Its argument is a part of one job's name: a
-process has one peak. It needs the extra `hub`, and downloads nothing.
+It prints the seconds of each call, and the device's peak so far. Its argument is a part of one
+job's name, since a process has only one peak. It needs the extra `hub`, and downloads nothing.
 """
 
 import sys
@@ -38,9 +38,10 @@ def gemma() -> Any:
 
 
 def llama_8b_in_int4(block_size: int, layers: int = 32) -> Any:
-    """Has the weights that `quantizing` gives, as a quantized preset's config has them.
+    """Builds the model with the weights that `quantizing` would give it.
 
-    Blocks of 128 are its default. Blocks of 32 go with int8 tables, as in the manual.
+    Blocks of 128 are the default of `quantizing`. Blocks of 32 go with int8 tables, as in the
+    manual.
     """
     int4 = f"int4/{block_size}_from_mixed_float16"
     policies = keras.dtype_policies.DTypePolicyMap("float16")
@@ -96,12 +97,15 @@ def batch_of(job: Job) -> Any:
 
 
 def prompt_of(batch: Any) -> Any:
-    """One sample, to be filled up to the batch's length."""
+    """Returns one sample as a prompt, which `generate` fills up to the batch's length."""
     return {name: part[:1] for name, part in batch[0].items()}
 
 
 def draw_codes(model: keras.Model) -> None:
-    """A layer that is built quantized has only zeros, which a GPU multiplies faster."""
+    """Gives the quantized weights random values.
+
+    A layer that is built quantized has only zeros, which a GPU multiplies faster.
+    """
     draws = np.random.default_rng(0).integers(-128, 128, 2**20 + 7, "int8")
     for weight in model.weights:
         if weight.dtype == "int8" and weight.name.endswith(("kernel", "embeddings")):
@@ -117,7 +121,9 @@ def run(name: str, job: Job) -> None:
         print(f"  {what}: {times[-1] - times[-2]:.2f} s, peak {peak:.2f} GB", flush=True)
 
     print(f"{name}, {job.shape}", flush=True)
-    times, model, (x, y, weight) = [time.perf_counter()], prepared(job), batch_of(job)
+    times = [time.perf_counter()]
+    model = prepared(job)
+    x, y, weight = batch_of(job)
     if job.is_quantized:
         draw_codes(model)
     report("built")

@@ -19,10 +19,10 @@ ARGUMENTS = ("MODEL.keras",)
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("data", None, "Required. A .npz, as for diagnose.", flag_values=values)
-    about = "With commas between."
+    flags.DEFINE_string("data", None, "Required. A .npz file, as for diagnose.", flag_values=values)
+    about = "The policies to try, with commas between."
     flags.DEFINE_list("policies", ",".join(DEFAULT_POLICIES), about, flag_values=values)
-    flags.DEFINE_integer("batch_size", 32, "That of training.", flag_values=values)
+    flags.DEFINE_integer("batch_size", 32, "The batch size of the training.", flag_values=values)
     flags.DEFINE_integer("steps", 10, "Timed steps for each policy.", flag_values=values)
     flags.DEFINE_string("html", None, "Also writes the result to this file.", flag_values=values)
     flags.DEFINE_bool("json", False, "Prints the result as JSON.", flag_values=values)

@@ -1,7 +1,7 @@
 """Saves a copy of a model under another policy.
 
-The copy is loaded again and checked before it takes its name, so OUT may be IN: the model
-is then converted in place. A file that is replaced keeps its mode.
+The copy is loaded again and checked before it takes its name. So OUT may be the same as IN, which
+converts the model in place. A file that is replaced keeps its permissions.
 """
 
 from pathlib import Path
@@ -48,13 +48,14 @@ def run(values: flags.FlagValues, source: str, target: str) -> int:
 
 
 def _check(model: keras.Model, loaded: keras.Model, source: str) -> None:
+    """Raises if the loaded copy has other weights or other policies than the converted model."""
     ours = model.get_weights()
     theirs = loaded.get_weights()
     same = (_bytes(a) == _bytes(b) for a, b in zip(ours, theirs, strict=False))
     if len(ours) != len(theirs) or not all(same):
         raise ValueError(f"The weights of {source} change on saving, so nothing was written.")
     found = _dtypes(loaded)
-    # Where only kerasmp would widen a layer's result, the layer is saved as float32 on purpose.
+    # If only kerasmp would widen a layer's result, the layer is saved as float32 on purpose.
     wanted = _dtypes(model) | {
         path: "float32"
         for path, layer in layer_paths(model).items()

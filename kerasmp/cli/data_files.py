@@ -1,4 +1,4 @@
-"""Reads the `.npy` or `.npz` file that a command is given: without pickle, and with no copy."""
+"""Reads the `.npy` or `.npz` file that a command is given, without pickle and without a copy."""
 
 import contextlib
 import math
@@ -17,7 +17,10 @@ from kerasmp.cli.inputs import blaming, existing
 
 
 def load(path: str, model: keras.Model) -> tuple[Any, Any, Any]:
-    """The arrays `x`, `y` and `sample_weight`, or None. The model's names serve too."""
+    """Returns `x`, `y` and `sample_weight` from a file, with None for what it lacks.
+
+    The arrays may also be named after the model's inputs and outputs.
+    """
     file = existing(path)
     problem = f"Cannot read {path}, which must be a whole .npz or .npy file of numbers"
     with contextlib.ExitStack() as stack:
@@ -28,15 +31,17 @@ def load(path: str, model: keras.Model) -> tuple[Any, Any, Any]:
         chosen = *_choose(path, [name for name in streams if name != weights], model), weights
         unused = sorted(set(streams) - set(keras.tree.flatten(chosen)))
         if unused:
-            lack = ' has no "y", and' * (chosen[1] is None) or ":"
+            lack = ' has no "y", and' if chosen[1] is None else ":"
             warnings.warn(f"{path}{lack} {unused} are not used.", stacklevel=2)
         _require_memory(path, sum(sizes[name] for name in keras.tree.flatten(chosen) if name))
         with blaming(problem, with_cause=False):
-            return keras.tree.map_structure(lambda name: name and _read(streams[name][0]), chosen)
+            return keras.tree.map_structure(
+                lambda name: _read(streams[name][0]) if name else None, chosen
+            )
 
 
 def _open(file: Path, stack: contextlib.ExitStack) -> dict[str, tuple[IO[bytes], int]]:
-    """Each array's stream and its length, by name."""
+    """Returns each array's stream and its length in bytes, by the array's name."""
     stream = stack.enter_context(open(file, "rb"))  # noqa: SIM115
     if stream.peek().startswith(npy.MAGIC_PREFIX):
         return {"x": (stream, file.stat().st_size)}
@@ -51,11 +56,11 @@ def _open(file: Path, stack: contextlib.ExitStack) -> dict[str, tuple[IO[bytes],
 
 
 def _size(stream: IO[bytes], length: int) -> int:
-    """An array's bytes, from its header."""
-    is_first_version = npy.read_magic(stream) == (1, 0)
-    shape, _, dtype = (
-        npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    )(stream)
+    """Returns an array's size in bytes, read from its header."""
+    if npy.read_magic(stream) == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(stream)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(stream)
     size = math.prod(shape) * dtype.itemsize
     if size > length and not dtype.hasobject:
         raise EOFError
@@ -74,7 +79,8 @@ def _require_memory(path: str, size: int) -> None:
     try:
         if size > min(psutil.virtual_memory().available, _container_limit()):
             raise MemoryError
-        np.empty(size, np.uint8)  # Takes no memory yet, but is held to the process's own limit.
+        # An empty array takes no memory yet, but it counts against the process's own limit.
+        np.empty(size, np.uint8)
     except MemoryError:
         raise ValueError(
             f"The arrays of {path} take {size / 1e6:,.0f} MB, which does not fit in the memory "
@@ -83,7 +89,8 @@ def _require_memory(path: str, size: int) -> None:
 
 
 def _container_limit() -> float:
-    """psutil reports the machine's memory, even in a container that may use less."""
+    """Returns the bytes that the container still allows. psutil reports the whole machine's memory,
+    even in a container that may use less."""
     try:
         return (
             int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
@@ -93,7 +100,7 @@ def _container_limit() -> float:
 
 
 def _choose(path: str, found: list[str], model: keras.Model) -> tuple[Any, Any]:
-    """The names of the arrays that are `x` and `y`, in the structure that each is to have."""
+    """Returns the names of the arrays for `x` and `y`, in the structures that the model expects."""
     inputs = symbolic_inputs(model)
     names = [tensor.name for tensor in keras.tree.flatten(inputs) if tensor is not None]
     names = list(inputs) if isinstance(inputs, dict) else names
@@ -113,5 +120,7 @@ def _choose(path: str, found: list[str], model: keras.Model) -> tuple[Any, Any]:
     if "y" in rest:
         return x, "y"
     if outputs and set(outputs) <= rest:
-        return x, {name: name for name in outputs} if outputs[1:] else outputs[0]
+        if len(outputs) == 1:
+            return x, outputs[0]
+        return x, {name: name for name in outputs}
     return x, None

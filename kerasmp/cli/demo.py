@@ -25,13 +25,16 @@ _STEPS_AN_EPOCH = 21
 _GROWTH = 2**17
 
 
-class _Run(NamedTuple):
-    """What one training gave."""
+class _Outcome(NamedTuple):
+    """The results of one training run."""
 
-    accuracy: list[float]  # On the test images, after each epoch.
+    # The accuracy on the test images after each epoch.
+    accuracy: list[float]
     updates: int
-    seconds: float  # Of a step.
-    cures: list[int]  # Their steps.
+    # The median time of a step.
+    seconds: float
+    # The steps at which the guard made a cure.
+    cures: list[int]
 
 
 def define(values: flags.FlagValues) -> None:
@@ -54,7 +57,8 @@ def run(values: flags.FlagValues) -> int:
     fault_at = steps // 5
     with files.replacing(values.plot) as draft, warnings.catch_warnings():
         plotting.require_format(draft)
-        warnings.filterwarnings("ignore", "This CPU emulates")  # The last lines say so.
+        # The demo's last lines already say that.
+        warnings.filterwarnings("ignore", "This CPU emulates")
         print("A healthy run.")
         healthy = {name: _train(name, *how, data, epochs, None) for name, how in contenders.items()}
         print(
@@ -92,7 +96,7 @@ def _train(
     data: Sequence[digits.Split],
     epochs: int,
     fault_at: int | None,
-) -> _Run:
+) -> _Outcome:
     keras.utils.set_random_seed(0)
     model = digits.classifier(policy, is_ours=is_ours)
     with progress_line(name) as show:
@@ -109,7 +113,7 @@ def _train(
     print(f"  {name}: loss {history['loss'][-1]:.4f}")
     incidents = model.optimizer.guard.incidents if is_ours else []
     cures = [incident.step for incident in incidents if incident.kind == "precision"]
-    return _Run(
+    return _Outcome(
         history["val_accuracy"],
         int(inner_of(model.optimizer).iterations.numpy()),
         statistics.median(watcher.seconds),
@@ -140,7 +144,7 @@ class _Watcher(keras.callbacks.Callback):
         self._show(f"epoch {epoch + 1} of {self.params['epochs']}, loss {logs['loss']:.4f}")
 
 
-def _figure(healthy: dict[str, _Run], faulty: dict[str, _Run], fault_at: int) -> Any:
+def _figure(healthy: dict[str, _Outcome], faulty: dict[str, _Outcome], fault_at: int) -> Any:
     figure = plotting.new_figure(9, 3.4, "`kerasmp demo`")
     left, right = figure.subplots(1, 2, sharey=True)
     styles = [("silver", 5.0), ("tab:red", 1.5), ("tab:blue", 1.5)]

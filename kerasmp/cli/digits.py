@@ -1,4 +1,4 @@
-"""scikit-learn's handwritten digits: real data that needs no download, and the demo's model."""
+"""The demo's model, and its data: scikit-learn's handwritten digits, which need no download."""
 
 import keras
 import numpy as np
@@ -12,7 +12,10 @@ BATCH = 64
 
 
 def load() -> tuple[Split, Split]:
-    """1,344 training and 453 test images, as rows of 64 values from 0 to 1, with their labels."""
+    """Returns 1,344 training and 453 test images with their labels.
+
+    An image is a row of 64 values from 0 to 1.
+    """
     datasets = validation.optional_import(
         "sklearn.datasets", extra="demo", feature="`kerasmp demo`"
     )
@@ -24,7 +27,7 @@ def load() -> tuple[Split, Split]:
 
 
 def classifier(policy: str, *, is_ours: bool) -> keras.Model:
-    """Compiled with a wrapped optimizer, or with what stock Keras makes of a bare one."""
+    """Returns the demo's model, compiled with a wrapped optimizer or with stock Keras's own."""
     # Stock Keras needs the policy while the layers are made. kerasmp takes a float32 model.
     with Policy("float32" if is_ours else policy).scope():
         wide = keras.layers.Dense(128, name="wide")

@@ -14,7 +14,7 @@ from kerasmp._keras.saving import load_in_safe_mode
 
 
 def load_model(path: str) -> keras.Model:
-    """A `.keras` file, or the folder that `model.save(path, zipped=False)` writes."""
+    """Loads a `.keras` file, or the folder that `model.save(path, zipped=False)` writes."""
     file = Path(path)
     is_folder = (file / "config.json").is_file()
     if not is_folder and (
@@ -37,7 +37,10 @@ def load_model(path: str) -> keras.Model:
 
 @contextlib.contextmanager
 def blaming(problem: str, *, with_cause: bool = True) -> Iterator[None]:
-    """Whatever a user's file makes Keras or NumPy raise is a usage error."""
+    """Turns any error in the block into a usage error that begins with `problem`.
+
+    A user's file can make Keras or NumPy raise nearly anything.
+    """
     try:
         yield
     except MemoryError as error:

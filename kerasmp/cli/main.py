@@ -16,7 +16,8 @@ from kerasmp.cli import compare, convert, demo, diagnose
 from kerasmp.cli.bench import command as bench
 from kerasmp.cli.selftest import command as selftest
 
-# Each has a docstring, `ARGUMENTS`, `define(flag_values)` and `run(flag_values, *arguments)`.
+# Each module has a docstring, which is its help text, and `ARGUMENTS`, `define(flag_values)` and
+# `run(flag_values, *arguments)`.
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "bench": bench,
@@ -61,7 +62,7 @@ def _run(name: str, argv: list[str]) -> int:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    """Without the file and the line of code, which mean nothing to a command's user."""
+    """Prints a warning without the file and the line of code, which mean nothing to the user."""
     print(f"kerasmp: warning: {_one_line(message)}", file=sys.stderr)
 
 

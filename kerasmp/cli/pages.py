@@ -11,8 +11,10 @@ from kerasmp._internal import files, tables
 def writing(
     path: str | None, sources: Sequence[str]
 ) -> Iterator[Callable[[str, str], object] | None]:
-    """Yields a function of a title and a body, or None without a path. A bad path is refused
-    before the work begins."""
+    """Yields a function that writes a page from a title and a body, or None if there is no path.
+
+    A bad path is refused before the block begins its work.
+    """
     if not path:
         yield None
         return

@@ -1,6 +1,6 @@
-"""What `recompute` and `chunk_loss` save and cost, and how well `summary` forecasts the peak.
+"""Measures what `recompute` and `chunk_loss` save and cost, and how well `summary` forecasts.
 
-As a program, it prints the real peak and the forecast for one model, at one size of batch.
+Run as a program, it prints the real peak and the forecast for one model at one batch size.
 """
 
 import functools
@@ -36,7 +36,7 @@ _PEER = "the framework's checkpoint"
 
 
 class Block(keras.Layer):
-    """A transformer's, with dropout."""
+    """A transformer block with dropout."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,8 +73,18 @@ def _resnet() -> keras.Model:
 
 
 class Job(NamedTuple):
-    """A model, its two sizes of batch, the call that saves memory, and the targets. The growth
-    is held against the plain model's, or counted in bytes for each of a sample's `logits`."""
+    """One model to measure, with its targets.
+
+    Attributes:
+        build: Builds the model.
+        sizes: The two batch sizes between which the growth of memory is measured.
+        saving: The function that saves memory: `recompute` or `chunk_loss`.
+        growth: The target for that growth. It is a ratio to the plain model's growth or, if
+            `logits` is set, a number of bytes for each logit.
+        time: The target for a step's time, as a ratio to the plain model's.
+        logits: The number of logits in one sample.
+        has_blocks: Whether the framework's own checkpoint can be compared on the model.
+    """
 
     build: Callable[[], keras.Model]
     sizes: tuple[int, int]
@@ -105,7 +115,9 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
     job = _JOBS[name]
     ours = _JOBS[name].saving.__name__
     sizes = (1, 2) if shrink > 1 else job.sizes
-    ways = ["plain", ours, *[_PEER] * (job.has_blocks and framework.has_checkpoint)]
+    ways = ["plain", ours]
+    if job.has_blocks and framework.has_checkpoint:
+        ways.append(_PEER)
     contenders = {}
     timed = sizes[0]
     for way in ways:
@@ -122,8 +134,15 @@ def _savings(framework: Framework, name: str, rounds: int, shrink: int) -> Resul
         return result
     growth = {way: large["peak"] - small["peak"] for way, (small, large) in runs.items()}
     logits = (sizes[1] - sizes[0]) * job.logits
-    unit, size = ("bytes a logit", logits) if logits else ("over plain", growth["plain"])
-    for way in ways if logits else ways[1:]:
+    if logits:
+        unit = "bytes a logit"
+        size = logits
+        compared = ways
+    else:
+        unit = "over plain"
+        size = growth["plain"]
+        compared = ways[1:]
+    for way in compared:
         what = f"growth to batch {sizes[1]}, {unit}: {way}"
         result.ratios.append(Ratio(what, growth[way] / size, job.growth if way == ours else None))
     for way in ways[:2]:
@@ -146,8 +165,11 @@ def _compiled(name: str, way: str, size: int) -> tuple[keras.Model, tuple[np.nda
 
 
 def _measure(name: str, way: str, size: str) -> dict[str, Any]:
-    """On a CPU, the process's peak is taken without the framework's own code and programs: it is
-    what the variables hold, and what a compiled step adds to all that is resident before it."""
+    """Returns the real peak of a short `fit`, and the forecast of `summary`.
+
+    On a CPU, the peak leaves out the framework's own code and programs. It is what the variables
+    hold, plus what a compiled step adds to the memory that was resident before it.
+    """
     model, batch = _compiled(name, way, int(size))
     x, y = (np.concatenate([part] * 3) for part in batch)
     own = 0

@@ -1,6 +1,6 @@
-"""What `BackupAndRestore` takes on the disk and in memory.
+"""Measures what `BackupAndRestore` takes on the disk and in memory.
 
-As a program, it prints the time, the peak of memory and the backup's size for one short `fit`.
+Run as a program, it prints the time, the peak of memory and the backup's size for one short `fit`.
 """
 
 import json
@@ -26,7 +26,7 @@ _WAYS = "training alone", "saving", "restoring and saving"
 
 
 def backups(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:
-    """Each `fit` has a process of its own."""
+    """Runs each `fit` in a process of its own, and compares the peaks."""
     results = []
     for name in _RECIPES:
         with tempfile.TemporaryDirectory() as folder:
@@ -37,10 +37,10 @@ def backups(_framework: Framework, _rounds: int, shrink: int) -> list[Result]:
         size = runs["saving"]["size"] / runs["saving"]["trained"]
         result.ratios.append(Ratio("size / trainable weights and optimizer state", size, 1.1))
         plain = runs[_WAYS[0]]["peak"]
-        for way in _WAYS[1:] if plain else ():
-            result.ratios.append(
-                Ratio(f"peak: {way} / {_WAYS[0]}", runs[way]["peak"] / plain, 1.05)
-            )
+        if plain:
+            for way in _WAYS[1:]:
+                what = f"peak: {way} / {_WAYS[0]}"
+                result.ratios.append(Ratio(what, runs[way]["peak"] / plain, 1.05))
     return results
 
 
@@ -48,7 +48,7 @@ def _measure(name: str, way: str, width: str, folder: str) -> dict[str, Any]:
     keras.utils.set_random_seed(0)
     model, batch = recipes.build(recipes.RECIPES[name], int(width))
     x, y = (np.concatenate([part] * 2) for part in batch)
-    callbacks = [BackupAndRestore(folder, 2, delete_checkpoint=False)] * (way != _WAYS[0])
+    callbacks = [] if way == _WAYS[0] else [BackupAndRestore(folder, 2, delete_checkpoint=False)]
     start = time.perf_counter()
     epochs = 4 if way == _WAYS[2] else 2
     model.fit(x, y, recipes.BATCH, epochs, verbose=0, callbacks=callbacks)

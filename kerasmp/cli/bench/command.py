@@ -74,7 +74,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     chosen = [validation.one_of("suite", name, [*_SUITES, "all"]) for name in values.suite or [""]]
     rounds = validation.count("rounds", values.rounds)
-    if rounds > 1000:  # At 2,000 steps the scale would grow, and the gradients are fixed.
+    # After 2,000 steps the loss scale would grow, but the suites' gradients are scaled once.
+    if rounds > 1000:
         raise validation.invalid("rounds", rounds, "at most 1000")
     framework = peers.load()
     results = []
@@ -89,9 +90,10 @@ def run(values: flags.FlagValues) -> int:
             print(f"kerasmp: error: {error}", file=sys.stderr)
             return 1
         gc.collect()
-    for result in results if values.quick else ():
-        result.ratios = [dataclasses.replace(r, target=None) for r in result.ratios]
-        result.footprints = [dataclasses.replace(f, target=None) for f in result.footprints]
+    if values.quick:
+        for result in results:
+            result.ratios = [dataclasses.replace(r, target=None) for r in result.ratios]
+            result.footprints = [dataclasses.replace(f, target=None) for f in result.footprints]
     if values.json:
         print(json.dumps({"machine": machine(), "results": list(map(dataclasses.asdict, results))}))
     else:

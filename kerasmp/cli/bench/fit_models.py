@@ -9,10 +9,11 @@ from keras import layers
 
 
 class Size(NamedTuple):
-    """How large the models and their batches are."""
+    """The sizes of the models and their batches."""
 
     batch: int
-    steps: int  # In an epoch, whose end waits for the device.
+    # The steps in an epoch. Only an epoch's end waits for the device.
+    steps: int
     width: int
     pixels: int
     blocks: int = 4

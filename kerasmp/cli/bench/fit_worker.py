@@ -1,8 +1,11 @@
-"""The program that runs one contender of the suite `fits`, an epoch each time that it is asked.
+"""The program that runs one contender of the suite `fits`, one epoch for each request.
 
-So each contender is a whole program in a fresh process, and they can still take turns. It reads a
-word from its input, and answers with a line of JSON. For "whole" it times an epoch's steps, for
-"outside" only what they spend outside the products, and for anything else it gives its memory.
+This makes each contender a whole program in a fresh process, and still lets them take turns. The
+program reads a word from its input, and answers with a line of JSON:
+
+- For "whole", it times an epoch's steps.
+- For "outside", it times only what those steps spend outside the matrix products.
+- For any other word, it gives its memory figures and ends.
 """
 
 import contextlib
@@ -21,7 +24,8 @@ from kerasmp.cli.bench import fit_models, peers
 from kerasmp.cli.bench.work import Framework
 from kerasmp.wrap import wrap
 
-MARK = "answer: "  # Frameworks print to the same stream.
+# The mark sets our answers apart from what the frameworks print to the same stream.
+MARK = "answer: "
 PLAIN = "plain PyTorch"
 _MOST_EPOCHS = 10_000
 

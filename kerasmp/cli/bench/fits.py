@@ -1,4 +1,4 @@
-"""Whole programs from `compile` on, beside stock Keras: what a user with a stopwatch would find."""
+"""Times whole programs from `compile` on, beside the same programs on stock Keras."""
 
 import contextlib
 import functools
@@ -33,8 +33,9 @@ def whole(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def names(shrink: int) -> list[str]:
-    """Returns those of the models that are timed at this size."""
-    return list(fit_models.MODELS)[: None if shrink == 1 else 1]
+    """Returns the names of the models that are timed at this size."""
+    every = list(fit_models.MODELS)
+    return every if shrink == 1 else every[:1]
 
 
 def of_model(name: str, framework: Framework, shrink: int, rounds: int = 5) -> Result:
@@ -55,7 +56,8 @@ def of_model(name: str, framework: Framework, shrink: int, rounds: int = 5) -> R
     outside: dict[str, float] = {}
     activations: dict[str, int] = {}
     # An accelerator's times are steady, and its memory may not hold all the contenders at once.
-    for together in [ways] if is_on_a_cpu else [[way] for way in ways]:
+    groups = [ways] if is_on_a_cpu else [[way] for way in ways]
+    for together in groups:
         with contextlib.ExitStack() as stack:
             firsts: dict[str, float] = {}
             asks: dict[str, Ask] = {}
@@ -114,7 +116,9 @@ def _worker(
     arguments = name, policy, way, is_emulated, *size
     command = [sys.executable, "-m", fit_worker.__name__, *map(str, arguments)]
     environment = os.environ | {"KERAS_BACKEND": keras.backend.backend()}
-    if is_emulated:  # TensorFlow would run other ops in the shadow of the slow products.
+    # With more threads, TensorFlow would run other ops during the slow products, and hide their
+    # time.
+    if is_emulated:
         environment["TF_NUM_INTEROP_THREADS"] = "1"
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (

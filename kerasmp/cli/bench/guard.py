@@ -1,6 +1,6 @@
-"""What the guard adds to a healthy `fit`: the default, over `guard=False` and over stock Keras.
+"""Measures what the guard adds to a healthy `fit`, beside `guard=False` and stock Keras.
 
-As a program, it prints the time to the first step and the peak of memory of one such `fit`.
+Run as a program, it prints the time to the first step and the peak of memory of one such `fit`.
 """
 
 import importlib.util
@@ -26,7 +26,8 @@ from kerasmp.sandbox import batches
 from kerasmp.wrap import wrap
 
 _WAYS = {"default": True, "guard=False": False}
-_TURNS = 10  # That the long runs take, so that whatever else the machine does hits them alike.
+# The long runs take this many turns, so that whatever else the machine does slows them alike.
+_TURNS = 10
 
 
 def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
@@ -55,7 +56,7 @@ def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def demo(_framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    """The demo's own table has one run of each, one after the other."""
+    """Times the demo's step in turns. The demo's own table times one run after the other."""
     rng = np.random.default_rng(0)
     batch = rng.random((digits.BATCH, 64), "float32"), rng.integers(10, size=digits.BATCH)
     models = {
@@ -70,18 +71,23 @@ def demo(_framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 def _a_step(model: keras.Model, batch: Any, count: int) -> Contender:
     def after_the_first() -> float:
-        stopwatch.fit(model, [batch], 1 + count, clock := _Clock(), hooked=True)
-        # Each span has one look at the device, and the median has no examination.
-        return float(np.median(np.diff(clock.ends[:: (span := min(16, count))]))) / span
+        clock = _Clock()
+        stopwatch.fit(model, [batch], 1 + count, clock, hooked=True)
+        # Each span of steps includes one poll of the device. The median leaves out the spans in
+        # which the guard checks a batch.
+        span = min(16, count)
+        return float(np.median(np.diff(clock.ends[::span]))) / span
 
     return Contender(after_the_first, times_itself=True)
 
 
 def starts(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
-    """Each `fit` has a process of its own."""
+    """Measures the time to the first step, with each `fit` in a process of its own."""
     results = []
-    has_hub = shrink == 1 and importlib.util.find_spec("keras_hub") is not None
-    for name in ["the 8-bit recipe", *["distilbert in mixed_float16"] * has_hub]:
+    names = ["the 8-bit recipe"]
+    if shrink == 1 and importlib.util.find_spec("keras_hub") is not None:
+        names.append("distilbert in mixed_float16")
+    for name in names:
         ours, plain = (in_fresh_process(__name__, name, way, 1536 // shrink) for way in _WAYS)
         timings = {
             way: Timing(found["first"], 0.0, found["first"], found["peak"])
@@ -130,7 +136,8 @@ def _measure(name: str, way: str, width: str) -> dict[str, Any]:
     data = [batches.as_batch(batch).data]
     clock = _Clock()
     start = time.perf_counter()
-    for _ in range(2):  # The second begins with an examination like the later ones.
+    # The second `fit` begins with the kind of check that the guard repeats later in a run.
+    for _ in range(2):
         stopwatch.fit(model, data, 2, clock, hooked=True)
     return {"first": clock.ends[0] - start, "peak": memory.peak_bytes()}
 

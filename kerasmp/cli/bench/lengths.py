@@ -1,6 +1,6 @@
-"""How a small Llama's peak of memory grows with the length, beside stock Keras.
+"""Measures how a small Llama's peak of memory grows with the length, beside stock Keras.
 
-As a program, it prints the peak of one run.
+Run as a program, it prints the peak of one run.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""What the logger adds to `fit`."""
+"""Measures the time that the logger adds to `fit`."""
 
 from collections.abc import Callable
 
@@ -44,6 +44,7 @@ def _small_fit(steps_per_execution: int) -> Callable[..., None]:
     model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
 
     def fit(steps: int, *, logged: bool) -> None:
-        stopwatch.fit(model, [batch], steps, *[LossScaleLogger()] if logged else [], hooked=True)
+        callbacks = [LossScaleLogger()] if logged else []
+        stopwatch.fit(model, [batch], steps, *callbacks, hooked=True)
 
     return fit

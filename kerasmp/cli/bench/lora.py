@@ -1,6 +1,6 @@
-"""A whole LoRA job beside transformers with peft, and what int4 costs to train and to load.
+"""Measures a whole LoRA job beside transformers with peft, and the costs of int4.
 
-As a program, it prints the figures of one of kerasmp's runs.
+Run as a program, it prints the figures of one of kerasmp's runs.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _RANK = 8
 
 
 def beside_peft(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    """The larger batch has the 2,048 tokens of a job on a T4."""
+    """Measures two batch sizes. The larger one has 2,048 tokens, as a job on a T4 does."""
     return [_beside_peft(framework, samples, min(rounds, 7), shrink) for samples in (4, 8)]
 
 
@@ -43,8 +43,8 @@ def _beside_peft(framework: Framework, samples: int, rounds: int, shrink: int) -
     title = f"LoRA on distilgpt2, {samples} x {_TOKENS} tokens, float32, with the blocks recomputed"
     job = "peft", "PeftTraining", _NAME, _RANK, _tokens(samples)
     with contextlib.ExitStack() as stack:
-        is_wanted = shrink == 1 and importlib.util.find_spec("keras_hub")
-        peer = is_wanted and process.start(stack, *job)
+        is_possible = shrink == 1 and importlib.util.find_spec("keras_hub") is not None
+        peer = process.start(stack, *job) if is_possible else None
         if not peer:
             return Result(title, {}, notes=["It needs kerasmp[hub], peft, and no --quick."])
         contenders = {"kerasmp": Contender(_fit(samples, 1))}
@@ -112,11 +112,12 @@ def _tokens(samples: int) -> np.ndarray:
 
 
 def _fit(samples: int, steps: int) -> Callable[[], Any]:
-    """A function that runs a `fit` of that many steps."""
+    """Returns a function that runs a `fit` of that many steps."""
     import keras_hub
 
     model = keras_hub.models.CausalLM.from_preset(f"hf://{_NAME}", preprocessor=None, compile=False)
-    model.backbone.enable_lora(_RANK, ["query", "key", "value"])  # As peft does.
+    # peft gives LoRA to the same three projections.
+    model.backbone.enable_lora(_RANK, ["query", "key", "value"])
     model.compile(wrap(keras.optimizers.AdamW(1e-4)), weighted_metrics=None)
     chunk_loss(recompute(model))
     ids = np.tile(_tokens(samples), (steps, 1))

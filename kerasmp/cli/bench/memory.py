@@ -1,6 +1,7 @@
-"""Peak memory for each parameter, and the time of the step that takes the least."""
+"""Measures each recipe's peak memory for each parameter, and times the 8-bit step."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -21,21 +22,28 @@ _PEERS = "torchao", "bitsandbytes"
 # glibc would otherwise keep large blocks that were freed, and the peak would depend on their order.
 _ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
-Peak = tuple[int, int | None]  # The parameters, and the bytes.
+# The number of parameters, and the peak in bytes.
+Peak = tuple[int, int | None]
 
 
 def peaks(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
-    """The growth from a narrow model to a wide one, which leaves out the framework's own memory."""
-    # These never shrink: PyTorch would load its compiler for the wider model alone.
+    """Measures how the peak grows from a narrow model to a wide one.
+
+    Taking the growth leaves out the framework's own memory.
+    """
+    # `--quick` does not shrink these, because PyTorch would then load its compiler for the wider
+    # model alone.
     widths = 512, 1536
     names = list(recipes.RECIPES) if shrink == 1 else ["no masters, CompactAdam(bits=8)"]
 
     def footprint(name: str, peak_at: Callable[[int], Peak], target: float | None) -> Footprint:
-        peak_at(widths[0])  # It fills a compiler's cache, which takes memory the first time.
-        (few, low), (many, high) = map(peak_at, widths)
-        return Footprint(
-            name, None if low is None or high is None else (high - low) / (many - few), target
-        )
+        # This first run fills the compiler's cache, which takes memory only once.
+        peak_at(widths[0])
+        few, low = peak_at(widths[0])
+        many, high = peak_at(widths[1])
+        if low is None or high is None:
+            return Footprint(name, None, target)
+        return Footprint(name, (high - low) / (many - few), target)
 
     def ours(name: str, way: str, has_target: bool) -> Footprint:
         target = recipes.RECIPES[name].target if has_target else None
@@ -44,10 +52,13 @@ def peaks(framework: Framework, _rounds: int, shrink: int) -> list[Result]:
     about = f"{recipes.LAYERS} Dense layers, from width {widths[0]} to {widths[1]:,}"
     whole = Result(f"Peak memory of a whole training step: {about}", {})
     whole.footprints = [ours(name, "whole", not framework.always_compiles) for name in names]
-    for package in _PEERS if shrink == 1 else ():
-        found = footprint(package, lambda width: _of_peer(package, width), None)  # noqa: B023
-        whole.footprints += [found] if found.bytes is not None else []
-        whole.notes += [_not_run(package)] if found.bytes is None else []
+    packages = _PEERS if shrink == 1 else ()
+    for package in packages:
+        found = footprint(package, functools.partial(_of_peer, package), None)
+        if found.bytes is None:
+            whole.notes.append(_not_run(package))
+        else:
+            whole.footprints.append(found)
     if not (framework.has_xla_switch or framework.always_compiles):
         return [whole]
     alone = Result("Memory of the optimizer's step alone, as one XLA program", {})
@@ -81,8 +92,10 @@ def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 def in_fresh_process(
     module: str | Path, *arguments: object, for_peak: bool = True
 ) -> dict[str, Any]:
-    """Runs one of the benchmark's programs, and returns the JSON that it prints. The settings that
-    show a true peak make it slower."""
+    """Runs one of the benchmark's programs, and returns the JSON that it prints.
+
+    `for_peak` turns on the settings that show a true peak of memory, which make the program slower.
+    """
     program = ["-m", module] if isinstance(module, str) else [str(module)]
     command = [sys.executable, *program, *map(str, arguments)]
     print(f"  running {' '.join(command[2:])}", file=sys.stderr, flush=True)
@@ -105,7 +118,7 @@ def _of_peer(package: str, width: int) -> Peak:
 
 
 def peak_of_peer(package: str, kind: str, *arguments: object) -> Peak:
-    """That of a fresh process in which a class of `pure_torch` trains."""
+    """Returns the peak of a fresh process in which a class of `pure_torch` trains."""
     with contextlib.ExitStack() as stack:
         peer = process.start(stack, package, kind, *arguments, **_ENVIRONMENT)
         if peer is None:

@@ -1,4 +1,7 @@
-"""The recipes whose memory is measured. As a program, it prints the peak of one, at one size."""
+"""The recipes whose memory is measured.
+
+Run as a program, it prints one recipe's peak at one size.
+"""
 
 import json
 import sys
@@ -58,20 +61,22 @@ RECIPES = {
 
 
 def build(recipe: Recipe, width: int) -> tuple[keras.Model, tuple[np.ndarray, np.ndarray]]:
-    """A compiled model, and a batch."""
+    """Returns a compiled model for the recipe, and a batch."""
     y = np.ones((BATCH, width), "float32")
     x = np.arange(BATCH, dtype="int32") if recipe.has_embedding else y
     with Policy(recipe.policy).scope():
         first: list[Any] = [keras.Input((width,))]
-        dense = [layers.Dense(width, "tanh") for _ in range(LAYERS // (1 + recipe.has_embedding))]
+        count = LAYERS // 2 if recipe.has_embedding else LAYERS
+        dense = [layers.Dense(width, "tanh") for _ in range(count)]
         if recipe.has_embedding:
             first = [keras.Input((), dtype="int32"), layers.Embedding(len(dense) * width, width)]
         model = keras.Sequential([*first, *dense, layers.Activation(None, dtype="float32")])
-        for number, layer in enumerate(dense if recipe.has_lora else ()):
-            if number % 6:
-                layer.trainable = False
-            else:
-                layer.enable_lora(8)
+        if recipe.has_lora:
+            for number, layer in enumerate(dense):
+                if number % 6:
+                    layer.trainable = False
+                else:
+                    layer.enable_lora(8)
         model.compile(recipe.optimizer(), "mse")
     if recipe.has_lora:
         convert(model, "mixed_bfloat16", cast_frozen=True)

@@ -1,9 +1,9 @@
-"""The optimizer's step alone. `shrink` divides the sizes, for a quick look.
+"""Times the optimizer's step alone.
 
-All contenders get the same gradients, which stay on the device. On TensorFlow each is a concrete
-function that captures them, which leaves out the cost of passing arguments. On JAX each is one
-`jit` with donated buffers. TensorFlow's 600 tensors have no peer under XLA, which needs many
-minutes to compile the stock step.
+`shrink` divides the sizes, for a quick run. All contenders get the same gradients, which stay on
+the device. On TensorFlow each is a concrete function that captures them, which leaves out the cost
+of passing arguments. On JAX each is one `jit` with donated buffers. TensorFlow's 600 tensors have
+no peer under XLA, which needs many minutes to compile the stock step.
 
 PyTorch's peers run `clip_grad_norm_` too, and `GradScaler` has fused Adam. Refilling the gradients
 that they overwrite is not timed. torchao rounds stochastically, and bitsandbytes does not.
@@ -52,7 +52,10 @@ def large(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def many(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    """On TensorFlow without XLA, which needs many minutes to compile the stock step there."""
+    """Times a step on many small tensors.
+
+    On TensorFlow it runs without XLA, which needs many minutes to compile the stock step there.
+    """
     work = Work(framework, [(32, 32)] * (framework.small_tensors // shrink))
     contenders = {"kerasmp": work.ours(Adam), "stock": work.stock(Adam)}
     idle = framework.idle_step(work)
@@ -83,7 +86,8 @@ def sparse(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def _many_ids(framework: Framework, rounds: int, ids: int) -> Result:
-    """As a long text gives them, and as `fit` compiles the step on a GPU."""
+    """Times a step with as many ids as a long text gives, compiled as `fit` compiles it on a
+    GPU."""
     work = Work(framework, [(100_000, 64)], rows=ids)
     contenders = {}
     for make in (SGD, Adam):
@@ -97,7 +101,11 @@ def _many_ids(framework: Framework, rounds: int, ids: int) -> Result:
 
 
 def growth(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    """Both sizes of the first pair are beyond the caches, which would flatter the smaller."""
+    """Times the step on ten times the parameters, and on ten times the tensors.
+
+    Both sizes of the first pair exceed the CPU's caches, which would otherwise favour the smaller
+    one.
+    """
     results = []
     few = max(framework.small_tensors // 10 // shrink, 1)
     for title, small, big in [

@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that whatever else the machine does hits them alike."""
+"""Times contenders in turns, so that whatever else the machine does slows them alike."""
 
 import dataclasses
 import random
@@ -12,27 +12,35 @@ import numpy as np
 
 @dataclasses.dataclass
 class Contender:
-    """One of the things that are timed against each other."""
+    """One of the things that are timed against each other.
 
-    step: Callable[[], Any]  # Returns once the device has finished.
-    weights: Callable[[], np.ndarray] | None = None  # To check that all did the same work.
-    times_itself: bool = False  # `step` returns its seconds.
+    Attributes:
+        step: Does the work once, and returns when the device has finished.
+        weights: Returns the weights, to check that all contenders did the same work.
+        times_itself: Whether `step` returns its own seconds.
+        peak_bytes: Returns the contender's peak memory, if that can be measured.
+    """
+
+    step: Callable[[], Any]
+    weights: Callable[[], np.ndarray] | None = None
+    times_itself: bool = False
     peak_bytes: Callable[[], int | None] = lambda: None
 
 
 @dataclasses.dataclass
 class Timing:
-    """In seconds. The spread is the distance between the quartiles."""
+    """A contender's times in seconds. The spread is the distance between the quartiles."""
 
     median: float
     spread: float
-    first: float  # The first call, which traces and compiles.
+    # The time of the first call, which traces and compiles.
+    first: float
     peak_bytes: int | None = None
 
 
 @dataclasses.dataclass
 class Ratio:
-    """One time over another, and the most that it should be."""
+    """The ratio of two measurements, and the highest value that meets the target."""
 
     what: str
     ratio: float
@@ -41,7 +49,7 @@ class Ratio:
 
 @dataclasses.dataclass
 class Footprint:
-    """A recipe's bytes for each parameter, if they can be measured, and the most they should be."""
+    """A recipe's bytes for each parameter, or None if unknown, and the target for them."""
 
     what: str
     bytes: float | None
@@ -82,7 +90,9 @@ def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result
         first[name] = time.perf_counter() - start
         _timed(contender)
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    order = random.Random(0)  # So that none always inherits the same neighbour's cache and threads.
+    # The order is shuffled, so that no contender always inherits the same neighbour's cache and
+    # threads.
+    order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(contenders), len(contenders)):
             times[name].append(_timed(contenders[name]))

@@ -1,4 +1,4 @@
-"""Whole training steps in a real `fit`, timed as `compare` times them."""
+"""Times whole training steps in a real `fit`, in the way that `compare` does."""
 
 import importlib.util
 import statistics
@@ -24,7 +24,10 @@ _DISTILBERT = "hf://distilbert/distilbert-base-uncased"
 
 
 def distilbert(framework: Framework, rounds: int, shrink: int) -> list[Result]:
-    """In the policy that is fastest here, since an emulated format would hide the optimizer."""
+    """Times a fine-tuning step in the policy that is fastest on this machine.
+
+    A format that the hardware emulates would hide the optimizer's share of the time.
+    """
     title = "Fine-tuning distilbert: 4 x 32 tokens, AdamW with clipping"
     if shrink > 1 or importlib.util.find_spec("keras_hub") is None:
         return [Result(title, {}, notes=["It needs the extra kerasmp[hub], and no --quick."])]
@@ -46,7 +49,7 @@ def distilbert(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def distilbert_with(optimizer: keras.optimizers.Optimizer) -> tuple[keras.Model, Any]:
-    """A compiled classifier under the global policy, and a batch."""
+    """Returns a compiled classifier under the global policy, and a batch."""
     import keras_hub
 
     keras.utils.set_random_seed(0)
@@ -66,7 +69,8 @@ def whole_steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     dtype = emulated if native == "float32" else native
     recipes: dict[str, tuple[str, Callable[..., Any]]] = {"float32": ("float32", Adam)}
     for each in dict.fromkeys(["float16", dtype]):
-        recipes[f"stock, mixed_{each}"] = f"mixed_{each}", Adam  # `compile` wraps it if need be.
+        # Under mixed_float16, `compile` wraps a bare optimizer in Keras's own loss scaling.
+        recipes[f"stock, mixed_{each}"] = f"mixed_{each}", Adam
         recipes[f"kerasmp, mixed_{each}"] = f"mixed_{each}", lambda **o: wrap(Adam(**o))
     recipes[f"kerasmp, {dtype} with masters"] = dtype, lambda **o: wrap(Adam(**o))
     recipes[f"kerasmp, mixed_{dtype}, CompactAdam"] = (
@@ -111,7 +115,8 @@ def _training_step(
     with Policy(policy).scope():
         inputs = keras.Input(shape[1:])
         model = keras.Model(inputs, layers.Dense(10, "softmax", dtype="float32")(build(inputs)))
-        # So small a rate that the model does not learn its one batch and lose its gradients.
+        # The rate is so small that the model does not learn its one batch, which would shrink its
+        # gradients to nothing.
         optimizer = make(learning_rate=1e-6, global_clipnorm=1.0)
         model.compile(optimizer, "sparse_categorical_crossentropy")
 
@@ -138,7 +143,10 @@ def _contender(model: keras.Model, batch: Any) -> Contender:
         return statistics.median(stopwatch.seconds_a_step(model, data, 3))
 
     def peak_bytes() -> int | None:
-        """What its variables hold, and what a step adds. The other contenders are in memory too."""
+        """Returns what the model's variables hold, plus what a step adds.
+
+        The process's own peak would include the other contenders.
+        """
         meter = memory.MemoryMeter(idle=0)
         meter.begin_peak()
         before = memory.peak_bytes()

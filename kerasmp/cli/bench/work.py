@@ -19,7 +19,7 @@ Make = Callable[..., keras.optimizers.Optimizer]
 
 @final
 class Work:
-    """Weights that start at 0, and true gradients large enough to be clipped."""
+    """The work of one step: weights that start at 0, and gradients large enough to be clipped."""
 
     def __init__(
         self,
@@ -49,14 +49,15 @@ class Work:
         return self.with_optimizer(optimizer, SCALE, xla)
 
     def bare(self, make: Make, *, xla: bool = False) -> Contender:
-        """It neither scales nor clips, so it is handed the gradients that the others arrive at."""
+        """Returns an optimizer that neither scales nor clips, with gradients that are already
+        clipped."""
         norm = np.sqrt(sum(np.square(grad, dtype="float64").sum() for grad in self.grads))
         return self.with_optimizer(make(), float(1 / norm), xla)
 
     def with_optimizer(
         self, optimizer: keras.optimizers.Optimizer, factor: float, xla: bool = False
     ) -> Contender:
-        """`factor` is what its gradients are multiplied by."""
+        """Returns a contender whose gradients are multiplied by `factor`."""
         weights = [keras.Variable("zeros", shape, self._dtype) for shape in self.shapes]
         optimizer.build(weights)
         return self._framework.optimizer_step(
@@ -65,40 +66,51 @@ class Work:
 
 
 class Framework(abc.ABC):
-    """How the benchmark runs a step on one backend, and what it holds the times against."""
+    """How the benchmark runs a step on one backend, and the peers and targets for that backend."""
 
     peer: str  # The name of the best optimizer outside Keras.
-    small_tensors: int  # How many the suite of that kind has.
-    # For kerasmp's time over a peer's, by suite and peer.
+    # The number of tensors in the suite `many`.
+    small_tensors: int
+    # The targets for kerasmp's time over a peer's, by suite and peer.
     targets: ClassVar[dict[str, dict[str, float]]]
-    steps_per_execution = 50  # For the long `fit`.
+    # The suite `logger` uses this for its long `fit`.
+    steps_per_execution = 50
     has_float16_attention = True
     has_xla_switch = False
     always_compiles = False
     has_sparse_gradients = False
     has_checkpoint = False
     has_plain_models = False
-    emulated_policy = "mixed_bfloat16"  # The faster one on a CPU that has neither format.
-    emulates_slowly = False  # Whether such a CPU's products would hide the rest of a step.
+    # The faster policy on a CPU that has neither 16-bit format.
+    emulated_policy = "mixed_bfloat16"
+    # Whether the products on such a CPU are so slow that they hide the rest of a step.
+    emulates_slowly = False
     activations_are = "as `summary` forecasts them"
 
     @abc.abstractmethod
     def optimizer_step(
         self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
     ) -> Contender:
-        """`scale_loss` and one update, on gradients that stay on the device."""
+        """Returns a step of `scale_loss` and one update, on gradients that stay on the device."""
 
     @abc.abstractmethod
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender | None:
-        """The same step by `peer`, if that is installed. `stack` ends whatever it starts."""
+        """Returns the same step by `peer`, or None if that is not installed.
+
+        Any process that it starts ends when `stack` closes.
+        """
 
     def idle_step(self, work: Work) -> Contender | None:
-        """A call that is passed the gradients, the weights and two slots of each, and does nothing
-        with them. None where there is no such call."""
+        """Returns a step that only receives its arguments, or None if the framework has no such
+        cost.
+
+        The arguments are the gradients, the weights and two slots for each weight.
+        """
         return None
 
     def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
-        """Has the framework's own function recompute them, if it `has_checkpoint`."""
+        """Has the framework's own function recompute the blocks, if the framework
+        `has_checkpoint`."""
         raise NotImplementedError
 
     def plain_model(self, name: str, size: Size) -> Any:
@@ -113,7 +125,8 @@ class Framework(abc.ABC):
         raise NotImplementedError
 
     def with_bearable_products(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, a CPU that `emulates_slowly` finishes a step in seconds."""
+        """Returns a context in which a CPU that `emulates_slowly` finishes a step within
+        seconds."""
         return contextlib.nullcontext()
 
     def start_without_products(self) -> Callable[[], float]:
@@ -125,14 +138,15 @@ class Framework(abc.ABC):
         return summary(model, x, y, batch_size=len(x)).training["activations"]
 
     def streams(self, size: int) -> list[Contender]:
-        """Ways to run an in-place `a += b` twice, on arrays of that size."""
+        """Returns the ways to run an in-place `a += b` twice, on arrays of that size."""
         return []
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
-        """The memory of the optimizer's step as one XLA program, with the weights and gradients."""
+        """Returns the memory of the optimizer's step as one XLA program, with weights and
+        gradients."""
         return None
 
 
 def ends(weights: Sequence[Any]) -> np.ndarray:
-    """The first and the last weight in one vector, to check that all did the same work."""
+    """Joins the first and the last weight into one vector, to check that all did the same work."""
     return np.concatenate([np.ravel(keras.ops.convert_to_numpy(weights[i])) for i in (0, -1)])

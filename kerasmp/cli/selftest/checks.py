@@ -1,7 +1,7 @@
 """Short tests of each feature's device code, against stock Keras or a float32 run.
 
-They are in the package, so that they run wherever kerasmp is installed. The project's own tests run
-them too. Their limits leave room for a GPU's TF32 and for its sums in any order.
+They are in the package so that they can run wherever kerasmp is installed. The project's own tests
+run them too. Their tolerances leave room for a GPU's TF32, and for sums in any order.
 """
 
 import contextlib
@@ -38,7 +38,8 @@ def _check(function: Callable[[], None]) -> Callable[[], None]:
 @_check
 def the_one_line_follows_float32() -> None:
     def build() -> keras.Model:
-        x = layers.Conv2D(8, 3, activation="relu")(images := keras.Input((8, 8, 3)))
+        images = keras.Input((8, 8, 3))
+        x = layers.Conv2D(8, 3, activation="relu")(images)
         x = layers.Reshape((36, 8))(layers.BatchNormalization()(x))
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8)(x, x))
         return keras.Model(images, layers.Dense(1)(layers.GlobalAveragePooling1D()(x)))
@@ -54,7 +55,8 @@ def the_one_line_follows_float32() -> None:
 @_check
 def the_fast_layers_follow_float32() -> None:
     def build() -> keras.Model:
-        x = layers.Dense(16, "gelu")(sequences := keras.Input((6, 8)))
+        sequences = keras.Input((6, 8))
+        x = layers.Dense(16, "gelu")(sequences)
         x = layers.GroupNormalization(2)(layers.BatchNormalization(trainable=False)(x))
         # cuDNN has no kernel for this activation, so kerasmp's own loop runs on a GPU too.
         x = layers.RMSNormalization()(layers.GRU(8, "softsign", return_sequences=True)(x))
@@ -91,7 +93,9 @@ def the_update_is_that_of_the_bare_optimizer() -> None:
 
 @_check
 def a_bad_batch_changes_nothing_and_is_logged() -> None:
-    model, logger, (x, y) = _mlp(layers.BatchNormalization()), kerasmp.LossScaleLogger(), _data(8)
+    model = _mlp(layers.BatchNormalization())
+    logger = kerasmp.LossScaleLogger()
+    x, y = _data(8)
     model.compile(kerasmp.wrap("adam", policy=F16, loss_scale="logmax", skip_spikes=10.0), "mse")
     x[-1] = np.nan
     model.fit(x[:-8], y[:-8], 8, verbose=0)
@@ -147,7 +151,7 @@ def the_compact_optimizers_train() -> None:
     for bits, limit in (16, 0.02), (8, 0.2):
         optimizer = kerasmp.wrap(kerasmp.CompactAdam(epsilon=1e-4, bits=bits), guard=False)
         _require_close(_learnt(_wide, optimizer, _data(8)), right, limit)
-    # In one batch and with small steps, so that the loss must fall.
+    # With a single batch and small steps, the loss must fall.
     model = _wide()
     model.compile(kerasmp.wrap(kerasmp.HybridAdafactor(1e-5), guard=False), "mse")
     first, *_, last = model.fit(*_data(8), 32, 4, verbose=0).history["loss"]
@@ -166,7 +170,8 @@ def saving_memory_changes_no_result() -> None:
 
 @_check
 def lora_trains_on_quantized_weights_and_merges() -> None:
-    source, (x, y) = _language_model(), _text()
+    source = _language_model()
+    x, y = _text()
     for mode, limit in ("int8", 0.05), ("int4", 0.4):
         with kerasmp.quantizing(mode, block_size=None):
             model = _language_model()
@@ -224,13 +229,14 @@ def _mlp(*middle: keras.Layer, width: int = 16) -> keras.Model:
 
 
 def _wide() -> keras.Model:
-    """Its largest kernel is updated in slices, by a compiled rule."""
+    """Returns a model whose largest kernel is large enough to be updated in slices."""
     return _mlp(width=512)
 
 
 def _language_model() -> keras.Model:
     block = keras.Sequential([layers.Dense(32, "gelu"), layers.Dense(16)], name="block")
-    x = layers.Embedding(_TOKENS, 16)(tokens := keras.Input((6,), dtype="int32"))
+    tokens = keras.Input((6,), dtype="int32")
+    x = layers.Embedding(_TOKENS, 16)(tokens)
     return keras.Model(tokens, layers.Dense(_TOKENS)(block(layers.LayerNormalization()(x))))
 
 

@@ -24,7 +24,8 @@ from kerasmp._internal import files, tables, validation
 from kerasmp.cli.selftest import checks, worker
 
 ARGUMENTS = ("OUT.json",)
-_SECONDS_TO_END = 10  # Of the time limit, for this process's own start and end.
+# This much of the time limit is kept for this process's own start and end.
+_SECONDS_TO_END = 10
 # The fits have processes of their own, so none may take the whole device's memory at its start.
 _SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _NOT_RUN = "not run"
@@ -47,10 +48,12 @@ def run(values: flags.FlagValues, out: str) -> int:
         "checks": {name: {"status": _NOT_RUN} for name in checks.CHECKS},
         "fits": {name: {"status": _NOT_RUN} for name in worker.fit_names(is_quick=values.quick)},
     }
-    _write(report, out)  # A wrong path shows now, and not at the end.
+    # Writing at once shows a wrong path now, rather than at the end.
+    _write(report, out)
     for part in ("checks", "fits"):
-        # A process that has crashed is followed by another, for what is left.
-        while (names := _left(report[part])) and time.monotonic() < deadline:
+        # If a worker crashes, another one is started for what is left.
+        while _left(report[part]) and time.monotonic() < deadline:
+            names = _left(report[part])
             for name, outcome in _outcomes(part, names, deadline, is_quick=values.quick):
                 report["machine"] = outcome.pop("machine", report["machine"])
                 report[part][name] = outcome

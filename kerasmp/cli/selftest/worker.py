@@ -18,7 +18,8 @@ from kerasmp.cli.bench import fits, peers
 from kerasmp.cli.bench.command import machine
 from kerasmp.cli.selftest import checks
 
-MARK = "outcome: "  # Frameworks print to the same stream.
+# The mark sets our outcomes apart from what the frameworks print to the same stream.
+MARK = "outcome: "
 _QUICK_SHRINK = 32
 
 

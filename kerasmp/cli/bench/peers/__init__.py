@@ -1,4 +1,4 @@
-"""What the benchmark runs in each framework's own terms: its steps, and its best optimizer."""
+"""The parts of the benchmark that differ between frameworks: the steps, and the peers."""
 
 import importlib
 

@@ -79,7 +79,8 @@ class Jax(Framework):
                 optimizer.scale_loss(1.0)
             return optimizer.stateless_apply(state, grads, values)
 
-        # In the order of the results, as in `fit`: JAX pairs donated buffers by their order.
+        # The arguments are in the order of the results, as in `fit`, because JAX pairs donated
+        # buffers with results by their order.
         program = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
         held = program.lower(values, state, values).compile().memory_analysis()
         frozen = footprint.bytes_of(model.non_trainable_variables)

@@ -45,8 +45,9 @@ class TensorFlow(Framework):
     def optimizer_step(
         self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
     ) -> Contender:
-        # Captured, since passing hundreds of arguments would hide the step. TensorFlow feeds a
-        # captured tensor of this size at run time, so nothing is folded.
+        # The gradients are captured, since the time to pass hundreds of arguments would hide the
+        # step. TensorFlow feeds a captured tensor of this size at run time, so it folds no
+        # constants.
         held = list(map(tf.constant, grads))
         loss = tf.Variable(1.0)
         indices = None if rows is None else tf.Variable(rows)
@@ -123,7 +124,7 @@ def _outside_products(profile: Any) -> float:
     ops = []
     products = []
     for plane in profile.planes:
-        # The threads that run ops, and the parts of XLA's programs.
+        # These lines are the threads that run ops and the parts of XLA's programs.
         for line in (x for x in plane.lines if x.name.startswith(("tf_Compute", "tf_XLA"))):
             for event in line.events:
                 start = line.timestamp_ns * 1000 + event.offset_ps
@@ -135,6 +136,7 @@ def _outside_products(profile: Any) -> float:
 
 
 def _covered(spans: list[tuple[int, int]]) -> int:
+    """Returns the total time that at least one of the spans covers."""
     total = reached = 0
     for start, end in sorted(spans):
         total += max(end - max(start, reached), 0)

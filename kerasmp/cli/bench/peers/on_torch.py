@@ -25,7 +25,8 @@ class PyTorch(Framework):
     small_tensors = 600
     has_checkpoint = has_plain_models = emulates_slowly = True
     activations_are = "kept for the backward pass, with the weights' 16-bit copies"
-    steps_per_execution = 1  # Keras refuses more before 3.16, and gains nothing by them.
+    # Keras refuses more before 3.16, and on PyTorch it gains nothing from more.
+    steps_per_execution = 1
     targets: ClassVar = {
         "step": {"stock": 0.10, "GradScaler": 0.70},
         "many": {"stock": 0.15, "GradScaler": 0.90},
@@ -101,7 +102,8 @@ class PyTorch(Framework):
         sizes: list[int] = []
         with torch.autograd.graph.saved_tensors_hooks(keep, take):
             step()
-        return sizes[0]  # The backward pass may keep tensors too, so this is from its start.
+        # The backward pass may keep tensors too, so this is the size at its start.
+        return sizes[0]
 
     def peer_step(self, work: Work, stack: contextlib.ExitStack) -> Contender:
         peer = pure_torch.GradScalerStep(work.times(SCALE), SCALE, keras.ops.ones(()).device.type)
@@ -123,7 +125,8 @@ class _Products:
 
     @contextlib.contextmanager
     def in_float32(self) -> Iterator[None]:
-        library = torch.library.Library("aten", "IMPL")  # Its kernels last as long as it does.
+        # The kernels stay registered only as long as this object lives.
+        library = torch.library.Library("aten", "IMPL")
         for name in self._OPS:
             own = torch.library.get_kernel(f"aten::{name}", "CPU")
             library.impl(name, functools.partial(self._run, own), "CPU", with_keyset=True)
@@ -148,7 +151,10 @@ _PRODUCTS = _Products()
 
 
 def _checkpointed(proceed: Any, block: Any, x: Any) -> Any:
-    """Keras's `training` flag is gone by the second run."""
+    """Runs a block under PyTorch's own checkpoint.
+
+    The surroundings are entered again, because Keras's `training` flag is gone by the second run.
+    """
     surroundings = Surroundings()
 
     def run(x: Any) -> Any:

@@ -40,7 +40,9 @@ def _transformer(width: int, blocks: int) -> nn.Module:
         block = nn.TransformerEncoderLayer(
             width, 8, 4 * width, 0.1, "gelu", batch_first=True, norm_first=True
         )
-        block.dropout.p = block.dropout1.p = 0.0  # The Keras model has no dropout there.
+        # The Keras model has no dropout in these two places.
+        block.dropout.p = 0.0
+        block.dropout1.p = 0.0
         stack.append(block)
     return nn.Sequential(stack, _Function(lambda x: x.mean(1)), nn.Linear(width, 10))
 
@@ -84,7 +86,7 @@ def _mobilenet(_width: int, _blocks: int) -> nn.Module:
 
 
 class _Level(nn.Module):
-    """One level of a U-Net, around the coarser ones."""
+    """One level of a U-Net, which encloses the coarser levels."""
 
     def __init__(self, given: int, width: int, coarser: nn.Module) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Runs `pure_torch` in a process of its own.
 
-PyTorch's optimizers import triton, which crashes beside some versions of TensorFlow. A peer times
-itself there, so the pipe does not count.
+PyTorch's optimizers import triton, which crashes beside some versions of TensorFlow. The peer times
+itself in that process, so the time in the pipe does not count.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from kerasmp.cli.bench.timing import Contender
 
 @final
 class TorchPeer:
-    """One object of `pure_torch`, whose process ends with `stack`."""
+    """An object of `pure_torch` in another process, which ends when `stack` closes."""
 
     def __init__(self, stack: contextlib.ExitStack, environment: dict[str, str]) -> None:
         command = [sys.executable, str(Path(__file__).with_name("pure_torch.py"))]
@@ -43,7 +43,10 @@ class TorchPeer:
 def start(
     stack: contextlib.ExitStack, package: str, kind: str, *arguments: Any, **environment: str
 ) -> TorchPeer | None:
-    """None if the package is not installed, or cannot use the device that Keras does."""
+    """Starts a peer.
+
+    Returns None if its package is missing, or cannot use the device that Keras uses.
+    """
     if not all(map(importlib.util.find_spec, ("torch", package))):
         return None
     peer = TorchPeer(stack, environment)

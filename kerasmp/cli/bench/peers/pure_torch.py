@@ -17,7 +17,7 @@ import torch
 
 
 class GradScalerStep:
-    """`GradScaler`, `clip_grad_norm_` and fused Adam, on the same scaled gradients each step."""
+    """Runs `GradScaler`, `clip_grad_norm_` and fused Adam, on the same gradients at each step."""
 
     def __init__(self, grads: list[np.ndarray], scale: float, device: str) -> None:
         self._held = [torch.from_numpy(grad).to(device) for grad in grads]
@@ -28,7 +28,7 @@ class GradScalerStep:
         self._steps = 0
 
     def step(self) -> float:
-        """Returns the seconds that it took, without refilling the gradients that it overwrites."""
+        """Takes a step, and returns its seconds without the time to refill the gradients."""
         self._steps += 1
         # Keras adds epsilon before the bias correction, and PyTorch after it.
         self._adam.param_groups[0]["eps"] = 1e-7 / (1 - 0.999**self._steps) ** 0.5
@@ -49,7 +49,7 @@ class GradScalerStep:
 
 
 class LowBitStep:
-    """`clip_grad_norm_` and a package's 8-bit Adam, on bfloat16 weights and gradients."""
+    """Runs `clip_grad_norm_` and a package's 8-bit Adam, on bfloat16 weights and gradients."""
 
     def __init__(self, package: str, grads: list[np.ndarray], device: str) -> None:
         self._held = [torch.from_numpy(grad).to(device, torch.bfloat16) for grad in grads]
@@ -57,7 +57,7 @@ class LowBitStep:
         self._adam = _adam_in_8_bits(package, self._weights)
 
     def step(self) -> float:
-        """Returns the seconds that it took, without refilling the gradients that it overwrites."""
+        """Takes a step, and returns its seconds without the time to refill the gradients."""
         for weight, grad in zip(self._weights, self._held, strict=True):
             weight.grad = grad.clone()
         wait(self._held[0])
@@ -69,7 +69,7 @@ class LowBitStep:
 
 
 class LowBitTraining:
-    """The same in whole steps of a stack of dense layers."""
+    """Trains a stack of dense layers with `clip_grad_norm_` and a package's 8-bit Adam."""
 
     def __init__(self, package: str, layers: int, width: int, batch: int, device: str) -> None:
         options = {"device": device, "dtype": torch.bfloat16}
@@ -79,7 +79,7 @@ class LowBitTraining:
         self._x = torch.ones(batch, width, **options)
 
     def train(self) -> tuple[int, int | None]:
-        """Returns the number of parameters, and on a GPU the peak of its memory."""
+        """Takes some steps, and returns the number of parameters and, on a GPU, the peak memory."""
         for _ in range(3):
             self._adam.zero_grad()
             (self._model(self._x).float() - 1).square().mean().backward()
@@ -89,7 +89,7 @@ class LowBitTraining:
 
 
 class PeftTraining:
-    """LoRA by transformers and peft, with gradient checkpointing."""
+    """Trains with LoRA through transformers and peft, with gradient checkpointing."""
 
     def __init__(self, name: str, rank: int, ids: np.ndarray, device: str) -> None:
         import peft
@@ -103,7 +103,7 @@ class PeftTraining:
         self._ids = torch.from_numpy(ids).to(device)
 
     def step(self) -> float:
-        """Returns the seconds that it took."""
+        """Takes a step, and returns its seconds."""
         start = time.perf_counter()
         self._model(input_ids=self._ids, labels=self._ids, use_cache=False).loss.backward()
         self._adam.step()
@@ -112,7 +112,7 @@ class PeftTraining:
         return time.perf_counter() - start
 
     def train(self) -> tuple[int, int | None]:
-        """As `LowBitTraining.train`."""
+        """Takes some steps, and returns the number of parameters and, on a GPU, the peak memory."""
         for _ in range(2):
             self.step()
         return _size_and_peak(self._model, self._ids)
