@@ -12,7 +12,8 @@ images = (load_digits().data[:1792] / 8 - 1).astype("float32")
 
 
 def denoiser():
-    noisy, level = keras.Input((64,)), keras.Input((1,))
+    noisy = keras.Input((64,))
+    level = keras.Input((1,))
     hidden = layers.Dense(128, "swish")(layers.Concatenate()([noisy, level]))
     hidden = hidden + layers.Dense(128, "swish")(layers.LayerNormalization()(hidden))
     return keras.Model([noisy, level], layers.Dense(64)(hidden))
@@ -21,9 +22,11 @@ def denoiser():
 class Diffusion(keras.Model):
     def __init__(self):
         super().__init__()
-        self.network, self.average = denoiser(), denoiser()
+        self.network = denoiser()
+        self.average = denoiser()
         self.average.set_weights(self.network.get_weights())
-        self.seeds, self.error = keras.random.SeedGenerator(1), keras.metrics.Mean(name="error")
+        self.seeds = keras.random.SeedGenerator(1)
+        self.error = keras.metrics.Mean(name="error")
 
     def train_step(self, clean):
         noise = keras.random.normal(ops.shape(clean), seed=self.seeds)

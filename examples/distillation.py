@@ -20,7 +20,8 @@ def classifier(width):
 class Distiller(keras.Model):
     def __init__(self, teacher, student):
         super().__init__()
-        self.teacher, self.student = teacher, student
+        self.teacher = teacher
+        self.student = student
         self.teacher.trainable = False
 
     def call(self, x):

@@ -19,12 +19,15 @@ def network(inputs, outputs):
 class Gan(keras.Model):
     def __init__(self):
         super().__init__()
-        self.generator, self.critic = network(8, 64), network(64, 1)
-        self.seeds, self.gap = keras.random.SeedGenerator(1), keras.metrics.Mean(name="distance")
+        self.generator = network(8, 64)
+        self.critic = network(64, 1)
+        self.seeds = keras.random.SeedGenerator(1)
+        self.gap = keras.metrics.Mean(name="distance")
 
     def compile(self, for_generator, for_critic):
         super().compile()
-        self.for_generator, self.for_critic = for_generator, for_critic
+        self.for_generator = for_generator
+        self.for_critic = for_critic
 
     def penalty(self, real, fake):
         share = keras.random.uniform((ops.shape(real)[0], 1), seed=self.seeds)
@@ -49,6 +52,9 @@ class Gan(keras.Model):
         return {"distance": self.gap.result()}
 
 
-model, adam = Gan(), keras.optimizers.Adam
-model.compile(*(kerasmp.wrap(adam(rate, 0.5), policy="mixed_float16") for rate in (1e-4, 1e-3)))
+model = Gan()
+model.compile(
+    for_generator=kerasmp.wrap(keras.optimizers.Adam(1e-4, 0.5), policy="mixed_float16"),
+    for_critic=kerasmp.wrap(keras.optimizers.Adam(1e-3, 0.5), policy="mixed_float16"),
+)
 losses = model.fit(images, batch_size=64, epochs=4, shuffle=False).history["distance"]

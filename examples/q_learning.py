@@ -1,4 +1,7 @@
-"""Learns the way to a goal on a grid. It never compiles, so it calls `convert`. For TensorFlow."""
+"""Learns the way to a goal on a grid, in a custom loop for TensorFlow.
+
+The program never calls `compile`, so it uses `convert` to get mixed precision.
+"""
 
 import keras
 import numpy as np
@@ -8,7 +11,8 @@ from keras import layers, ops
 import kerasmp
 
 keras.utils.set_random_seed(0)
-SIZE, MOVES = 5, np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
+SIZE = 5
+MOVES = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
 
 
 def network():
@@ -17,15 +21,21 @@ def network():
 
 
 def explore(count):
-    """Random moves from random squares. Each costs a little, until the far corner is reached."""
-    squares, actions = np.random.randint(SIZE, size=(count, 2)), np.random.randint(4, size=count)
+    """Makes random moves from random squares.
+
+    Each move costs a little, and reaching the far corner is rewarded.
+    """
+    squares = np.random.randint(SIZE, size=(count, 2))
+    actions = np.random.randint(4, size=count)
     reached = np.clip(squares + MOVES[actions], 0, SIZE - 1)
     is_done = (reached == SIZE - 1).all(1)
-    parts = squares / SIZE, np.eye(4)[actions], is_done - 0.1, reached / SIZE, is_done
+    rewards = np.where(is_done, 0.9, -0.1)
+    parts = squares / SIZE, np.eye(4)[actions], rewards, reached / SIZE, is_done
     return [part.astype("float32") for part in parts]
 
 
-model, target = kerasmp.convert(network(), "mixed_float16"), network()
+model = kerasmp.convert(network(), "mixed_float16")
+target = network()
 optimizer = kerasmp.wrap(keras.optimizers.Adam(3e-3))
 
 

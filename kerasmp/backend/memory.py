@@ -36,7 +36,8 @@ class MemoryMeter:
         self._idle = idle
         self._on_cpu = not devices.accelerators()
         self._at_first = None if self._on_cpu else _reset()
-        self._left_over = self._files = 0
+        self._left_over = 0
+        self._files = 0
         self._base: int | None = None
         self._was_reset = False
 

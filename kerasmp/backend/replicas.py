@@ -55,11 +55,11 @@ class Replicas(abc.ABC):
         return function([list(values)])
 
     def each(self, function: Callable[..., T], *shards: Sequence[Any]) -> list[T]:
-        """Inside `together`, calls `function` in each replica's context, with its shards."""
+        """Calls `function` in each replica's context, with its shards. Use it in `together`."""
         return [function(*(shard[0] for shard in shards))]
 
     def sum(self, shards: Shards) -> Shards:
-        """Inside `together`, gives every replica the sums of all replicas' parts."""
+        """Gives every replica the sums of all replicas' parts. Use it in `together`."""
         return shards
 
     def total(self, values: Sequence[Any]) -> Any:
@@ -67,7 +67,7 @@ class Replicas(abc.ABC):
         return self.sum([[value] for value in values])[0][0]
 
     def apply(self, function: Callable[[list[Any]], Any], shards: Shards) -> None:
-        """Inside `together`, calls a Keras optimizer's `apply` on gradients that are summed."""
+        """Calls a Keras optimizer's `apply` on summed gradients. Use it in `together`."""
         function(shards[0])
 
     def mean_over_processes(self, value: Any) -> Any:

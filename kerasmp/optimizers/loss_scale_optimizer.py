@@ -123,7 +123,8 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
         )
         self._computes_in_float16 = policy.compute_dtype == "float16"
         self._scales = True
-        self._has_scaled = self._is_in_fit = False
+        self._has_scaled = False
+        self._is_in_fit = False
         self._has_default_scaler = loss_scale is None
         self._asked_policy = policy.name if is_given else None
         self._guard: Any = None

@@ -189,7 +189,8 @@ class Sandbox:
 
     def _collect(self) -> None:
         with compiled_as(self.model, self._compiled):
-            self._inventory = found = Inventory(self.model, self._global_seeds)
+            found = Inventory(self.model, self._global_seeds)
+            self._inventory = found
         self._unbuilt_layers = [layer for layer in found.layers if not layer.built]
         self._unbuilt_metrics = [metric for metric in found.metrics if not metric.variables]
         self.optimizers = found.optimizers

@@ -86,7 +86,8 @@ class StandIns:
         self.losses.append(loss)
         self.scaling.add(id(optimizer))
         self._unscaled.discard(id(optimizer))
-        self._waiting[id(optimizer)] = scale = self._scale_of(optimizer)
+        scale = self._scale_of(optimizer)
+        self._waiting[id(optimizer)] = scale
         return loss * scale
 
     def _apply(

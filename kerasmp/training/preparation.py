@@ -124,7 +124,8 @@ def _at_first_batch(model: keras.Model, run: TrainingRun, data: Any) -> None:
         if not compilation.is_prepared:
             _prepare_layers(model, batch)
         _prepare_step(model, batch)
-    compilation.is_prepared = compilation.has_trained = True
+    compilation.is_prepared = True
+    compilation.has_trained = True
     if outcome.error is None:
         return
     if model_optimizers.asked_policy(model):

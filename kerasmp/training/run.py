@@ -231,8 +231,9 @@ class TrainingRun:
             listeners = self._listeners
             self._listeners = {}
             self._keeps_batches = False
-            for listener in listeners.values() if optimizers else ():
-                listener.on_recompile()
+            if optimizers:
+                for listener in listeners.values():
+                    listener.on_recompile()
 
     def _uninstall(self) -> None:
         self.feed.clear()

@@ -22,7 +22,8 @@ class ExistingPolicy:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._format = format = runner.format
+        format = runner.format
+        self._format = format
         layers = runner.layers
         self.narrow = {p for p, layer in layers.items() if layer.compute_dtype == format.name}
         self.has_policy = bool(self.narrow) and formats.is_16_bit(format.name)

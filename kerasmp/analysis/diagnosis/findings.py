@@ -248,7 +248,9 @@ def narrow_loss(op: str) -> Finding:
 def rounded_ids(
     batch: Batch, carriers: list[str], format: formats.Format, *, blocking: bool
 ) -> Finding | None:
-    for tensor in structures.floats_in(batch.x) if carriers else ():
+    if not carriers:
+        return None
+    for tensor in structures.floats_in(batch.x):
         ids = inspector.as_numpy(tensor)
         rounded = inspector.as_numpy(keras.ops.cast(tensor, format.name)).astype(np.float32)
         wrong = (ids == np.round(ids)) & (rounded != ids)

@@ -70,7 +70,8 @@ class LossScales:
         if scale is None or self._format is not formats.FLOAT16:
             return
         for step in (1, 2, 3):
-            self.recommended = self._ceiling = max(scale / 16**step, MIN_SCALE)
+            self.recommended = max(scale / 16**step, MIN_SCALE)
+            self._ceiling = self.recommended
             yield self.recommended
         self.recommended = scale
         self._ceiling = ceiling

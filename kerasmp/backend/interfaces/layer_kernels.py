@@ -130,7 +130,7 @@ class LayerKernels(abc.ABC):
     def fuses_attention(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor
     ) -> bool:
-        """Says whether Keras's `dot_product_attention` would take a fused kernel for these."""
+        """Says whether Keras's `dot_product_attention` would give these tensors a fused kernel."""
         return self.always_fuses_attention
 
     def compilable_attention(self) -> Context:

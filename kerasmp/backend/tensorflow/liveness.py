@@ -48,7 +48,8 @@ def _peak(graph: Any, ops: list[tf.Operation], inside: dict[tf.Operation, int]) 
     last_use |= {owner.get(tensor.name, tensor.name): len(ops) for tensor in graph.outputs}
 
     live: dict[str, int] = {}
-    peak = total = 0
+    peak = 0
+    total = 0
     for time, op in enumerate(ops):
         names = {owner.get(tensor.name, tensor.name) for tensor in op.inputs}
         dying = [live.pop(name) for name in names if name in live and last_use[name] == time]

@@ -101,7 +101,8 @@ def _multiplied(
 
 def _parts(tensors: Sequence[torch.Tensor]) -> Iterator[slice]:
     most = _most_at_once(tensors[0])
-    start = size = 0
+    start = 0
+    size = 0
     for stop, tensor in enumerate(tensors, 1):
         size += tensor.numel()
         if size >= most or stop == len(tensors):

@@ -15,7 +15,8 @@ from kerasmp.backend.torch import private
 def peak_bytes(function: Callable[[Any], Any], data: Any, variables: Sequence[Any]) -> int:
     """Returns the function's peak of memory, without the variables and the data."""
     live: dict[int, int] = {}
-    peak = total = 0
+    peak = 0
+    total = 0
 
     def free(key: int) -> None:
         nonlocal total

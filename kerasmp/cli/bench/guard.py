@@ -50,7 +50,7 @@ def steps(framework: Framework, rounds: int, shrink: int) -> list[Result]:
             stopwatch.fit(model, [batch], count, hooked=True)
             seconds[way].append(time.perf_counter() - start)
     timings = {way: Timing(sum(each), 0.0, each[0]) for way, each in seconds.items()}
-    long = Result(f"{_TURNS * count:,} steps of a new model, examinations included", timings)
+    long = Result(f"{_TURNS * count:,} steps of a new model, the guard's checks included", timings)
     long.compare("default", "guard=False", 1.10)
     return [short, long]
 

@@ -72,7 +72,8 @@ def eight_bits(framework: Framework, rounds: int, shrink: int) -> list[Result]:
     )
     with contextlib.ExitStack() as stack:
         contenders = {"kerasmp": work.with_optimizer(recipes.in_8_bits(), 1.0)}
-        for package in _PEERS if shrink == 1 else ():
+        packages = _PEERS if shrink == 1 else ()
+        for package in packages:
             peer = process.start(stack, package, "LowBitStep", package, work.grads)
             if peer:
                 contenders[package] = peer.contender(same_weights=False)

@@ -94,7 +94,8 @@ class GuardedFit:
         self._rollback = rollback_of(model, in_fit=settings.in_fit)
         self._rollback.begin_fit()
         run.make_room(self._rollback.logs[0])
-        self._scalers = scalers = self._rollback.scalers
+        scalers = self._rollback.scalers
+        self._scalers = scalers
         self._log = IncidentLog(model, scalers, memory, speaks=settings.cures)
         self._checker = Checker(model, run, scalers, self._log, cures=settings.cures)
         self._handler = IncidentHandler(model, scalers, self._log, self._checker, settings.patience)
@@ -103,9 +104,12 @@ class GuardedFit:
         self._at_start = [(int(s.steps), int(s.skipped_steps)) for s in scalers]
         self._per_call = model.steps_per_execution if settings.in_fit else 1
         self._steps = self._log.steps()
-        self._until_poll = self._until_check = self._batch_bytes = 0
+        self._until_poll = 0
+        self._until_check = 0
+        self._batch_bytes = 0
         self._headroom = math.nan
-        self._has_tried_cure = self._is_resumed = False
+        self._has_tried_cure = False
+        self._is_resumed = False
         # `TerminateOnNaN` must see a lost batch in the logs before the next batch is taken.
         self._shows_nan = any(isinstance(c, keras.callbacks.TerminateOnNaN) for c in run.callbacks)
         # These are the keys of the logs that were made NaN for that callback in this epoch.
@@ -130,7 +134,8 @@ class GuardedFit:
 
     def go_on(self, run: TrainingRun) -> None:
         """Listens to the run of the next `train_on_batch`."""
-        self._run = self._checker.run = run
+        self._run = run
+        self._checker.run = run
         self._handler.pass_over_other_steps()
         if not self._schedule.is_new:
             self._listener = self._listener._replace(before_first=None)

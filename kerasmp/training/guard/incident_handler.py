@@ -88,7 +88,8 @@ class IncidentHandler:
         self._overflowed: list[FailedStep] = []
         # These steps have been read from the device, but not handled yet.
         self._waiting: list[FailedStep | None] = []
-        self._futile = self._false_alarms = 0
+        self._futile = 0
+        self._false_alarms = 0
         # This is the latest batch that has gone well.
         self._good: Any = None
         # This is the incident of the last step, if its loss was not finite.
@@ -147,7 +148,8 @@ class IncidentHandler:
         Returns:
             Whether a batch was lost to Inf or NaN that the loss scale did not cause.
         """
-        is_cured = is_lost = False
+        is_cured = False
+        is_lost = False
         for step in self._take():
             lost = None
             if step is None:
@@ -192,7 +194,8 @@ class IncidentHandler:
 
     def allow_diagnoses(self) -> None:
         """Lets the next incidents be diagnosed again, after some that had no cure."""
-        self._futile = self._false_alarms = 0
+        self._futile = 0
+        self._false_alarms = 0
 
     def on_lasting_overflow(self) -> None:
         """Treats gradients that keep overflowing as an incident, once in each series of failed

@@ -58,7 +58,8 @@ def add(incidents: list[Incident], incident: Incident, spared: Incident | None) 
     incidents.append(incident)
     for older in incidents[_MOST_BATCHES // 2 : -_MOST_BATCHES // 2]:
         if older is not spared:
-            older.batch = older.report = None
+            older.batch = None
+            older.report = None
     if len(incidents) > _MOST_INCIDENTS:
         del incidents[_MOST_INCIDENTS // 2]
 

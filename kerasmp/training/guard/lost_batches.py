@@ -18,7 +18,8 @@ class LostBatches:
     """
 
     def __init__(self, window: int) -> None:
-        self.batches = self.for_data = 0
+        self.batches = 0
+        self.for_data = 0
         self.latest: Incident | None = None
         self.bad_inputs = ""
         self._recent: collections.deque[bool] = collections.deque(maxlen=window)

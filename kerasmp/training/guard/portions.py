@@ -85,7 +85,8 @@ def _size(model: keras.Model, batch: Batch) -> int:
 
 
 def _portions(model: keras.Model, batch: Batch, shortage: _Shortage) -> Portions:
-    needed = count = 1
+    needed = 1
+    count = 1
     is_large = not is_small(model, batch)
     if _can_be_cut(model, batch):
         needed = math.ceil(batch.size / (shortage.most_rows or batch.size))

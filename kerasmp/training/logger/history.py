@@ -56,7 +56,8 @@ class History:
         self._log = log
         self._on_steps = on_steps
         self._cursor = start
-        self._executions = self._due_after = 0
+        self._executions = 0
+        self._due_after = 0
         log.readers.add(self)
 
     def annotate(self, step: int, name: str, value: float) -> None:
@@ -70,7 +71,8 @@ class History:
         finally:
             if self._log:
                 self._log.readers.discard(self)
-            self._log = self._on_steps = None
+            self._log = None
+            self._on_steps = None
 
     def is_following(self) -> bool:
         return self._log is not None

@@ -183,9 +183,8 @@ class RangeWatcher(calls.Watcher):
             return
         read = self._read_by(path, op, inputs)
         for output in outputs:
-            mark = self._marks[inspector.tensor_id(output)] = self._mark_result(
-                path, op, read, output
-            )
+            mark = self._mark_result(path, op, read, output)
+            self._marks[inspector.tensor_id(output)] = mark
             self._note_fullness(path, output, mark.size)
             if path == LOSS and formats.is_16_bit(output.dtype) and op not in _NO_ARITHMETIC:
                 self.narrow_loss_op = self.narrow_loss_op or op

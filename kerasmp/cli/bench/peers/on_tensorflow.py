@@ -40,7 +40,9 @@ class TensorFlow(Framework):
         },
         "8bit": {"peer": 0.5},
     }
-    has_xla_switch = has_sparse_gradients = emulates_slowly = True
+    has_xla_switch = True
+    has_sparse_gradients = True
+    emulates_slowly = True
 
     def optimizer_step(
         self, optimizer: Any, weights: list[Any], grads: list[np.ndarray], rows: Any, xla: bool
@@ -137,7 +139,8 @@ def _outside_products(profile: Any) -> float:
 
 def _covered(spans: list[tuple[int, int]]) -> int:
     """Returns the total time that at least one of the spans covers."""
-    total = reached = 0
+    total = 0
+    reached = 0
     for start, end in sorted(spans):
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)

@@ -23,7 +23,9 @@ from kerasmp.cli.bench.work import SCALE, Framework, Work, ends
 class PyTorch(Framework):
     peer = "GradScaler"
     small_tensors = 600
-    has_checkpoint = has_plain_models = emulates_slowly = True
+    has_checkpoint = True
+    has_plain_models = True
+    emulates_slowly = True
     activations_are = "kept for the backward pass, with the weights' 16-bit copies"
     # Keras refuses more before 3.16, and on PyTorch it gains nothing from more.
     steps_per_execution = 1
