@@ -64,25 +64,50 @@ def compile_quickly(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def applies(item):
-        is_slow = any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
-        # Op by op, JAX compiles each op.
-        is_slow |= BACKEND == "jax" and "'run_eagerly': True" in item.name
-        return (config.getoption("full") or not is_slow) and all(
-            BACKEND in marker.args for marker in item.iter_markers("backends")
-        )
-
-    items[:] = filter(applies, items)
+    """Deselects the tests for other backends and, without `--full`, the slow and repeated cases."""
+    chosen = list(filter(is_for_this_backend, items))
     if not config.getoption("full"):
-        tests = itertools.groupby(items, lambda item: (item.path, item.originalname))
-        items[:] = [item for _, cases in tests for item in with_each_option_once(list(cases))]
+        quick = itertools.filterfalse(is_slow, chosen)
+        tests = itertools.groupby(quick, lambda item: (item.path, item.originalname))
+        chosen = [item for _, cases in tests for item in with_each_option_once(list(cases))]
+    kept = set(chosen)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = chosen
     # Tracing makes many objects, and each collection would walk through the frameworks' own.
     gc.freeze()
     gc.set_threshold(20_000)
 
 
+def pytest_deselected(items):
+    """Notes the deselected tests for `pytest_testnodedown`, if this is a worker of xdist."""
+    for item in items:
+        output = getattr(item.config, "workeroutput", {})
+        output.setdefault("deselected", []).append(item.nodeid)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Puts the deselected tests into the summary, from which xdist would leave them out.
+
+    Every worker collects all the tests, so any worker's list is the whole one.
+    """
+    deselected = getattr(node, "workeroutput", {}).get("deselected")
+    if deselected:
+        node.config.pluginmanager.get_plugin("terminalreporter").stats["deselected"] = deselected
+
+
+def is_for_this_backend(item):
+    return all(BACKEND in marker.args for marker in item.iter_markers("backends"))
+
+
+def is_slow(item):
+    if BACKEND == "jax" and "'run_eagerly': True" in item.name:
+        return True  # Run op by op, JAX compiles each op.
+    return any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
+
+
 def with_each_option_once(cases):
-    """Few of one test's cases, among which each value of each option still occurs."""
+    """Returns a few of one test's cases, among which each value of each option still occurs."""
 
     def options(case):
         given = dict(getattr(getattr(case, "callspec", None), "params", {}))

@@ -181,10 +181,13 @@ def test_a_network_that_amplifies_any_rounding_is_neither_watched_nor_cured(monk
     ]
     model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1)])
     model.compile(kerasmp.wrap("sgd", loss_scale=1), "mse")
-    shaken, own = [], periodic_check.Runner._shake
-    monkeypatch.setattr(periodic_check.Runner, "_shake", lambda *args: shaken.append(own(*args)))
+    perturbed = []
+    own = periodic_check.Runner._perturb_weights
+    monkeypatch.setattr(
+        periodic_check.Runner, "_perturb_weights", lambda *args: perturbed.append(own(*args))
+    )
     fit(model, X[:4], Y[:4])
-    assert (len(shaken), model.optimizer.guard.incidents) == (1, [])
+    assert (len(perturbed), model.optimizer.guard.incidents) == (1, [])
 
 
 @pytest.mark.parametrize("verbose", [0, 2])

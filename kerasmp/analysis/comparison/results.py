@@ -48,7 +48,9 @@ class Comparison:
             `problem` says why.
         notes: Remarks that help to read the figures.
 
-    >>> results = {"float32": Trial("float32", 0.3), "float16": Trial("float16", 0.1)}
+    >>> slow = PolicyResult("float32", 0.3)
+    >>> fast = PolicyResult("float16", 0.1)
+    >>> results = {"float32": slow, "float16": fast}
     >>> Comparison(model="m", setting="", results=results, notes=[]).best
     'float16'
     """

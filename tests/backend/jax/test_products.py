@@ -40,12 +40,14 @@ def test_a_rewritten_product_and_its_gradients_are_numpy_s(equation):
 
 
 def test_no_operand_of_a_transposed_product_is_widened():
-    def widened(function):
+    def operand_types(function):
         program = jax.jit(function).lower(jnp.ones((512, 256), "bfloat16")).compile().as_text()
-        return re.findall(r"f32\[(?:512,256|256,512)\]", program)
+        types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", program))
+        (operands,) = re.findall(r" dot\((%[\w.-]+), (%[\w.-]+)\)", program)
+        return [types[name] for name in operands]
 
-    assert widened(lambda a: a.T @ a)
-    assert not widened(lambda a: products.call(lambda: a.T @ a))
+    assert operand_types(lambda a: a.T @ a) == ["f32", "f32"]
+    assert operand_types(lambda a: products.call(lambda: a.T @ a)) == ["bf16", "bf16"]
 
 
 def test_a_fit_has_the_same_result_on_both_kinds_of_cpu(monkeypatch):
