@@ -297,3 +297,28 @@ def transformer():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         kerasmp.NumericsGuard(**options)
+
+
+@pytest.mark.parametrize("second_call", ["fit", "train_on_batch"])
+@pytest.mark.parametrize("between", ["compile", "load"])
+def test_a_later_guard_lists_the_earlier_cure_for_16_bit_inference(between, second_call, tmp_path):
+    x, y = data(LOUD)
+    rows = slice(40, 48)
+    model = fragile("float32")
+    model.compile(kerasmp.wrap("sgd", policy="mixed_float16"), "mse")
+    fit(model, x[rows], y[rows])
+    if between == "compile":
+        model.compile(kerasmp.wrap("sgd", policy="mixed_float16"), "mse")
+    else:
+        model.save(tmp_path / "cured.keras")
+        model = keras.saving.load_model(tmp_path / "cured.keras")
+    if second_call == "fit":
+        fit(model, x[:8], y[:8])
+    else:
+        model.train_on_batch(x[:8], y[:8])
+    assert model.optimizer.guard.incidents == []
+
+    right = model.predict(x[rows], verbose=0)
+    kerasmp.convert(model, "mixed_float16", keep_float32=model.optimizer.guard.keep_float32)
+    assert dtypes(model) == CURED
+    np.testing.assert_allclose(model.predict(x[rows], verbose=0), right, atol=0.01)

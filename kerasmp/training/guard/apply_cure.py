@@ -13,12 +13,21 @@ from kerasmp.analysis.diagnosis.pipeline import Diagnosis
 from kerasmp.analysis.diagnosis.recommendation import Cure
 from kerasmp.backend import hardware
 from kerasmp.plan import planner, saved_plan
+from kerasmp.plan.float32_rules import KEPT
 from kerasmp.plan.layer_plan import LayerPlan
 from kerasmp.plan.step_plan import as_in_step, training_plan, training_policy
 from kerasmp.sandbox.batches import Batch
 from kerasmp.sandbox.sandbox import Sandbox
 from kerasmp.training.processes import Processes
 from kerasmp.training.run import give_training_plan
+
+
+def cured_layers(model: keras.Model) -> list[str]:
+    """Returns the paths of the layers that an earlier cure keeps in float32."""
+    plan = training_plan(layer_paths(model))
+    if not plan.settings[ROOT].cured_from:
+        return []
+    return [path for path, reason in plan.reasons.items() if reason == KEPT]
 
 
 @final

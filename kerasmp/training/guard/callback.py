@@ -10,6 +10,7 @@ import keras
 
 from kerasmp._internal import validation
 from kerasmp._keras.records import attach, attached
+from kerasmp.training.guard.apply_cure import cured_layers
 from kerasmp.training.guard.guarded_fit import GuardedFit, Settings
 from kerasmp.training.guard.incident_log import GuardMemory
 from kerasmp.training.guard.incidents import Incident
@@ -88,8 +89,7 @@ class NumericsGuard(keras.callbacks.Callback):
 
     @property
     def keep_float32(self) -> list[str]:
-        """Returns the layers that have been cured in the latest `fit`'s model, ready for
-        `convert`."""
+        """Returns the layers of the latest model's cure, in the form that `convert` takes."""
         return list(self._memory.keep_float32)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -100,11 +100,7 @@ class NumericsGuard(keras.callbacks.Callback):
             raise ValueError(
                 "`NumericsGuard` works inside Keras's `fit` only. Leave it out of a custom loop."
             )
-        # The cure so far names the layers of another model, so it is forgotten.
-        if self._latest_model() is not model:
-            self._latest_model = weakref.ref(model)
-            self._memory.keep_float32.clear()
-            self._memory.said.clear()
+        self._follow(model)
         if self._memory.folder:
             self._memory.folder.mkdir(parents=True, exist_ok=True)
         settings = Settings(self.patience, self._cures, self._check_every, in_fit=True)
@@ -115,6 +111,16 @@ class NumericsGuard(keras.callbacks.Callback):
         if self._fit:
             self._fit.require_an_update()
             self._fit.count_bad_data()
+
+    def _follow(self, model: keras.Model) -> None:
+        """Forgets what the guard knew of any other model, and takes over this model's cure.
+
+        A model keeps its cure through `compile` and in its file, but gets a new default guard.
+        """
+        if self._latest_model() is not model:
+            self._latest_model = weakref.ref(model)
+            self._memory.keep_float32[:] = cured_layers(model)
+            self._memory.said.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None, "_latest_model": _no_model}
@@ -134,6 +140,7 @@ def guard_one_batch(guard: NumericsGuard, model: keras.Model, run: TrainingRun) 
     if guarded and guarded.can_go_on():
         guarded.go_on(run)
     else:
+        guard._follow(model)  # noqa: SLF001
         settings = Settings(guard.patience, cures=True, check_every=0, in_fit=False)
         attach(compilation, GuardedFit(model, run, guard._memory, settings))  # noqa: SLF001
 
