@@ -125,3 +125,14 @@ def test_the_benchmark_refuses_contenders_that_did_different_work():
     }
     with pytest.raises(timing.Disagreement, match="b are"):
         timing.race("", contenders, 1)
+
+
+@pytest.mark.parametrize(("ratio", "is_missed"), [(1.2, False), (1.4, True)])
+def test_a_missed_target_is_printed_with_its_known_reason(ratio, is_missed, capsys, monkeypatch):
+    timings = {"kerasmp": timing.Timing(ratio, 0, 1), "stock": timing.Timing(1, 0, 1)}
+    result = timing.Result("A tiny model", timings)
+    result.compare("kerasmp", "stock", 1.3)
+    monkeypatch.setitem(command._SUITES, "calls", lambda *_: [result])
+    assert main(["bench", "--suite=calls"]) == 0
+    printed = capsys.readouterr().out
+    assert ("MISSED" in printed, "nearly all overhead" in printed) == (is_missed, is_missed)

@@ -25,6 +25,7 @@ from kerasmp.cli.bench import (
     backup,
     fits,
     guard,
+    known_misses,
     lengths,
     logger,
     lora,
@@ -85,15 +86,17 @@ def run(values: flags.FlagValues) -> int:
     for name in possible if "all" in chosen else dict.fromkeys(chosen):
         try:
             with Policy("float32").scope():
-                results += _SUITES[name](framework, rounds, 32 if values.quick else 1)
+                found = _SUITES[name](framework, rounds, 32 if values.quick else 1)
         except Disagreement as error:
             print(f"kerasmp: error: {error}", file=sys.stderr)
             return 1
         gc.collect()
-    if values.quick:
-        for result in results:
-            result.ratios = [dataclasses.replace(r, target=None) for r in result.ratios]
-            result.footprints = [dataclasses.replace(f, target=None) for f in result.footprints]
+        for result in found:
+            if values.quick:
+                result.ratios = [dataclasses.replace(r, target=None) for r in result.ratios]
+                result.footprints = [dataclasses.replace(f, target=None) for f in result.footprints]
+            known_misses.explain(name, result)
+        results += found
     if values.json:
         print(json.dumps({"machine": machine(), "results": list(map(dataclasses.asdict, results))}))
     else:
