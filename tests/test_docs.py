@@ -26,10 +26,10 @@ ONLY, SLOW = pytest.mark.backends("tensorflow"), pytest.mark.slow_on("tensorflow
 
 
 def examples(page):
-    """Those for this backend. One that is for a single backend says so in its first line."""
+    """Returns the examples for this backend. One that is not for all says so in its first line."""
     found = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
-    needs = [re.match(r"# KERAS_BACKEND=(\w+)", example) for example in found]
-    ours = [e for e, need in zip(found, needs, strict=True) if not need or need[1] == BACKEND]
+    needs = [re.match(r"# KERAS_BACKEND=(.+)", example) for example in found]
+    ours = [e for e, need in zip(found, needs, strict=True) if not need or BACKEND in need[1]]
     return [example for example in ours if not example.split("\n")[0].endswith("train.py")]
 
 
@@ -84,6 +84,20 @@ def test_links_lead_to_files_and_headings_and_the_api_page_has_every_export():
             assert not heading or heading in headings(target), f"{page.name}: {file}#{heading}"
     api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in kerasmp.__all__ if f"`{name}" not in api] == []
+
+
+def test_the_changelog_begins_with_this_version_and_gives_each_earlier_ones_commit():
+    text = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    newest, *earlier = re.findall(r"^## (.*)", text, re.M)
+    assert newest.startswith(f"{kerasmp.__version__},")
+    assert all(re.fullmatch(r"[\d.]+, commit `[0-9a-f]{7}`", heading) for heading in earlier)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w/*]+\.py)`", text))
+    files = [*ROOT.glob("*.py"), *ROOT.glob("kerasmp/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    assert [name for name in named if not any(file.match(name) for file in files)] == []
 
 
 @pytest.mark.process
