@@ -313,6 +313,12 @@ def _change(target: Any, method: str, edit: Callable[[tuple[_Link, ...]], list[_
 
 
 def _new_chain(target: Any, method: str, links: tuple[_Link, ...], foreign: Any) -> _Chain:
+    """Builds the function that runs a method's stages, and then the method itself.
+
+    `target` is a class or a single object. `foreign` is what `target` itself held under that name
+    before kerasmp did: its own method or property, another library's patch, or None if it only
+    inherits the method.
+    """
     is_class = isinstance(target, type)
 
     def own_method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,6 +85,11 @@ _EXPECTED = "a list of layer names, layer paths, glob patterns on paths, or laye
 
 
 def _match(layers: Layers, entry: Any, argument: str) -> list[str]:
+    """Returns the paths of the layers that one entry of an argument such as `keep_float32` means.
+
+    An entry may be a class, a layer or a string. A string is tried as a path, then as a layer's
+    name, then as a pattern of paths, and last as the name of a class.
+    """
     if isinstance(entry, type):
         found = [path for path, layer in layers.items() if isinstance(layer, entry)]
     elif isinstance(entry, keras.Layer):

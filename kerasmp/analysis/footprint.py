@@ -50,6 +50,10 @@ def of_training(model: keras.Layer) -> dict[str, int]:
 
 
 def _of_optimizer(optimizer: keras.optimizers.Optimizer, trained: list[Variable]) -> dict[str, int]:
+    """Returns the bytes of an optimizer's masters, slots, averages and accumulated sums.
+
+    If the optimizer is not built yet, a copy of it is built without any values.
+    """
     inner = inner_of(optimizer)
     is_ours = isinstance(optimizer, LossScaleOptimizer)
     has_masters = is_ours and options_of(optimizer)["master_weights"]

@@ -150,6 +150,7 @@ class Forecast:
         return fits
 
     def _costlier_advice(self) -> list[str]:
+        """Returns the ways to save memory that, unlike `recompute`, change the results."""
         model = self._layers[layer_tree.ROOT]
         held = self.held
         advice = list[str]()

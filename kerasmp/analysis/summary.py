@@ -195,6 +195,7 @@ def summary(
 def _lines(
     layers: layer_tree.Layers, flow: Flow, policy: keras.DTypePolicy, quadratic: set[str]
 ) -> list[Line]:
+    """Returns one line for each layer, with the reason if it does not have the policy's dtype."""
     # A reloaded model may have lost its layers' reasons, so the usual ones are worked out again.
     reasons = dict.fromkeys(float32_rules.output_layers(layers, flow), "output")
     reasons |= dict.fromkeys(float32_rules.preprocessing(layers), "preprocessing")

@@ -67,6 +67,11 @@ class _Loop:
         )
 
     def over(self, state: Sequence[Tensor], total: Tensor) -> Result:
+        """Runs the sweep, and returns the new state and the total.
+
+        The function runs on the whole arrays at once if slices would save nothing. Otherwise a loop
+        runs it on each whole slice, and one more call handles the shorter rest.
+        """
         setup = self._setup
         slices = self._slices
         # XLA fuses elementwise work on float32 without copies, and faster than in a loop.
@@ -106,6 +111,9 @@ class _Loop:
     def _advance(
         self, inputs: Sequence[Any], state: list[Tensor], total: Tensor, start: Any, length: int
     ) -> Result:
+        """Runs the function on one slice, and writes that slice's new state into the whole
+        arrays."""
+
         def span(array: Tensor) -> tuple[Any, int]:
             return self._slices.span(array.shape[0], start, length)
 

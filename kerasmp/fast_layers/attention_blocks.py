@@ -143,6 +143,7 @@ class _Loop(NamedTuple):
         return [blocks.joined(stack, 1)], []
 
     def backward(self, floats: Tensors, constants: Tensors, _: Tensors, grads: Tensors) -> Tensors:
+        """Returns the operands' gradients, computing each block's scores again in turn."""
         whole = Operands(**dict(zip(self.names, [*floats, *constants], strict=True)))
         blocks = _Blocks(whole)
         names = self.names[: len(floats)]

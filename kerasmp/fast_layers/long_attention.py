@@ -71,6 +71,11 @@ def _as_if_spelled_out(proceed: Proceed, module: Any, /, *args: Any, **kwargs: A
 
 
 def _in_blocks(proceed: Proceed, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs a call of `dot_product_attention` in blocks of queries, where that saves memory.
+
+    The call passes on to Keras if the sequence is short, if a fused kernel would take it, or if the
+    kind of differentiation allows no backward pass of our own.
+    """
     options = _arguments(args, kwargs)
     given = {name: options.pop(name, None) for name in ("query", "key", "value", "bias", "mask")}
     tensors = {name: ops.convert_to_tensor(x) for name, x in given.items() if x is not None}

@@ -23,6 +23,7 @@ Proceed = Callable[..., Any]
 def batch_norm(
     proceed: Proceed, layer: keras.Layer, /, inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
+    """Computes `BatchNormalization` with the backend's kernel, and updates its statistics."""
     is_special = mask is not None or layer.synchronized or getattr(layer, "renorm", False)
     if is_special or not _serves(layer, inputs) or layer.epsilon <= 0:
         return proceed(layer, inputs, training=training, mask=mask)

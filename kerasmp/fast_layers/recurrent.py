@@ -168,6 +168,11 @@ class _Loop(NamedTuple):
         return [outputs, *last], kept
 
     def backward(self, tensors: Tensors, masks: Tensors, kept: Tensors, grads: Tensors) -> Tensors:
+        """Returns the gradients of the first states, the inputs and the recurrent weights.
+
+        The loop back through time computes only the gradients of the gates. One product over all
+        time steps then gives the recurrent kernel's gradient.
+        """
         inputs, kernel, *bias = tensors[self.state_count :]
         arguments = [inputs, *kept] if self.cell.is_gru else kept
         steps = ops.shape(inputs)[0]

@@ -87,6 +87,10 @@ def _high_bytes(direction: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _low_bytes(root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes each root of a second moment in one byte, on a logarithmic scale for its block.
+
+    It returns the codes, each block's smallest root, and each block's step between two codes.
+    """
     # Read as an integer, a float's bits approximate its logarithm. They are linear between two
     # powers of two.
     bits = backend.bitcast(root, "int32")

@@ -104,6 +104,7 @@ class CompactAdam(keras.optimizers.Adam):
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> keras.Variable:
+        """Creates a slot, which for a large variable's moments is a packed one."""
         if name not in ("momentum", "velocity", "velocity_hat"):
             return super().add_variable_from_reference(reference_variable, name, initializer)
         shape = tuple(reference_variable.shape)

@@ -71,6 +71,8 @@ class HybridAdafactor(keras.optimizers.Optimizer):
         self._slots: list[list[keras.Variable]] = []
 
     def build(self, variables: Sequence[Any]) -> None:
+        """Creates moments for a matrix's rows and columns, and Adam's moments for any other
+        variable."""
         if self.built:
             return
         super().build(variables)

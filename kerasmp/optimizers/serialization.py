@@ -64,6 +64,8 @@ class StateSerializer:
         self._replaced: list[tuple[keras.Variable, np.ndarray]] = []
 
     def save(self, store: Any) -> None:
+        """Writes the optimizer's state into a store, including any that was loaded before
+        `build`."""
         variables = self._scaler
         saved = Saved(type(self._scaler.scaler).__name__, _family(type(self._inner)))
         saved.scaler = _values(variables.state)

@@ -81,6 +81,7 @@ class _Resolver:
                 raise outcome.error
 
     def _call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a layer. If it raises, this moves a layer to float32 and calls it again."""
         self._depth += 1
         try:
             with catching() as outcome:

@@ -99,6 +99,7 @@ def _to_keep(model: keras.Layer, policy: Policy) -> list[str]:
 
 
 def _merge(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    """Turns one layer into a plain float layer, whose kernel includes LoRA's update."""
     is_table = isinstance(layer, keras.layers.Embedding)
     others: dict[str, Any] = {}
     if not layer.quantization_mode:

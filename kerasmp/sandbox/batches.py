@@ -197,6 +197,7 @@ def _items(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int |
 
 
 def _slices(parts: dict[str, Any], batch_size: int) -> tuple[Iterable[Any], int]:
+    """Returns the batches of the given arrays, and the number of those batches."""
     arrays = {
         name: _arrays(name, value)
         for name, value in parts.items()

@@ -127,6 +127,10 @@ class _Recorder(calls.Watcher):
     def on_op(
         self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
     ) -> None:
+        """Adds an op to the flow, if it reads a tensor of the flow or is a product.
+
+        An op that reads only weights and constants is left out, and its result counts as a weight.
+        """
         ids = [inspector.tensor_id(value) for value in inputs if inspector.is_dense(value)]
         weighted = op in calls.READS_A_WEIGHT or not self._weights.isdisjoint(ids)
         outputs = list(filter(inspector.is_dense, outputs))
@@ -150,6 +154,10 @@ class _Recorder(calls.Watcher):
             self._add(output, node)
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a layer, and notes which tensors enter and leave it.
+
+        The outermost call defines the flow's inputs and outputs.
+        """
         layer = self._operations[path]
         given = structures.tensors_in((args, kwargs))
         is_outermost = len(self.stack) == 1

@@ -129,6 +129,12 @@ class DynamicScaler(LossScaler):
         }
 
     def next_state(self, state: State, stats: Stats) -> State:
+        """Lowers the scale after an overflow, and raises it after enough finite steps.
+
+        `target` is the highest scale that has worked. While the scale is well below that, it grows
+        quickly, after only `recovery_steps` finite steps. `on_trial` marks the step after such a
+        growth.
+        """
         finite = stats.finite
         scale = state["scale"]
         finite_steps = where(finite, state["finite_steps"] + 1, 0)
@@ -216,6 +222,11 @@ class LogMaxScaler(LossScaler):
         }
 
     def next_state(self, state: State, stats: Stats) -> State:
+        """Chooses the scale from the mean and the variance of the largest gradient's logarithm.
+
+        An overflow also lowers a ceiling on the scale, which doubles again after 1,000 finite
+        steps.
+        """
         finite = stats.finite
         max_abs = stats.max_abs
         seen = finite & (max_abs > 0)

@@ -65,6 +65,7 @@ class Step:
         log.build([path_of(variable) for variable in masters.variables])
 
     def run(self, indices: Sequence[int], grads: Shards, scaled: bool) -> None:
+        """Takes one step: checks the gradients, applies or accumulates them, and writes the log."""
         scaler = self._scaler.scaler
         given = self._pending.take()
         number = scaler.steps

@@ -50,6 +50,7 @@ class GradientMatcher:
         return indices, list(map(self._matched, map(backend.as_gradient, grads), indices))
 
     def _matched(self, grad: Gradient, index: int) -> Gradient:
+        """Checks a gradient's shape, and casts it if its dtype is not the expected one."""
         values = backend.values_of(grad)
         dtype = self._dtypes[index]
         if values is grad and dtype == grad.dtype and grad.shape == self._shapes[index]:

@@ -58,6 +58,8 @@ def norms(
 
 
 def _norms(tensors: Sequence[Tensor], factor: float, jit_compile: bool | str) -> Tensor:
+    """Returns the norm of each `tensor * factor`, without a float32 copy of any large tensor."""
+
     def shortened(tensor: Tensor) -> Tensor:
         """Returns a tensor of at least float32, which has the same norm as `tensor * factor`."""
         if formats.is_16_bit(tensor.dtype) and math.prod(tensor.shape) >= LARGE:

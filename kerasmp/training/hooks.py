@@ -68,6 +68,7 @@ def install() -> None:
 
 
 def _fit(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `fit` inside a `TrainingRun`, if the model has a wrapped optimizer."""
     _wrap_if_converted(model)
     if not wrapped_optimizers(model):
         return proceed(model, *args, **kwargs)
@@ -90,6 +91,7 @@ def _fit(proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _after_compile(model: keras.Model) -> None:
+    """Sets a model up for a wrapped optimizer, or takes kerasmp's stages off for a stock one."""
     _wrap_if_converted(model)
     if not isinstance(model.optimizer, LossScaleOptimizer):
         record = attached(model, ModelRecord)
@@ -212,6 +214,7 @@ def _call(name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: 
 def _call_outside_fit(
     name: str, proceed: Any, model: keras.Model, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Runs `train_on_batch` under a guard, or prepares the model for a call such as `evaluate`."""
     given = dict(zip(_parameters(getattr(type(model), name)), args, strict=False)) | kwargs
     if name == "train_on_batch":
         with TrainingRun(model).installed() as run:

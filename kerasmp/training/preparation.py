@@ -117,6 +117,7 @@ def widen_penalties(layers: Layers) -> None:
 
 
 def _at_first_batch(model: keras.Model, run: TrainingRun, data: Any) -> None:
+    """Prepares the layers and the step's plan on the first batch, or says why it could not."""
     compilation = model_record(model).compilation
     # If the preparation fails, the step may still work without it.
     with catching(even_memory=True) as outcome:

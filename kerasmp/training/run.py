@@ -244,6 +244,10 @@ class TrainingRun:
         self._function = None
 
     def _run(self, *args: Any) -> Any:
+        """Calls the train function, with the listeners' stages around its step.
+
+        A function is kept for each set of stages, so that a later `fit` need not trace it again.
+        """
         if self._function is None:
             stages = [each.step for each in self._listeners.values() if each.step]
             functions = self._record.functions

@@ -106,6 +106,15 @@ class _Chunks:
         floats: Tensors,
         others: Tensors,
     ) -> Results:
+        """Computes the output layer, the loss and the metrics for one chunk of rows after another.
+
+        With `takes_slopes`, it also computes each row's gradient of the loss, while that chunk's
+        logits exist.
+
+        Returns:
+            The loss of each row, and then the other results: the slopes, the further values for
+            each row, and the totals of the metrics that are sums.
+        """
         offsets = ops.arange(self._length, dtype="int32")
         count = sum(len(each.averages) for each in sums)
 

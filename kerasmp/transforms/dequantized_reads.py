@@ -25,6 +25,7 @@ def install() -> None:
 
 
 def _read(proceed: Any, layer: keras.Layer) -> Any:
+    """Gives any code outside a quantized layer the dequantized kernel, in place of the integers."""
     if not (record_of(layer).is_factored and layer.quantization_mode):
         return proceed(layer)
     scopes = open_scopes()

@@ -59,6 +59,7 @@ def _has_factors(equation: str) -> bool:
 
 
 def _product(layer: Dense | EinsumDense, x: Tensor) -> Tensor:
+    """Multiplies `x` by a layer's kernel, which may be quantized, and adds LoRA's term."""
     dtype = layer.compute_dtype
     given, kernel, result = einsum_axes(getattr(layer, "equation", ",->"))
 
@@ -83,6 +84,7 @@ def _product(layer: Dense | EinsumDense, x: Tensor) -> Tensor:
 
 
 def _lookup(layer: Embedding, tokens: Tensor) -> Tensor:
+    """Looks up an embedding's rows, dequantizes only those, and adds LoRA's term."""
     mask = Embedding.compute_mask(layer, tokens)
     tokens = ops.cast(tokens, "int32")
     if layer.quantization_mode:
@@ -104,6 +106,7 @@ def _lookup(layer: Embedding, tokens: Tensor) -> Tensor:
 
 
 def _logits(layer: Embedding, x: Tensor) -> Tensor:
+    """Multiplies `x` by a reversed embedding's table, which is dequantized in parts."""
     dtype = layer.reverse_dtype or layer.compute_dtype
     x = ops.cast(x, dtype)
     count = max(_ELEMENTS_AT_ONCE // layer.output_dim, 1)

@@ -37,6 +37,7 @@ class WholeModel:
 
 
 def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
+    """Saves a layer's weights, with LoRA's factors apart as the module's docstring describes."""
     if not has_lora(layer):
         proceed(layer, store)
         return
@@ -61,6 +62,7 @@ def save(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
 
 
 def load(proceed: Callable[..., None], layer: keras.Layer, store: Any) -> None:
+    """Loads a layer's weights, and restores LoRA's factors if the file has them."""
     if _ALPHA in store.keys():  # noqa: SIM118
         _load_apart(proceed, layer, store)
         return

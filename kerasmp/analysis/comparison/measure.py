@@ -174,6 +174,7 @@ class _Measurements:
         return result
 
     def _convert(self, policy: Policy, result: PolicyResult, compiles: bool) -> None:
+        """Gives the model's copy a policy and its cure, and notes the code that would do so."""
         model = self._model
         needs_x = False
         scale = None

@@ -124,6 +124,7 @@ class Comparison:
         return f"Training {self.model} with {self.setting}."
 
     def _rows(self) -> list[list[str]]:
+        """Returns the cells of the table, with one row for each policy."""
         base = self.results.get("float32")
         tied = self._tied()
 

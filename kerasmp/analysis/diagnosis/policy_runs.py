@@ -56,6 +56,7 @@ class PolicyRuns:
         self._peaks: dict[str, float] = {}
 
     def diagnose(self, pair: PairedRun) -> None:
+        """Runs one case under the policy, notes its findings, and extends the cure to cover it."""
         self.last = pair
         self._note_unscaled_steps(pair.reference)
         self.scales.update(pair.reference, self.wide())

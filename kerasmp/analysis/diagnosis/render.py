@@ -33,6 +33,7 @@ def text(report: Plain) -> str:
 
 
 def fragment(report: Plain) -> str:
+    """Returns the report as a piece of HTML, for a notebook or a page."""
     items = "".join(
         f"<li><b>{escape(_title(finding))}</b><br>{escape(finding['message'])}</li>"
         for finding in report["findings"]
@@ -63,6 +64,7 @@ def fragment(report: Plain) -> str:
 
 
 def figure(report: Plain) -> Any:
+    """Draws one row for each layer, which shows how its values spread over the exponents."""
     layers = report["layers"]
     kinds = _kinds(report)
     format = _format(report)
@@ -153,6 +155,7 @@ def _bars(distribution: Plain | None) -> np.ndarray:
 
 
 def _cells(distribution: Plain | None, format: formats.Format) -> list[str]:
+    """Returns the HTML cells for one distribution: its range, two shares and a small histogram."""
     if distribution is None or distribution["min"] is None:
         return [""] * 4
     low, high = (2 * (end - _EXPONENTS.start) for end in _band(format))

@@ -233,6 +233,12 @@ class PairedRun:
     def _precision_fault(
         self, run: RecordedRun, errors: dict[tuple[str, int], float]
     ) -> LocatedFinding:
+        """Finds the layer to blame for a result that is finite but wrong.
+
+        `errors` holds the error of each layer's output, in the order of the calls. The blame goes
+        to the first call at which the error jumps. If a value overflowed inside that call without
+        reaching its output, the finding names that overflow.
+        """
         jumps = {}
         before = 0.0
         for key, error in errors.items():

@@ -142,6 +142,7 @@ def allowing_for(gaps: Gaps, movements: Gaps, strict: Container[str] = ()) -> Ga
 def of_rest_of_step(
     run: RecordedRun, reference: RecordedRun, format: formats.Format, rows: int
 ) -> Gaps:
+    """Returns the gaps of the metrics and of each weight's gradient."""
     allowed = TOLERANCES[format.name]
     gaps = Gaps()
     for name, expected in reference.metrics.items():

@@ -49,6 +49,11 @@ class _Job(NamedTuple):
 
 
 def update(work: FusedUpdate) -> None:
+    """Updates float32 variables with TensorFlow's own kernels.
+
+    Inside an XLA program, each variable is updated by itself. Outside one, Adam's variables of the
+    same shape go through a small compiled program in batches, if there are enough of them.
+    """
     weights = list(map(private.local, work.weights))
     jobs = [
         _Job(w.handle, [private.local(s).handle for s in slots], _shaped(g, w), *rest)
@@ -129,6 +134,7 @@ def _update_batch(columns: list[Sequence[Any]], shared: _Shared, in_branches: bo
 
 
 def _update_one(job: _Job, shared: _Shared, in_branch: bool) -> None:
+    """Decays one weight, and then applies its gradient, which may be dense or sparse."""
     if in_branch:
         # On a CPU, XLA makes a loop for each array that is written, and spreads all loops over its
         # threads. So each loop reads from memory again. The loops of one branch run back to back on
@@ -198,6 +204,7 @@ def _descend(weight: Any, _slots: Any, grad: Any, factor: Any, gate: Gate, rate:
 def _momentum(
     weight: Any, slots: Any, grad: Any, factor: Any, gate: Gate, rate: Any, kept: Any, ahead: bool
 ) -> None:
+    """Applies SGD with momentum. `kept` is the momentum, and `ahead` selects Nesterov's form."""
     (velocity,) = slots
     size = rate * factor
     if gate is None:

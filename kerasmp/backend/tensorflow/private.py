@@ -435,6 +435,8 @@ def stateless_draws(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def float32_draws() -> Iterator[None]:
+    """Has TensorFlow's samplers and dropout draw in float32 for one block, and round the result."""
+
     def dropout(
         proceed: Any,
         module: Any,

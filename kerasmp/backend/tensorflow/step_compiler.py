@@ -25,6 +25,14 @@ class StepCompiler:
         self._graphs: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, indices: Sequence[int], grads: list[Gradient], scaled: bool) -> None:
+        """Runs the step in the way that suits the caller.
+
+        Inside a `tf.function`, the step becomes part of the caller's graph. In eager mode, it runs
+        as a graph of its own, which is kept for each set of variables and options. It runs op by op
+        if compiling is off, if the options cannot serve as a key, or if too many graphs exist
+        already.
+        """
+
         def run(grads: list[Gradient]) -> None:
             self._run(indices, grads, scaled)
 

@@ -31,6 +31,7 @@ def norms(tensors: Sequence[torch.Tensor], factor: float) -> torch.Tensor:
 
 
 def update(work: FusedUpdate) -> None:
+    """Updates float32 variables with PyTorch's fused Adam or SGD, set up to match Keras's rule."""
     rule = work.rule
     gate = work.only_if
     weights = scoped_values(work.weights)

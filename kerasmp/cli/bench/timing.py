@@ -81,6 +81,8 @@ class Disagreement(RuntimeError):
 
 
 def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result:
+    """Times the contenders in turns, after a first call and a warm-up, and compares their
+    weights."""
     print(title, file=sys.stderr)
     first = {}
     for name, contender in contenders.items():

@@ -81,6 +81,7 @@ class Updater:
         return rows
 
     def __call__(self, grads: CheckedGradients, norm: Tensor, only_if: Gate) -> None:
+        """Unscales and clips the gradients, and updates each variable by its route."""
         if has_own_clipping(self._inner):
             factors = [1 / grads.divisor]
             limit = None
@@ -149,6 +150,12 @@ class Updater:
         limit: float | None,
         only_if: Gate,
     ) -> None:
+        """Updates one replica's variables without Keras's own code.
+
+        Variables on the fused route are collected for one call of the backend's kernel. A sparse
+        gradient that changes only its own rows is applied to those. Any other variable goes through
+        the sliced rule.
+        """
         inner = self._inner
         masters = self._masters
         rate = ops.cast(ops.convert_to_tensor(inner.learning_rate), "float32")

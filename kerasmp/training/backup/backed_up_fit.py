@@ -255,6 +255,8 @@ class BackedUpFit:
         self._position.before_validation_is_made()
 
     def _save(self, *, in_epoch: bool) -> None:
+        """Gathers the state of the model, the data, the callbacks and all processes, and writes
+        it."""
         self._run.feed.release_state()
         model, variables, finite = self._state.collect()
         changed = self._state.positions_of_changed(variables)

@@ -229,6 +229,7 @@ class ModelState:
         return found
 
     def _require_same_model(self, state: dict[str, Any], backup: Backup) -> None:
+        """Raises unless the weights' shapes, the policy and the frozen values are the backup's."""
         ours = self._outline()
         theirs = state["weights"]
         if len(ours) != len(theirs):

@@ -263,6 +263,8 @@ class GuardedFit:
         return True
 
     def _after_execution(self) -> dict[str, Any]:
+        """Counts an execution's steps, polls the device if that is due, and returns the guard's
+        logs."""
         if not self._settings.in_fit:
             self._run.feed.release_state()
         # A poll waits for the device, so there is only one when something may be due.

@@ -90,6 +90,7 @@ def free_stem(folder: Path, step: int) -> str:
 
 
 def _named_arrays(batch: Batch, model: keras.Model) -> dict[str, Any]:
+    """Returns a batch's arrays under the names by which `kerasmp diagnose` reads a `.npz` file."""
     inputs = keras.tree.flatten(symbolic_inputs(model))
     known = {
         "x": [t.name for t in inputs if t is not None],

@@ -80,6 +80,7 @@ def explain(
 
 
 def _from_the_last_step(model: keras.Model, scaler: LossScaler) -> tuple[str, tuple[str, ...], str]:
+    """Returns the cause, the affected variables and the message, from the last step's log alone."""
     log = log_of(scaler)
     weights = tuple(weight.path for weight in lint.nonfinite(model, model.weights))
     if weights:

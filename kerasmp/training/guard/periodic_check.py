@@ -105,6 +105,11 @@ def _check_piece(
     whole_step: bool,
     scale: float | None,
 ) -> CheckResult:
+    """Runs one piece of a batch in float32 and under the plan, and returns how far they differ.
+
+    With `whole_step`, the gradients are compared too, if there is room for them. If `scale` is then
+    None, this also looks for a loss scale at which the gradients fit.
+    """
     found = None
     # The reference's gradients would need float32 copies of all 16-bit weights at once.
     has_narrow = bool(weight_storage.narrow_weights(layer_paths(model)))

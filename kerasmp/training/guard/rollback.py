@@ -54,6 +54,14 @@ class Rollback:
         self._looks_first = trainer.is_eager and is_on_cpu and self.logs[0].replicas.is_one_process
 
     def __call__(self, run: Callable[[], Any], data: Any) -> Any:
+        """Runs the step, undoes the writes of a bad batch, and notes the outcome on the device.
+
+        - If the loss or the layers' state is no longer finite, or if every optimizer has skipped
+          its update, both the state and all metrics are undone.
+        - If only one metric is no longer finite, only that metric is undone.
+
+        If any replica finds a reason to undo something, all replicas undo it.
+        """
         run = trainer.with_variables_made(self.model, run, data)
         if self._state is None:
             self._state = Inventory(self.model).forward_state()

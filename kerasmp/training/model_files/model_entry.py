@@ -112,6 +112,7 @@ def _load_step_plan(model: keras.Model, trained: dict[str, Any]) -> None:
 
 
 def _load_seeds(model: keras.Model, saved: dict[str, np.ndarray]) -> None:
+    """Restores the seeds of the random layers, and the states of the framework's generators."""
     seeds = sandbox.seeds_of(model)
     if len(seeds) != len(saved.get("seeds", ())):
         # The weights fit, but this model has other random layers than the saved one.

@@ -177,6 +177,7 @@ class RangeWatcher(calls.Watcher):
     def on_op(
         self, op: str, inputs: Sequence[Any], outputs: Sequence[Any], multiplications: int
     ) -> None:
+        """Measures an op's results, and passes the marks of its inputs on to them."""
         path = self.stack[-1] if self.stack else self._taps.owner_outside_layers()
         outputs = [o for o in outputs if inspector.is_dense(o) and inspector.has_values(o)]
         if self._paused or path is None or not outputs:
@@ -195,6 +196,7 @@ class RangeWatcher(calls.Watcher):
                 self.tiny_constants.setdefault(path, constant)
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a layer, and notes which range violations arose in it or reached it."""
         given = structures.floats_in((args, kwargs))
         first = len(self.violations)
         dtype = getattr(self._operations[path], "compute_dtype", None)

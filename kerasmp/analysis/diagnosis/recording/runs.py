@@ -230,6 +230,11 @@ class Runner:
         *,
         perturbation: int,
     ) -> RecordedRun:
+        """Runs the case eagerly, and records its results.
+
+        In a `Watched` mode, a `RangeWatcher` also follows every op, and the result includes what it
+        saw. In any other mode, only the model's outputs, losses, gradients and state are recorded.
+        """
         is_reference = plan is self.float32
         watcher = None
         gradients = list[WeightGradient]()
@@ -323,6 +328,10 @@ class Runner:
         is_kept: bool,
         perturbation: int,
     ) -> RecordedRun:
+        """Runs the case as one compiled program, and records its results.
+
+        With `is_kept`, the sandbox keeps the program, and later runs of the same kind reuse it.
+        """
         programs = self.sandbox.programs if is_kept else {}
         takes_step = _takes_step(case, scale_of)
         state = self._statistics() if is_kept else list(self._written.values())

@@ -216,6 +216,8 @@ class Distribution:
             self.histogram.update({int(e) - 127: int(counts[e]) for e in np.flatnonzero(counts)})
 
     def _add_on_accelerator(self, tensor: Tensor, part: slice, format: Format) -> None:
+        """Adds a part of a tensor to the statistics, and copies only the counts to the host."""
+
         def measure(x: Tensor) -> Tensor:
             x = ops.cast(ops.ravel(x)[part], "float32")
             is_finite = ops.isfinite(x)

@@ -65,6 +65,7 @@ class LayerTaps:
         return args, kwargs
 
     def on_output(self, path: str, tensor: Tensor) -> Tensor:
+        """Adds a layer's output to its statistics, and returns it with a hook on its gradient."""
         if self._tally is not None:
             self._tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
         if self._stand_ins is None:
