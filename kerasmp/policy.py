@@ -61,8 +61,10 @@ class Policy:
 
     @property
     def scaler(self) -> LossScaler:
-        """Returns the scaler of the newest optimizer under this policy, or the one the first will
-        get."""
+        """Returns the scaler of the newest optimizer under this policy.
+
+        Before there is an optimizer, it returns the scaler that the first one will get.
+        """
         return self._scaler
 
     @contextlib.contextmanager

@@ -56,8 +56,7 @@ class Feed:
         return lambda: args
 
     def take(self, source: Iterator[Any]) -> list[Any]:
-        """Takes from the iterator of `fit`'s data what one call of the train function would
-        take."""
+        """Takes from the data's iterator what one call of the train function would take."""
         return list(itertools.islice(source, self._model.steps_per_execution))
 
     def again(self, source: Iterator[Any], taken: list[Any]) -> Iterator[Any]:

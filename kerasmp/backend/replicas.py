@@ -71,8 +71,7 @@ class Replicas(abc.ABC):
         function(shards[0])
 
     def mean_over_processes(self, value: Any) -> Any:
-        """Returns the mean of a small float tensor, if each process runs a whole step of its
-        own."""
+        """Returns the mean of a small float tensor, if each process runs its own whole step."""
         return value
 
     def gather(self, value: Any) -> list[Any]:
@@ -83,8 +82,7 @@ class Replicas(abc.ABC):
         return [value]
 
     def alone(self, variables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """Has this process use its own copies of the variables for one block, and wait for no
-        other."""
+        """Has this process use its own copies of the variables for one block, without waiting."""
         return contextlib.nullcontext()
 
     def on_any(self, flags: Any) -> Any:

@@ -111,8 +111,7 @@ class _Loop:
     def _advance(
         self, inputs: Sequence[Any], state: list[Tensor], total: Tensor, start: Any, length: int
     ) -> Result:
-        """Runs the function on one slice, and writes that slice's new state into the whole
-        arrays."""
+        """Runs the function on one slice, and writes its new state into the whole arrays."""
 
         def span(array: Tensor) -> tuple[Any, int]:
             return self._slices.span(array.shape[0], start, length)

@@ -89,8 +89,10 @@ def _require_memory(path: str, size: int) -> None:
 
 
 def _container_limit() -> float:
-    """Returns the bytes that the container still allows. psutil reports the whole machine's memory,
-    even in a container that may use less."""
+    """Returns the bytes that the container still allows.
+
+    psutil reports the whole machine's memory, even in a container that may use less.
+    """
     try:
         return (
             int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss

@@ -108,8 +108,7 @@ class _Blocks:
         return ops.take(x, ops.minimum(self.positions(number), last), axis)
 
     def empty_stack(self, shape: Any, axis: int, dtype: Any, earlier: Tensor) -> Tensor:
-        """Returns zeros with room for all blocks of a tensor, allocated only once `earlier`
-        exists."""
+        """Returns zeros with room for all blocks of a tensor, allocated only after `earlier`."""
         stack = [self.count, *shape[:axis], self.rows, *shape[axis + 1 :]]
         return layer_kernels.zeros_after(earlier, stack, dtype)
 

@@ -151,8 +151,10 @@ def _normalized(x: Tensor, gamma: Tensor, beta: Tensor, settings: _Settings) -> 
 
 
 def _forward(rows: Tensors, weights: Tensors, settings: _Settings) -> Results:
-    """Returns `(x - mean) * scale * gamma + beta`, followed by `scale` and the mean if there is
-    one."""
+    """Returns `(x - mean) * scale * gamma + beta`.
+
+    That result is followed by `scale`, and by the mean if there is one.
+    """
     gamma, beta = weights
     x = formats.to_float32(rows[0])
     means = []

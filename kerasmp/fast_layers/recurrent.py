@@ -198,8 +198,10 @@ class _Loop(NamedTuple):
 
 
 def _step(floats: Tensors, mask: Tensors, cell: _Cell) -> Tensors:
-    """Returns the new states from one step's products and the old states, which masked rows
-    keep."""
+    """Returns the new states from one step's products and the old states.
+
+    Masked rows keep their old states.
+    """
     gate = cell.recurrent_activation
     activation = cell.activation
     if cell.is_gru:

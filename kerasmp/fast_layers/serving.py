@@ -78,8 +78,7 @@ def follow_own_dtype(layer: keras.Layer) -> None:
 
 
 def _takes_the_same_arguments(cls: type) -> bool:
-    """Says whether the stage knows all arguments of Keras's method, which a later Keras may add
-    to."""
+    """Says whether the stage knows all arguments of Keras's method, which may gain new ones."""
     method, transform = _BY_CLASS[cls]
     _, *of_keras = inspect.signature(getattr(cls, method)).parameters
     _, _, *of_stage = inspect.signature(transform).parameters

@@ -71,8 +71,7 @@ class HybridAdafactor(keras.optimizers.Optimizer):
         self._slots: list[list[keras.Variable]] = []
 
     def build(self, variables: Sequence[Any]) -> None:
-        """Creates moments for a matrix's rows and columns, and Adam's moments for any other
-        variable."""
+        """Creates moments for a matrix's rows and columns, and Adam's for other variables."""
         if self.built:
             return
         super().build(variables)
@@ -112,8 +111,7 @@ class HybridAdafactor(keras.optimizers.Optimizer):
     def _factored(
         self, update: SlicedUpdate, rows: Any, columns: Any, rate: Tensor, fresh: Tensor
     ) -> None:
-        """Updates a matrix in three passes: for the moments, for the update's size, and to apply
-        it."""
+        """Updates a matrix in three passes: for the moments, the update's size and the weight."""
         height = rows.shape[0]
         width = columns.shape[0]
         sums = update.total(Pass(_moments, (fresh, self.epsilon), [rows], unit=width), (width,))

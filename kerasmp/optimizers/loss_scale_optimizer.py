@@ -383,8 +383,7 @@ class LossScaleOptimizer(KerasCompatibleWrapper):
             bring_back()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Replaces the weights by their moving averages, if there are any, as `fit` does at its
-        end."""
+        """Replaces the weights by their moving averages, if any, as `fit` does at its end."""
         runner = self._runner
         if runner:
             self._replicas.together(lambda _: runner.step.average.finalize())

@@ -64,8 +64,7 @@ class StateSerializer:
         self._replaced: list[tuple[keras.Variable, np.ndarray]] = []
 
     def save(self, store: Any) -> None:
-        """Writes the optimizer's state into a store, including any that was loaded before
-        `build`."""
+        """Writes the optimizer's state into a store, including any loaded before `build`."""
         variables = self._scaler
         saved = Saved(type(self._scaler.scaler).__name__, _family(type(self._inner)))
         saved.scaler = _values(variables.state)
@@ -273,8 +272,10 @@ def _family(cls: type) -> str:
 
 
 def _family_named(name: str) -> str:
-    """Guesses the family from a default name such as `adamax_1`, since stock files have no
-    class."""
+    """Guesses the family from a default name such as `adamax_1`.
+
+    A stock file does not name the optimizer's class.
+    """
     cls = class_named(re.sub(r"_\d+$", "", name))
     return _family(cls) if cls else ""
 

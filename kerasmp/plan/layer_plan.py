@@ -155,8 +155,7 @@ class LayerPlan:
         return LayerPlan({path: change(path, own) for path, own in self.settings.items()})
 
     def mixed(self, policy: str, reasons: Mapping[str, str]) -> "LayerPlan":
-        """Returns a plan with that policy in all layers but those in `reasons`, which are
-        float32."""
+        """Returns a plan with that policy in all layers but the float32 ones in `reasons`."""
         return self.changing(
             lambda path, own: own.under(
                 "float32" if path in reasons else policy, reasons.get(path, "")

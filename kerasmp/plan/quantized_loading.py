@@ -250,8 +250,7 @@ def _refuse(_proceed: Any, variable: keras.Variable, _value: Any) -> NoReturn:
 def _quantize(
     layer: keras.Layer, quantize: _Quantizer, given: list[tuple[keras.Variable, np.ndarray]]
 ) -> None:
-    """Quantizes one layer from its loaded values, frees its float kernel, and restores its
-    policy."""
+    """Quantizes one layer from its loaded values, and frees its float kernel."""
     policy = layer.dtype_policy
     # This makes the scales float32. Keras's int8 quantizer also needs it.
     set_policy(layer, keras.DTypePolicy("float32"))

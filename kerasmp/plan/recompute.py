@@ -96,8 +96,7 @@ def _find(parent: keras.Layer, is_block: Callable[[keras.Layer], bool]) -> dict[
 
 
 def _is_stack(layer: keras.Layer, inner: dict[int, str]) -> bool:
-    """Says whether a repeated layer is itself a stack of blocks, as an encoder and a decoder
-    are."""
+    """Says whether a repeated layer is itself a stack of blocks, as an encoder is."""
     blocks = [child for child in layer_tree.children(layer) if id(child) in inner]
     is_stack = 10 * sum(map(_size, blocks)) >= 9 * _size(layer)
     return is_stack or (id(layer) in inner and _size(layer) > _LARGEST_FLAT_BLOCK)

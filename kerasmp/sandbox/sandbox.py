@@ -99,8 +99,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def for_tracing(self) -> Iterator[None]:
-        """Lets the model's step be traced inside the block, as `fit` would trace it, but not
-        run."""
+        """Lets the model's step be traced inside the block, as in `fit`, but not run."""
         with self._isolated([], StandIns()), running.setting(running.READING, True):
             yield
 

@@ -110,8 +110,10 @@ class LossScaler(abc.ABC):
 
     @property
     def grad_norm(self) -> Any:
-        """Returns the last step's global norm, unscaled and before clipping, or NaN if it
-        overflowed."""
+        """Returns the last step's global norm, unscaled and before clipping.
+
+        It is NaN if the step overflowed.
+        """
         where: Any = np.where if self._variables is None else backend.where
         return where(self.consecutive_skips > 0, math.nan, self._counter("grad_norm"))
 

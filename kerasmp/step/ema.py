@@ -72,8 +72,7 @@ class MovingAverage:
                     self._inner.finalize_variable_values(self._masters.targets)
 
     def swap_in(self) -> Callable[[], None]:
-        """Gives the weights the values of their averages, and returns a function that undoes
-        that."""
+        """Gives the weights the values of their averages, and returns a function to undo that."""
         pairs = [pair for part, pairs in self._parts() if updates_of(part) > 0 for pair in pairs]
         everything = self._masters.everything()
         self._masters.refresh(everything)

@@ -128,8 +128,10 @@ class _Precise(NamedTuple):
 
 
 def keep_precise(variable: Variable, source: Any) -> None:
-    """Makes a master or a tensor the source of the variable's `precise_value`, or drops it if
-    None."""
+    """Makes a master or a tensor the source of the variable's `precise_value`.
+
+    With None, the variable loses its source.
+    """
     if source is None:
         detach(variable, _Precise)
     else:
@@ -211,8 +213,7 @@ class Retyping:
         self._is_changed = not old and any(formats.is_16_bit(v.dtype) for v in self._variables)
 
     def hand_over(self, variable: Variable, value: Tensor, dtype: str) -> None:
-        """Gives a variable's master its `precise_value`, just before the variable becomes
-        `dtype`."""
+        """Gives a variable's master its `precise_value`, before the variable becomes `dtype`."""
         index = self._indices.get(id(variable))
         if index is None:
             return

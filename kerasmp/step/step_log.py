@@ -1,5 +1,4 @@
-"""Keeps a log of the recent steps, which the step writes on the device and callbacks read in
-bulk."""
+"""Keeps a log of the recent steps, which is written on the device and read in bulk."""
 
 import itertools
 import weakref
@@ -173,8 +172,7 @@ class StepLog:
         return self._scalar_names
 
     def fetch(self, start: int, stop: int) -> tuple[Row, dict[str, np.ndarray]]:
-        """Returns the steps from `start` up to `stop`, and the scalars that were recorded with
-        them."""
+        """Returns the steps from `start` up to `stop`, and the scalars recorded with them."""
         numbers = np.arange(start, stop)
         places = numbers % self.capacity
         high, low, *rest = self._take(self._rows, places).T

@@ -179,8 +179,7 @@ class TrainingRun:
         self._function = None
 
     def make_room(self, log: StepLog) -> None:
-        """Makes a step log large enough for one execution, in which each step may update 8
-        times."""
+        """Makes a step log large enough for one execution, at up to 8 updates in each step."""
         if log.reserve(8 * self._model.steps_per_execution):
             self.retrace()
 
@@ -203,8 +202,7 @@ class TrainingRun:
 
     @property
     def plain_function(self) -> Any:
-        """Returns Keras's own train function, which is a new object whenever the step is
-        retraced."""
+        """Returns Keras's own train function, which is a new object after each retracing."""
         return self._plain
 
     def latest_logs(self) -> dict[str, float]:

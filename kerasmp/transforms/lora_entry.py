@@ -157,8 +157,10 @@ def _needs_kerasmp(layer: keras.Layer) -> bool:
 
 
 def _would_be_lost(layer: keras.Layer) -> bool:
-    """Says whether the layer has trained LoRA on quantized weights, which Keras's sum would
-    lose."""
+    """Says whether the layer has trained LoRA on quantized weights.
+
+    Keras's sum of the two would lose that training.
+    """
     if not (layer.quantization_mode and has_lora(layer)):
         return False
     return bool(backend.to_numpy(lora_factors(layer)[1]).any())

@@ -131,8 +131,7 @@ class Weights:
             group.append(keras.ops.copy(value) if is_copied and trainer.is_eager else value)
 
     def scope(self, floats: Tensors, others: Tensors, before: dict[int, Tensor]) -> RecordingScope:
-        """Returns a scope in which the variables have the values from those lists, or from
-        `before`."""
+        """Returns a scope in which the variables have the values from those lists or `before`."""
         own = {key: (floats if trains else others)[n] for key, (trains, n) in self._places.items()}
         return RecordingScope(self.outer | own | before)
 

@@ -37,8 +37,7 @@ class ExistingPolicy:
         self._raises = False
 
     def kept_by_hand(self, planned_wide: set[str]) -> set[str]:
-        """Returns the layers that are float32 by the user's choice, and not by the planner's
-        rules."""
+        """Returns the layers that are float32 by the user's choice, and not the planner's."""
         if not self.has_policy:
             return set()
         layers = self._runner.layers

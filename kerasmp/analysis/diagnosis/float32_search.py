@@ -62,8 +62,7 @@ class Float32Search:
 
     @property
     def wide(self) -> set[str]:
-        """Returns all layers that are float32 with the cure: `keep`, and the planner's own
-        choice."""
+        """Returns all layers that are float32 with the cure, including the planner's choice."""
         return set(self.plan_with(self.keep).reasons)
 
     def for_policy(self, policy: str) -> "Float32Search":
@@ -146,8 +145,9 @@ class Float32Search:
         self._round_up()
 
     def keep_what_it_takes(self, works: Callable[[set[str]], bool]) -> list[str]:
-        """Extends the cure by bisection, for a fault that no run can locate, and returns the
-        additions.
+        """Extends the cure by bisection, and returns the additions.
+
+        This is for a fault that no run can locate.
 
         `works` must be true when all layers are kept. The search first finds the classes of layers
         that are needed, and then bisects the layers of those classes.
@@ -169,8 +169,10 @@ class Float32Search:
         return paths
 
     def finish(self, case: Case, scale_of: ScaleOf) -> None:
-        """Adds to the cure the layers that raise only on the real data, which `convert` cannot
-        see."""
+        """Adds to the cure the layers that raise only on the real data.
+
+        `convert` cannot see those, since it has no such data.
+        """
         if not self._mismatches:
             return
         self.run(case, scale_of)
@@ -193,8 +195,7 @@ class Float32Search:
                 self._found.add(dataclasses.replace(finding, batch=batch))
 
     def narrow_share(self) -> tuple[int, int]:
-        """Returns how many layers with weights are 16-bit under the cure, and how many there
-        are."""
+        """Counts the layers with weights: those that are 16-bit under the cure, and all."""
         weighted = {p for p, layer in self._layers.items() if own_weights(layer)}
         return len(weighted - self.wide - self.keep), len(weighted)
 
@@ -232,8 +233,10 @@ class Float32Search:
                 self.keep |= series
 
     def entries(self) -> list[str]:
-        """Returns the cure as `convert` takes it, with a pattern for three or more numbered
-        layers."""
+        """Returns the cure as `convert` takes it.
+
+        Three or more numbered layers are given as one pattern.
+        """
         entries = []
         covered = set[str]()
         for path in self._layers:

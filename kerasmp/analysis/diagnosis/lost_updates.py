@@ -84,8 +84,7 @@ class LostUpdates:
         return [Finding("update_lost", path, None, message, False) for path in found[:1]]
 
     def of_written(self, written_by_step: Callable[[list[Variable]], set[int]]) -> list[Finding]:
-        """Returns a finding if a model's own step writes 16-bit weights, such as a moving
-        average."""
+        """Returns a finding if a model's own step writes 16-bit weights, such as an average."""
         weights = [
             w for p, w, _ in self._narrow() if any(w is v for v in own_parameters(self._layers[p]))
         ]

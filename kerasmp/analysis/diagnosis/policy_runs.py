@@ -101,8 +101,7 @@ class PolicyRuns:
         return " ".join(notes)
 
     def _cure(self, pair: PairedRun, run: RecordedRun) -> None:
-        """Cures the forward pass first, then finds a loss scale, and then cures the rest of the
-        step."""
+        """Cures the forward pass, then finds a loss scale, and then cures the rest of the step."""
         search = self.search
         scales = self.scales
         if pair.distance(run, whole_step=False) > 1:

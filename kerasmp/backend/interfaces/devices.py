@@ -28,8 +28,10 @@ class Devices(abc.ABC):
 
     @abc.abstractmethod
     def accelerators(self) -> list[Accelerator]:
-        """Returns the GPUs or TPUs that training would use, of which `keras.device("cpu")` has
-        none."""
+        """Returns the GPUs or TPUs that training would use.
+
+        Inside `keras.device("cpu")`, there are none.
+        """
 
     @abc.abstractmethod
     def accelerator_peak_bytes(self) -> int | None:

@@ -45,8 +45,7 @@ class Inspector(abc.ABC):
 
     @abc.abstractmethod
     def has_values(self, tensor: Any) -> bool:
-        """Says whether a tensor has values, which the placeholders of a trace or a `vmap` do
-        not."""
+        """Says whether a tensor has values. The placeholders of a trace or a `vmap` have none."""
 
     @abc.abstractmethod
     def as_tensor(self, value: Any) -> Any:
@@ -54,8 +53,7 @@ class Inspector(abc.ABC):
 
     @abc.abstractmethod
     def as_numpy(self, tensor: Any) -> np.ndarray:
-        """Returns a tensor's values, without a copy if possible, and without running a watched
-        op."""
+        """Returns a tensor's values without running a watched op, and if possible uncopied."""
 
     @abc.abstractmethod
     def is_on_cpu(self, tensor: Any) -> bool: ...
@@ -77,8 +75,7 @@ class Inspector(abc.ABC):
 
     @abc.abstractmethod
     def with_gradient_hook(self, tensor: Any, hook: Callable[[Any], None]) -> Any:
-        """Returns a tensor with the same values, whose gradient `hook` gets in each backward
-        pass."""
+        """Returns a tensor with the same values, whose gradient is passed to `hook`."""
 
     # These methods run a model.
 
@@ -175,8 +172,7 @@ def in_float32(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def summing_in_float32(proceed: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Transforms an op that sums its first operand, so that only the total is rounded to 16
-    bits."""
+    """Transforms an op that sums its first operand, so that only the total is rounded."""
     operand = args[0] if args else kwargs.get("out_backprop")
     dtype = getattr(operand, "dtype", None)
     if not formats.is_16_bit(dtype):

@@ -145,6 +145,5 @@ class LayerKernels(abc.ABC):
         return keras.ops.zeros(shape, dtype)
 
     def with_fast_products(self) -> Transform | None:
-        """Returns a transform of `train_step` that speeds up its products, or None if none
-        would."""
+        """Returns a transform of `train_step` that speeds up its products, if there is one."""
         return None

@@ -197,13 +197,14 @@ class Ops(abc.ABC):
         return replace_storage(variable, value, formats.dtype_name(value.dtype))
 
     def own_copies(self, variable: Variable) -> Sequence[Variable]:
-        """Returns this process's copies if each replica has its own value, and else the
-        variable."""
+        """Returns this process's copies if each replica has its own value.
+
+        Otherwise it returns the variable itself.
+        """
         return [variable]
 
     def new_master(self, variable: Variable, value: Tensor) -> keras.Variable:
-        """Returns a float32 variable with that value, and with `variable`'s name, path and
-        sharding."""
+        """Returns a float32 variable with that value, and `variable`'s name, path and sharding."""
         return float32_twin(variable, value)
 
     @abc.abstractmethod
@@ -215,8 +216,7 @@ class Ops(abc.ABC):
         return self.branch(condition, function, otherwise)
 
     def after_writes(self, tensor: Tensor, variables: Sequence[Variable]) -> Tensor:
-        """Returns the tensor, such that a compiler does not use it before the variables are
-        written."""
+        """Returns the tensor, but makes a compiler write the variables before it is used."""
         return tensor
 
     def fuses_sparse(self) -> bool:

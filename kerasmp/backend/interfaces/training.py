@@ -115,8 +115,7 @@ class Training(abc.ABC):
 
     @abc.abstractmethod
     def may_take_gradients(self) -> bool:
-        """Returns False only if it is certain that nothing which runs now will be
-        differentiated."""
+        """Returns False only if it is certain that nothing now running will be differentiated."""
 
     @abc.abstractmethod
     def recomputed(
@@ -189,8 +188,7 @@ class Training(abc.ABC):
         return self.as_written(transform)
 
     def _as_compiled(self, step: F, model: keras.Model) -> F:
-        """Returns the rest of a step's chain, compiled again if `as_written` has turned that
-        off."""
+        """Returns the rest of a step's chain, compiled again if `as_written` turned that off."""
         return step
 
     @abc.abstractmethod
@@ -206,8 +204,10 @@ class Training(abc.ABC):
         return contextlib.nullcontext()
 
     def with_variables_made(self, model: keras.Model, run: Callable[[], T], data: Any) -> Any:
-        """Creates the variables that the step's first call would, and returns a function to run
-        it."""
+        """Creates the variables that the step's first call would create.
+
+        It returns a function that runs the step.
+        """
         return run
 
     def can_wrap_train_step(self) -> bool:

@@ -14,8 +14,7 @@ from kerasmp.backend.jax import private
 
 @final
 class JaxFeed(Feed):
-    """Keeps a function for each batch, since most batches never need to be cut out of their
-    stack."""
+    """Keeps a function for each batch, since most never need to be cut out of their stack."""
 
     def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         def keep(item: Any) -> Any:

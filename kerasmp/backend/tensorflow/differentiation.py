@@ -128,8 +128,7 @@ def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: 
     first_pass = [] if tf.executing_eagerly() else results
 
     def when_its_turn_comes(*grads: Any) -> Tensors:
-        """Delays the second pass, which a graph would otherwise run at once or merge with the
-        first."""
+        """Delays the second pass, which a graph would otherwise run at once or merge away."""
         dense = [tf.convert_to_tensor(grad) for grad in grads]
         plain = [t for t in (*tensors, *constants) if t.dtype != tf.resource]
         with contextlib.ExitStack() as stack:

@@ -182,8 +182,10 @@ def _adam(weight: Any, slots: Any, grad: Any, factor: Any, gate: Gate, **setting
 
 
 def _adam_on_rows(weight: Any, slots: Any, grad: Any, gate: Gate, settings: Any) -> None:
-    """Applies Adam to a sparse gradient as Keras does: all moments decay, and entries are
-    squared."""
+    """Applies Adam to a sparse gradient as Keras does.
+
+    All moments decay, and each entry is squared by itself.
+    """
     values = grad.values if gate is None else _gated(grad.values, 1.0, gate)
     for slot, beta, entries in zip(slots, ("beta1", "beta2"), (values, values**2), strict=True):
         tf.raw_ops.AssignVariableOp(resource=slot, value=_read(slot) * settings[beta])

@@ -49,8 +49,10 @@ def local(variable: Any) -> tf.Variable:
 
 
 def copies(variable: Any) -> Sequence[tf.Variable]:
-    """Returns a list of the current replica's copy of a variable, or outside a replica all
-    copies."""
+    """Returns a list of the current replica's copy of a variable.
+
+    Outside a replica, the list has all the copies.
+    """
     variable = storage_of(variable)
     is_distributed = isinstance(variable, distributed.DistributedVariable)
     replica = values_util.get_current_replica_id_as_int() if tf.distribute.has_strategy() else None
@@ -144,8 +146,7 @@ def is_default_strategy(strategy: tf.distribute.Strategy) -> bool:
 
 
 def worker_index(strategy: tf.distribute.MultiWorkerMirroredStrategy) -> int:
-    """Returns this worker's index in the cluster, in which a task of the type "chief" comes
-    first."""
+    """Returns this worker's index in the cluster. A task of the type "chief" comes first."""
     return strategy.extended._id_in_cluster
 
 

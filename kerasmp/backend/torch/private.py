@@ -47,8 +47,7 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None
 
 
 def without_process_group() -> contextlib.AbstractContextManager[None]:
-    """Hides the process group for one block, so that metrics and layers wait for no other
-    process."""
+    """Hides the process group for one block, so that metrics and layers do not wait for it."""
     return for_this_thread(torch.distributed, is_initialized=lambda: False)
 
 
@@ -70,8 +69,7 @@ def renew_ddp(model: keras.Model) -> None:
 
 
 def without_ddp(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """Hides `DistributedDataParallel` for one block, since it would wait for the other
-    processes."""
+    """Hides `DistributedDataParallel` for one block, since it would wait for other processes."""
     return patched(model, ddp_model=None) if contract.has("ddp_model") else contextlib.nullcontext()
 
 

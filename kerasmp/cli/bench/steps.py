@@ -86,8 +86,7 @@ def sparse(framework: Framework, rounds: int, shrink: int) -> list[Result]:
 
 
 def _many_ids(framework: Framework, rounds: int, ids: int) -> Result:
-    """Times a step with as many ids as a long text gives, compiled as `fit` compiles it on a
-    GPU."""
+    """Times a step with as many ids as a long text gives, compiled as it would be on a GPU."""
     work = Work(framework, [(100_000, 64)], rows=ids)
     contenders = {}
     for make in (SGD, Adam):

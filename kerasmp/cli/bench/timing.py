@@ -81,8 +81,7 @@ class Disagreement(RuntimeError):
 
 
 def race(title: str, contenders: Mapping[str, Contender], rounds: int) -> Result:
-    """Times the contenders in turns, after a first call and a warm-up, and compares their
-    weights."""
+    """Times the contenders in turns, after a first call and a warm-up, and checks their weights."""
     print(title, file=sys.stderr)
     first = {}
     for name, contender in contenders.items():

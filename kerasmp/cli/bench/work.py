@@ -49,8 +49,7 @@ class Work:
         return self.with_optimizer(optimizer, SCALE, xla)
 
     def bare(self, make: Make, *, xla: bool = False) -> Contender:
-        """Returns an optimizer that neither scales nor clips, with gradients that are already
-        clipped."""
+        """Returns an optimizer that neither scales nor clips, with gradients clipped already."""
         norm = np.sqrt(sum(np.square(grad, dtype="float64").sum() for grad in self.grads))
         return self.with_optimizer(make(), float(1 / norm), xla)
 
@@ -101,16 +100,14 @@ class Framework(abc.ABC):
         """
 
     def idle_step(self, work: Work) -> Contender | None:
-        """Returns a step that only receives its arguments, or None if the framework has no such
-        cost.
+        """Returns a step that only receives its arguments, or None if that has no cost here.
 
         The arguments are the gradients, the weights and two slots for each weight.
         """
         return None
 
     def checkpoint(self, blocks: Sequence[keras.Layer]) -> None:
-        """Has the framework's own function recompute the blocks, if the framework
-        `has_checkpoint`."""
+        """Has the framework's own function recompute the blocks. It needs `has_checkpoint`."""
         raise NotImplementedError
 
     def plain_model(self, name: str, size: Size) -> Any:
@@ -125,8 +122,7 @@ class Framework(abc.ABC):
         raise NotImplementedError
 
     def with_bearable_products(self) -> contextlib.AbstractContextManager[Any]:
-        """Returns a context in which a CPU that `emulates_slowly` finishes a step within
-        seconds."""
+        """Returns a context in which a CPU that `emulates_slowly` takes seconds for a step."""
         return contextlib.nullcontext()
 
     def start_without_products(self) -> Callable[[], float]:
@@ -142,8 +138,7 @@ class Framework(abc.ABC):
         return []
 
     def compiled_step_bytes(self, model: keras.Model) -> int | None:
-        """Returns the memory of the optimizer's step as one XLA program, with weights and
-        gradients."""
+        """Returns the memory of the optimizer's step as one XLA program, with its arguments."""
         return None
 
 

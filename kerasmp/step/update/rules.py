@@ -60,8 +60,7 @@ def update_step(
     slots: Sequence[Variable],
     rate: Any,
 ) -> None:
-    """Implements `Optimizer.update_step`, for when Keras's own `apply` does the rest of the
-    step."""
+    """Implements `Optimizer.update_step`, for when Keras's `apply` does the rest."""
     # A rule writes in place, so it gets copies. The values that Keras's `stateless_apply` was given
     # belong to the caller.
     mapping = scope_mapping()

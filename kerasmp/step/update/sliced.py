@@ -84,8 +84,7 @@ class SlicedUpdate:
     run_update: Callable[[Sweep], Any] | None = None
 
     def total(self, rule: Pass, shape: tuple[int, ...] = ()) -> Tensor:
-        """Returns the sum of a pass's results, which have that shape, and leaves the weight
-        alone."""
+        """Returns the sum of a pass's results, which have that shape. The weight is unchanged."""
         return backend.sweep(self._sweep(_measure, rule, [], ops.zeros(shape, "float32")))
 
     def subtract(self, rule: Pass) -> None:

@@ -126,8 +126,7 @@ class Updater:
     def _multipliers(
         self, grads: CheckedGradients, norm: Tensor
     ) -> tuple[list[Tensor], float | None]:
-        """Returns one factor for all gradients or one for each, and the limit for their
-        elements."""
+        """Returns one factor for all gradients or one for each, and their elements' limit."""
         inner = self._inner
         unscale = 1 / grads.divisor
         if inner.clipnorm and inner.clipnorm > 0:

@@ -156,14 +156,12 @@ class BackedUpFit:
                 self._save(in_epoch=False)
 
     def delete(self) -> None:
-        """Deletes the backup at the end of `fit`, unless the run was stopped in the middle of an
-        epoch."""
+        """Deletes the backup at the end of `fit`, unless the run was stopped within an epoch."""
         if self._is_chief and not self._is_cut_short:
             self._folder.delete()
 
     def _open(self) -> Backup | None:
-        """Returns the folder's newest backup, after checking that all processes find the same
-        one."""
+        """Returns the folder's newest backup, after checking that all processes find that one."""
         # This waits until the first process has finished with the folder of an earlier `fit`.
         self._processes.gather(None)
         with self._processes.together():
@@ -221,8 +219,7 @@ class BackedUpFit:
         self._run.listen(BackedUpFit, listener)
 
     def _count(self) -> dict[str, Any]:
-        """Counts an execution's batches, and notes what was trainable if its function is a new
-        one."""
+        """Counts an execution's batches, and notes what was trainable if its function is new."""
         self._unsaved += self._model.steps_per_execution
         if self._traced[0] is not self._run.plain_function:
             self._traced = self._run.plain_function, frozen.flags_of(self._model)
@@ -255,8 +252,7 @@ class BackedUpFit:
         self._position.before_validation_is_made()
 
     def _save(self, *, in_epoch: bool) -> None:
-        """Gathers the state of the model, the data, the callbacks and all processes, and writes
-        it."""
+        """Gathers and writes the state of the model, the data, the callbacks and all processes."""
         self._run.feed.release_state()
         model, variables, finite = self._state.collect()
         changed = self._state.positions_of_changed(variables)
@@ -314,8 +310,7 @@ class BackedUpFit:
 
     @contextlib.contextmanager
     def _trained_weights_in_model(self) -> Iterator[None]:
-        """Swaps the trained weights back in for the block, if `SwapEMAWeights` has put its averages
-        in the model."""
+        """Swaps the trained weights back in for the block, in place of `SwapEMAWeights`'s."""
         swapping = [each for each in self._callbacks if has_averages_in_model(each)]
         for callback in swapping:
             callback.on_epoch_begin(self.epoch)

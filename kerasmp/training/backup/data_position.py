@@ -105,8 +105,9 @@ class DataPosition:
             self._generators.set(self._for_validation or {})
 
     def after_validation_was_made(self, *, is_made: bool) -> None:
-        """Notes what the first read of the validation data drew or, in a resumed run, undoes those
-        draws.
+        """Notes what the first read of the validation data drew.
+
+        A resumed run undoes those draws instead.
 
         `is_made` is False if the epoch has ended without a validation.
         """

@@ -61,8 +61,7 @@ class Folder:
         return None
 
     def require_writable(self) -> None:
-        """Raises if the folder cannot be written, so that a wrong path shows before the training
-        starts."""
+        """Raises if the folder cannot be written, so that a wrong path shows before training."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not os.access(self.path, os.W_OK):

@@ -11,8 +11,7 @@ from kerasmp._keras.layers import own_parameters, set_trainable_alone
 
 
 class Trainable(NamedTuple):
-    """The `trainable` flags of a model's layers, and of the weights that were created for
-    training."""
+    """The `trainable` flags of a model's layers, and of the weights created for training."""
 
     layers: list[bool]
     weights: list[bool]

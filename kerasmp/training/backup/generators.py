@@ -51,8 +51,7 @@ class Generators:
 
 
 def _as_generator(value: Any, torch: Any) -> _Generator | None:
-    """Returns the getter and the setter of a random generator's state, or None for another
-    value."""
+    """Returns the getter and the setter of a random generator's state, or None for other values."""
     if value is random or type(value) is random.Random:
         return _Generator(value.getstate, value.setstate)
     if value is np.random or isinstance(value, np.random.RandomState):

@@ -274,8 +274,7 @@ class ModelState:
                 weight.trainable = changed.get(id(weight), weight.trainable)
 
     def _build_optimizers(self, saved: dict[str, Any], backup: Backup) -> None:
-        """Builds the optimizers on the variables that they had, and checks that their state
-        fits."""
+        """Builds the optimizers on the variables that they had, and checks that the state fits."""
         optimizers = self._optimizers()
         own = self._of_model()
         self._static = {
@@ -423,6 +422,5 @@ def _name(variable: Variable) -> str:
 
 
 def _numbers_in(name: str) -> list[int]:
-    """Returns the numbers in a name, which tell in which order Keras created variables of one
-    kind."""
+    """Returns the numbers in a name, which tell in which order Keras created the variables."""
     return [int(number) for number in re.findall(r"_([0-9]+)", name)]

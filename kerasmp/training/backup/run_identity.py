@@ -74,8 +74,7 @@ class RunIdentity:
             begun.append(start)
 
     def adopt(self, state: dict[str, Any] | None) -> bool:
-        """Takes over the identity in a backup's `state`, and says whether the backup is this
-        run's."""
+        """Takes over the identity in a backup's `state`, and says whether it is this run's."""
         # An older backup has no identity, and is trusted.
         if not state:
             return True

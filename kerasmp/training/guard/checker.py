@@ -81,8 +81,10 @@ class Checker:
         return step_plan.training_policy(self._model) != "float32"
 
     def state(self) -> tuple[int, list[None]]:
-        """Returns the state for a backup, which stores the futile checks as a list of that
-        length."""
+        """Returns the state for a backup.
+
+        The number of futile checks is stored as a list of that length.
+        """
         return self._checks, [None] * self._futile
 
     def resume(self, state: tuple[int, list[Any]]) -> None:
@@ -188,8 +190,9 @@ class Checker:
         compiles: bool = False,
         is_asked: bool = True,
     ) -> bool:
-        """Diagnoses the batch and applies cures until `works` is true, and says whether it became
-        so.
+        """Diagnoses the batch and applies cures until `works` is true.
+
+        It returns whether that has succeeded.
 
         If it did not, the model is left as it was. `is_asked` is False if no real step has failed
         on the batch, in which case a cure that fails goes unreported.
@@ -249,8 +252,7 @@ class Checker:
     def _cure_if_it_helps(
         self, batch: Batch, step: int, run_check: Callable[[], CheckResult], before: CheckResult
     ) -> CheckResult:
-        """Cures a fault that a check has shown, and returns the check's result for the model as it
-        is.
+        """Cures a fault that a check has shown, and returns the check's result afterwards.
 
         The cure is kept if the check then passes, or if its distance is at least halved.
         """

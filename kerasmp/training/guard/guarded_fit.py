@@ -142,8 +142,7 @@ class GuardedFit:
         run.listen(GuardedFit, self._listener)
 
     def count_bad_data(self) -> None:
-        """Says how many batches were skipped for their data, at the end of a `fit` that skipped
-        any."""
+        """Says how many batches were skipped for their data, if any, at the end of `fit`."""
         # If `TerminateOnNaN` has stopped the run, it has already said why.
         is_terminated = self._shows_nan and self._model.stop_training
         skipped = self._handler.lost.for_data
@@ -182,8 +181,7 @@ class GuardedFit:
             raise self._lost_batches_error()
 
     def state(self) -> dict[str, Any]:
-        """Returns the plain values and arrays from which `resume` continues exactly as this
-        would."""
+        """Returns the plain values and arrays from which `resume` continues exactly."""
         schedule = self._schedule
         # The keys and the order of the counts belong to the format of a backup, and must not
         # change.
@@ -263,8 +261,7 @@ class GuardedFit:
         return True
 
     def _after_execution(self) -> dict[str, Any]:
-        """Counts an execution's steps, polls the device if that is due, and returns the guard's
-        logs."""
+        """Counts an execution's steps, polls the device if due, and returns the guard's logs."""
         if not self._settings.in_fit:
             self._run.feed.release_state()
         # A poll waits for the device, so there is only one when something may be due.
@@ -305,8 +302,7 @@ class GuardedFit:
         return self._rollback.empty_results(self._checker.processes)
 
     def _poll(self, *, checks: bool, is_early: bool = False) -> None:
-        """Reads the latest steps' outcomes, responds to the failed ones, and makes a check if
-        due."""
+        """Reads the latest steps' outcomes, responds to failed ones, and makes a check if due."""
         feed = self._run.feed
         settings = self._settings
         count = feed.count() if checks or is_early or not self._batch_bytes else 0

@@ -64,8 +64,7 @@ class FailedStep(NamedTuple):
 
 @final
 class IncidentHandler:
-    """Handles the failed steps of one `fit`, on the host, between two calls of the train
-    function."""
+    """Handles the failed steps of one `fit`, on the host, between two executions."""
 
     def __init__(
         self,
@@ -198,8 +197,7 @@ class IncidentHandler:
         self._false_alarms = 0
 
     def on_lasting_overflow(self) -> None:
-        """Treats gradients that keep overflowing as an incident, once in each series of failed
-        steps."""
+        """Treats gradients that keep overflowing as an incident, once in each series."""
         if self._log.beginning or not self._overflowed:
             return
         first, *rest = self._overflowed
@@ -209,8 +207,7 @@ class IncidentHandler:
             self._overflowed = []
 
     def explain_stuck_run(self) -> Incident | None:
-        """Returns the incident that began the present series of failed steps, after diagnosing
-        it."""
+        """Diagnoses and returns the incident that began the present series of failed steps."""
         incident = self._log.beginning
         if (
             incident

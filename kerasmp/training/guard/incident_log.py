@@ -73,8 +73,7 @@ class IncidentLog:
         self.save(incident)
 
     def note_cure(self, incident: Incident, keep_float32: list[str]) -> None:
-        """Records a cure at the step from which it holds, which may be later than the
-        incident's."""
+        """Records a cure at the step from which it holds, which may follow the incident's."""
         self._memory.keep_float32[:] = keep_float32
         self.annotate(max(incident.step, self.steps() - 1), "cure", 1.0)
 

@@ -60,8 +60,7 @@ class JointCheck:
         return dict(sorted(least.items(), key=lambda pair: pair[1]))
 
     def diagnose(self, batch: Batch, *, compiles: bool = False) -> Diagnosis:
-        """Returns the diagnosis of the first process with a fault, with all processes' cures
-        joined."""
+        """Returns the diagnosis of the first process with a fault, with all cures joined."""
         found = self._each(periodic_check.diagnose, batch, compiles=compiles)
         start = min(found, key=lambda start: (found[start].report.ok, not found[start].cure))
         report, cure, needs_x = found[start]
@@ -90,8 +89,10 @@ class JointCheck:
         return any(self._each(periodic_check.writes_weights, batch).values())
 
     def global_batch(self, batch: Batch) -> Any:
-        """Returns the rows of all processes on the host, or only this one's if they cannot be
-        joined."""
+        """Returns the rows of all processes on the host.
+
+        If they cannot be joined, it returns only this process's rows.
+        """
         own = batches.as_numpy(batch)
         found = self._processes.gather((own, _shape_of_rows(batch)))
         if len(found) == 1 or any(form is None or form != found[0][1] for _, form in found):

@@ -44,8 +44,10 @@ class LostBatches:
         return self._most > max(len(self._recent) // 2, more_than)
 
     def take_count(self) -> tuple[int, int]:
-        """Returns the most batches that a window has lost, and the window's size, and starts
-        anew."""
+        """Returns the most batches that a window has lost, and the window's size.
+
+        It then starts to count anew.
+        """
         found = self._most, len(self._recent)
         self._recent.clear()
         self._most = 0

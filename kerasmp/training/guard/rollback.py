@@ -110,8 +110,7 @@ class Rollback:
         return logs
 
     def empty_results(self, processes: Processes) -> list[str]:
-        """Returns the log keys of the metrics that have counted no batch, because all were
-        undone."""
+        """Returns the log keys of the metrics whose batches have all been undone."""
         flagged = self.restored_metrics()
         metrics = single_metrics(self.model)
         if not (

@@ -19,8 +19,7 @@ def are_written(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
 
 
 def _are_replaced(weights: Sequence[Variable], step: Callable[[], Any]) -> bool:
-    """Traces a stateless step, which returns the very same arrays for weights that it left
-    alone."""
+    """Traces a stateless step, which returns the same arrays for weights that it left alone."""
     before = list(map(backend.read, weights))
     replaced = list[bool]()
 

@@ -91,14 +91,12 @@ class LossScaleLogger(keras.callbacks.Callback):
 
     @property
     def scaler(self) -> LossScaler | None:
-        """The scaler that the logger follows: the one that was given or, after `fit` has begun, the
-        model's."""
+        """The scaler that the logger follows: the given one or, from `fit` on, the model's."""
         return self._scaler
 
     @property
     def history(self) -> Columns:
-        """The columns `step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and any recorded
-        scalars.
+        """The columns `step`, `loss`, `loss_scale`, `grad_norm`, `skipped` and recorded scalars.
 
         Each column has one value for each step. With `skip_spikes` there is also `spike`, and with
         the guard's `check_every` there is also `headroom`.
@@ -174,8 +172,10 @@ class LossScaleLogger(keras.callbacks.Callback):
         return vars(self) | {"_log": None, "_plot": None, "_candidates": {}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LossScaleLogger":
-        """Returns a copy that follows the same given scaler, since no optimizer would update a copy
-        of that."""
+        """Returns a copy that follows the same given scaler.
+
+        No optimizer would update a copy of that scaler.
+        """
         twin = LossScaleLogger.__new__(LossScaleLogger)
         memo[id(self)] = twin
         if self._given is not None:

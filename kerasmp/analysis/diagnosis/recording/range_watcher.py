@@ -317,8 +317,7 @@ class RangeWatcher(calls.Watcher):
             self.fullness[path] = size
 
     def _constants(self, inputs: Iterable[Any]) -> list[float]:
-        """Returns the magnitudes of the operands that come from neither the data nor the
-        weights."""
+        """Returns the magnitudes of the operands that come from neither data nor weights."""
         sizes = [abs(float(value)) for value in inputs if validation.is_number(value)]
         floats = filter(structures.is_float, inputs)
         return sizes + [statistics.peak(t) for t in floats if self._mark(t).source == "constant"]

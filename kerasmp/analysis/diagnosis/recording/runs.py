@@ -303,8 +303,7 @@ class Runner:
         )
 
     def model_call(self, case: Case, scale_of: ScaleOf | None) -> ModelCall:
-        """Returns the same run as a call for `dtype_mismatches`, which watches it in its own
-        way."""
+        """Returns the same run as a call that `dtype_mismatches` can watch in its own way."""
         stand_ins = StandIns() if _takes_step(case, scale_of) else None
         return tracing.in_sandbox(self.sandbox, lambda: self._execute(case, stand_ins), stand_ins)
 
