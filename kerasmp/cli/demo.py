@@ -84,7 +84,7 @@ def run(values: flags.FlagValues) -> int:
     ]
     print(f"\n{tables.as_text(header, rows, right=range(1, 5))}\n")
     print(f"{hardware.fastest_policy()[1]} 16 bits are faster only on hardware that")
-    print("does them, and in a larger model: `kerasmp compare` measures your own.")
+    print("supports them, and in a larger model: `kerasmp compare` measures your own.")
     print(f"The runs are plotted in {values.plot}.")
     return 0
 

@@ -236,8 +236,7 @@ class Training(abc.ABC):
         return contextlib.nullcontext()
 
     def joins_by_dtype(self, model: keras.Model) -> bool:
-        """Says whether the processes would stop summing a weight's gradient if its dtype
-        changed."""
+        """Says whether the processes would stop summing a weight's gradient in a new dtype."""
         return False
 
     def rejoin(self, model: keras.Model) -> None:  # noqa: B027
