@@ -195,7 +195,10 @@ class Float32Search:
                 self._found.add(dataclasses.replace(finding, batch=batch))
 
     def narrow_share(self) -> tuple[int, int]:
-        """Counts the layers with weights: those that are 16-bit under the cure, and all."""
+        """Counts the layers that have weights.
+
+        It returns how many of them are 16-bit under the cure, and how many there are in all.
+        """
         weighted = {p for p, layer in self._layers.items() if own_weights(layer)}
         return len(weighted - self.wide - self.keep), len(weighted)
 

@@ -53,7 +53,10 @@ class Inspector(abc.ABC):
 
     @abc.abstractmethod
     def as_numpy(self, tensor: Any) -> np.ndarray:
-        """Returns a tensor's values without running a watched op, and if possible uncopied."""
+        """Returns a tensor's values without running a watched op.
+
+        It makes no copy if it can avoid one.
+        """
 
     @abc.abstractmethod
     def is_on_cpu(self, tensor: Any) -> bool: ...

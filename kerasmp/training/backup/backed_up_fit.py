@@ -310,7 +310,10 @@ class BackedUpFit:
 
     @contextlib.contextmanager
     def _trained_weights_in_model(self) -> Iterator[None]:
-        """Swaps the trained weights back in for the block, in place of `SwapEMAWeights`'s."""
+        """Gives the model its trained weights for the block.
+
+        At the end of an epoch, `SwapEMAWeights` may have replaced them by their averages.
+        """
         swapping = [each for each in self._callbacks if has_averages_in_model(each)]
         for callback in swapping:
             callback.on_epoch_begin(self.epoch)
