@@ -7,8 +7,8 @@ of the plan, so validation, other threads, other models and saved files never se
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import final
+from collections.abc import Callable, Iterator
+from typing import Any, final
 
 import keras
 
@@ -109,11 +109,20 @@ def training_policy(model: keras.Layer) -> str:
 
 
 def running(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """Does the work of the step's stage for one block.
-
-    It is for a step that Keras looks up on the model's class, which bypasses the stage.
-    """
+    """Has the block run as the model's training step does, under the step's plan."""
     return _running(_view_of(model), model)
+
+
+def call_train_function(model: keras.Layer, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls one of the model's train functions, and makes sure that the step's plan holds in it.
+
+    Normally the stage on `train_step` enters the plan. But under NNX, Keras looks `train_step` up
+    on the model's class, which bypasses that stage. The plan is then entered here instead.
+    """
+    if trainer.can_wrap_train_step():
+        return function(*args)
+    with running(model):
+        return function(*args)
 
 
 def _view_of(model: keras.Layer) -> View:

@@ -261,10 +261,7 @@ class TrainingRun:
             self._function = functions.get(key, self._plain)
         if self._keeps_batches:
             args = self.feed.keeping(args)
-        if trainer.can_wrap_train_step():
-            return self._function(*args)
-        with step_plan.running(self._model):
-            return self._function(*args)
+        return step_plan.call_train_function(self._model, self._function, *args)
 
     def _new_function(self) -> Callable[..., Any]:
         """Has Keras make a new train function, and returns it without installing it."""

@@ -74,9 +74,7 @@ def _timed(model: keras.Model, stopwatch: "_Stopwatch") -> Iterator[None]:
     """Shows the stopwatch the result of each call of the train function in the block's `fit`."""
 
     def call(function: Any, *args: Any) -> Any:
-        needs_plan = not trainer.can_wrap_train_step()
-        with step_plan.running(model) if needs_plan else contextlib.nullcontext():
-            result = function(*args)
+        result = step_plan.call_train_function(model, function, *args)
         stopwatch.after_call(model, result)
         return result
 

@@ -34,7 +34,7 @@ from kerasmp.cli.bench import (
     steps,
     training,
 )
-from kerasmp.cli.bench.timing import Disagreement, Result
+from kerasmp.cli.bench.timing import Disagreement, Result, misses
 from kerasmp.policy import Policy
 
 ARGUMENTS = ()
@@ -150,4 +150,4 @@ def _table(result: Result) -> str:
 def _verdict(figure: float | None, target: float | None) -> list[str]:
     if figure is None or target is None:
         return ["", ""]
-    return [f"{target:.2f}", "met" if figure <= target else "MISSED"]
+    return [f"{target:.2f}", "MISSED" if misses(figure, target) else "met"]

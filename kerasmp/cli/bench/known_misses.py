@@ -5,7 +5,7 @@ reasons were measured on the two CPU cores that `docs/performance.md` describes.
 """
 
 from kerasmp.backend import devices
-from kerasmp.cli.bench.timing import Result
+from kerasmp.cli.bench.timing import Result, misses
 
 _ANY_BACKEND = None
 
@@ -53,7 +53,7 @@ _REASONS: dict[tuple[str, str | None], str] = {
 
 def explain(suite: str, result: Result) -> None:
     """Adds the suite's known reason to the notes of a result that has missed a target."""
-    has_missed = any(each.target is not None and each.ratio > each.target for each in result.ratios)
+    has_missed = any(misses(each.ratio, each.target) for each in result.ratios)
     reason = _REASONS.get((suite, devices.name)) or _REASONS.get((suite, _ANY_BACKEND))
     if has_missed and reason:
         result.notes.append(f"A known reason for a miss in this suite, on two CPU cores: {reason}")

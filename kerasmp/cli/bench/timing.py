@@ -56,6 +56,11 @@ class Footprint:
     target: float | None = None
 
 
+def misses(figure: float, target: float | None) -> bool:
+    """Says whether a figure has a target, and fails to stay within it."""
+    return target is not None and not figure <= target
+
+
 @dataclasses.dataclass
 class Result:
     """One table of the benchmark."""
