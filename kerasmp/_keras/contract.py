@@ -200,7 +200,10 @@ def imported(module: str, name: str) -> Any:
 
 @functools.cache
 def has(name: str) -> bool:
-    """Says whether this release and backend have a name that only some of them have."""
+    """Says whether the installed Keras has a name, on the chosen backend.
+
+    The answer comes from the contract, which says in which releases and backends each name exists.
+    """
     clauses = [clause for clause, word in _NAMES if word.rstrip("?") == name]
     if not clauses:
         raise KeyError(name)

@@ -82,7 +82,10 @@ class Replicas(abc.ABC):
         return [value]
 
     def alone(self, variables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """Has this process use its own copies of the variables for one block, without waiting."""
+        """Has this process work alone for one block.
+
+        It uses its own copies of the variables, and does not wait for any other process.
+        """
         return contextlib.nullcontext()
 
     def on_any(self, flags: Any) -> Any:

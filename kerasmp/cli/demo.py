@@ -25,7 +25,7 @@ _STEPS_AN_EPOCH = 21
 _GROWTH = 2**17
 
 
-class _Outcome(NamedTuple):
+class _TrainingResult(NamedTuple):
     """The results of one training run."""
 
     # The accuracy on the test images after each epoch.
@@ -96,7 +96,7 @@ def _train(
     data: Sequence[digits.Split],
     epochs: int,
     fault_at: int | None,
-) -> _Outcome:
+) -> _TrainingResult:
     keras.utils.set_random_seed(0)
     model = digits.classifier(policy, is_ours=is_ours)
     with progress_line(name) as show:
@@ -113,7 +113,7 @@ def _train(
     print(f"  {name}: loss {history['loss'][-1]:.4f}")
     incidents = model.optimizer.guard.incidents if is_ours else []
     cures = [incident.step for incident in incidents if incident.kind == "precision"]
-    return _Outcome(
+    return _TrainingResult(
         history["val_accuracy"],
         int(inner_of(model.optimizer).iterations.numpy()),
         statistics.median(watcher.seconds),
@@ -144,7 +144,9 @@ class _Watcher(keras.callbacks.Callback):
         self._show(f"epoch {epoch + 1} of {self.params['epochs']}, loss {logs['loss']:.4f}")
 
 
-def _figure(healthy: dict[str, _Outcome], faulty: dict[str, _Outcome], fault_at: int) -> Any:
+def _figure(
+    healthy: dict[str, _TrainingResult], faulty: dict[str, _TrainingResult], fault_at: int
+) -> Any:
     figure = plotting.new_figure(9, 3.4, "`kerasmp demo`")
     left, right = figure.subplots(1, 2, sharey=True)
     styles = [("silver", 5.0), ("tab:red", 1.5), ("tab:blue", 1.5)]

@@ -153,7 +153,7 @@ def output_layers(layers: layer_tree.Layers, flow: Flow) -> list[str]:
 
 
 def makers(layers: layer_tree.Layers, values: Iterable[Node]) -> list[str]:
-    """Returns the layers that must be float32 for these values to be float32."""
+    """Returns the layers to make float32, so that these values come out in float32."""
     last = list(values)
     found: set[str] = set()
     while last:
@@ -182,7 +182,10 @@ def only_arranges(node: Node) -> bool:
 
 
 def _companions(layers: layer_tree.Layers, flow: Flow, reasons: Reasons) -> Reasons:
-    """Returns the further layers that must be float32 for those in `reasons` to really be."""
+    """Returns the further layers that must be float32 because those in `reasons` are.
+
+    For example, a 16-bit parent would round the input of its float32 child.
+    """
     more: Reasons = {}
     path_of = {id(layer): path for path, layer in layers.items()}
     for layer in layers.values():

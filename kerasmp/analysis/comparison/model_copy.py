@@ -1,4 +1,4 @@
-"""Lends a model to a trial, and restores whatever that trial trains or converts."""
+"""Lets `compare` train and convert a model, and restores the model afterwards."""
 
 import contextlib
 from collections.abc import Iterator

@@ -72,9 +72,9 @@ class Float32Runs:
                 return
         if not batch.size:
             return
-        for mode in range(len(self._cases)):
-            case = self._cases[mode]._replace(batch=batch, seed=number)
-            layer_statistics = self.layer_statistics if mode == len(self._cases) - 1 else None
+        for index in range(len(self._cases)):
+            case = self._cases[index]._replace(batch=batch, seed=number)
+            layer_statistics = self.layer_statistics if index == len(self._cases) - 1 else None
             pair = PairedRun.with_reference(case, runner, unit_scale, layer_statistics)
             op = pair.reference.narrow_loss_op
             if op:

@@ -259,7 +259,7 @@ class Float32Search:
         return (pattern, matched) if path in matched else (path, {path})
 
     def _attempts(self, located: LocatedFinding, reference: RecordedRun) -> Iterable[Iterable[str]]:
-        """Yields ever vaguer guesses at the layers that would cure a fault."""
+        """Yields guesses at the layers that would cure a fault, starting with the likeliest."""
 
         def kind(violation_path: str, op: str) -> tuple[type, str]:
             return type(self._runner.operations.get(violation_path)), op

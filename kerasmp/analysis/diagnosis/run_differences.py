@@ -278,7 +278,10 @@ class PairedRun:
         return LocatedFinding(finding, jump[0], frozenset([jump[1], found.path]), is_backward=True)
 
     def _jump_in_backward_pass(self, run: RecordedRun, *, inner: bool) -> tuple[str, str] | None:
-        """Returns the layer that first passes on a wrong gradient, and its receiver."""
+        """Finds where a gradient first goes wrong in the backward pass.
+
+        It returns the layer that passes the wrong gradient on, and the layer that receives it.
+        """
         before = None
         for key, gradient in run.layer_gradients.items():
             if key in self.reference.layer_gradients and not (inner and gradient.is_scaled):

@@ -236,7 +236,10 @@ class Training(abc.ABC):
         return contextlib.nullcontext()
 
     def joins_by_dtype(self, model: keras.Model) -> bool:
-        """Says whether the processes would stop summing a weight's gradient in a new dtype."""
+        """Says whether `rejoin` must be called after a weight has changed its dtype.
+
+        Without that call, the processes would no longer sum that weight's gradient.
+        """
         return False
 
     def rejoin(self, model: keras.Model) -> None:  # noqa: B027

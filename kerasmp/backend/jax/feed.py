@@ -14,7 +14,11 @@ from kerasmp.backend.jax import private
 
 @final
 class JaxFeed(Feed):
-    """Keeps a function for each batch, since most never need to be cut out of their stack."""
+    """Keeps each batch as a function that returns it.
+
+    An execution's batches may come stacked, and most of them are never asked for. So a batch is cut
+    out of its stack only when its function is called.
+    """
 
     def keeping(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         def keep(item: Any) -> Any:

@@ -128,7 +128,10 @@ def _in_turn(results: Tensors, backward: Backward, tensors: Tensors, constants: 
     first_pass = [] if tf.executing_eagerly() else results
 
     def when_its_turn_comes(*grads: Any) -> Tensors:
-        """Delays the second pass, which a graph would otherwise run at once or merge away."""
+        """Delays the second forward pass until the backward pass needs it.
+
+        A graph would otherwise run it at once, or merge it with the first forward pass.
+        """
         dense = [tf.convert_to_tensor(grad) for grad in grads]
         plain = [t for t in (*tensors, *constants) if t.dtype != tf.resource]
         with contextlib.ExitStack() as stack:

@@ -19,7 +19,11 @@ from kerasmp.backend.tensorflow.direct_step import DirectStep
 
 @final
 class TensorFlowFeed(Feed):
-    """Keeps the batches that Python sees in a list, and those of a graph in a staging area."""
+    """Keeps the batches of `fit` in one of two places.
+
+    A batch that passes through Python goes into a list. One that exists only inside a graph goes
+    into a staging area.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)

@@ -47,7 +47,10 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None
 
 
 def without_process_group() -> contextlib.AbstractContextManager[None]:
-    """Hides the process group for one block, so that metrics and layers do not wait for it."""
+    """Hides the process group for one block.
+
+    Metrics and layers then do not wait for the other processes.
+    """
     return for_this_thread(torch.distributed, is_initialized=lambda: False)
 
 

@@ -126,7 +126,10 @@ class Updater:
     def _multipliers(
         self, grads: CheckedGradients, norm: Tensor
     ) -> tuple[list[Tensor], float | None]:
-        """Returns one factor for all gradients or one for each, and their elements' limit."""
+        """Returns the factors that unscale and clip the gradients, and the limit from `clipvalue`.
+
+        The list has either one factor for all the gradients, or one factor for each gradient.
+        """
         inner = self._inner
         unscale = 1 / grads.divisor
         if inner.clipnorm and inner.clipnorm > 0:

@@ -197,7 +197,10 @@ class IncidentHandler:
         self._false_alarms = 0
 
     def on_lasting_overflow(self) -> None:
-        """Treats gradients that keep overflowing as an incident, once in each series."""
+        """Treats gradients that keep overflowing as an incident.
+
+        It does so only once in each unbroken series of failed steps.
+        """
         if self._log.beginning or not self._overflowed:
             return
         first, *rest = self._overflowed

@@ -47,7 +47,7 @@ class LayerTaps:
         self.layer_gradients: dict[tuple[str, int], LayerGradient] = {}
         self._format = format
         self._stand_ins = stand_ins
-        self._tally = layer_statistics
+        self._layer_statistics = layer_statistics
         self._training_off = training_off
         self._counts: Counter[str] = Counter()
         self._in_backward_of: str | None = None
@@ -66,8 +66,10 @@ class LayerTaps:
 
     def on_output(self, path: str, tensor: Tensor) -> Tensor:
         """Adds a layer's output to its statistics, and returns it with a hook on its gradient."""
-        if self._tally is not None:
-            self._tally.setdefault(path, LayerStatistics()).activations.add(tensor, self._format)
+        if self._layer_statistics is not None:
+            self._layer_statistics.setdefault(path, LayerStatistics()).activations.add(
+                tensor, self._format
+            )
         if self._stand_ins is None:
             return tensor
         # The reference is weak because the garbage collector cannot see the hooks in PyTorch's
@@ -100,5 +102,5 @@ class LayerTaps:
             path, peak / (scale or 1), sample / (scale or 1), scale is not None
         )
         self._counts[path] += 1
-        if self._tally is not None:
-            self._tally[path].gradients.add(values, self._format)
+        if self._layer_statistics is not None:
+            self._layer_statistics[path].gradients.add(values, self._format)
